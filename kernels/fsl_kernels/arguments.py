@@ -1,0 +1,111 @@
+"""Checks the public functions' arguments, and lays them out as a batch of episodes."""
+
+from numbers import Integral, Real
+
+import torch
+from torch import Tensor
+
+METRICS = ("cosine", "sqeuclidean", "dot")
+REDUCTIONS = ("mean", "sum", "none")
+FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def check_count(name: str, value: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
+        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, not {value}")
+    return value if isinstance(value, (int, torch.SymInt)) else int(value)
+
+
+def check_rows(name: str, rows: Tensor) -> None:
+    if not isinstance(rows, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(rows).__name__}")
+    if rows.dtype not in FLOATS:
+        raise TypeError(f"{name} must be float32, float16, bfloat16 or float64, not {rows.dtype}")
+    if rows.ndim not in (2, 3) or rows.shape[-1] == 0:
+        raise ValueError(f"{name} must have shape [rows, D] or [episodes, rows, D] with D > 0, not {list(rows.shape)}")
+
+
+def check_pair(query: Tensor, support: Tensor) -> None:
+    check_rows("query", query)
+    check_rows("support", support)
+    if query.device != support.device:
+        raise ValueError(f"query is on {query.device} but support is on {support.device}; move them to one device")
+    if query.shape[-1] != support.shape[-1]:
+        raise ValueError(f"query has {query.shape[-1]} values a row but support has {support.shape[-1]}")
+    if support.ndim == 3 and (query.ndim == 2 or support.shape[0] not in (1, query.shape[0])):
+        raise ValueError(
+            f"support holds {support.shape[0]} episodes, so query must have shape [{support.shape[0]}, Q, D], "
+            f"not {list(query.shape)}"
+        )
+
+
+def check_labels(name: str, labels: Tensor, rows_name: str, rows: Tensor) -> None:
+    """One label a row. A batch of episodes may share one list of them."""
+    if not isinstance(labels, Tensor):
+        raise TypeError(f"{name} must be a tensor of integers, not {type(labels).__name__}")
+    if labels.dtype not in INTEGERS:
+        raise TypeError(f"{name} must be integers, not {labels.dtype}")
+    if labels.device != rows.device:
+        raise ValueError(f"{name} is on {labels.device} but {rows_name} is on {rows.device}; move them to one device")
+    if labels.shape != rows.shape[:-1] and labels.shape != rows.shape[-2:-1]:
+        raise ValueError(
+            f"{name} must have shape {list(rows.shape[:-1])}, one for each row of {rows_name}, not {list(labels.shape)}"
+        )
+
+
+def check_range(name: str, labels: Tensor, num_classes: int) -> None:
+    """Only on a CPU: on a card it would wait for the device, so there the backends answer NaN."""
+    if labels.is_cpu and labels.numel() and not torch.compiler.is_compiling():
+        largest = int(labels.max())
+        if largest >= num_classes:
+            raise ValueError(
+                f"{name} holds {largest} but num_classes is {num_classes}; classes are numbered 0 to {num_classes - 1}"
+            )
+
+
+def split_scale(scale: float | Tensor, device: torch.device, dtype: torch.dtype) -> tuple[Tensor | None, float]:
+    """The scale as `(learned_scale, fixed_scale)`."""
+    if isinstance(scale, Tensor):
+        if scale.ndim != 0:
+            raise ValueError(f"scale must be a float or a 0-d tensor, not a tensor of shape {list(scale.shape)}")
+        if scale.device != device and not scale.is_cpu:
+            raise ValueError(f"scale is on {scale.device} but query is on {device}; move them to one device")
+        return scale.to(device, dtype), 1.0
+    if not isinstance(scale, (float, int, Real)):
+        raise TypeError(f"scale must be a float or a 0-d tensor, not {type(scale).__name__}")
+    return None, float(scale)
+
+
+def batch_support(support: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    support = support if support.ndim == 3 else support[None]
+    return support, labels.long().expand(support.shape[:2]).contiguous()
+
+
+def batch_queries(query: Tensor, episodes: int) -> Tensor:
+    """Queries that share one support set become one long episode."""
+    if query.ndim == 2:
+        return query[None]
+    return query if query.shape[0] == episodes else query.flatten(0, 1)[None]
+
+
+def batch_targets(targets: Tensor, query: Tensor, batched_query: Tensor) -> Tensor:
+    return targets.long().expand(query.shape[:-1]).contiguous().view(batched_query.shape[:2])
+
+
+def check_k(k: int, support: Tensor) -> int:
+    k = check_count("k", k)
+    if k > support.shape[-2]:
+        raise ValueError(f"k is {k} but support has only {support.shape[-2]} rows")
+    return k
+
+
+def no_padding(support: Tensor) -> Tensor:
+    return torch.zeros(support.shape[:-1], dtype=torch.int64, device=support.device)

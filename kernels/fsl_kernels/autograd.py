@@ -1,0 +1,130 @@
+"""Runs a checked problem on its backend, with gradients."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsl_kernels import blocked, opaque, reference
+from fsl_kernels.centre import find_centre
+from fsl_kernels.problem import Problem
+
+TENSORS = Problem._fields.index("groups")  # a problem's fields are tensors, then its groups, then settings
+DIFFERENTIABLE = [Problem._fields.index(name) for name in ("query", "support", "learned_scale")]
+
+
+def solve(problem: Problem, reduction: str = "none") -> Tensor:
+    """Log-probabilities `[E, Q, C]`, or with targets the loss."""
+    if problem.backend == "reference" or 0 in problem.sizes:
+        return _specified(problem, reduction)
+    return _Solve.apply(*problem[:TENSORS], tuple(problem[TENSORS + 1 :]), reduction, *problem.groups)
+
+
+def centre(support: Tensor, labels: Tensor, metric: str, backend: str) -> Tensor | None:
+    if metric != "sqeuclidean":
+        return None
+    if backend == "reference" or support.numel() == 0:
+        return find_centre(support, labels)
+    return opaque.centre(support.detach(), labels, backend)[0]
+
+
+def prototypes(support: Tensor, labels: Tensor, num_classes: int, backend: str) -> tuple[Tensor, Tensor, Tensor]:
+    """The class means, their labels, and a centre for them."""
+    if backend == "reference" or support.numel() == 0:
+        means, counts = reference.prototypes(support, labels, num_classes)
+        classes = reference.class_labels(counts)
+        return means, classes, find_centre(means, classes)
+    return _Prototypes.apply(support, labels, num_classes, backend)
+
+
+def nearest(problem: Problem, order: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
+    query = problem.query.detach()
+    problem = problem._replace(query=query, support=problem.support.detach())
+    if problem.backend == "reference" or 0 in problem.sizes:
+        with opaque.without_autocast(query):
+            scores, indices = reference.nearest(problem, order, k)
+    else:
+        scores, indices = opaque.nearest(problem, order, k)
+    if problem.metric == "sqeuclidean":
+        moved = query.to(scores.dtype) if problem.centre is None else query.to(scores.dtype) - problem.centre[:, None]
+        scores = (scores - moved.square().sum(-1, keepdim=True)).clamp(max=0)
+    return scores, indices
+
+
+def differentiable_gradients(
+    function: Callable[..., Tensor], inputs: Sequence[Any], needs: Sequence[bool], upstream: Tensor
+) -> list[Tensor]:
+    """For `create_graph=True`: the needed gradients from plain autograd, so that they have gradients of their own."""
+    # Through views, or two inputs that are one tensor would each be given the sum of both gradients.
+    inputs = [x.view_as(x) if needed else x for x, needed in zip(inputs, needs, strict=True)]
+    wanted = [x for x, needed in zip(inputs, needs, strict=True) if needed]
+    return list(torch.autograd.grad(function(*inputs), wanted, upstream, create_graph=True))
+
+
+def _specified(problem: Problem, reduction: str) -> Tensor:
+    with opaque.without_autocast(problem.query):
+        return reference.log_probs(problem) if problem.targets is None else reference.loss(problem, reduction)
+
+
+class _Solve(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        support: Tensor,
+        labels: Tensor,
+        targets: Tensor | None,
+        centre: Tensor | None,
+        learned_scale: Tensor | None,
+        terms: Tensor | None,
+        settings: tuple,
+        reduction: str,
+        *groups: Tensor,
+    ) -> Tensor:
+        tensors = (query, support, labels, targets, centre, learned_scale, terms)
+        result, *saved = opaque.forward(Problem(*tensors, list(groups), *settings), reduction)
+        ctx.save_for_backward(*tensors, *groups, *saved)
+        ctx.settings, ctx.reduction, ctx.group_count = settings, reduction, len(groups)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        kept, end = list(ctx.saved_tensors), TENSORS + ctx.group_count
+        problem = Problem(*kept[:TENSORS], kept[TENSORS:end], *ctx.settings)  # type: ignore[call-arg]
+        needs = [ctx.needs_input_grad[index] for index in DIFFERENTIABLE]
+
+        def specified(query: Tensor, support: Tensor, scale: Tensor | None) -> Tensor:
+            return _specified(problem._replace(query=query, support=support, learned_scale=scale), ctx.reduction)
+
+        if torch.is_grad_enabled():
+            found = differentiable_gradients(specified, [kept[index] for index in DIFFERENTIABLE], needs, upstream)
+        else:
+            found = list(opaque.backward(problem, kept[end:], upstream, needs))
+        gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+        for index, needed in zip(DIFFERENTIABLE, needs, strict=True):
+            if needed:
+                gradients[index] = found.pop(0)
+        return tuple(gradients)
+
+
+class _Prototypes(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, support: Tensor, labels: Tensor, num_classes: int, backend: str) -> tuple[Tensor, ...]:
+        means, counts, classes, centre = opaque.prototypes(support, labels, num_classes, backend)
+        ctx.save_for_backward(labels, counts)
+        ctx.dtype, ctx.backend = support.dtype, backend
+        ctx.mark_non_differentiable(classes, centre)
+        ctx.set_materialize_grads(False)
+        return means, classes, centre
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+        labels, counts = ctx.saved_tensors
+        if upstream is None:
+            gradient = None
+        elif torch.is_grad_enabled():
+            gradient = blocked.prototypes_gradient(upstream, labels, counts, ctx.dtype)
+        else:
+            gradient = opaque.prototypes_gradient(upstream, labels, counts, ctx.dtype, ctx.backend)[0]
+        return gradient, None, None, None

@@ -1,0 +1,113 @@
+"""Gradients, from the saved log-sum-exps and each block's scores computed again."""
+
+from math import inf
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from fsl_kernels.blocked.blocks import Blocks, Rows, Runs, SupportBlock, exp_, flat_index
+from fsl_kernels.blocked.forward import class_slots
+from fsl_kernels.problem import Gradients, Needs, Problem, Saved
+
+LARGE_LSE = 32.0  # more than the logarithm of any number of rows, so the scale cannot be zero there
+
+
+def gradients(problem: Problem, saved: Saved, upstream: Tensor, needs: Needs) -> Gradients:
+    dtype, distances = problem.result_dtype, problem.metric == "sqeuclidean"
+    factor = 2 * problem.scale if distances else problem.scale
+    lse, lse_gradient = _tables(problem, saved, upstream)
+    pull = problem.query.new_zeros(problem.query.shape, dtype=dtype)  # on each query: Σ weight · support row
+    support_gradient = problem.support.new_empty(problem.support.shape) if needs.support else None
+    scale_gradient = pull.new_zeros(())
+    baseline = _baseline(saved.lse, problem.scale) if needs.scale else None
+
+    blocks = Blocks(problem)
+    for block in blocks.support_blocks(clear_padding=True):
+        runs, support = blocks.runs(block), block.rows.values
+        push = torch.zeros_like(support) if needs.support else None  # on each support row: Σ weight · query
+        row_sums = support.new_zeros(*support.shape[:2], 1)
+        for span, queries in blocks.query_blocks(block.episodes, clear_ignored=True):
+            weights = blocks.scores(block, span, queries)
+            weights.sub_(_spread(blocks, lse, block, runs, span, inf))
+            # No score exceeds its log-sum-exp, but rounding may say otherwise where scores are huge.
+            exp_(weights.clamp_(max=0)).mul_(_spread(blocks, lse_gradient, block, runs, span, 0.0))
+            if needs.query or needs.scale:
+                pull[block.episodes, span].baddbmm_(weights.mT, support)
+            if push is not None:
+                push.baddbmm_(weights, queries.values)
+            if distances:
+                row_sums += weights.sum(2, keepdim=True)
+            if baseline is not None:
+                scale_gradient -= (weights.sum(1) * baseline[block.episodes, span]).sum()
+        if needs.scale and block.squares is not None:
+            scale_gradient -= (row_sums * block.squares).sum()
+        if push is not None and support_gradient is not None:
+            if distances:
+                push.addcmul_(row_sums, support, value=-1)
+            _store(support_gradient[block.episodes], _through_norm(push, block.rows, factor), block)
+
+    for episodes in blocks.episode_blocks():
+        for span, queries in blocks.query_blocks(episodes, clear_ignored=True):
+            if needs.scale:
+                scale_gradient += (pull[episodes, span] * queries.values).sum() * (2 if distances else 1)
+            _through_norm(pull[episodes, span], queries, factor)
+    return pull.to(problem.query.dtype), support_gradient, scale_gradient
+
+
+def _tables(problem: Problem, saved: Saved, upstream: Tensor) -> tuple[Tensor, Tensor]:
+    """The log-sum-exps and their gradients, as `[E, classes + 1, Q]`. A slot that gets no gradient has `+inf` and 0."""
+    lse = saved.lse
+    unused = lse == -inf
+    if problem.targets is None:
+        upstream = upstream.masked_fill(unused, 0)
+        gradient = upstream - lse.softmax(-1) * upstream.sum(-1, keepdim=True)
+    else:
+        unused = unused | (unused[..., :1] | (problem.targets[..., None] < 0))
+        miss = torch.sigmoid(lse[..., 1] - lse[..., 0]) * (upstream / saved.divisor)
+        gradient = torch.stack([-miss, miss], -1)
+    spare_slot = (0, 0, 0, 1)
+    return pad(lse.masked_fill(unused, inf).mT, spare_slot, value=inf), pad(
+        gradient.masked_fill(unused, 0).mT, spare_slot
+    )
+
+
+def _spread(blocks: Blocks, table: Tensor, block: SupportBlock, runs: Runs, span: slice, padding: float) -> Tensor:
+    """The table's entry for each score of a block."""
+    table, targets = table[block.episodes, :, span], blocks.problem.targets
+    if targets is None:
+        by_run = table.flatten(0, 1).index_select(0, class_slots(runs, table.shape[1] - 1))
+    else:
+        is_target = runs.labels[..., None] == targets[block.episodes, None, span]
+        by_run = table[:, :1].where(is_target, table[:, 1:2]).masked_fill_(runs.labels[..., None] < 0, padding)
+        by_run = by_run.flatten(0, 1)
+    if runs.of_row is not None:
+        out = blocks.buffer("spread", len(runs.of_row), by_run.shape[1])
+        by_run = torch.index_select(by_run, 0, runs.of_row, out=out)
+    return by_run.unflatten(0, block.labels.shape)
+
+
+def _baseline(lse: Tensor, scale: Tensor | float) -> Tensor:
+    """A typical unscaled score for each query, or 0 where its scores are small.
+
+    A query's weights sum to zero, so taking this off its scores leaves the scale's gradient as it is, and keeps large
+    scores from magnifying the weights' rounding errors.
+    """
+    peak = lse.amax(-1)
+    return (peak / scale).where(peak.isfinite() & (peak.abs() > LARGE_LSE), 0)
+
+
+def _through_norm(gradient: Tensor, rows: Rows, factor: Tensor | float) -> Tensor:
+    """In place: applies the scale and, for cosine, the derivative of the division by the norm."""
+    if rows.inverse_norms is None:
+        return gradient.mul_(factor)
+    along = (gradient * rows.values).sum(-1, keepdim=True)
+    return gradient.addcmul_(along, rows.values, value=-1).mul_(rows.inverse_norms * factor)
+
+
+def _store(destination: Tensor, gradient: Tensor, block: SupportBlock) -> None:
+    if block.positions is None:
+        destination[:, block.span] = gradient
+    else:
+        index = flat_index(block.positions, destination.shape[1])
+        destination.flatten(0, 1).index_copy_(0, index, gradient.flatten(0, 1).to(destination.dtype))

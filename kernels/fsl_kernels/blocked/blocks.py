@@ -1,0 +1,178 @@
+"""Cuts a problem into blocks, and scores them.
+
+The support set is walked in the order of its labels, so a block holds a few runs of one class each. Scores are laid out
+as [episodes, support rows, queries]: reducing a run is then a sum of whole rows, which vectorises.
+"""
+
+from collections.abc import Iterator
+from math import inf, log
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fsl_kernels.centre import find_centre
+from fsl_kernels.problem import Prepared, Problem, result_dtype, slices, take_rows
+
+CPU_BLOCK = 1 << 21  # scores in a block: 8 MB, which stays in the last-level cache
+DEVICE_BLOCK = 1 << 24  # on an accelerator, launches cost more than cache misses
+MOST_QUERIES = 1024
+MOST_ROWS = 1 << 17  # also bounds the rounding error of a run's sum
+
+
+class Rows(NamedTuple):
+    """Rows as the matrix product takes them: in the result's dtype, and centred or of unit length."""
+
+    values: Tensor  # [e, rows, D]
+    inverse_norms: Tensor | None  # [e, rows, 1], for cosine
+
+
+class SupportBlock(NamedTuple):
+    episodes: slice
+    span: slice  # its place in the walk
+    positions: Tensor | None  # [e, rows]: its place in `problem.support`, if that is not `span`
+    labels: Tensor  # [e, rows]
+    rows: Rows
+    squares: Tensor | None  # [e, rows, 1], for squared distance
+
+
+class Runs(NamedTuple):
+    labels: Tensor  # [e, runs]; negative for padding and for unused runs
+    of_row: Tensor | None  # [e · rows], counted over all the block's episodes; None if each row is a run
+
+
+class Blocks:
+    """The block shape for a problem, and buffers of that shape: fresh memory for each block would cost page faults."""
+
+    def __init__(self, problem: Problem, *, by_label: bool = True) -> None:
+        episodes, queries, rows, width = problem.sizes
+        budget = CPU_BLOCK if problem.query.is_cpu else DEVICE_BLOCK
+        self.problem = problem
+        self.queries = min(queries, MOST_QUERIES)
+        per_row = self.queries if problem.groups else max(self.queries, width)  # unprepared rows are copied
+        self.rows = min(rows, MOST_ROWS, max(budget // per_row, 1))
+        self.episodes = min(episodes, max(budget // max(self.rows * per_row, self.queries * width), 1))
+        self.labels, self.order = problem.labels, None
+        if by_label and not (problem.groups or problem.rows_are_classes):
+            self.labels, self.order = problem.labels.sort(dim=1, stable=True)
+        self._buffers: dict[str, Tensor] = {}
+
+    def buffer(self, name: str, *shape: int) -> Tensor:
+        if name not in self._buffers:
+            size = self.episodes * self.rows * self.queries
+            self._buffers[name] = self.problem.query.new_empty(size, dtype=self.problem.result_dtype)
+        return self._buffers[name][: torch.Size(shape).numel()].view(shape)
+
+    def episode_blocks(self) -> Iterator[slice]:
+        return slices(self.problem.query.shape[0], self.episodes)
+
+    def support_blocks(self, *, clear_padding: bool = False) -> Iterator[SupportBlock]:
+        problem = self.problem
+        for episodes in self.episode_blocks():
+            for span in slices(problem.support.shape[1], self.rows):
+                labels = self.labels[episodes, span]
+                positions = None if self.order is None else self.order[episodes, span]
+                support = problem.support[episodes]
+                support = support[:, span] if positions is None else take_rows(support, positions)
+                if problem.groups:
+                    rows = Rows(support.to(problem.result_dtype), None)
+                    squares = None if problem.terms is None else problem.terms[episodes, span, None]
+                else:
+                    rows = self._rows(support, episodes, labels if clear_padding else None)
+                    squares = _squares(rows.values) if problem.metric == "sqeuclidean" else None
+                yield SupportBlock(episodes, span, positions, labels, rows, squares)
+
+    def query_blocks(self, episodes: slice, *, clear_ignored: bool = False) -> Iterator[tuple[slice, Rows]]:
+        query, targets = self.problem.query, self.problem.targets
+        for span in slices(query.shape[1], self.queries):
+            labels = targets[episodes, span] if clear_ignored and targets is not None else None
+            yield span, self._rows(query[episodes, span], episodes, labels)
+
+    def _rows(self, rows: Tensor, episodes: slice, labels: Tensor | None) -> Rows:
+        problem = self.problem
+        if labels is not None and (not labels.is_cpu or labels.min() < 0):
+            rows = rows.where(labels[..., None] >= 0, 0)
+        centre = None if problem.centre is None else problem.centre[episodes]
+        return _transformed(rows.to(problem.result_dtype), problem.metric, centre)
+
+    def scores(self, block: SupportBlock, span: slice, queries: Rows) -> Tensor:
+        problem, support = self.problem, block.rows.values
+        scores = self.buffer("scores", *support.shape[:2], span.stop - span.start)
+        factor = problem.scale if block.squares is None else 2 * problem.scale
+        if support.shape[1] < support.shape[2]:  # fewer scores than query values
+            _multiply(support, queries.values.mT, scores).mul_(factor)
+        else:
+            _multiply(support, (queries.values * factor).mT, scores)
+        if block.squares is not None:
+            scores.sub_(block.squares * problem.scale)
+        if problem.leave_out_self:
+            assert block.positions is not None
+            own_column = (block.positions - span.start)[..., None]
+            column = own_column.clamp(0, scores.shape[2] - 1)
+            scores.scatter_(2, column, scores.gather(2, column).masked_fill_(column == own_column, -inf))
+        return scores
+
+    def runs(self, block: SupportBlock) -> Runs:
+        problem, labels = self.problem, block.labels
+        if problem.rows_are_classes:
+            return Runs(labels, None)
+        if problem.groups:
+            numbers = problem.groups[0][block.episodes, block.span]
+            numbers = numbers - numbers[:, :1]
+        else:
+            numbers = _run_numbers(labels)
+        count = int(numbers[:, -1].max()) + 1 if labels.is_cpu else labels.shape[1]  # the bound needs no host sync
+        wanted = torch.arange(count, device=labels.device).repeat(len(labels), 1)
+        first_rows = torch.searchsorted(numbers, wanted)
+        run_labels = labels.gather(1, first_rows.clamp(max=labels.shape[1] - 1)).where(first_rows < labels.shape[1], -1)
+        return Runs(run_labels, flat_index(numbers, count))
+
+
+def flat_index(index: Tensor, count: int) -> Tensor:
+    """`[e, n]` indices below `count`, as indices into the episodes laid end to end."""
+    if len(index) == 1:
+        return index[0]
+    return (index + torch.arange(len(index), device=index.device)[:, None] * count).flatten()
+
+
+def exp_(values: Tensor) -> Tensor:
+    """On AMD processors `exp2` is twice as fast as `exp`, and on others no slower."""
+    return values.mul_(1 / log(2)).exp2_()
+
+
+def prepare(support: Tensor, labels: Tensor, num_classes: int, metric: str) -> Prepared:
+    shift = find_centre(support, labels) if metric == "sqeuclidean" else None
+    labels, order = labels.sort(dim=1, stable=True)
+    rows = take_rows(support, order).to(result_dtype(support)).masked_fill_(labels[..., None] < 0, 0)
+    if metric == "cosine":
+        rows.mul_(_inverse_norms(rows))
+    if shift is not None:
+        rows.sub_(shift[:, None])
+    terms = None if shift is None else _squares(rows)[..., 0]
+    return Prepared(rows, labels, order, shift, None, terms, [_run_numbers(labels)])
+
+
+def _multiply(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
+    if len(out) == 1:
+        torch.mm(left[0], right[0], out=out[0])
+        return out
+    return torch.bmm(left, right, out=out)
+
+
+def _run_numbers(sorted_labels: Tensor) -> Tensor:
+    return (sorted_labels.diff(dim=1, prepend=sorted_labels[:, :1]) != 0).cumsum(1)
+
+
+def _transformed(rows: Tensor, metric: str, centre: Tensor | None) -> Rows:
+    if metric == "cosine":
+        inverse_norms = _inverse_norms(rows)
+        return Rows(rows * inverse_norms, inverse_norms)
+    return Rows(rows if centre is None else rows - centre[:, None], None)
+
+
+def _inverse_norms(rows: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(rows, dim=-1, keepdim=True).reciprocal_().nan_to_num_(posinf=0)
+
+
+def _squares(rows: Tensor) -> Tensor:
+    return (rows * rows).sum(-1, keepdim=True)

@@ -1,0 +1,43 @@
+"""Prototypes, and their gradient."""
+
+from math import nan
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from fsl_kernels.blocked.blocks import flat_index
+from fsl_kernels.centre import find_centre
+from fsl_kernels.problem import pieces, result_dtype, take_rows
+from fsl_kernels.reference import class_labels
+
+ELEMENTS_AT_ONCE = 1 << 21
+
+
+def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The class means, their counts, their labels, and a centre for them."""
+    episodes, rows, width = support.shape
+    slots = _slots(labels, num_classes)
+    counts = slots.new_zeros(episodes, num_classes + 1).scatter_add_(1, slots, torch.ones_like(slots))[:, :-1]
+    sums = support.new_zeros(episodes, num_classes + 1, width, dtype=result_dtype(support))
+    # Each piece is summed from zero: a running float32 sum of a million rows would lose three digits.
+    for some, span in pieces(episodes, rows, max(ELEMENTS_AT_ONCE // width, num_classes)):
+        values = support[some, span].to(sums.dtype).flatten(0, 1)
+        index = flat_index(slots[some, span], num_classes + 1)[:, None].expand_as(values)
+        part = sums[some] if span.start == 0 else torch.zeros_like(sums[some])
+        part.flatten(0, 1).scatter_add_(0, index, values)
+        if span.start > 0:
+            sums[some] += part
+    divisors = counts.clamp(min=1).to(sums.dtype).masked_fill_(labels.amax(1, keepdim=True) >= num_classes, nan)
+    means, classes = sums[:, :-1] / divisors[..., None], class_labels(counts)
+    return means, counts.contiguous(), classes, find_centre(means, classes)
+
+
+def prototypes_gradient(upstream: Tensor, labels: Tensor, counts: Tensor, dtype: torch.dtype) -> Tensor:
+    shares = pad((upstream / counts.clamp(min=1)[..., None]).to(dtype), (0, 0, 0, 1))
+    return take_rows(shares, _slots(labels, counts.shape[1]))
+
+
+def _slots(labels: Tensor, num_classes: int) -> Tensor:
+    """Padding goes to a spare slot after the last class."""
+    return labels.where(labels >= 0, num_classes).clamp_(max=num_classes)

@@ -1,0 +1,134 @@
+"""The backends' entry points, as operators that `torch.compile` calls without looking inside.
+
+Outside `torch.compile` they are plain calls, which saves the dispatcher's cost on small episodes.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsl_kernels import backends
+from fsl_kernels.problem import Needs, Problem, Saved, result_dtype
+
+PROBLEM = (
+    "Tensor query, Tensor support, Tensor labels, Tensor? targets, Tensor? centre, Tensor? learned_scale, "
+    "Tensor? terms, Tensor[] groups, float fixed_scale, str metric, str backend, SymInt num_classes, "
+    "bool rows_are_classes, bool leave_out_self"
+)
+FIELDS = len(Problem._fields)
+Entry = Callable[..., list[Tensor]]
+
+
+def without_autocast(tensor: Tensor) -> AbstractContextManager:
+    device_type = tensor.device.type
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+        return torch.autocast(device_type, enabled=False)
+    return nullcontext()
+
+
+def operator(arguments: str, shapes: Entry) -> Callable[[Entry], Entry]:
+    """Registers an entry point. `shapes` makes empty results of the right shapes; a first `Problem` is passed flat."""
+    takes_problem = arguments.startswith(PROBLEM)
+
+    def gather(flat: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (Problem(*flat[:FIELDS]), *flat[FIELDS:]) if takes_problem else flat
+
+    def register(entry: Entry) -> Entry:
+        def run(*args: Any) -> list[Tensor]:
+            with without_autocast(args[0].query if takes_problem else args[0]):
+                return entry(*args)
+
+        def run_flat(*flat: Any) -> list[Tensor]:
+            # The compiler was promised contiguous results that share no memory.
+            return [result.clone(memory_format=torch.contiguous_format) for result in run(*gather(flat))]
+
+        name = f"fslfast::{entry.__name__}"
+        torch.library.define(name, f"({arguments}) -> Tensor[]")
+        torch.library.impl(name, "default", run_flat)
+        torch.library.register_fake(name, lambda *flat: shapes(*gather(flat)))
+        registered = getattr(torch.ops.fslfast, entry.__name__).default
+
+        def call(*args: Any) -> list[Tensor]:
+            if not torch.compiler.is_compiling():
+                return run(*args)
+            return registered(*args[0], *args[1:]) if takes_problem else registered(*args)
+
+        return call
+
+    return register
+
+
+def _forward_shapes(problem: Problem, reduction: str) -> list[Tensor]:
+    episodes, queries, rows, _ = problem.sizes
+    lse = (episodes, queries, problem.num_classes if problem.targets is None else 2)
+    result = lse if problem.targets is None else (episodes, queries) if reduction == "none" else ()
+    has_terms = problem.backend == "triton" and problem.metric != "dot"
+    terms = [(episodes, queries), (episodes, rows)] if has_terms else [(0,), (0,)]
+    return [problem.query.new_empty(shape, dtype=problem.result_dtype) for shape in (result, lse, (), *terms)]
+
+
+@operator(f"{PROBLEM}, str reduction", _forward_shapes)
+def forward(problem: Problem, reduction: str) -> list[Tensor]:
+    """The log-probabilities, or with targets the loss; then the fields of `Saved`."""
+    backend = backends.module(problem.backend)
+    result, saved = backend.log_probs(problem) if problem.targets is None else backend.loss(problem, reduction)
+    return [result, *saved]
+
+
+def _backward_shapes(problem: Problem, saved: list[Tensor], upstream: Tensor, needs: list[bool]) -> list[Tensor]:
+    inputs = (problem.query, problem.support, problem.learned_scale)
+    return [x.new_empty(x.shape) for x, needed in zip(inputs, needs, strict=True) if needed and x is not None]
+
+
+@operator(f"{PROBLEM}, Tensor[] saved, Tensor upstream, bool[] needs", _backward_shapes)
+def backward(problem: Problem, saved: list[Tensor], upstream: Tensor, needs: list[bool]) -> list[Tensor]:
+    """Those of the query's, the support set's and the scale's gradients that are needed."""
+    gradients = backends.module(problem.backend).gradients(problem, Saved(*saved), upstream, Needs(*needs))
+    return [gradient for gradient, needed in zip(gradients, needs, strict=True) if needed]
+
+
+def _centre_shapes(support: Tensor, labels: Tensor, backend: str) -> list[Tensor]:
+    dtype = support.dtype if backend == "triton" else result_dtype(support)
+    return [support.new_empty(support.shape[0], support.shape[2], dtype=dtype)]
+
+
+@operator("Tensor support, Tensor labels, str backend", _centre_shapes)
+def centre(support: Tensor, labels: Tensor, backend: str) -> list[Tensor]:
+    return [backends.module(backend).centre(support, labels)]
+
+
+def _prototype_shapes(support: Tensor, labels: Tensor, num_classes: int, backend: str) -> list[Tensor]:
+    episodes, _, width = support.shape
+    means = support.new_empty(episodes, num_classes, width, dtype=result_dtype(support))
+    counts = labels.new_empty(episodes, num_classes)
+    return [means, counts, torch.empty_like(counts), means.new_empty(episodes, width)]
+
+
+@operator("Tensor support, Tensor labels, SymInt num_classes, str backend", _prototype_shapes)
+def prototypes(support: Tensor, labels: Tensor, num_classes: int, backend: str) -> list[Tensor]:
+    """The class means, their counts, their labels, and a centre for them."""
+    return list(backends.module(backend).prototypes(support, labels, num_classes))
+
+
+def _spread_shapes(upstream: Tensor, labels: Tensor, counts: Tensor, dtype: torch.dtype, backend: str) -> list[Tensor]:
+    return [upstream.new_empty(*labels.shape, upstream.shape[2], dtype=dtype)]
+
+
+@operator("Tensor upstream, Tensor labels, Tensor counts, ScalarType dtype, str backend", _spread_shapes)
+def prototypes_gradient(
+    upstream: Tensor, labels: Tensor, counts: Tensor, dtype: torch.dtype, backend: str
+) -> list[Tensor]:
+    return [backends.module(backend).prototypes_gradient(upstream, labels, counts, dtype)]
+
+
+def _nearest_shapes(problem: Problem, order: Tensor | None, k: int) -> list[Tensor]:
+    shape = (*problem.query.shape[:2], k)
+    return [problem.query.new_empty(shape, dtype=problem.result_dtype), problem.labels.new_empty(shape)]
+
+
+@operator(f"{PROBLEM}, Tensor? order, SymInt k", _nearest_shapes)
+def nearest(problem: Problem, order: Tensor | None, k: int) -> list[Tensor]:
+    return list(backends.module(problem.backend).nearest(problem, order, k))

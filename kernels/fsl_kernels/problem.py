@@ -1,0 +1,102 @@
+"""What the public functions hand to a backend, and what comes back."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Problem(NamedTuple):
+    """A batch of episodes, with its arguments checked.
+
+    A backend's primitive is `class_lse(problem)`: for each query, the log-sum-exp of its scores in each class, not
+    normalised. With `targets` there are two classes a query, its target and the rest. Results for parts of a support
+    set merge by `logaddexp`, provided that the parts share one `centre`.
+    """
+
+    query: Tensor  # [E, Q, D]
+    support: Tensor  # [E, S, D]
+    labels: Tensor  # [E, S], int64; negative for padding
+    targets: Tensor | None = None  # [E, Q], int64; negative to ignore
+    centre: Tensor | None = None  # [E, D]: the origin for squared distances
+    learned_scale: Tensor | None = None  # 0-d; takes the place of fixed_scale
+    terms: Tensor | None = None  # [E, S]: a prepared support set's factor or bias for each row
+    groups: Sequence[Tensor] = ()  # a prepared support set's grouping by class, in its backend's own form
+    fixed_scale: float = 1.0
+    metric: str = "cosine"
+    backend: str = "blocked"
+    num_classes: int = 0  # not needed, and 0, for the matching loss
+    rows_are_classes: bool = False  # row j is the only one of class j: prototypes
+    leave_out_self: bool = False  # query i skips row i, and is not counted if it has no partner: NCA
+
+    @property
+    def scale(self) -> Tensor | float:
+        return self.fixed_scale if self.learned_scale is None else self.learned_scale
+
+    @property
+    def result_dtype(self) -> torch.dtype:
+        return result_dtype(self.query, self.support)
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        """Episodes, queries, support rows and dimensions."""
+        return self.query.shape[0], self.query.shape[1], self.support.shape[1], self.query.shape[2]
+
+
+class Saved(NamedTuple):
+    """All that a forward pass keeps for the backward pass, which computes the scores again."""
+
+    lse: Tensor  # [E, Q, classes], or [E, Q, 2] for a loss
+    divisor: Tensor  # 0-d: what a loss was divided by
+    query_terms: Tensor  # [E, Q]; empty where the backend or the metric has no use for them
+    support_terms: Tensor  # [E, S]; likewise
+
+
+class Needs(NamedTuple):
+    """Which gradients are wanted."""
+
+    query: bool
+    support: bool
+    scale: bool
+
+
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # in the order of Needs
+
+
+class Prepared(NamedTuple):
+    """A support set sorted by class. `shift` has been taken off its rows, and must be taken off each query."""
+
+    rows: Tensor
+    labels: Tensor
+    order: Tensor  # [E, S]: where each row stood before sorting
+    shift: Tensor | None
+    centre: Tensor | None
+    terms: Tensor | None
+    groups: Sequence[Tensor]
+
+
+def result_dtype(*tensors: Tensor) -> torch.dtype:
+    return torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
+
+
+def slices(length: int, step: int) -> Iterator[slice]:
+    step = max(step, 1)
+    for start in range(0, length, step):
+        yield slice(start, min(start + step, length))
+
+
+def pieces(episodes: int, rows: int, most_rows: int) -> Iterator[tuple[slice, slice]]:
+    """Cut `[episodes, rows]` into contiguous pieces: several whole episodes, or a part of one."""
+    for some_episodes in slices(episodes, most_rows // max(rows, 1)):
+        for some_rows in slices(rows, most_rows):
+            yield some_episodes, some_rows
+
+
+def take_rows(rows: Tensor, positions: Tensor) -> Tensor:
+    """`rows[e, positions[e]]` for each episode, copied a row at a time: `gather` would go element by element."""
+    episodes, count, width = rows.shape
+    if episodes == 1:
+        return rows[0].index_select(0, positions[0])[None]
+    flat = positions + torch.arange(episodes, device=rows.device)[:, None] * count
+    return rows.reshape(-1, width).index_select(0, flat.flatten()).view(*positions.shape, width)

@@ -1,0 +1,111 @@
+"""The specification: each operation in plain PyTorch, with the whole query × support matrix and ordinary autograd.
+
+log P(c | i) = logsumexp of score(i, j) over the rows j of class c  −  logsumexp of score(i, j) over all rows
+"""
+
+from math import inf, nan
+
+import torch
+from torch import Tensor
+
+from fsl_kernels.problem import Problem, result_dtype
+
+
+def unit_length(rows: Tensor) -> Tensor:
+    """A zero vector stays zero, and gets no gradient."""
+    squares = rows.square().sum(-1, keepdim=True)
+    return rows * squares.where(squares != 0, inf).rsqrt()
+
+
+def scores(problem: Problem) -> Tensor:
+    """`[E, Q, S]`. Squared distances leave out `−|q|²`, which is the same for every class."""
+    query = problem.query.to(problem.result_dtype)
+    support = problem.support.to(problem.result_dtype).where(problem.labels[..., None] >= 0, 0)
+    if problem.targets is not None:
+        query = query.where(problem.targets[..., None] >= 0, 0)
+    if problem.centre is not None:
+        query, support = query - problem.centre[:, None], support - problem.centre[:, None]
+    if problem.metric == "cosine":
+        query, support = unit_length(query), unit_length(support)
+    products = query @ support.mT
+    if problem.metric == "sqeuclidean":
+        products = 2 * products - support.square().sum(-1)[:, None]
+    return problem.scale * products
+
+
+def grouped_lse(values: Tensor, groups: Tensor, count: int) -> Tensor:
+    """The log-sum-exp of each of `count` groups along the last axis; `-inf` for an empty one. Group −1 is dropped."""
+    slots = groups.where(groups >= 0, count).expand_as(values)
+    zeros = values.new_zeros(*values.shape[:-1], count + 1)
+    peaks = zeros.scatter_reduce(-1, slots, values.detach(), "amax", include_self=False).nan_to_num(neginf=0)
+    sums = zeros.scatter_add(-1, slots, (values - peaks.gather(-1, slots)).exp())
+    return (peaks + sums.where(sums != 0, 1).log()).where(sums != 0, -inf)[..., :count]
+
+
+def class_lse(problem: Problem) -> Tensor:
+    labels = problem.labels[:, None]
+    if problem.targets is None:
+        lse = grouped_lse(scores(problem), labels.clamp(max=problem.num_classes - 1), problem.num_classes)
+        return lse.where((labels < problem.num_classes).all(-1, keepdim=True), nan)
+    groups = (labels != problem.targets[..., None]).long().where(labels >= 0, -1)  # 0: the target; 1: the rest
+    if problem.leave_out_self:
+        groups = groups.masked_fill(torch.eye(labels.shape[-1], dtype=torch.bool, device=labels.device), -1)
+    return grouped_lse(scores(problem), groups, 2)
+
+
+def normalise(lse: Tensor) -> Tensor:
+    """Log-probabilities. An empty class gets `-inf`, and passes no gradient on."""
+    empty = lse == -inf
+    log_probs = lse.where(~empty.all(-1, keepdim=True), 0).log_softmax(-1)
+    return log_probs.where(~empty | log_probs.isnan(), -inf)
+
+
+def log_probs(problem: Problem) -> Tensor:
+    return normalise(class_lse(problem))
+
+
+def reduce_loss(problem: Problem, lse: Tensor, reduction: str) -> tuple[Tensor, Tensor]:
+    """The loss, from each query's log-sum-exps of its target and of the rest; and what it was divided by."""
+    assert problem.targets is not None
+    counted = problem.targets >= 0
+    if problem.leave_out_self:
+        counted = counted & (lse[..., 0] != -inf)
+    losses = (0 - normalise(lse)[..., 0]).where(counted, 0)
+    if problem.num_classes:
+        losses = losses.where(problem.targets < problem.num_classes, nan)
+    divisor = counted.sum().clamp(min=1).to(lse.dtype) if reduction == "mean" else lse.new_ones(())
+    return (losses if reduction == "none" else losses.sum() / divisor), divisor
+
+
+def loss(problem: Problem, reduction: str) -> Tensor:
+    return reduce_loss(problem, class_lse(problem), reduction)[0]
+
+
+def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> tuple[Tensor, Tensor]:
+    """Each class's mean `[E, C, D]`, which is zero for an empty class, and its number of rows `[E, C]`."""
+    support = support.to(result_dtype(support))
+    slots = labels.where(labels >= 0, num_classes).clamp(max=num_classes)
+    counts = slots.new_zeros(len(slots), num_classes + 1).scatter_add(1, slots, torch.ones_like(slots))[:, :-1]
+    sums = support.new_zeros(len(slots), num_classes + 1, support.shape[-1])
+    sums = sums.scatter_add(1, slots[..., None].expand_as(support), support)[:, :-1]
+    means = sums / counts.clamp(min=1)[..., None]
+    return means.where((labels < num_classes).all(1)[:, None, None], nan), counts
+
+
+def class_labels(counts: Tensor) -> Tensor:
+    """The prototypes' own labels: an empty class is padding."""
+    return torch.arange(counts.shape[1], device=counts.device).where(counts > 0, -1)
+
+
+def nearest(problem: Problem, order: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
+    """The k best scores and their rows. `order` gives the rows' indices where they have been sorted."""
+    values = scores(problem).masked_fill(problem.labels[:, None] < 0, -inf)
+    indices = torch.arange(values.shape[-1], device=values.device) if order is None else order[:, None]
+    return best_first(values, indices.where(problem.labels[:, None] >= 0, -1).expand_as(values), k)
+
+
+def best_first(values: Tensor, indices: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The k greatest values along the last axis, with their indices. Of equal values, the lower index comes first."""
+    indices, by_index = indices.sort(dim=-1)
+    values, by_value = values.gather(-1, by_index).sort(dim=-1, descending=True, stable=True)
+    return values[..., :k].contiguous(), indices.gather(-1, by_value[..., :k])
