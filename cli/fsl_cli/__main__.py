@@ -1,0 +1,3 @@
+from fsl_cli.main import main
+
+main()

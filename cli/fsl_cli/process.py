@@ -1,0 +1,17 @@
+"""Process-wide settings for speed. They suit a command, but a library may not impose them on its caller."""
+
+import ctypes
+import platform
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+def tune_process() -> None:
+    import torch
+
+    torch.backends.cudnn.benchmark = True  # shapes are static, so the search is paid once
+    if platform.libc_ver()[0] == "glibc":
+        # Otherwise each large activation goes back to the system when freed, and is faulted in again the next step.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)

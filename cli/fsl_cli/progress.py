@@ -1,0 +1,46 @@
+"""Training progress on stderr: a bar on a terminal, and otherwise about ten plain lines."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from fsl_cli.console import stderr
+
+if TYPE_CHECKING:
+    from fsl_fast.training.loop import Progress as Report
+
+
+class TrainingDisplay:
+    """Call it with each report. It keeps them in `reports`."""
+
+    def __init__(self) -> None:
+        self.reports: list[Report] = []
+        self.bar = Progress(BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}"), console=stderr)
+        self._task = self.bar.add_task("")
+
+    def __call__(self, report: "Report") -> None:
+        previous = self.reports[-1].step if self.reports else 0
+        self.reports.append(report)
+        left = timedelta(seconds=round(report.seconds * (report.episodes / report.step - 1)))
+        status = f"loss {report.loss:.3f}  accuracy {report.accuracy:.1%}  {left} left"
+        if stderr.is_interactive:
+            self.bar.update(self._task, total=report.episodes, completed=report.step, description=status)
+            self.bar.start()  # not before now, so that a run that is refused shows no bar
+        elif previous == 0 or 10 * report.step // report.episodes > 10 * previous // report.episodes:
+            stderr.print(f"episode {report.step}/{report.episodes}  {status}")
+        if report.val_accuracy is not None:
+            shape = f"{report.val_way}-way 1-shot"
+            stderr.print(f"episode {report.step}/{report.episodes}  validation {report.val_accuracy:.2%} ({shape})")
+
+
+@contextmanager
+def training_display() -> Iterator[TrainingDisplay]:
+    display = TrainingDisplay()
+    try:
+        yield display
+    finally:
+        if display.bar.live.is_started:
+            display.bar.stop()

@@ -1,0 +1,110 @@
+"""`fslfast train`."""
+
+import json
+import shlex
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from fsl_cli.eval import describe
+from fsl_cli.options import PANEL, Backend, BackendName, Device, Json, Seed
+from fsl_cli.process import tune_process
+from fsl_cli.progress import training_display
+
+
+def _setting(text: str) -> Any:
+    return Option(help=text, show_default=False, rich_help_panel="Settings that replace the recipe's")
+
+
+def train(
+    method: Annotated[str, Argument(metavar="METHOD", help="proto, matching or nca.")],
+    data: Annotated[
+        str | None, Option(help="omniglot or glyphs.", show_default="omniglot; glyphs if it cannot be had")
+    ] = None,
+    backbone: Annotated[str, Option(help="The encoder.")] = "conv4",
+    metric: Annotated[str | None, Option(help="sqeuclidean, cosine or dot.", show_default="the method's")] = None,
+    image_size: Annotated[int | None, Option(help="An image's side in pixels.", show_default="28")] = None,
+    recipe: Annotated[str, Option(help="fast, or paper for the ProtoNet paper's settings.")] = "fast",
+    out: Annotated[Path | None, Option(help="The run folder.", show_default="a new runs/METHOD-N")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a run that --out already holds.")] = False,
+    way: Annotated[int | None, _setting("Classes in a training episode.")] = None,
+    shot: Annotated[int | None, _setting("Support images a class.")] = None,
+    query: Annotated[int | None, _setting("Queries a class.")] = None,
+    episodes: Annotated[int | None, _setting("Optimiser steps; the schedule scales to them.")] = None,
+    train_on: Annotated[str | None, _setting("train, trainval or all. Only train leaves classes to validate.")] = None,
+    lr: Annotated[float | None, _setting("The peak learning rate.")] = None,
+    optimizer: Annotated[str | None, _setting("adamw, adam or sgd.")] = None,
+    weight_decay: Annotated[float | None, _setting("On weight matrices and filters.")] = None,
+    augment: Annotated[bool | None, _setting("Warp the training images at random.")] = None,
+    rotations: Annotated[bool | None, _setting("Add quarter turns as further classes.")] = None,
+    seed: Seed = 0,
+    device: Device = "auto",
+    backend: Backend = BackendName.auto,
+    precision: Annotated[
+        str, Option(help="float32 or bfloat16; auto is bfloat16 where the hardware has it.", rich_help_panel=PANEL)
+    ] = "auto",
+    cuda_graph: Annotated[bool, Option(help="On a GPU, replay the step as one graph.", rich_help_panel=PANEL)] = True,
+    as_json: Json = False,
+) -> None:
+    """Train a method, test it on classes that it has not seen, and keep it in a run folder."""
+    import fsl_fast
+    from fsl_fast.methods import method_name
+    from fsl_fast.training.runs import new_run_folder
+
+    tune_process()
+    destination = nullcontext(out) if out else new_run_folder(Path("runs"), method_name(method))
+    with destination as folder, training_display() as display:
+        model = fsl_fast.train(
+            method,
+            data,
+            backbone=backbone,
+            recipe=recipe,
+            way=way,
+            shot=shot,
+            query=query,
+            episodes=episodes,
+            train_on=train_on,
+            lr=lr,
+            optimizer=optimizer,
+            weight_decay=weight_decay,
+            augment=augment,
+            rotations=rotations,
+            image_size=image_size,
+            out=folder,
+            overwrite=overwrite,
+            seed=seed,
+            device=device,
+            backend=backend.value,
+            precision=precision,
+            cuda_graph=cuda_graph,
+            progress=display,
+            **({} if metric is None else {"metric": metric}),
+        )
+    config, last = model.run_config, display.reports[-1]
+    assert config is not None
+    test = None if config.trained_on == "all" else fsl_fast.evaluate(model, backend=backend.value)
+
+    if as_json:
+        result = {
+            "run": str(folder),
+            "method": config.method,
+            "dataset": config.dataset,
+            "fallback_reason": config.fallback_reason,
+            "episodes": last.step,
+            "images": last.images,
+            "seconds": last.seconds,
+            "resumed_from": None,
+            "loss": last.loss,
+            "val_accuracy": last.val_accuracy,
+            "test": test and asdict(test),
+        }
+        print(json.dumps(result))
+        return
+    print(f"Trained on {last.images:,} {config.dataset} images in {last.seconds:.0f} s, and saved to {folder}")
+    if config.fallback_reason:
+        print("Omniglot could not be had, so the generated glyphs stood in for it.")
+    print(describe(test) if test else "Every class was trained on, so none is left to test on.")
+    print(f"Next: fslfast eval {shlex.quote(str(folder))} --way 20 --shot 5")

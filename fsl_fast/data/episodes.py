@@ -1,0 +1,119 @@
+"""Drawing episodes, on the device that holds the images."""
+
+import warnings
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fsl_fast.data.images import ImageSet, as_float
+from fsl_fast.data.sources import DataSource, load_data
+from fsl_fast.errors import InputError, check_count
+from fsl_fast.randomness import random_bits, stream_key
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """A batch of episodes. The first `shot` images of a class are its support, and the rest its queries."""
+
+    images: Tensor  # [episodes, way, shot + query, ...], float32
+    classes: Tensor  # [episodes, way], the data set's class ids
+    shot: int
+
+    @property
+    def way(self) -> int:
+        return self.images.shape[1]
+
+    @property
+    def labels(self) -> Tensor:
+        """`[way · shot]`: the class within its episode of each support row."""
+        return episode_labels(self.way, self.shot, self.images.device)
+
+    @property
+    def targets(self) -> Tensor:
+        """`[way · query]`: the class within its episode of each query."""
+        return episode_labels(self.way, self.images.shape[2] - self.shot, self.images.device)
+
+
+class EpisodeSampler:
+    """Draws `way` different classes, and `shot + query` different images of each, all equally likely.
+
+    It has no state: episode number n depends on the data, the shape, `seed`, `rank` and n alone.
+    `data` is a data set's name (then `split` defaults to "train") or a Dataset.
+    """
+
+    def __init__(
+        self,
+        data: DataSource | ImageSet,
+        way: int,
+        shot: int,
+        query: int,
+        *,
+        split: str | None = None,
+        seed: int = 0,
+        rank: int = 0,
+        device: str | torch.device | None = None,
+    ) -> None:
+        check_count("way", way, minimum=2)
+        check_count("shot", shot)
+        check_count("query", query)
+        if not isinstance(data, ImageSet):
+            whole = load_data(data)
+            data = whole.split(split or ("train" if whole.class_splits else "all"))
+        usable = _usable_classes(data, way, shot + query)
+        self.data = data if device is None else data.to(torch.device(device))
+        self.way, self.shot, self.query, self.seed, self.rank = way, shot, query, seed, rank
+        self.device = self.data.images.device
+        self._key = stream_key("episodes", seed, rank)
+        self._largest = max(data.counts)
+        self._classes = torch.tensor(usable, device=self.device)
+        self._starts = torch.tensor(data.starts, device=self.device)
+        self._counts = torch.tensor(data.counts, device=self.device)
+
+    @property
+    def draws(self) -> int:
+        """How many random numbers an episode takes."""
+        return len(self._classes) + self.way * self._largest
+
+    def sample(self, numbers: int | range | Tensor) -> Episodes:
+        """The episodes with these numbers. Given a tensor on the device, it never waits for the host."""
+        rows, classes = self.indices(numbers)
+        images = self.data.images.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+        return Episodes(as_float(images), classes, self.shot)
+
+    def indices(self, numbers: int | range | Tensor) -> tuple[Tensor, Tensor]:
+        """Rows of `data.images`, `[episodes, way, shot + query]`, and class ids, `[episodes, way]`."""
+        numbers = torch.as_tensor(numbers, dtype=torch.int64, device=self.device).reshape(-1)
+        # The k smallest of n random values are a uniform draw without replacement, with static shapes.
+        bits = random_bits(self._key, numbers, self.draws)
+        class_bits, image_bits = bits.tensor_split([len(self._classes)], dim=1)
+        classes = self._classes[class_bits.topk(self.way, largest=False).indices]
+        absent = torch.arange(self._largest, device=self.device) >= self._counts[classes].unsqueeze(-1)
+        image_bits = image_bits.unflatten(1, (self.way, -1)).masked_fill(absent, torch.iinfo(torch.int64).max)
+        members = image_bits.topk(self.shot + self.query, largest=False).indices
+        return self._starts[classes].unsqueeze(-1) + members, classes
+
+
+def episode_labels(way: int, each: int, device: torch.device) -> Tensor:
+    return torch.arange(way * each, device=device) // each
+
+
+def fitting_way(images: ImageSet, way: int, each: int) -> int:
+    """A default `way`, shrunk to the classes that have `each` images."""
+    return max(2, min(way, sum(count >= each for count in images.counts)))
+
+
+def _usable_classes(images: ImageSet, way: int, each: int) -> list[int]:
+    usable = [index for index, count in enumerate(images.counts) if count >= each]
+    if len(usable) < 2 <= len(images.counts):
+        most = sorted(images.counts)[-2]
+        fix = f"Keep --shot plus --query at {most} or less." if most > 1 else "An episode needs two images a class."
+        raise InputError(f"Fewer than two classes have the {each} images that shot + query asks for. {fix}")
+    if len(usable) < way:
+        fix = f"Use --way {len(usable)} or less." if len(usable) > 1 else "An episode needs two classes."
+        raise InputError(f"{way}-way episodes need {way} classes of {each} images, and there are {len(usable)}. {fix}")
+    small = [f"{name} ({count})" for name, count in zip(images.names, images.counts, strict=True) if count < each]
+    if small:
+        listed = ", ".join(small[:10]) + (f" and {len(small) - 10} more" if len(small) > 10 else "")
+        warnings.warn(f"Classes with fewer than {each} images are left out: {listed}.", stacklevel=3)
+    return usable

@@ -1,0 +1,31 @@
+"""Failures that the user can mend, and the checks that most often raise them."""
+
+import math
+from collections.abc import Collection
+
+
+class InputError(ValueError):
+    """An argument or a file cannot be used. The message names the cause and the fix."""
+
+
+class DataUnavailableError(InputError):
+    """A named data set is not on this machine and cannot be downloaded."""
+
+
+class DivergedError(RuntimeError):
+    """The loss or the embeddings are no longer finite."""
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"Unknown {name} {value!r}. Choose from: {', '.join(choices)}.")
+
+
+def check_count(name: str, value: object, minimum: int = 1) -> None:
+    if not isinstance(value, int) or value < minimum:
+        raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def check_rate(name: str, value: float) -> None:
+    if not 0 <= value < math.inf:
+        raise InputError(f"{name} must be a finite number of at least 0, not {value!r}.")

@@ -1,0 +1,85 @@
+"""What every method is: an encoder, and a rule that turns a support set into a classifier."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fsl_fast.data.episodes import Episodes
+
+if TYPE_CHECKING:
+    from fsl_fast.training.runs import RunConfig
+
+Role: TypeAlias = Literal["support", "query"]
+Classifier: TypeAlias = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Info:
+    width: int  # of an embedding
+    num_classes: int  # in the training split
+
+
+class Method(nn.Module):
+    """Subclass it and define `condition`; `train` and `evaluate` need nothing more. Options must be JSON values."""
+
+    def __init__(self, backbone: nn.Module, info: Info, **options: Any) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.info = info
+        self.options = options
+        self.backend = "auto"  # for `ops`; a choice of this machine, and so not an option
+        self.run_config: RunConfig | None = None  # how it was trained
+
+    def embed(self, images: Tensor, role: Role) -> Tensor:
+        """`[N, ...]` images to `[N, D]` embeddings."""
+        return self.backbone(images).flatten(1).float()
+
+    def condition(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
+        """From `[E, S, D]` embeddings and their `[S]` labels, a map from `[E, Q, D]` to log-probabilities."""
+        raise NotImplementedError(f"{type(self).__name__} must define condition(support, labels, num_classes).")
+
+    def loss(self, episodes: Episodes) -> Tensor:
+        """The number to minimise: by default, the queries' negative log-likelihood."""
+        log_probs = self.classify(episodes)
+        return functional.nll_loss(log_probs.flatten(0, 1), episodes.targets.repeat(len(log_probs)))
+
+    def classify(self, episodes: Episodes) -> Tensor:
+        """The queries' log-probabilities, `[E, way · query, way]`."""
+        support, query = self.embed_episodes(episodes)
+        return self.condition(support, episodes.labels, episodes.way)(query)
+
+    def embed_episodes(self, episodes: Episodes) -> tuple[Tensor, Tensor]:
+        """Support `[E, way · shot, D]` and queries `[E, way · query, D]`."""
+
+        def embed(images: Tensor, role: Role) -> Tensor:
+            return self.embed(images.flatten(0, 2), role).unflatten(0, images.shape[:3])
+
+        if self.has_one_encoder:  # one pass is faster, and gives batch norm one set of statistics
+            support, query = embed(episodes.images, "support").tensor_split([episodes.shot], dim=2)
+        else:
+            support, query = episodes.images.tensor_split([episodes.shot], dim=2)
+            support, query = embed(support, "support"), embed(query, "query")
+        return support.flatten(1, 2), query.flatten(1, 2)
+
+    @property
+    def has_one_encoder(self) -> bool:
+        """Whether `embed` ignores the role. A subclass with its own `embed` is assumed not to."""
+        return type(self).embed is Method.embed
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Evaluation mode without gradients; afterwards each part is in the mode that it was in."""
+    modes = [(part, part.training) for part in module.modules()]
+    module.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for part, training in modes:
+            part.training = training

@@ -1,0 +1,24 @@
+"""The factor on a method's scores."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from fsl_fast.errors import check_choice
+
+# Cosines lie within ±1, which is too flat for a softmax to train on.
+INITIAL_SCALES = {"cosine": 10.0, "sqeuclidean": 1.0, "dot": 1.0}
+
+
+class Scale(nn.Module):
+    """Call it for the factor. Learning its logarithm keeps it positive."""
+
+    def __init__(self, metric: str, *, learned: bool) -> None:
+        super().__init__()
+        check_choice("metric", metric, INITIAL_SCALES)
+        self.initial = INITIAL_SCALES[metric]
+        self.logarithm = nn.Parameter(torch.tensor(math.log(self.initial))) if learned else None
+
+    def forward(self) -> float | Tensor:
+        return self.initial if self.logarithm is None else self.logarithm.exp()

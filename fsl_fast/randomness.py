@@ -1,0 +1,55 @@
+"""Random numbers as a pure function of (seed, rank, purpose, step).
+
+They are SplitMix64 (Steele, Lea and Flood, 2014) written in int64 tensor operations. With no state and no host
+work, they are the same on every device, and a CUDA graph draws new ones whenever its step tensor moves on.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+# The generator's unsigned constants as int64, whose products wrap to the same bits.
+INCREMENT = 0x9E3779B97F4A7C15 - 2**64
+FIRST_MULTIPLIER = 0xBF58476D1CE4E5B9 - 2**64
+SECOND_MULTIPLIER = 0x94D049BB133111EB - 2**64
+
+
+def stream_key(purpose: str, seed: int, rank: int = 0) -> int:
+    """Name one stream of numbers; streams with different names are unrelated."""
+    digest = hashlib.sha256(f"{purpose} {seed} {rank}".encode()).digest()
+    return int.from_bytes(digest[:8], "little", signed=True)
+
+
+def random_bits(key: int, steps: Tensor, count: int) -> Tensor:
+    """`[*steps.shape, count]` int64 values. Those of one step all differ, so sorting them has no ties."""
+    starts = _mix(steps * INCREMENT + key)
+    return _mix(starts.unsqueeze(-1) + torch.arange(count, device=steps.device) * INCREMENT)
+
+
+def random_uniform(key: int, steps: Tensor, count: int) -> Tensor:
+    """`[*steps.shape, count]` float32 values in [−1, 1)."""
+    return (random_bits(key, steps, count) >> 40).float() * 2.0**-23
+
+
+@contextmanager
+def seeded_torch(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed PyTorch's own generators (initial weights, dropout), and give the caller's state back afterwards."""
+    cards = [device.index] if device.type == "cuda" else []
+    with torch.random.fork_rng(cards, device_type="cuda"):
+        for generator in [torch.default_generator, *(torch.cuda.default_generators[card] for card in cards)]:
+            generator.manual_seed(stream_key("torch", seed))
+        yield
+
+
+def _mix(state: Tensor) -> Tensor:
+    _fold(state, 30).mul_(FIRST_MULTIPLIER)
+    _fold(state, 27).mul_(SECOND_MULTIPLIER)
+    return _fold(state, 31)
+
+
+def _fold(state: Tensor, shift: int) -> Tensor:
+    # The mask turns int64's arithmetic shift into a logical one.
+    return state.bitwise_xor_((state >> shift).bitwise_and_(2 ** (64 - shift) - 1))

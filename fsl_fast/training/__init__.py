@@ -1,0 +1,1 @@
+"""The step, the loop, recipes and run folders."""

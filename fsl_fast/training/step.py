@@ -1,0 +1,95 @@
+"""One optimiser step, from drawing the episode to moving the weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fsl_fast.data.augment import augment
+from fsl_fast.data.episodes import EpisodeSampler
+from fsl_fast.data.images import ImageSet
+from fsl_fast.errors import InputError
+from fsl_fast.hardware import choose_precision
+from fsl_fast.methods.base import Method, evaluating
+from fsl_fast.randomness import stream_key
+from fsl_fast.training.recipes import OPTIMIZERS, SCHEDULES, Recipe
+
+
+class Step:
+    """Each call trains `model` on the next episode and returns the loss. It computes on the device of `images`.
+
+    Shapes are static and nothing is read back to the host. All that changes between calls lives in device tensors,
+    so a CUDA graph of one call replays as the following ones.
+    """
+
+    def __init__(
+        self, model: Method, images: ImageSet, recipe: Recipe, *, seed: int = 0, rank: int = 0, precision: str = "auto"
+    ) -> None:
+        self.device = images.images.device
+        self.recipe = recipe
+        self.precision = choose_precision(precision, self.device)
+        self.sampler = EpisodeSampler(images, recipe.way, recipe.shot, recipe.query, seed=seed, rank=rank)
+        self.model = model.to(self.device).train()
+        self.number = torch.zeros((), dtype=torch.int64, device=self.device)
+        self.lr = torch.tensor(recipe.lr, dtype=torch.float32, device=self.device)
+        self.optimizer = self._build_optimizer()
+        self._augment_key = stream_key("augment", seed, rank)
+
+    def __call__(self) -> Tensor:
+        episodes = self.sampler.sample(self.number)
+        if self.recipe.augment:
+            images = augment(episodes.images, self._augment_key, self.number, mirror=self.recipe.mirror)
+            episodes = replace(episodes, images=images)
+        self.optimizer.zero_grad()
+        with self._autocast():
+            loss = self.model.loss(episodes)
+        loss.backward()
+        self.lr.copy_(self.recipe.lr * SCHEDULES[self.recipe.schedule](self.number, self.recipe.episodes))
+        self.optimizer.step()
+        self.number += 1
+        return loss.detach()
+
+    def accuracy(self) -> float:
+        """On the episode that comes next. It is measured apart, so that a method's loss need not supply it."""
+        episodes = self.sampler.sample(self.number)
+        with evaluating(self.model), self._autocast():
+            return (self.model.classify(episodes).argmax(-1) == episodes.targets).float().mean().item()
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Steps taken inside are undone, in place, so that every tensor keeps its address."""
+        saved = {tensor: tensor.detach().clone() for tensor in self._state()}
+        try:
+            with torch.random.fork_rng([self.device] if self.device.type == "cuda" else [], device_type="cuda"):
+                yield
+        finally:
+            for tensor in self._state():
+                if tensor in saved:
+                    tensor.detach().copy_(saved[tensor])
+                else:  # the optimiser made it meanwhile, and zero is where each of ours starts
+                    tensor.detach().zero_()
+
+    def _state(self) -> list[Tensor]:
+        moments = [tensor for state in self.optimizer.state.values() for tensor in state.values()]
+        return [self.number, self.lr, *self.model.parameters(), *self.model.buffers(), *moments]
+
+    def _autocast(self) -> torch.autocast:
+        # A cached cast of a weight would outlive a CUDA graph's capture.
+        kind = "cuda" if self.device.type == "cuda" else "cpu"
+        return torch.autocast(kind, torch.bfloat16, enabled=self.precision == "bfloat16", cache_enabled=False)
+
+    def _build_optimizer(self) -> torch.optim.Optimizer:
+        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        if not trained:
+            raise InputError("There is nothing to train: no parameter of the method or its backbone needs a gradient.")
+        # Decay would pull a learned scale, a bias or a norm's gain towards a value that means nothing.
+        groups = [
+            {"params": [weight for weight in trained if weight.ndim > 1], "weight_decay": self.recipe.weight_decay},
+            {"params": [weight for weight in trained if weight.ndim <= 1], "weight_decay": 0.0},
+        ]
+        # Adam refuses capture without this flag; SGD has none.
+        capturable = {"capturable": True} if self.device.type == "cuda" and self.recipe.optimizer != "sgd" else {}
+        optimizer = OPTIMIZERS[self.recipe.optimizer]
+        return optimizer([group for group in groups if group["params"]], lr=self.lr, fused=True, **capturable)
