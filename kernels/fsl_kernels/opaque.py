@@ -42,8 +42,7 @@ def operator(arguments: str, shapes: Entry) -> Callable[[Entry], Entry]:
                 return entry(*args)
 
         def run_flat(*flat: Any) -> list[Tensor]:
-            # The compiler was promised contiguous results that share no memory.
-            return [result.clone(memory_format=torch.contiguous_format) for result in run(*gather(flat))]
+            return [result.contiguous() for result in run(*gather(flat))]  # as `shapes` has promised
 
         name = f"fslfast::{entry.__name__}"
         torch.library.define(name, f"({arguments}) -> Tensor[]")
@@ -65,9 +64,12 @@ def _forward_shapes(problem: Problem, reduction: str) -> list[Tensor]:
     episodes, queries, rows, _ = problem.sizes
     lse = (episodes, queries, problem.num_classes if problem.targets is None else 2)
     result = lse if problem.targets is None else (episodes, queries) if reduction == "none" else ()
-    has_terms = problem.backend == "triton" and problem.metric != "dot"
-    terms = [(episodes, queries), (episodes, rows)] if has_terms else [(0,), (0,)]
-    return [problem.query.new_empty(shape, dtype=problem.result_dtype) for shape in (result, lse, (), *terms)]
+    divisor = (0,) if problem.targets is None else ()
+    fused = problem.backend == "triton"
+    query_terms = (episodes, queries) if fused and problem.metric == "cosine" else (0,)
+    support_terms = (episodes, rows) if fused and problem.metric != "dot" and not problem.groups else (0,)
+    shapes = (result, lse, divisor, query_terms, support_terms)
+    return [problem.query.new_empty(shape, dtype=problem.result_dtype) for shape in shapes]
 
 
 @operator(f"{PROBLEM}, str reduction", _forward_shapes)

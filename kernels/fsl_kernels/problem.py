@@ -48,7 +48,7 @@ class Saved(NamedTuple):
     """All that a forward pass keeps for the backward pass, which computes the scores again."""
 
     lse: Tensor  # [E, Q, classes], or [E, Q, 2] for a loss
-    divisor: Tensor  # 0-d: what a loss was divided by
+    divisor: Tensor  # 0-d: what a loss was divided by; empty for log-probabilities
     query_terms: Tensor  # [E, Q]; empty where the backend or the metric has no use for them
     support_terms: Tensor  # [E, S]; likewise
 
@@ -91,6 +91,10 @@ def pieces(episodes: int, rows: int, most_rows: int) -> Iterator[tuple[slice, sl
     for some_episodes in slices(episodes, most_rows // max(rows, 1)):
         for some_rows in slices(rows, most_rows):
             yield some_episodes, some_rows
+
+
+def part_of(tensor: Tensor | None, *where: slice) -> Tensor | None:
+    return None if tensor is None else tensor[where]
 
 
 def take_rows(rows: Tensor, positions: Tensor) -> Tensor:

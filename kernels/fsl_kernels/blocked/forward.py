@@ -12,7 +12,7 @@ def log_probs(problem: Problem) -> tuple[Tensor, Saved]:
     lse = class_lse(problem)
     result = lse.mT.log_softmax(1)  # along the axis that vectorises
     result.masked_fill_(lse.mT.amax(1, keepdim=True) == -inf, -inf)  # no support at all
-    return result.mT.contiguous(), _saved(lse, lse.new_ones(()))
+    return result.mT.contiguous(), _saved(lse, lse.new_empty(0))
 
 
 def loss(problem: Problem, reduction: str) -> tuple[Tensor, Saved]:

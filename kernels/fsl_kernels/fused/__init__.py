@@ -1,0 +1,22 @@
+"""The operations as Triton kernels. Every tensor that a kernel sees is contiguous, and every grid has one axis."""
+
+from fsl_kernels.fused.card import INTERPRETED
+from fsl_kernels.fused.centres import centre
+from fsl_kernels.fused.columns import prepare
+from fsl_kernels.fused.gradient import gradients
+from fsl_kernels.fused.matching import log_probs
+from fsl_kernels.fused.means import prototypes, prototypes_gradient
+from fsl_kernels.fused.target_loss import loss
+from fsl_kernels.fused.top_k import nearest
+
+__all__ = [
+    "INTERPRETED",
+    "centre",
+    "gradients",
+    "log_probs",
+    "loss",
+    "nearest",
+    "prepare",
+    "prototypes",
+    "prototypes_gradient",
+]

@@ -1,0 +1,48 @@
+"""All contact with the device: what it is, and the one function that launches kernels on it."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+# Triton decides when it is imported, whatever the environment says afterwards.
+INTERPRETED = not isinstance(tl.sum, triton.runtime.JITFunction)
+
+
+class Card(NamedTuple):
+    capability: int  # 90 for sm_90
+    multiprocessors: int
+
+
+@cache
+def describe(device: torch.device) -> Card:
+    if device.type != "cuda":
+        return Card(capability=90, multiprocessors=2)  # the interpreter is quickest with few, large tiles
+    properties = torch.cuda.get_device_properties(device)
+    return Card(10 * properties.major + properties.minor, properties.multi_processor_count)
+
+
+def launch(kernel: Any, programs: int, device: torch.device, **arguments: Any) -> None:
+    # Triton launches on the current card, which need not be the one that holds the tensors.
+    # The interpreter computes with NumPy, which would warn of each log(0) for an empty class.
+    with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(device):
+        kernel[(programs,)](**arguments)
+
+
+def dot_precision(device: torch.device, dtype: torch.dtype) -> str:
+    """How `tl.dot` treats float32. Its own default, TF32, is used only where the user has allowed it to PyTorch."""
+    if describe(device).capability < 80:
+        return "ieee"
+    return "tf32" if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
+
+
+def cdiv(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+def power_of_two(count: int) -> int:
+    """The least that is not below `count`. Triton's own helper costs microseconds a call."""
+    return 1 << max(count - 1, 0).bit_length()

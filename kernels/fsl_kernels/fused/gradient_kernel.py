@@ -1,0 +1,230 @@
+"""The backward kernel of every operation.
+
+A score's weight is `exp(score − lse) · ∂lse`, with the log-sum-exp of its own class. A row's gradient is the other
+side's rows, summed by those weights. One program owns each tile of the result, so there are no atomics, and results
+repeat bit for bit. The first programs of a launch take the queries, and the others the support rows.
+"""
+
+import triton
+import triton.language as tl
+
+from fsl_kernels.fused.numerics import INF, multiply, place, rounded
+from fsl_kernels.fused.scoring import dot_tile, load_rows, load_scale, load_terms, unscaled_scores
+
+LARGE_LSE = tl.constexpr(32.0)  # more than the logarithm of any number of rows, so the scale cannot be zero there
+
+
+@triton.jit
+def _class_gradients(
+    saved: tuple, query_rows: tl.tensor, label: tl.tensor, live: tl.tensor, query_live: tl.tensor
+) -> tuple:
+    """For log-probabilities: each score's log-sum-exp and its gradient, and each query's greatest log-sum-exp."""
+    slots = query_rows[:, None] * saved[4] + label[None, :]
+    lse = tl.load(saved[0] + slots, mask=live, other=0.0)
+    return (
+        lse,
+        tl.load(saved[1] + slots, mask=live, other=0.0),
+        tl.load(saved[2] + query_rows, mask=query_live, other=0.0),
+    )
+
+
+@triton.jit
+def _target_gradients(saved: tuple, query_rows: tl.tensor, is_target: tl.tensor, query_live: tl.tensor) -> tuple:
+    """The same for a loss, which is `softplus(rest − target)`. A query whose target has no rows gets no gradient."""
+    target = tl.load(saved[0] + 2 * query_rows, mask=query_live, other=-INF)
+    rest = tl.load(saved[0] + 2 * query_rows + 1, mask=query_live, other=-INF)
+    upstream = tl.load(saved[1] + query_rows * saved[4], mask=query_live, other=0.0) / tl.load(saved[3])
+    miss = tl.where(target == -INF, 0.0, upstream / (1 + tl.exp(target - rest)))[:, None]
+    peak = tl.where(target == -INF, 0.0, tl.maximum(target, rest))
+    return tl.where(is_target, target[:, None], rest[:, None]), tl.where(is_target, -miss, miss), peak
+
+
+@triton.jit
+def _add_weighted(
+    total: tl.tensor, weights: tl.tensor, others: tl.tensor, dtype: tl.constexpr, PRECISION: tl.constexpr
+) -> tuple:
+    """`total + weights @ others` with the weights rounded to `dtype`; and those weights, in float32."""
+    if dtype == tl.float16:  # small weights would underflow, so each row is brought up to 1 first
+        largest = tl.maximum(tl.max(tl.abs(weights), 1), 1e-30)[:, None]
+        narrow = rounded(weights * (1 / largest), dtype)
+        total += largest * multiply(narrow, others, tl.zeros_like(total), PRECISION)
+        weights = largest * narrow.to(tl.float32)
+    else:
+        narrow = rounded(weights, dtype)
+        total = multiply(narrow, others, total, PRECISION)
+        weights = narrow.to(tl.float32)
+    return total, weights
+
+
+@triton.jit
+def _side_gradient(
+    program: tl.tensor,
+    inputs: tuple,
+    saved: tuple,
+    sizes: tuple,
+    out: tl.tensor,  # [E, splits, rows of this side, DIM]
+    scale_out: tl.tensor,  # one value a program
+    splits: tl.tensor,
+    span: tl.tensor,
+    OF_QUERY: tl.constexpr,
+    METRIC: tl.constexpr,
+    DIM: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+    OWN: tl.constexpr,
+    OTHERS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LEAVE_OUT_SELF: tl.constexpr,
+) -> None:
+    query, support, centre, query_terms, support_terms, labels, targets, stored_dots, scale = inputs
+    queries, rows, first_row = sizes
+    own_count, other_count = (queries, rows) if OF_QUERY else (rows, queries)
+    STRIPS: tl.constexpr = (DIM + WIDTH - 1) // WIDTH
+    DOT_DTYPE: tl.constexpr = query.dtype.element_ty if query.dtype == support.dtype else tl.float32
+    episode, split, tile = place(program // STRIPS, tl.cdiv(own_count, OWN), splits)
+    dims = program % STRIPS * WIDTH + tl.arange(0, WIDTH)
+    own = tile * OWN + tl.arange(0, OWN)
+
+    total = tl.zeros((OWN, WIDTH), tl.float32)
+    along = tl.zeros((OWN,), tl.float32)  # how much of the row itself is to be taken off its gradient
+    scale_total = tl.zeros((OWN,), tl.float32)
+    for start in range(split * span, tl.minimum(split * span + span, other_count), OTHERS):
+        other = start + tl.arange(0, OTHERS)
+        i, j = (own, other) if OF_QUERY else (other, own)
+        query_rows, support_rows = episode * queries + i, episode * rows + j
+        label = tl.load(labels + support_rows, mask=j < rows, other=-1)
+        if targets is None:
+            query_live, support_live = i < queries, (label >= 0) & (label < saved[4])
+        else:
+            wanted = tl.load(targets + query_rows, mask=i < queries, other=-1)
+            query_live, support_live = wanted >= 0, label >= 0
+        query_side = (query, query_terms, query_rows, query_live)
+        side = (support, support_terms, support_rows, support_live)
+        live = query_live[:, None] & support_live[None, :]
+        if LEAVE_OUT_SELF:
+            live = live & (i[:, None] != first_row + j[None, :])
+
+        if stored_dots is None:
+            dots, query_term, support_term = dot_tile(
+                query_side, side, centre, episode, METRIC, DIM, STEP, PRECISION, False
+            )
+        else:
+            dots = tl.load(stored_dots + query_rows[:, None] * rows + j[None, :], mask=live, other=0.0)
+            query_term, support_term = load_terms(query_side), load_terms(side)
+        scores = unscaled_scores(dots, query_term, support_term, METRIC)
+
+        if targets is None:
+            lse, lse_gradient, peak = _class_gradients(saved, query_rows, label, live, query_live)
+        else:
+            lse, lse_gradient, peak = _target_gradients(
+                saved, query_rows, label[None, :] == wanted[:, None], query_live
+            )
+        # The mask comes first, as in the forward pass, so that the product is rounded as it was there.
+        excess = tl.where(live, scale * scores, -INF) - lse
+        # No score exceeds its log-sum-exp, but rounding may say otherwise where scores are huge.
+        weights = tl.where(live, tl.exp(tl.where(excess > 0, 0.0, excess)) * lse_gradient, 0.0)
+
+        if scale_out is not None:
+            # A query's weights sum to zero, so a baseline changes nothing, and keeps large scores from magnifying
+            # the weights' rounding errors.
+            baseline = tl.where(tl.abs(peak) > LARGE_LSE, peak / scale, 0.0)
+            scale_total += tl.sum(weights * (scores - baseline[:, None]), 1)
+
+        weights *= 2 * scale if METRIC == "sqeuclidean" else scale
+        if METRIC == "cosine":
+            weights = weights * query_term[:, None] * support_term[None, :]
+        if OF_QUERY:
+            others = load_rows(side, centre, episode, dims, DIM, True)
+        else:
+            others = load_rows(query_side, centre, episode, dims, DIM, False)
+            weights, dots = tl.trans(weights), tl.trans(dots)
+        # From the rounded weights, so that the two parts of the gradient cancel where they should.
+        total, weights = _add_weighted(total, weights, others, DOT_DTYPE, PRECISION)
+        along += tl.sum(weights * dots if METRIC == "cosine" else weights, 1)
+
+    own_rows = episode * own_count + own
+    own_live = own < own_count
+    if OF_QUERY:
+        if targets is not None:
+            own_live = tl.load(targets + own_rows, mask=own_live, other=-1) >= 0
+        own_side = (query, query_terms, own_rows, own_live)
+    else:
+        own_live = tl.load(labels + own_rows, mask=own_live, other=-1) >= 0
+        own_side = (support, support_terms, own_rows, own_live)
+    if METRIC == "cosine":
+        inverse_norm = load_terms(own_side)
+        along = along * inverse_norm * inverse_norm
+    if METRIC == "cosine" or (METRIC == "sqeuclidean" and not OF_QUERY):
+        total -= along[:, None] * load_rows(own_side, centre, episode, dims, DIM, False).to(tl.float32)
+
+    slots = out + ((episode * splits + split) * own_count + own)[:, None] * DIM + dims[None, :]
+    total = tl.where(own_live[:, None], total, 0.0)
+    tl.store(slots, rounded(total, out.dtype.element_ty), mask=(own < own_count)[:, None] & (dims < DIM)[None, :])
+    if scale_out is not None:
+        tl.store(scale_out + program // STRIPS, tl.sum(scale_total), mask=program % STRIPS == 0)
+
+
+@triton.jit(
+    do_not_specialize=[
+        "queries",
+        "rows",
+        "first_row",
+        "upstream_stride",
+        "query_programs",
+        "query_splits",
+        "query_span",
+        "support_splits",
+        "support_span",
+    ]
+)
+def gradient_kernel(
+    query: tl.tensor,
+    support: tl.tensor,
+    centre: tl.tensor,
+    query_terms: tl.tensor,
+    support_terms: tl.tensor,
+    learned_scale: tl.tensor,
+    fixed_scale: tl.tensor,
+    labels: tl.tensor,
+    targets: tl.tensor,  # None for log-probabilities
+    stored_dots: tl.tensor,  # None to compute them again
+    lse: tl.tensor,
+    upstream: tl.tensor,  # the gradient of the loss, or of the log-sum-exps
+    peaks: tl.tensor,  # for log-probabilities
+    divisor: tl.tensor,  # for a loss
+    query_out: tl.tensor,  # None if not needed, as are the next two
+    support_out: tl.tensor,
+    scale_out: tl.tensor,
+    queries: tl.tensor,
+    rows: tl.tensor,
+    first_row: tl.tensor,  # where `support` starts, if it is a piece of an episode
+    upstream_stride: tl.tensor,  # from one query to the next
+    query_programs: tl.tensor,
+    query_splits: tl.tensor,
+    query_span: tl.tensor,
+    support_splits: tl.tensor,
+    support_span: tl.tensor,
+    METRIC: tl.constexpr,
+    DIM: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+    QUERIES: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LEAVE_OUT_SELF: tl.constexpr,
+) -> None:
+    scale = load_scale(learned_scale, fixed_scale)
+    inputs = (query, support, centre, query_terms, support_terms, labels, targets, stored_dots, scale)
+    saved = (lse, upstream, peaks, divisor, upstream_stride)
+    sizes = (queries, rows, first_row)
+    program = tl.program_id(0)
+    # fmt: off
+    if query_out is not None:  # noqa: SIM102 (decided when it is compiled; the next test, when it runs)
+        if program < query_programs:
+            _side_gradient(program, inputs, saved, sizes, query_out, scale_out, query_splits, query_span,
+                           True, METRIC, DIM, STEP, PRECISION, QUERIES, ROWS, WIDTH, LEAVE_OUT_SELF)
+    if support_out is not None:  # noqa: SIM102
+        if program >= query_programs:
+            _side_gradient(program - query_programs, inputs, saved, sizes, support_out, None, support_splits, support_span,
+                           False, METRIC, DIM, STEP, PRECISION, QUERIES, ROWS, WIDTH, LEAVE_OUT_SELF)
+    # fmt: on

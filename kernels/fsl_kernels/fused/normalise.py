@@ -1,0 +1,158 @@
+"""The last step of the log-probabilities: merge each class's parts in a fixed order, and normalise. And its gradient."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fsl_kernels.fused import card
+from fsl_kernels.fused.card import cdiv, power_of_two
+from fsl_kernels.fused.columns import Columns
+from fsl_kernels.fused.numerics import INF, LOWEST, accumulate, place, poisoned
+
+TILE = 2048  # values that a program holds at once
+MOST_CLASSES = 128
+
+
+@triton.jit(do_not_specialize=["queries", "classes", "columns", "splits"])
+def _normalise_kernel(
+    parts: tl.tensor,  # [E, Q, columns, splits]
+    first_of_class: tl.tensor,  # None if each class is one column
+    largest_label: tl.tensor,
+    lse: tl.tensor,
+    log_probs: tl.tensor,
+    queries: tl.tensor,
+    classes: tl.tensor,
+    columns: tl.tensor,
+    splits: tl.tensor,
+    QUERIES: tl.constexpr,
+    CLASSES: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> None:
+    episode, _, tile = place(tl.program_id(0), tl.cdiv(queries, QUERIES), 1)
+    i = tile * QUERIES + tl.arange(0, QUERIES)
+    query_rows = (episode * queries + i)[:, None]
+
+    peak, total = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    for start in range(0, classes, CLASSES):
+        c = start + tl.arange(0, CLASSES)
+        if first_of_class is None:
+            first, last = c, tl.where(c < classes, c + 1, c)
+        else:
+            first = tl.load(first_of_class + episode * (classes + 1) + c, mask=c < classes, other=0)
+            last = tl.load(first_of_class + episode * (classes + 1) + c + 1, mask=c < classes, other=0)
+        counts = (last - first) * splits
+        class_parts = parts + (query_rows * columns + first[None, :]) * splits
+        class_peak, class_total = (
+            tl.full((QUERIES, CLASSES), LOWEST, tl.float32),
+            tl.zeros((QUERIES, CLASSES), tl.float32),
+        )
+        for part in range(0, tl.max(counts), PARTS):
+            k = (part + tl.arange(0, PARTS))[None, None, :]
+            live = (i < queries)[:, None, None] & (k < counts[None, :, None])
+            values = tl.load(class_parts[:, :, None] + k, mask=live, other=-INF)
+            class_peak, class_total = accumulate(class_peak, class_total, values, 2)
+        class_lse = class_peak + tl.log(class_total)
+        if largest_label is not None:
+            class_lse = poisoned(class_lse, tl.load(largest_label + episode) >= classes)
+        tl.store(
+            lse + query_rows * classes + c[None, :], class_lse, mask=(i < queries)[:, None] & (c < classes)[None, :]
+        )
+        peak, total = accumulate(peak, total, class_lse, 1)
+
+    tl.debug_barrier()  # below, a thread may load what another has stored
+    log_total = tl.log(tl.where(total == 0, 1.0, total))  # with no support at all, every class stays -inf
+    for start in range(0, classes, CLASSES):
+        c = start + tl.arange(0, CLASSES)
+        slots, inside = query_rows * classes + c[None, :], (i < queries)[:, None] & (c < classes)[None, :]
+        shifted = tl.load(lse + slots, mask=inside, other=0.0) - peak[:, None]
+        tl.store(log_probs + slots, shifted - log_total[:, None], mask=inside)
+
+
+@triton.jit
+def _load_classes(lse: tl.tensor, upstream: tl.tensor, slots: tl.tensor, inside: tl.tensor) -> tuple:
+    """An empty class passes on none of its upstream gradient."""
+    class_lse = tl.load(lse + slots, mask=inside, other=-INF)
+    return class_lse, tl.where(class_lse == -INF, 0.0, tl.load(upstream + slots, mask=inside, other=0.0))
+
+
+@triton.jit(do_not_specialize=["queries", "classes"])
+def _normalise_gradient_kernel(
+    lse: tl.tensor,
+    upstream: tl.tensor,
+    lse_gradient: tl.tensor,
+    peaks: tl.tensor,
+    queries: tl.tensor,  # of all episodes
+    classes: tl.tensor,
+    QUERIES: tl.constexpr,
+    CLASSES: tl.constexpr,
+) -> None:
+    i = tl.program_id(0).to(tl.int64) * QUERIES + tl.arange(0, QUERIES)
+    peak, total = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    upstream_sum = tl.zeros((QUERIES,), tl.float32)
+    for start in range(0, classes, CLASSES):
+        c = (start + tl.arange(0, CLASSES))[None, :]
+        class_lse, gradient = _load_classes(
+            lse, upstream, i[:, None] * classes + c, (i < queries)[:, None] & (c < classes)
+        )
+        peak, total = accumulate(peak, total, class_lse, 1)
+        upstream_sum += tl.sum(gradient, 1)
+
+    tl.store(peaks + i, tl.where(total == 0, 0.0, peak), mask=i < queries)
+    share = upstream_sum / tl.where(total == 0, 1.0, total)
+    for start in range(0, classes, CLASSES):
+        c = (start + tl.arange(0, CLASSES))[None, :]
+        slots, inside = i[:, None] * classes + c, (i < queries)[:, None] & (c < classes)
+        class_lse, gradient = _load_classes(lse, upstream, slots, inside)
+        tl.store(lse_gradient + slots, gradient - tl.exp(class_lse - peak[:, None]) * share[:, None], mask=inside)
+
+
+def normalise(parts: Tensor, columns: Columns | None, lse: Tensor, log_probs: Tensor) -> None:
+    """Fills `lse` and `log_probs`, both `[E, Q, classes]`."""
+    episodes, queries, column_count, splits = parts.shape
+    classes = lse.shape[2]
+    class_tile = _class_tile(classes)
+    part_tile = min(power_of_two(cdiv(column_count * splits, classes)), TILE // class_tile)
+    query_tile = min(TILE // (class_tile * part_tile), 16)
+    card.launch(
+        _normalise_kernel,
+        episodes * cdiv(queries, query_tile),
+        parts.device,
+        parts=parts,
+        first_of_class=None if columns is None else columns.first_of_class,
+        largest_label=None if columns is None else columns.largest_label,
+        lse=lse,
+        log_probs=log_probs,
+        queries=queries,
+        classes=classes,
+        columns=column_count,
+        splits=splits,
+        QUERIES=query_tile,
+        CLASSES=class_tile,
+        PARTS=part_tile,
+    )
+
+
+def normalise_gradient(lse: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradient of the log-sum-exps, and each query's greatest one."""
+    episodes, queries, classes = lse.shape
+    lse_gradient, peaks = lse.new_empty(lse.shape), lse.new_empty(episodes, queries)
+    class_tile = _class_tile(classes)
+    query_tile = TILE // 2 // class_tile
+    card.launch(
+        _normalise_gradient_kernel,
+        cdiv(episodes * queries, query_tile),
+        lse.device,
+        lse=lse,
+        upstream=upstream,
+        lse_gradient=lse_gradient,
+        peaks=peaks,
+        queries=episodes * queries,
+        classes=classes,
+        QUERIES=query_tile,
+        CLASSES=class_tile,
+    )
+    return lse_gradient, peaks
+
+
+def _class_tile(classes: int) -> int:
+    return min(max(power_of_two(classes), 32), MOST_CLASSES)

@@ -1,0 +1,52 @@
+"""Arithmetic that all kernels share."""
+
+import triton
+import triton.language as tl
+
+from fsl_kernels.fused import card
+
+INTERPRETED = tl.constexpr(card.INTERPRETED)
+INF = tl.constexpr(float("inf"))
+# A running peak starts here, and masked scores are -inf: their difference is then -inf, and never NaN.
+LOWEST = tl.constexpr(-3.4e38)
+
+
+@triton.jit
+def multiply(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """`total + left @ right`. Mixed types meet in float32, as must bfloat16 in the interpreter."""
+    if INTERPRETED or left.dtype != right.dtype:
+        left, right = left.to(tl.float32), right.to(tl.float32)
+    return tl.dot(left, right, total, input_precision=PRECISION)
+
+
+@triton.jit
+def rounded(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """From float32 to the nearest `dtype`, ties to even. The interpreter's own cast to bfloat16 truncates."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        bits = values.to(tl.uint32, bitcast=True)
+        result = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        result = values.to(dtype)
+    return result
+
+
+@triton.jit
+def poisoned(values: tl.tensor, bad: tl.tensor) -> tl.tensor:
+    """NaN where `bad`: how a kernel reports a label out of range, since it cannot raise."""
+    return tl.where(bad, float("nan"), values)
+
+
+@triton.jit
+def accumulate(peak: tl.tensor, total: tl.tensor, values: tl.tensor, AXIS: tl.constexpr) -> tuple:
+    """Adds values to a running log-sum-exp, `peak + log(total)`. A NaN that `max` passes over shows in the total."""
+    new_peak = tl.maximum(peak, tl.max(values, AXIS))
+    return new_peak, total * tl.exp(peak - new_peak) + tl.sum(tl.exp(values - tl.expand_dims(new_peak, AXIS)), AXIS)
+
+
+@triton.jit
+def place(program: tl.tensor, tiles: tl.tensor, splits: tl.tensor) -> tuple:
+    """A program's episode, split and tile. Neighbours walk the same rows, and so share them in the L2 cache.
+
+    The episode is 64 bits wide, which makes every offset that is derived from it so.
+    """
+    return (program // tiles // splits).to(tl.int64), program // tiles % splits, program % tiles

@@ -1,0 +1,74 @@
+"""The one kernel that writes scores out: where they are the result, and a bounded piece for a wide backward pass."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fsl_kernels.fused import card, scoring, tiles
+from fsl_kernels.fused.card import cdiv
+from fsl_kernels.fused.numerics import INF, place
+from fsl_kernels.fused.scoring import Terms, dot_tile, load_scale, score_tile
+from fsl_kernels.problem import Problem
+
+
+@triton.jit(do_not_specialize=["queries", "rows"])
+def _score_matrix_kernel(
+    query: tl.tensor,
+    support: tl.tensor,
+    centre: tl.tensor,
+    query_terms: tl.tensor,
+    support_terms: tl.tensor,
+    learned_scale: tl.tensor,
+    fixed_scale: tl.tensor,
+    labels: tl.tensor,  # None asks for the bare dot products
+    out: tl.tensor,  # [E, Q, S]
+    queries: tl.tensor,
+    rows: tl.tensor,
+    METRIC: tl.constexpr,
+    DIM: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+    MEASURE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    episode, row_tile, tile = place(tl.program_id(0), tl.cdiv(queries, QUERIES), tl.cdiv(rows, ROWS))
+    i = tile * QUERIES + tl.arange(0, QUERIES)
+    j = row_tile * ROWS + tl.arange(0, ROWS)
+    query_side = (query, query_terms, episode * queries + i, i < queries)
+    side = (support, support_terms, episode * rows + j, j < rows)
+    if labels is None:
+        values, _, _ = dot_tile(query_side, side, centre, episode, METRIC, DIM, STEP, PRECISION, False)
+    else:
+        values = score_tile(query_side, side, centre, episode, tile, row_tile, METRIC, DIM, STEP, PRECISION, MEASURE)
+        live = tl.load(labels + episode * rows + j, mask=j < rows, other=-1) >= 0
+        values = tl.where(live[None, :], load_scale(learned_scale, fixed_scale) * values, -INF)
+    slots = out + (episode * queries + i)[:, None] * rows + j[None, :]
+    tl.store(slots, values, mask=(i < queries)[:, None] & (j < rows)[None, :])
+
+
+def prototype_scores(problem: Problem, terms: Terms, measure: bool) -> Tensor:
+    """With one row a class, a class's log-sum-exp is that row's score."""
+    return _launch(problem, terms, problem.labels, measure)
+
+
+def dot_products(problem: Problem) -> Tensor:
+    return _launch(problem._replace(learned_scale=None, metric="dot"), (None, None), None, False)
+
+
+def _launch(problem: Problem, terms: Terms, labels: Tensor | None, measure: bool) -> Tensor:
+    episodes, queries, rows, _ = problem.sizes
+    tile = tiles.choose("scores", problem)
+    out = problem.query.new_empty(episodes, queries, rows, dtype=torch.float32)
+    card.launch(
+        _score_matrix_kernel,
+        episodes * cdiv(queries, tile.queries) * cdiv(rows, tile.rows),
+        out.device,
+        **scoring.operands(problem, terms, tile),
+        **scoring.scale_operands(problem),
+        labels=labels,
+        out=out,
+        MEASURE=measure,
+    )
+    return out

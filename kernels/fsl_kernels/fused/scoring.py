@@ -1,0 +1,240 @@
+"""Scores a tile of queries against a tile of support rows. Every metric is a dot product with one term for each row.
+
+    cosine       dot · (1 / |q|) · (1 / |s|)
+    sqeuclidean  2 · dot − bias(s), which is 2 (q − c)·(s − c) − |s − c|² about the centre c
+
+Float32 rows are centred on both sides. In half precision, rounding `q − c` would lose digits, so the query stays as
+it is and the bias takes over `2 c·(s − c)`. `s − c` is exact by the choice of centre.
+
+A `side` is the tuple (rows, their terms, the tile's row numbers counted over all episodes, which of them exist).
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fsl_kernels.fused import card, tiles
+from fsl_kernels.fused.card import cdiv
+from fsl_kernels.fused.numerics import multiply
+from fsl_kernels.problem import Problem
+
+Terms = tuple[Tensor | None, Tensor | None]  # of the queries and of the support rows
+MEASURED_AT_ONCE = 32
+
+
+@triton.jit
+def load_centre(centre: tl.tensor, episode: tl.tensor, dims: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    return tl.load(centre + episode * DIM + dims, mask=dims < DIM, other=0.0).to(tl.float32)[None, :]
+
+
+@triton.jit
+def load_rows(
+    side: tuple, centre: tl.tensor, episode: tl.tensor, dims: tl.tensor, DIM: tl.constexpr, ALWAYS_CENTRE: tl.constexpr
+) -> tl.tensor:
+    """`[rows, dims]`, less the centre if that is float32 or `ALWAYS_CENTRE`."""
+    pointer, numbers, live = side[0], side[2], side[3]
+    inside = live[:, None] & (dims < DIM)[None, :]
+    rows = tl.load(pointer + numbers[:, None] * DIM + dims[None, :], mask=inside, other=0.0)
+    if centre is not None:  # noqa: SIM102 (the second test must not be compiled without a centre)
+        if ALWAYS_CENTRE or centre.dtype.element_ty == tl.float32:
+            rows = (rows.to(tl.float32) - load_centre(centre, episode, dims, DIM)).to(centre.dtype.element_ty)
+    return rows
+
+
+@triton.jit
+def _squares(rows: tl.tensor, centre: tl.tensor, episode: tl.tensor, dims: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    """One step's share of each row's squared norm, or of its bias."""
+    rows = rows.to(tl.float32)
+    other = rows
+    if centre is not None:  # noqa: SIM102
+        if centre.dtype.element_ty != tl.float32:
+            other = rows + 2 * load_centre(centre, episode, dims, DIM)
+    return tl.sum(rows * other, 1)
+
+
+@triton.jit
+def _term(squares: tl.tensor, METRIC: tl.constexpr) -> tl.tensor:
+    if METRIC == "cosine":
+        squares = tl.where(squares > 0, 1 / tl.sqrt_rn(squares), 0.0)  # a zero vector scores 0
+    return squares
+
+
+@triton.jit
+def load_terms(side: tuple) -> tl.tensor:
+    terms = tl.zeros(side[2].shape, tl.float32)
+    if side[1] is not None:
+        terms = tl.load(side[1] + side[2], mask=side[3], other=0.0)
+    return terms
+
+
+@triton.jit
+def store_terms(side: tuple, terms: tl.tensor, is_owner: tl.tensor) -> None:
+    if side[1] is not None:
+        tl.store(side[1] + side[2], terms, mask=side[3] & is_owner)
+
+
+@triton.jit
+def dot_tile(
+    queries: tuple,
+    support: tuple,
+    centre: tl.tensor,
+    episode: tl.tensor,
+    METRIC: tl.constexpr,
+    DIM: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+    MEASURE: tl.constexpr,
+) -> tuple:
+    """The dot products `[queries, rows]` and both sides' terms, which are loaded, or with `MEASURE` computed here."""
+    dots = tl.zeros((queries[2].shape[0], support[2].shape[0]), tl.float32)
+    query_terms = tl.zeros(queries[2].shape, tl.float32)
+    support_terms = tl.zeros(support[2].shape, tl.float32)
+    for start in range(0, DIM, STEP):
+        dims = start + tl.arange(0, STEP)
+        query_rows = load_rows(queries, centre, episode, dims, DIM, False)
+        support_rows = load_rows(support, centre, episode, dims, DIM, True)
+        dots = multiply(query_rows, tl.trans(support_rows), dots, PRECISION)
+        if MEASURE and METRIC == "cosine":
+            query_terms += _squares(query_rows, None, episode, dims, DIM)
+        if MEASURE and METRIC != "dot":
+            support_terms += _squares(support_rows, centre, episode, dims, DIM)
+    if MEASURE:
+        query_terms, support_terms = _term(query_terms, METRIC), _term(support_terms, METRIC)
+    else:
+        query_terms, support_terms = load_terms(queries), load_terms(support)
+    return dots, query_terms, support_terms
+
+
+@triton.jit
+def unscaled_scores(
+    dots: tl.tensor, query_terms: tl.tensor, support_terms: tl.tensor, METRIC: tl.constexpr
+) -> tl.tensor:
+    if METRIC == "cosine":
+        dots = dots * query_terms[:, None] * support_terms[None, :]
+    elif METRIC == "sqeuclidean":
+        dots = 2 * dots - support_terms[None, :]
+    return dots
+
+
+@triton.jit
+def score_tile(
+    queries: tuple,
+    support: tuple,
+    centre: tl.tensor,
+    episode: tl.tensor,
+    query_tile: tl.tensor,
+    first_row: tl.tensor,
+    METRIC: tl.constexpr,
+    DIM: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+    MEASURE: tl.constexpr,
+) -> tl.tensor:
+    """Unscaled scores. Terms that are measured here are kept for the backward pass, by the first tile to see them."""
+    dots, query_terms, support_terms = dot_tile(
+        queries, support, centre, episode, METRIC, DIM, STEP, PRECISION, MEASURE
+    )
+    if MEASURE:
+        store_terms(queries, query_terms, first_row == 0)
+        store_terms(support, support_terms, query_tile == 0)
+    return unscaled_scores(dots, query_terms, support_terms, METRIC)
+
+
+@triton.jit
+def load_scale(learned_scale: tl.tensor, fixed_scale: tl.tensor) -> tl.tensor:
+    scale = fixed_scale
+    if learned_scale is not None:
+        scale = tl.load(learned_scale)
+    return scale
+
+
+@triton.jit(do_not_specialize=["count"])
+def _terms_kernel(
+    rows: tl.tensor,
+    terms: tl.tensor,
+    centre: tl.tensor,
+    count: tl.tensor,
+    METRIC: tl.constexpr,
+    DIM: tl.constexpr,
+    STEP: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    tile_count = tl.cdiv(count, ROWS)
+    episode = (tl.program_id(0) // tile_count).to(tl.int64)
+    numbers = tl.program_id(0) % tile_count * ROWS + tl.arange(0, ROWS)
+    side = (rows, terms, episode * count + numbers, numbers < count)
+    squares = tl.zeros((ROWS,), tl.float32)
+    for start in range(0, DIM, STEP):
+        dims = start + tl.arange(0, STEP)
+        squares += _squares(load_rows(side, centre, episode, dims, DIM, True), centre, episode, dims, DIM)
+    store_terms(side, _term(squares, METRIC), True)
+
+
+def contiguous(problem: Problem) -> Problem:
+    if problem.query.is_contiguous() and problem.support.is_contiguous():
+        return problem
+    return problem._replace(query=problem.query.contiguous(), support=problem.support.contiguous())
+
+
+def measures_in_tile(problem: Problem) -> bool:
+    """Small work saves a launch or two by measuring its rows while it scores them."""
+    return not problem.groups and tiles.size_class(problem) != "large"
+
+
+def make_terms(problem: Problem, *, measure_now: bool) -> Terms:
+    def for_rows(rows: Tensor) -> Tensor:
+        episodes, count, width = rows.shape
+        terms = rows.new_empty(episodes, count, dtype=torch.float32)
+        if measure_now:
+            card.launch(
+                _terms_kernel,
+                episodes * cdiv(count, MEASURED_AT_ONCE),
+                rows.device,
+                rows=rows,
+                terms=terms,
+                centre=problem.centre,
+                count=count,
+                METRIC=problem.metric,
+                DIM=width,
+                STEP=tiles.dim_step(width),
+                ROWS=MEASURED_AT_ONCE,
+            )
+        return terms
+
+    query_terms = for_rows(problem.query) if problem.metric == "cosine" else None
+    return query_terms, problem.terms if problem.groups or problem.metric == "dot" else for_rows(problem.support)
+
+
+def saved_terms(problem: Problem, terms: Terms) -> list[Tensor]:
+    """The terms as `Saved` holds them. A prepared support set keeps its own."""
+    kept = (terms[0], None if problem.groups else terms[1])
+    return [problem.query.new_empty(0, dtype=torch.float32) if term is None else term for term in kept]
+
+
+def operands(problem: Problem, terms: Terms, tile: tiles.Tile) -> dict[str, Any]:
+    """The arguments that every scoring kernel takes."""
+    _, queries, rows, width = problem.sizes
+    return {
+        "query": problem.query,
+        "support": problem.support,
+        "centre": problem.centre,
+        "query_terms": terms[0],
+        "support_terms": terms[1],
+        "queries": queries,
+        "rows": rows,
+        "METRIC": problem.metric,
+        "DIM": width,
+        "STEP": tiles.dim_step(width),
+        "PRECISION": card.dot_precision(problem.query.device, tiles.dot_dtype(problem)),
+        "QUERIES": tile.queries,
+        "ROWS": tile.rows,
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+    }
+
+
+def scale_operands(problem: Problem) -> dict[str, Any]:
+    return {"learned_scale": problem.learned_scale, "fixed_scale": problem.fixed_scale}

@@ -1,0 +1,184 @@
+"""The matching, prototype and NCA losses: two running log-sum-exps a query, of its target's rows and of the rest."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fsl_kernels.fused import card, scoring, tiles
+from fsl_kernels.fused.card import cdiv
+from fsl_kernels.fused.numerics import INF, LOWEST, accumulate, place, poisoned
+from fsl_kernels.fused.scoring import load_scale, score_tile
+from fsl_kernels.problem import Problem, Saved
+
+REDUCED_AT_ONCE = 512
+SPLITS_AT_ONCE = 8
+
+
+@triton.jit(do_not_specialize=["queries", "rows", "splits", "span"])
+def _target_lse_kernel(
+    query: tl.tensor,
+    support: tl.tensor,
+    centre: tl.tensor,
+    query_terms: tl.tensor,
+    support_terms: tl.tensor,
+    learned_scale: tl.tensor,
+    fixed_scale: tl.tensor,
+    labels: tl.tensor,
+    targets: tl.tensor,
+    parts: tl.tensor,  # [E, Q, 2, splits]
+    queries: tl.tensor,
+    rows: tl.tensor,
+    splits: tl.tensor,
+    span: tl.tensor,
+    METRIC: tl.constexpr,
+    DIM: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+    MEASURE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    ROWS: tl.constexpr,
+    LEAVE_OUT_SELF: tl.constexpr,
+) -> None:
+    episode, split, tile = place(tl.program_id(0), tl.cdiv(queries, QUERIES), splits)
+    i = tile * QUERIES + tl.arange(0, QUERIES)
+    query_rows = episode * queries + i
+    query_side = (query, query_terms, query_rows, i < queries)
+    wanted = tl.load(targets + query_rows, mask=i < queries, other=-1)
+    scale = load_scale(learned_scale, fixed_scale)
+
+    target_peak, target_total = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    rest_peak, rest_total = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    for start in range(split * span, tl.minimum(split * span + span, rows), ROWS):
+        j = start + tl.arange(0, ROWS)
+        side = (support, support_terms, episode * rows + j, j < rows)
+        scores = score_tile(query_side, side, centre, episode, tile, start, METRIC, DIM, STEP, PRECISION, MEASURE)
+        classes = tl.load(labels + episode * rows + j, mask=j < rows, other=-1)
+        live = (classes >= 0)[None, :]
+        if LEAVE_OUT_SELF:
+            live = live & (i[:, None] != j[None, :])
+        scores = tl.where(live, scale * scores, -INF)
+        is_target = classes[None, :] == wanted[:, None]
+
+        # Each score is shifted by the peak of its own group, so one exp serves both, and a distant target keeps its digits.
+        new_target_peak = tl.maximum(target_peak, tl.max(tl.where(is_target, scores, -INF), 1))
+        new_rest_peak = tl.maximum(rest_peak, tl.max(tl.where(is_target, -INF, scores), 1))
+        shares = tl.exp(scores - tl.where(is_target, new_target_peak[:, None], new_rest_peak[:, None]))
+        target_total = target_total * tl.exp(target_peak - new_target_peak) + tl.sum(
+            tl.where(is_target, shares, 0.0), 1
+        )
+        rest_total = rest_total * tl.exp(rest_peak - new_rest_peak) + tl.sum(tl.where(is_target, 0.0, shares), 1)
+        target_peak, rest_peak = new_target_peak, new_rest_peak
+
+    slots = parts + query_rows * 2 * splits + split
+    tl.store(slots, target_peak + tl.log(target_total), mask=i < queries)
+    tl.store(slots + splits, rest_peak + tl.log(rest_total), mask=i < queries)
+
+
+@triton.jit
+def _merged(parts: tl.tensor, live: tl.tensor, splits: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
+    peak, total = tl.full(live.shape, LOWEST, tl.float32), tl.zeros(live.shape, tl.float32)
+    for start in range(0, splits, SPLITS):
+        k = start + tl.arange(0, SPLITS)
+        values = tl.load(parts[:, None] + k[None, :], mask=live[:, None] & (k < splits)[None, :], other=-INF)
+        peak, total = accumulate(peak, total, values, 1)
+    return peak + tl.log(total)
+
+
+@triton.jit(do_not_specialize=["queries", "splits", "classes"])
+def _loss_kernel(
+    parts: tl.tensor,
+    targets: tl.tensor,
+    lse: tl.tensor,
+    losses: tl.tensor,  # one a query, or with a reduction one a program
+    divisors: tl.tensor,  # one a program
+    queries: tl.tensor,  # of all episodes
+    splits: tl.tensor,
+    classes: tl.tensor,
+    REDUCTION: tl.constexpr,
+    SKIP_MISSING: tl.constexpr,
+    QUERIES: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    program = tl.program_id(0)
+    i = program.to(tl.int64) * QUERIES + tl.arange(0, QUERIES)
+    target = _merged(parts + i * 2 * splits, i < queries, splits, SPLITS)
+    rest = _merged(parts + i * 2 * splits + splits, i < queries, splits, SPLITS)
+    tl.store(lse + 2 * i, target, mask=i < queries)
+    tl.store(lse + 2 * i + 1, rest, mask=i < queries)
+
+    wanted = tl.load(targets + i, mask=i < queries, other=-1)
+    counted = wanted >= 0
+    if SKIP_MISSING:
+        counted = counted & (target != -INF)
+    odds = tl.where((target == -INF) & (rest == -INF), INF, rest - target)
+    loss = tl.where(odds > 0, odds, 0.0) + tl.log(1 + tl.exp(-tl.abs(odds)))
+    loss = poisoned(tl.where(counted, loss, 0.0), (classes > 0) & (wanted >= classes))
+
+    count = tl.sum(counted.to(tl.float32))
+    is_alone = tl.num_programs(0) == 1  # otherwise the launcher adds the programs up, and divides
+    if REDUCTION == "mean":
+        tl.store(losses + program, tl.sum(loss) / tl.where(is_alone, tl.maximum(count, 1.0), 1.0))
+        tl.store(divisors + program, tl.where(is_alone, tl.maximum(count, 1.0), count))
+    else:
+        tl.store(divisors + program, 1.0)
+        if REDUCTION == "sum":
+            tl.store(losses + program, tl.sum(loss))
+        else:
+            tl.store(losses + i, loss, mask=i < queries)
+
+
+def loss(problem: Problem, reduction: str) -> tuple[Tensor, Saved]:
+    problem = scoring.contiguous(problem)
+    episodes, queries, rows, _ = problem.sizes
+    device, tile, measure = problem.query.device, tiles.choose("loss", problem), scoring.measures_in_tile(problem)
+    terms = scoring.make_terms(problem, measure_now=not measure)
+    programs = episodes * cdiv(queries, tile.queries)
+    splits, steps = tiles.split(cdiv(rows, tile.rows), programs, tile, device)
+    parts = problem.query.new_empty(episodes, queries, 2, splits, dtype=torch.float32)
+    card.launch(
+        _target_lse_kernel,
+        programs * splits,
+        device,
+        **scoring.operands(problem, terms, tile),
+        **scoring.scale_operands(problem),
+        labels=problem.labels,
+        targets=problem.targets,
+        parts=parts,
+        splits=splits,
+        span=steps * tile.rows,
+        MEASURE=measure,
+        LEAVE_OUT_SELF=problem.leave_out_self,
+    )
+    result, lse, divisor = _reduce(problem, parts, reduction)
+    return result, Saved(lse, divisor, *scoring.saved_terms(problem, terms))
+
+
+def _reduce(problem: Problem, parts: Tensor, reduction: str) -> tuple[Tensor, Tensor, Tensor]:
+    episodes, queries, _, splits = parts.shape
+    programs = cdiv(episodes * queries, REDUCED_AT_ONCE)
+    each_program = () if programs == 1 else (programs,)
+    lse, divisor = parts.new_empty(episodes, queries, 2), parts.new_empty(each_program)
+    result = parts.new_empty((episodes, queries) if reduction == "none" else each_program)
+    card.launch(
+        _loss_kernel,
+        programs,
+        parts.device,
+        parts=parts,
+        targets=problem.targets,
+        lse=lse,
+        losses=result,
+        divisors=divisor,
+        queries=episodes * queries,
+        splits=splits,
+        classes=problem.num_classes,
+        REDUCTION=reduction,
+        SKIP_MISSING=problem.leave_out_self,
+        QUERIES=REDUCED_AT_ONCE,
+        SPLITS=SPLITS_AT_ONCE,
+        num_warps=8,
+    )
+    if programs > 1:
+        divisor = divisor.sum().clamp_(min=1) if reduction == "mean" else divisor[0]
+        result = result if reduction == "none" else result.sum() / divisor
+    return result, lse, divisor

@@ -1,0 +1,127 @@
+"""Each query's k best rows.
+
+A score and its row's index are packed into one 64-bit key that orders as (score, −index). No two keys are equal, so
+ties go to the lower index however the rows are split, and a pass can go on below the last key of the one before.
+"""
+
+from math import inf
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fsl_kernels.fused import card, scoring, tiles
+from fsl_kernels.fused.card import cdiv, power_of_two
+from fsl_kernels.fused.numerics import place
+from fsl_kernels.fused.scoring import Terms, dot_tile, unscaled_scores
+from fsl_kernels.problem import Problem
+
+MOST_IN_A_PASS = 64
+LEAST_STEPS = 4
+SIGN, LOW_HALF = 0x7FFFFFFF, 0xFFFFFFFF
+NO_KEY = tl.constexpr(-(2**63) + 1)  # this and the next few lie below the key of any score
+
+
+@triton.jit
+def _keys(scores: tl.tensor, indices: tl.tensor) -> tl.tensor:
+    bits = tl.where(scores == 0, 0, scores.to(tl.int32, bitcast=True))  # -0.0 ties with 0.0
+    ordered = tl.where(scores != scores, 0x7FC00000, tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits))  # NaN comes first
+    return (ordered.to(tl.int64) << 32) | (0x7FFFFFFF - indices).to(tl.int64)[None, :]
+
+
+@triton.jit(do_not_specialize=["queries", "rows", "k", "splits", "span"])
+def _top_k_kernel(
+    query: tl.tensor,
+    support: tl.tensor,
+    centre: tl.tensor,
+    query_terms: tl.tensor,
+    support_terms: tl.tensor,
+    labels: tl.tensor,  # None, as is `order`, unless the support set was prepared
+    order: tl.tensor,
+    ceilings: tl.tensor,  # [E, Q]; None in the first pass
+    out: tl.tensor,  # [E, Q, splits, k], in no order
+    queries: tl.tensor,
+    rows: tl.tensor,
+    k: tl.tensor,
+    splits: tl.tensor,
+    span: tl.tensor,
+    METRIC: tl.constexpr,
+    DIM: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+    MEASURE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    ROWS: tl.constexpr,
+    SLOTS: tl.constexpr,
+) -> None:
+    episode, split, tile = place(tl.program_id(0), tl.cdiv(queries, QUERIES), splits)
+    i, slot = tile * QUERIES + tl.arange(0, QUERIES), tl.arange(0, SLOTS)
+    query_rows = episode * queries + i
+    query_side = (query, query_terms, query_rows, i < queries)
+    in_use = (i < queries)[:, None] & (slot < k)[None, :]
+    best = tl.where(in_use, NO_KEY + slot.to(tl.int64)[None, :], -NO_KEY)  # a slot not in use is never the worst
+
+    for start in range(split * span, tl.minimum(split * span + span, rows), ROWS):
+        j = start + tl.arange(0, ROWS)
+        side = (support, support_terms, episode * rows + j, j < rows)
+        dots, query_term, support_term = dot_tile(
+            query_side, side, centre, episode, METRIC, DIM, STEP, PRECISION, MEASURE
+        )
+        indices, live = j, j < rows
+        if order is not None:
+            indices = tl.load(order + episode * rows + j, mask=live, other=0).to(tl.int32)
+            live = tl.load(labels + episode * rows + j, mask=live, other=-1) >= 0
+        keys = tl.where(live[None, :], _keys(unscaled_scores(dots, query_term, support_term, METRIC), indices), NO_KEY)
+        if ceilings is not None:
+            keys = tl.where(keys < tl.load(ceilings + query_rows, mask=i < queries, other=0)[:, None], keys, NO_KEY)
+
+        # The tile's best replaces the worst so far, until it no longer beats it: soon, most tiles end here at once.
+        top, worst = tl.max(keys, 1)[:, None], tl.min(best, 1)[:, None]
+        while tl.max((top > worst).to(tl.int32)) > 0:
+            best = tl.where((best == worst) & (top > worst), top, best)
+            keys = tl.where(keys == top, NO_KEY, keys)
+            top, worst = tl.max(keys, 1)[:, None], tl.min(best, 1)[:, None]
+
+    tl.store(out + (query_rows[:, None] * splits + split) * k + slot[None, :], best, mask=in_use)
+
+
+def nearest(problem: Problem, order: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
+    problem = scoring.contiguous(problem)
+    measure = scoring.measures_in_tile(problem)
+    terms = (None, None) if measure else scoring.make_terms(problem, measure_now=True)
+    found: list[Tensor] = []
+    for done in range(0, k, MOST_IN_A_PASS):
+        ceilings = found[-1][..., -1].contiguous() if found else None
+        found.append(_one_pass(problem, terms, measure, order, ceilings, min(k - done, MOST_IN_A_PASS)))
+    keys = found[0] if len(found) == 1 else torch.cat(found, -1)
+
+    ordered, missing = (keys >> 32).int(), keys <= NO_KEY.value + MOST_IN_A_PASS
+    scores = ordered.where(ordered >= 0, ordered ^ SIGN).view(torch.float32)
+    return scores.masked_fill_(missing, -inf), (SIGN - (keys & LOW_HALF)).masked_fill_(missing, -1)
+
+
+def _one_pass(
+    problem: Problem, terms: Terms, measure: bool, order: Tensor | None, ceilings: Tensor | None, k: int
+) -> Tensor:
+    episodes, queries, rows, _ = problem.sizes
+    device, tile = problem.query.device, tiles.choose("nearest", problem)
+    programs = episodes * cdiv(queries, tile.queries)
+    splits, steps = tiles.split(cdiv(rows, tile.rows), programs, tile, device, LEAST_STEPS)
+    out = problem.labels.new_empty(episodes, queries, splits * k)
+    card.launch(
+        _top_k_kernel,
+        programs * splits,
+        device,
+        **scoring.operands(problem, terms, tile),
+        labels=None if order is None else problem.labels,
+        order=order,
+        ceilings=ceilings,
+        out=out,
+        k=k,
+        splits=splits,
+        span=steps * tile.rows,
+        MEASURE=measure,
+        SLOTS=max(power_of_two(k), 16),
+    )
+    return out.topk(k).values
