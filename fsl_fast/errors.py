@@ -18,7 +18,8 @@ class DivergedError(RuntimeError):
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
-        raise InputError(f"Unknown {name} {value!r}. Choose from: {', '.join(choices)}.")
+        shown = repr(value) if isinstance(value, str) else f"of type {type(value).__name__}"
+        raise InputError(f"Unknown {name} {shown}. Choose from: {', '.join(choices)}.")
 
 
 def check_count(name: str, value: object, minimum: int = 1) -> None:

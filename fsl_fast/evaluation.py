@@ -23,8 +23,8 @@ from fsl_kernels import backends
 DEFAULT_WAY, DEFAULT_QUERY = 5, 15
 
 # How many values to take at a time. A CPU is fastest while they stay in its cache; a GPU needs many to be full.
-PIXELS_PER_CALL = {"cpu": 2**15, "cuda": 2**21}
-VALUES_PER_CALL = {"cpu": 2**21, "cuda": 2**26}
+PIXELS_PER_CALL = {"cpu": 2**16, "cuda": 2**21}
+VALUES_PER_CALL = {"cpu": 2**22, "cuda": 2**26}
 
 
 @dataclass(frozen=True)

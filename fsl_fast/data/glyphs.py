@@ -9,7 +9,7 @@ from fsl_fast.randomness import random_uniform, stream_key
 CLASSES = {"train": 600, "val": 50, "test": 100}
 DRAWINGS = 20
 STROKES = 3
-POINTS = 32  # dabs of ink along a stroke
+POINTS = 48  # dabs of ink along a stroke
 PEN_WIDTH = 0.04  # on a page that runs from −1 to 1
 
 

@@ -91,5 +91,5 @@ class Step:
         ]
         # Adam refuses capture without this flag; SGD has none.
         capturable = {"capturable": True} if self.device.type == "cuda" and self.recipe.optimizer != "sgd" else {}
-        optimizer = OPTIMIZERS[self.recipe.optimizer]
-        return optimizer([group for group in groups if group["params"]], lr=self.lr, fused=True, **capturable)
+        groups = [group | {"lr": self.lr} for group in groups if group["params"]]
+        return OPTIMIZERS[self.recipe.optimizer](groups, fused=True, **capturable)

@@ -1,0 +1,46 @@
+"""What a user might bring: a data set, a backbone and a method, each as small as can be."""
+
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from fsl_fast import Method
+from fsl_fast.data.images import ImageSet
+
+
+def blobs(classes=12, each=10, noise=1.0, seed=0):
+    """Images whose top rows tell the class, and whose other rows are louder noise that training learns to ignore."""
+    generator = torch.Generator().manual_seed(seed)
+    labels = torch.arange(classes).repeat(each)
+    images = noise * torch.randn(len(labels), 1, 6, 6, generator=generator)
+    images[:, :, :2] = 0.1 * images[:, :, :2] + 0.5 * torch.randn(classes, 1, 2, 6, generator=generator)[labels]
+    return TensorDataset(images, labels)
+
+
+def noise_images(counts, size=16):
+    generator = torch.Generator().manual_seed(0)
+    images = torch.randint(256, (sum(counts), 1, size, size), dtype=torch.uint8, generator=generator)
+    return ImageSet(images, [f"class{index}" for index in range(len(counts))], counts)
+
+
+class Linear(nn.Module):
+    def __init__(self, width=8):
+        super().__init__()
+        self.weight = nn.Parameter(0.1 * torch.randn(width, 36, generator=torch.Generator().manual_seed(0)))
+
+    def forward(self, images):
+        return images.view(len(images), -1) @ self.weight.T
+
+
+class NearestMean(Method):
+    """A method that defines only `condition`, with an option and a weight of its own."""
+
+    def __init__(self, backbone, info, power=1.0):
+        super().__init__(backbone, info)
+        self.power = power
+        self.gain = nn.Parameter(torch.ones(info.width))
+
+    def condition(self, support, labels, num_classes):
+        members = nn.functional.one_hot(labels, num_classes).float()
+        means = (members / members.sum(0)).T @ support
+        return lambda query: (-torch.cdist(query * self.gain, means * self.gain, p=self.power)).log_softmax(-1)
