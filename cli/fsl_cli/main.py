@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
+from fsl_cli import bench
 from fsl_cli.console import explain, showing_notices, stderr
 from fsl_cli.eval import evaluate
 from fsl_cli.train import train
@@ -18,6 +19,7 @@ app = typer.Typer(
 )
 app.command("train")(train)
 app.command("eval")(evaluate)
+app.add_typer(bench.app, name="bench")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,0 +1,235 @@
+"""`fslfast bench`, `fslfast bench train` and `fslfast bench eval`."""
+
+import json
+import os
+import sys
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from typer import Argument, BadParameter, Context, Option, Typer
+
+from fsl_cli.console import stderr
+from fsl_cli.options import PANEL, Backend, BackendName, Device, Json, Seed
+from fsl_cli.process import tune_process
+
+if TYPE_CHECKING:
+    from fsl_fast.bench.operations import Row
+
+app = Typer()
+
+SHAPE_FLAGS = ("support_size", "query_size", "dim", "way", "episodes", "op", "prepared", "plot")
+
+MethodName = Annotated[str, Argument(metavar="METHOD", help="proto, matching or nca.")]
+DataName = Annotated[
+    str | None, Option(help="omniglot or glyphs.", show_default="omniglot; glyphs if it cannot be had")
+]
+Seconds = Annotated[float, Option(min=0.001, max=600, help="About how long to time each row.")]
+
+
+@app.callback(invoke_without_command=True)
+def operations(
+    context: Context,
+    support_size: Annotated[
+        list[int] | None, Option(help="Support rows. Repeat it for a sweep.", show_default="500")
+    ] = None,
+    query_size: Annotated[int, Option(help="Queries.")] = 100,
+    dim: Annotated[int, Option(help="Values in a row.")] = 64,
+    way: Annotated[int, Option(help="Classes.")] = 20,
+    episodes: Annotated[int, Option(help="Episodes in one call.")] = 1,
+    dtype: Annotated[
+        str | None, Option(help="float32, bfloat16 or float16.", show_default="float32; bfloat16 on a GPU")
+    ] = None,
+    op: Annotated[
+        list[str] | None,
+        Option(
+            help="matching_loss, proto_loss, matching_log_probs, proto_log_probs, nca_loss or nearest. Repeatable.",
+            show_default="the first two",
+        ),
+    ] = None,
+    prepared: Annotated[
+        bool,
+        Option("--prepared", help="Every side prepares its support set first. For matching_log_probs and nearest."),
+    ] = False,
+    case: Annotated[
+        list[str] | None, Option(help="Named shapes instead: episode, batch, large, million, memory or others.")
+    ] = None,
+    slow_peers: Annotated[
+        bool, Option("--slow-peers", help="Add torch.compile and KeOps, which start slowly.")
+    ] = False,
+    seconds: Seconds = 0.5,
+    plot: Annotated[Path | None, Option(help="Draw time and memory against the support size, to this file.")] = None,
+    seed: Seed = 0,
+    device: Device = "auto",
+    backend: Annotated[
+        BackendName, Option(help="auto times all that really run on the device.", rich_help_panel=PANEL)
+    ] = BackendName.auto,
+    as_json: Json = False,
+) -> None:
+    """Time the operations beside their peers, after checking that all give the same results."""
+    if context.invoked_subcommand:
+        _refuse(context, tuple(context.params), f"put the flags of '{context.invoked_subcommand}' after its name")
+        return
+    if case:
+        _refuse(context, SHAPE_FLAGS, "--case fixes the shapes and operations, so leave one of the two out")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler, which measures memory, would log each use
+
+    from fsl_fast.bench.cases import Case, both_passes, default_dtype, named_cases
+    from fsl_fast.bench.contenders import contenders, timed_backends
+    from fsl_fast.bench.machine import describe_machine
+    from fsl_fast.bench.operations import run_case
+    from fsl_fast.hardware import choose_device
+
+    where = choose_device(device)
+    timed_backends(where, backend.value)
+    dtype = dtype or default_dtype(where)
+    names = op or (["matching_log_probs"] if prepared else ["matching_loss", "proto_loss"])
+    shape = partial(Case, query_size=query_size, dim=dim, way=way, episodes=episodes, dtype=dtype, prepared=prepared)
+    if case:
+        cases = [found for group in case for found in named_cases(group, dtype)]
+    else:
+        cases = [found for name in names for size in support_size or [500] for found in both_passes(shape(name, size))]
+    if plot:
+        from fsl_fast.bench.plot import check_destination, plot_sweep
+
+        check_destination(plot)
+    tune_process()  # for every contender alike
+    machine, rows = describe_machine(where), []
+    if not as_json:
+        print(_describe(machine))
+    for number, current in enumerate(cases, 1):
+        with stderr.status(f"{number}/{len(cases)}: {current.title}, {current.pass_name}"):
+            entrants = contenders(current, where, backend.value, slow_peers=slow_peers)
+            found_rows = run_case(current, entrants, where, seconds=seconds, seed=seed)
+        rows += found_rows
+        if not as_json:
+            _print_case(found_rows)
+    if as_json:
+        print(json.dumps(machine | {"rows": [row.as_json() for row in rows]}))
+    else:
+        print("\nA ratio above 1 is faster. matmul and copy are limits: they do less work.")
+    if plot:
+        plot_sweep(rows, _hardware(machine), plot)
+        stderr.print(f"Wrote {plot}")
+    if any(row.kind == "fslfast" and not row.graphed and row.status in ("mismatch", "failed") for row in rows):
+        stderr.print("Error: an fslfast backend failed or gave wrong results. Please report its row.", style="red")
+        sys.exit(1)
+
+
+@app.command()
+def train(
+    method: MethodName = "proto",
+    data: DataName = None,
+    way: Annotated[int | None, Option(help="Classes in an episode.", show_default="the recipe's")] = None,
+    shot: Annotated[int | None, Option(help="Support images a class.", show_default="the recipe's")] = None,
+    query: Annotated[int | None, Option(help="Queries a class.", show_default="the recipe's")] = None,
+    precision: Annotated[str, Option(help="float32 or bfloat16; auto is bfloat16 where the hardware has it.")] = "auto",
+    seconds: Seconds = 5.0,
+    seed: Seed = 0,
+    device: Device = "auto",
+    backend: Backend = BackendName.auto,
+    as_json: Json = False,
+) -> None:
+    """Time whole training steps: sampling, augmentation, forward, backward and the optimiser."""
+    from fsl_fast.bench.jobs import bench_training, training_step
+    from fsl_fast.bench.machine import describe_machine
+    from fsl_fast.data.sources import load_data
+    from fsl_fast.hardware import choose_device
+
+    tune_process()
+    where, whole = choose_device(device), load_data(data)
+    make_step = partial(training_step, method, whole, where, backend=backend.value, precision=precision, seed=seed)
+    rows = bench_training(partial(make_step, way=way, shot=shot, query=query), seconds)
+    _print_jobs(describe_machine(where) | {"method": method, "dataset": whole.name, "rows": rows}, as_json)
+
+
+@app.command("eval")
+def evaluate(
+    method: MethodName = "proto",
+    data: DataName = None,
+    way: Annotated[int | None, Option(help="Classes in an episode.", show_default="5")] = None,
+    shot: Annotated[int, Option(help="Support images a class.")] = 1,
+    query: Annotated[int | None, Option(help="Queries a class.", show_default="15, or as many as there are")] = None,
+    episodes: Annotated[int, Option(min=1, help="Episodes in one evaluation.")] = 10_000,
+    repeats: Annotated[int, Option(min=1, help="Evaluations to time.")] = 3,
+    seed: Seed = 0,
+    device: Device = "auto",
+    backend: Backend = BackendName.auto,
+    as_json: Json = False,
+) -> None:
+    """Time whole evaluations of the test split, from images and from stored features."""
+    from fsl_fast.bench.jobs import Testing, time_jobs
+    from fsl_fast.bench.machine import describe_machine
+    from fsl_fast.data.sources import load_data
+    from fsl_fast.hardware import choose_device
+
+    tune_process()
+    where, whole = choose_device(device), load_data(data)
+    testing = Testing(method, whole, where, backend=backend.value, seed=seed, way=way, shot=shot, query=query)
+    rows = time_jobs(testing.jobs(episodes), where, repeats)
+    _print_jobs(describe_machine(where) | {"method": method, "dataset": whole.name, "rows": rows}, as_json)
+
+
+def _refuse(context: Context, names: tuple[str, ...], fix: str) -> None:
+    """A flag that would be ignored is an error."""
+    for parameter in context.command.params:
+        source = context.get_parameter_source(parameter.name or "")
+        if parameter.name in names and source and source.name == "COMMANDLINE":
+            raise BadParameter(f"{fix}.", param_hint=parameter.opts[0])
+
+
+def _print_case(rows: "list[Row]") -> None:
+    from fsl_fast.bench.memory import format_bytes
+
+    table = _table("ms", "queries/s", "peak memory", "× eager", "× best peer")
+    for row in sorted(rows, key=lambda row: row.graphed):
+        if row.timing:
+            found = row.as_json()
+            ratios = [f"{ratio:.2f}" if ratio else "–" for ratio in (row.versus_eager, row.versus_best_peer)]
+            peak = "–" if row.peak_bytes is None else format_bytes(row.peak_bytes)
+            cells = [_number(found["median_ms"]), f"{found['queries_per_second']:,.0f}", peak, *ratios]
+            table.add_row(_name(row), *cells, style={"fslfast": "bold", "limit": "dim"}.get(row.kind))
+    print(f"\n{rows[0].case.title}: {rows[0].case.pass_name}")
+    Console(highlight=False).print(table)
+    for row in rows:
+        if not row.timing:
+            print(f" {_name(row)}: {row.status} ({row.note})")
+
+
+def _print_jobs(result: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result))
+        return
+    table = _table("episodes", "ms", "episodes/s")
+    for row in result["rows"]:
+        table.add_row(
+            row["impl"], f"{row['episodes']:,}", _number(row["median_ms"]), _number(row["episodes_per_second"])
+        )
+    shape = "{way}-way {shot}-shot {query}-query, {precision}".format(**result["rows"][0])
+    print(f"{_describe(result)}\n\n{result['method']} on {result['dataset']}, {shape}")
+    Console(highlight=False).print(table)
+
+
+def _table(*figures: str) -> Table:
+    columns = [Column(name, justify="right", no_wrap=True) for name in figures]
+    return Table(Column("", overflow="fold"), *columns, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+
+
+def _name(row: "Row") -> str:
+    return ("fslfast " if row.kind == "fslfast" else "") + row.impl + (", graphed" if row.graphed else "")
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def _hardware(machine: dict[str, Any]) -> str:
+    threads = f", {machine['threads']} thread{'s' * (machine['threads'] > 1)}"
+    return machine["device"] + (threads if machine["device_type"] == "cpu" else "")
+
+
+def _describe(machine: dict[str, Any]) -> str:
+    return f"{_hardware(machine)}; torch {machine['versions']['torch']}"

@@ -1,0 +1,1 @@
+"""What `fslfast bench` measures."""

@@ -1,0 +1,110 @@
+"""Whole jobs, through the code that `train` and `eval` run: training steps and test episodes a second."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsl_fast.bench.contenders import timed_backends
+from fsl_fast.bench.timing import Timing, time_calls, time_interleaved
+from fsl_fast.data.images import Data
+from fsl_fast.errors import DivergedError, check_count
+from fsl_fast.evaluation import embed_images, evaluation_sampler, score_features, score_images
+from fsl_fast.training.graph import graphed
+from fsl_fast.training.recipes import choose_recipe
+from fsl_fast.training.setup import build_model
+from fsl_fast.training.step import Step
+
+WARM_UP_STEPS = 5
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    call: Callable[[], Any]
+    episodes: int  # that one call works through
+    details: dict[str, Any]
+
+    def as_json(self, timing: Timing) -> dict[str, Any]:
+        rates = {"median_ms": timing.seconds * 1000, "episodes_per_second": self.episodes / timing.seconds}
+        counts = {"episodes": self.episodes, "spread": timing.spread, "samples": timing.samples}
+        return {"impl": self.name, **self.details, **rates, **counts}
+
+
+def training_step(
+    method: str,
+    data: Data,
+    device: torch.device,
+    *,
+    backend: str = "auto",
+    precision: str = "auto",
+    seed: int = 0,
+    **settings: int | None,
+) -> Step:
+    """The step of `train` with its default recipe; `settings` such as `way` replace the recipe's."""
+    timed_backends(device, backend)
+    recipe = choose_recipe("fast", method, data, **settings)
+    images = data.split(recipe.train_on, rotations=recipe.rotations).to(device)
+    model = build_model(method, images, seed=seed)
+    model.backend = backend
+    return Step(model, images, recipe, seed=seed, precision=precision)
+
+
+def training_job(step: Step, *, cuda_graph: bool = True) -> Job:
+    """Warmed up. A call samples, augments, goes forward and backward, and moves the weights."""
+    advance: Callable[[], Tensor] = graphed(step) if cuda_graph else step
+    for _ in range(WARM_UP_STEPS):
+        loss = advance()
+    if not loss.isfinite():
+        raise DivergedError("The loss is not finite, so the step's time would mean nothing.")
+    recipe = step.recipe
+    details = {"way": recipe.way, "shot": recipe.shot, "query": recipe.query, "precision": step.precision}
+    return Job("step" if advance is step else "step as a CUDA graph", advance, 1, details)
+
+
+def bench_training(make_step: Callable[[], Step], seconds: float) -> list[dict[str, Any]]:
+    step = make_step()
+    jobs = [training_job(step, cuda_graph=False)]
+    if step.device.type == "cuda":
+        jobs.append(training_job(make_step()))
+    timings = time_interleaved([job.call for job in jobs], step.device, seconds)
+    rows = [job.as_json(timing) for job, timing in zip(jobs, timings, strict=True)]
+    images = step.recipe.way * (step.recipe.shot + step.recipe.query)
+    return [row | {"images_per_second": images * row["episodes_per_second"]} for row in rows]
+
+
+class Testing:
+    """The test split, a sampler and a model. The model is untrained, which takes the same time as a trained one."""
+
+    def __init__(
+        self, method: str, data: Data, device: torch.device, *, backend: str = "auto", seed: int = 0, **shape: Any
+    ) -> None:
+        timed_backends(device, backend)
+        self.device, self.images = device, data.split("test").to(device)
+        self.sampler = evaluation_sampler(self.images, seed=seed, **shape)
+        self.model = build_model(method, self.images, seed=seed).eval()
+        self.model.backend = backend
+        self.features = embed_images(self.model, self.images.images)
+
+    def jobs(self, episodes: int) -> list[Job]:
+        """Warmed up. A call from images embeds the whole split anew."""
+        check_count("episodes", episodes)
+        model, sampler, features = self.model, self.sampler, self.features
+        details = {"way": sampler.way, "shot": sampler.shot, "query": sampler.query, "precision": "float32"}
+        jobs = [
+            Job("from images", lambda: score_images(model, sampler, episodes), episodes, details),
+            Job(
+                "from features", lambda: score_features(model, sampler, episodes, features, features), episodes, details
+            ),
+        ]
+        jobs[1].call()
+        return jobs
+
+
+def time_jobs(jobs: list[Job], device: torch.device, rounds: int) -> list[dict[str, Any]]:
+    """For long calls: one of each in every round."""
+    check_count("repeats", rounds)
+    samples = [[time_calls(job.call, 1, device) for job in jobs] for _ in range(rounds)]
+    return [job.as_json(Timing.of(taken)) for job, taken in zip(jobs, zip(*samples, strict=True), strict=True)]

@@ -1,0 +1,59 @@
+"""The operations in KeOps, an optional install. Like fslfast, it never stores query × support."""
+
+import io
+from contextlib import redirect_stdout
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from fsl_fast.bench import peers
+from fsl_fast.bench.cases import Case
+from fsl_fast.bench.inputs import Inputs, Operation
+
+MOST_VALUES = 256  # a pair's values live in registers; far beyond this, compiling and running take minutes
+
+
+def why_not(case: Case) -> str | None:
+    if find_spec("pykeops") is None:
+        return "not installed: pip install pykeops"
+    if case.dim + (case.way if case.op.endswith("log_probs") else 0) > MOST_VALUES:
+        return f"rows too wide for it: over {MOST_VALUES} values"
+    return None
+
+
+def build(inputs: Inputs) -> Operation:
+    """In float32, since KeOps has no bfloat16."""
+    with redirect_stdout(io.StringIO()):
+        import pykeops
+        from pykeops.torch import LazyTensor
+
+        pykeops.set_verbose(False)
+    case, transform = inputs.case, peers.scored_rows(inputs)
+    rows_of = peers.once_if_prepared(inputs, lambda support: transform(support).float())
+    batch, axis = inputs.query.shape[:-2], inputs.query.ndim - 1
+    classes = torch.arange(case.way, device=inputs.labels.device)
+    labels = (classes if case.is_proto else inputs.labels).unsqueeze(-1)
+
+    def along_support(values: Tensor) -> LazyTensor:
+        return LazyTensor(values.float().expand(*batch, -1, -1).contiguous().unsqueeze(-3))
+
+    if case.is_loss:  # one weight a pair, whatever the number of classes
+        targets = LazyTensor(inputs.targets.float()[..., None, None])
+        weights = (0.5 - (along_support(labels) - targets).abs()).step()
+    elif case.op != "nearest":
+        weights = along_support(labels == classes)
+
+    def operation(query: Tensor, support: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        right = LazyTensor(rows_of(support).unsqueeze(-3))
+        if case.is_cosine:
+            scores = LazyTensor(peers.scaled_unit(inputs, query.float()).unsqueeze(-2)) | right
+        else:
+            scores = -LazyTensor(query.float().unsqueeze(-2)).sqdist(right)
+        if case.op == "nearest":
+            distances, indices = (-scores).Kmin_argKmin(case.neighbours, dim=axis)
+            return -distances, indices
+        log_probs = scores.sumsoftmaxweight(weights, dim=axis).log()
+        return -log_probs.mean() if case.is_loss else log_probs
+
+    return operation

@@ -1,0 +1,43 @@
+"""What a result was measured on."""
+
+import platform
+import re
+import subprocess
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+def describe_machine(device: torch.device) -> dict[str, Any]:
+    on_card = device.type == "cuda"
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    for package in ("fslfast", "triton", "pykeops", "easyfsl"):
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return {
+        "device": torch.cuda.get_device_name(device) if on_card else _processor(),
+        "device_type": device.type,
+        "processor": _processor(),
+        "threads": torch.get_num_threads(),
+        "driver": _driver() if on_card else None,
+        "tf32": torch.backends.cuda.matmul.fp32_precision == "tf32" if on_card else None,
+        "versions": versions | ({"cuda": torch.version.cuda} if on_card else {}),
+    }
+
+
+def _processor() -> str:
+    name = platform.processor() or platform.machine()
+    with suppress(OSError):
+        if match := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            name = match[1]
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def _driver() -> str | None:
+    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    with suppress(OSError, subprocess.SubprocessError):
+        return subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout.partition("\n")[0]
+    return None

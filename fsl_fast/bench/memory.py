@@ -1,0 +1,55 @@
+"""How much memory there is, and how much a call takes."""
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import accumulate
+from pathlib import Path
+
+import torch
+
+ASSUMED_FREE = 2**31  # where the system does not say
+CONTAINER_FILES = [("memory.max", "memory.current"), ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes")]
+
+
+def peak_bytes(call: Callable[[], object], device: torch.device) -> int | None:
+    """The most that PyTorch's allocator holds during a call, beyond what it held before. Results count."""
+    if device.type == "cuda":
+        before = torch.cuda.memory_allocated(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        call()
+        return torch.cuda.max_memory_allocated(device) - before
+    # The process's resident size would not do: it misses whatever malloc serves from memory that it has kept.
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    if profile.kineto_results is None:
+        return None
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate((event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())), initial=0))
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    free = _system_free_bytes()
+    for names in CONTAINER_FILES:
+        with suppress(OSError, ValueError):  # not in a container, or in one with no limit
+            limit, used = (int(Path("/sys/fs/cgroup", name).read_text()) for name in names)
+            free = min(free, limit - used)
+    return free
+
+
+def format_bytes(count: float) -> str:
+    unit, size = next(pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 0)) if count >= pair[1])
+    return f"{count / size:,.1f} {unit}" if size else f"{count:.0f} B"
+
+
+def _system_free_bytes() -> int:
+    with suppress(OSError):
+        if match := re.search(r"MemAvailable:\s+(\d+) kB", Path("/proc/meminfo").read_text()):
+            return int(match[1]) * 1024
+    with suppress(AttributeError, ValueError, OSError):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
+    return ASSUMED_FREE

@@ -1,0 +1,130 @@
+"""Runs a case: each contender is checked, then measured, and then all are timed in turns."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+
+from fsl_fast.bench import checks, graphs, memory
+from fsl_fast.bench.cases import Case
+from fsl_fast.bench.contenders import Contender
+from fsl_fast.bench.inputs import Call, Inputs, bind, make_inputs
+from fsl_fast.bench.timing import Timing, time_interleaved
+from fsl_fast.errors import InputError
+
+BYTES_PER_VALUE = 40  # an input, its float64 copy and gradient, and their temporaries
+
+
+@dataclass(frozen=True)
+class Row:
+    case: Case
+    impl: str
+    kind: str
+    graphed: bool = False
+    status: str = "ok"  # or "mismatch", "too large", "unavailable" or "failed"; only "ok" is timed
+    note: str | None = None
+    error: float | None = None
+    peak_bytes: int | None = None
+    timing: Timing | None = None
+    versus_eager: float | None = None  # that one's time over this one's, graphed against graphed
+    versus_best_peer: float | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        fields, timing = asdict(self), self.timing
+        del fields["case"], fields["timing"]
+        return {
+            **asdict(self.case),
+            "query_size": self.case.queries,
+            "pass": self.case.pass_name,
+            **fields,
+            "median_ms": timing and timing.seconds * 1000,
+            "spread": timing and timing.spread,
+            "samples": timing and timing.samples,
+            "queries_per_second": timing and self.case.episodes * self.case.queries / timing.seconds,
+        }
+
+
+def run_case(
+    case: Case, entrants: Sequence[Contender], device: torch.device, *, seconds: float = 0.5, seed: int = 0
+) -> list[Row]:
+    """One row for each contender, and on a GPU another for its CUDA graph. Each is timed for about `seconds`."""
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        trial = Trial(case, device, seed)
+        entries = [entry for contender in entrants for entry in trial.enter(contender)]
+        timings = iter(time_interleaved([call for _, call in entries if call], device, seconds))
+    return _with_ratios([replace(row, timing=next(timings)) if call else row for row, call in entries])
+
+
+class Trial:
+    """A case's inputs and true results. It admits the contenders that fit in memory and agree with those."""
+
+    def __init__(self, case: Case, device: torch.device, seed: int = 0) -> None:
+        values = case.episodes * ((case.queries + case.support_size) * case.dim + 2 * case.queries * case.way)
+        needed, free = BYTES_PER_VALUE * values, memory.free_bytes(device)
+        if needed > free:
+            raise InputError(
+                f"{case.title} needs about {memory.format_bytes(needed)}, and {memory.format_bytes(max(free, 0))} "
+                "are free. Lower --support-size, --query-size or --dim."
+            )
+        self.case, self.device = case, device
+        self.inputs: Inputs = make_inputs(case, device, seed)
+        self.truth = checks.true_results(self.inputs)
+        self._largest_need = 0
+
+    def enter(self, contender: Contender) -> list[tuple[Row, Call | None]]:
+        """Its rows, each with the warmed-up call to time, or with None and the reason in the row."""
+        row, call = self._admit(contender, Row(self.case, contender.name, contender.kind))
+        if call is None or self.device.type != "cuda" or not contender.native:
+            return [(row, call)]
+        # A graph keeps its memory between replays, so it has no peak of its own to measure.
+        return [(row, call), self._admit(contender, replace(row, graphed=True, error=None, peak_bytes=None), call)]
+
+    def _admit(self, contender: Contender, row: Row, ungraphed: Call | None = None) -> tuple[Row, Call | None]:
+        if contender.why_not:
+            return replace(row, status="unavailable", note=contender.why_not), None
+        # What this one keeps must leave room for the hungriest one's call.
+        largest = max(self._largest_need, contender.needed_bytes)
+        if contender.needed_bytes + largest > memory.free_bytes(self.device):
+            return replace(
+                row, status="too large", note=f"needs up to {memory.format_bytes(contender.needed_bytes)}"
+            ), None
+        try:
+            if ungraphed is None:
+                call = bind(contender.build(self.inputs), self.inputs)
+            else:
+                call = graphs.capture(ungraphed, self.device)
+            row = self._checked(row, call)
+            if row.status == "ok" and contender.native and not row.graphed:
+                row = replace(row, peak_bytes=memory.peak_bytes(call, self.device))
+        except torch.OutOfMemoryError:
+            return replace(row, status="too large", note="ran out of memory"), None
+        except Exception as error:  # a missing compiler or a refused capture must not cost the other rows
+            return replace(row, status="failed", note=f"{type(error).__name__}: {error}".partition("\n")[0][:200]), None
+        self._largest_need = largest
+        return row, call if row.status == "ok" else None
+
+    def _checked(self, row: Row, call: Call) -> Row:
+        results = call()
+        if row.kind == "limit":
+            return row
+        error, tolerance = checks.worst_error(self.inputs, results, self.truth), checks.TOLERANCES[self.case.dtype]
+        if error <= tolerance:
+            return replace(row, error=error)
+        return replace(row, status="mismatch", note=f"relative error {error:.1e}, over {tolerance:.0e}")
+
+
+def _with_ratios(rows: list[Row]) -> list[Row]:
+    def with_ratios(row: Row) -> Row:
+        if row.timing is None:
+            return row
+        peers = [
+            (peer, peer.timing.seconds / row.timing.seconds) for peer in rows if peer.timing and peer.kind == "peer"
+        ]
+        eager = [ratio for peer, ratio in peers if peer.impl == "eager" and peer.graphed == row.graphed]
+        # A graphed row also has to beat the peers that cannot be captured.
+        rivals = [ratio for peer, ratio in peers if row.graphed or not peer.graphed]
+        return replace(row, versus_eager=min(eager, default=None), versus_best_peer=min(rivals, default=None))
+
+    return [with_ratios(row) for row in rows]

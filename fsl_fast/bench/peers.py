@@ -1,0 +1,179 @@
+"""The operations as others write them in PyTorch, each in its fastest form.
+
+All that depends on the labels alone (one-hot tables, class counts, masks) is made beforehand and is not timed.
+Products are in the inputs' dtype and the softmax is in float32, as under autocast.
+"""
+
+from collections.abc import Callable
+from math import inf
+from types import FunctionType
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fsl_fast.bench.cases import COSINE_SCALE
+from fsl_fast.bench.inputs import Inputs, Operation
+
+Transform: TypeAlias = Callable[[Tensor], Tensor]
+
+
+def eager(inputs: Inputs) -> Operation:
+    """Matrix product, softmax and `index_add`."""
+    return _head(inputs, _product_scores(inputs, scored_rows(inputs)), _index_add(inputs))
+
+
+def broadcast(inputs: Inputs) -> Operation:
+    """As the papers' code has it: a `[Q, S, D]` tensor, summed over D."""
+    rows_of, is_cosine = scored_rows(inputs), inputs.case.is_cosine
+
+    def scores(query: Tensor, support: Tensor) -> Tensor:
+        rows = rows_of(support).unsqueeze(-3)
+        if is_cosine:
+            return (scaled_unit(inputs, query).unsqueeze(-2) * rows).sum(-1)
+        return -(query.unsqueeze(-2) - rows).square().sum(-1)
+
+    return _head(inputs, scores, _index_add(inputs))
+
+
+def one_hot(inputs: Inputs) -> Operation:
+    """A second matrix product in place of `index_add`."""
+    if inputs.case.is_proto:
+        return _head(inputs, _product_scores(inputs, _means_by_product(inputs)), lambda scores: scores)
+    table = one_hot_table(inputs, inputs.support.dtype)
+    scores = _product_scores(inputs, scored_rows(inputs))
+    return _head(inputs, scores, lambda values: (values.softmax(-1) @ table).float())
+
+
+def compiled(inputs: Inputs) -> Operation:
+    return _compile(eager(inputs))
+
+
+def compiled_masked(inputs: Inputs) -> Operation:
+    """A loss as the difference of two log-sum-exps. With no scatter, the compiler can fuse all after the product."""
+    scores_of = _product_scores(inputs, scored_rows(inputs))
+    labels, targets, is_nca = inputs.labels, inputs.targets.unsqueeze(-1), inputs.case.op == "nca_loss"
+
+    def loss(query: Tensor, support: Tensor) -> Tensor:
+        scores = (_without_self(scores_of(support, support)) if is_nca else scores_of(query, support)).float()
+        return (scores.logsumexp(-1) - scores.where(labels == targets, -inf).logsumexp(-1)).mean()
+
+    return _compile(loss)
+
+
+def attention(inputs: Inputs, *, padded: bool = False) -> Operation:
+    """`scaled_dot_product_attention` with one-hot values. FlashAttention takes it only if `padded` to one width."""
+    case, dtype = inputs.case, inputs.support.dtype
+    value_width = -(-max(case.way, case.dim if padded else 0) // 8) * 8  # fused kernels want multiples of 8
+    extra = value_width - case.dim if padded else 0
+    table = torch.eye(case.way, dtype=dtype, device=inputs.labels.device) if case.is_proto else None
+    table = functional.pad(one_hot_table(inputs, dtype) if table is None else table, (0, value_width - case.way))
+    values = table.expand(case.episodes, 1, -1, -1)
+
+    def heads(rows: Tensor) -> Tensor:
+        return (functional.pad(rows, (0, extra)) if extra else rows).view(case.episodes, 1, rows.shape[-2], -1)
+
+    rows_of = _means_by_product(inputs) if case.is_proto else _unit
+    keys_of = once_if_prepared(inputs, lambda support: heads(rows_of(support)))
+
+    def operation(query: Tensor, support: Tensor) -> Tensor:
+        keys = keys_of(support)
+        if case.is_proto:
+            bias = -keys.square().sum(-1).unsqueeze(-2)
+            mixed = functional.scaled_dot_product_attention(heads(query), keys, values, bias, scale=2.0)
+        else:
+            mixed = functional.scaled_dot_product_attention(heads(_unit(query)), keys, values, scale=COSINE_SCALE)
+        return from_probabilities(inputs, mixed.view(*query.shape[:-1], -1)[..., : case.way].float())
+
+    return operation
+
+
+def scored_rows(inputs: Inputs) -> Transform:
+    """From the support set to what the queries are scored against: unit rows, float32 class means, or itself."""
+    if inputs.case.is_cosine:
+        return once_if_prepared(inputs, _unit)
+    if not inputs.case.is_proto:
+        return lambda support: support
+    labels, counts = inputs.labels, inputs.labels.bincount().unsqueeze(-1).float()
+    zeros = counts.new_zeros(*inputs.support.shape[:-2], inputs.case.way, inputs.case.dim)
+    return lambda support: zeros.index_add(-2, labels, support.float()) / counts
+
+
+def once_if_prepared(inputs: Inputs, transform: Transform) -> Transform:
+    if not inputs.case.prepared:
+        return transform
+    rows = transform(inputs.support)
+    return lambda _: rows
+
+
+def scaled_unit(inputs: Inputs, query: Tensor) -> Tensor:
+    return _unit(query) if inputs.case.op == "nearest" else _unit(query) * COSINE_SCALE
+
+
+def one_hot_table(inputs: Inputs, dtype: torch.dtype) -> Tensor:
+    labels = inputs.labels.unsqueeze(-1)
+    return labels.new_zeros(len(labels), inputs.case.way, dtype=dtype).scatter_(1, labels, 1)
+
+
+def from_probabilities(inputs: Inputs, probabilities: Tensor) -> Tensor:
+    return _from_log_probs(inputs, probabilities.log())
+
+
+def _from_log_probs(inputs: Inputs, log_probs: Tensor) -> Tensor:
+    if not inputs.case.is_loss:
+        return log_probs
+    return functional.nll_loss(log_probs.flatten(0, -2), inputs.targets.flatten())
+
+
+def _head(inputs: Inputs, scores: Operation, class_probabilities: Transform) -> Operation:
+    case = inputs.case
+    if case.op == "nearest":
+        return lambda query, support: tuple(scores(query, support).topk(case.neighbours))
+    if case.is_proto:
+        return lambda query, support: _from_log_probs(inputs, scores(query, support).log_softmax(-1, torch.float32))
+    if case.op == "nca_loss":
+        return lambda _, rows: from_probabilities(inputs, class_probabilities(_without_self(scores(rows, rows))))
+    return lambda query, support: from_probabilities(inputs, class_probabilities(scores(query, support)))
+
+
+def _product_scores(inputs: Inputs, rows_of: Transform) -> Operation:
+    if inputs.case.is_cosine:
+        return lambda query, support: scaled_unit(inputs, query) @ rows_of(support).mT
+    add_product = torch.addmm if inputs.query.ndim == 2 else torch.baddbmm
+
+    def distances(query: Tensor, support: Tensor) -> Tensor:
+        rows = rows_of(support)  # |q|² is left out, since it cancels in the softmax
+        return add_product(rows.square().sum(-1).unsqueeze(-2), query.to(rows.dtype), rows.mT, beta=-1, alpha=2)
+
+    return distances
+
+
+def _index_add(inputs: Inputs) -> Transform:
+    labels = inputs.labels
+    zeros = labels.new_zeros(*inputs.targets.shape, inputs.case.way, dtype=torch.float32)
+    return lambda scores: zeros.index_add(-1, labels, scores.softmax(-1, torch.float32))
+
+
+def _means_by_product(inputs: Inputs) -> Transform:
+    table = one_hot_table(inputs, torch.float32)
+    weights = (table / table.sum(0)).T.to(inputs.support.dtype).contiguous()
+    return lambda support: weights @ support
+
+
+def _without_self(scores: Tensor) -> Tensor:
+    scores.diagonal(dim1=-2, dim2=-1).fill_(-inf)
+    return scores
+
+
+def _unit(rows: Tensor) -> Tensor:
+    return functional.normalize(rows, dim=-1)
+
+
+def _compile(operation: Operation) -> Operation:
+    def entry(query: Tensor, support: Tensor) -> Tensor:
+        return operation(query, support)
+
+    # The compiler gives up on a code object after eight shapes, so each case gets one of its own.
+    fresh = FunctionType(entry.__code__.replace(), entry.__globals__, closure=entry.__closure__)
+    return torch.compile(fresh, fullgraph=True, dynamic=False)

@@ -1,0 +1,79 @@
+"""Time and memory against the support set's size."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.backend_bases import FigureCanvasBase
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, FuncFormatter, NullFormatter
+
+from fsl_fast.bench.cases import Case
+from fsl_fast.bench.operations import Row
+from fsl_fast.errors import InputError
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+COLOURS = {
+    "triton": "#D55E00",
+    "blocked": "#D55E00",
+    "eager": "#0072B2",
+    "broadcast": "#999999",
+    "one-hot": "#56B4E9",
+    "sdpa": "#009E73",
+    "sdpa-padded": "#E69F00",
+    "compile": "#CC79A7",
+    "compile-masked": "#882255",
+    "keops": "#000000",
+    "reference": "#D55E00",
+}
+
+
+def check_destination(path: Path) -> None:
+    """Before the run, so that its minutes are not lost to a mistyped name."""
+    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise InputError(f"Cannot tell a picture format from {path}. End the name with .png, .svg or .pdf.")
+    if not path.parent.is_dir() or path.is_dir():
+        raise InputError(f"Cannot write {path}. Give --plot a file in a folder that exists.")
+
+
+def plot_sweep(rows: Sequence[Row], machine: str, path: Path) -> None:
+    """A line of panels for each operation. Of fslfast's backends it shows the first; on a GPU, the ungraphed calls."""
+    ours = next(row.impl for row in rows if row.kind == "fslfast")
+    shown = [row for row in rows if row.timing and not row.graphed and (row.kind == "peer" or row.impl == ours)]
+    operations = list(dict.fromkeys(row.case.op for row in rows))
+    figure = Figure(figsize=(12, 3.5 * len(operations) + 0.9), layout="constrained")
+    grid = figure.subplots(len(operations), 3, squeeze=False)
+    for op, (forward, backward, memory) in zip(operations, grid, strict=True):
+        passes = [[row for row in shown if row.case.op == op and bool(row.case.gradients) == flag] for flag in (0, 1)]
+        _draw(forward, passes[0], f"{op}: time, forward", memory=False)
+        _draw(backward, passes[1], "time, forward + backward", memory=False)
+        title = "peak memory, forward" + (" + backward" if passes[1] else "")
+        _draw(memory, passes[1] or passes[0], title, memory=True)
+    lines = {line.get_label(): line for axes in grid.flat for line in axes.get_lines()}
+    figure.legend(list(lines.values()), list(lines), loc="outside lower center", ncols=len(lines) or 1, frameon=False)
+    figure.suptitle(f"{_shape(rows[0].case)} on {machine}. Lower is better.")
+    figure.savefig(path, dpi=120)
+
+
+def _draw(axes: Axes, rows: list[Row], title: str, *, memory: bool) -> None:
+    for impl, kind in dict.fromkeys((row.impl, row.kind) for row in rows):
+        values = [(row, row.peak_bytes if memory else row.timing and row.timing.seconds) for row in rows]
+        points = sorted((row.case.support_size, value) for row, value in values if row.impl == impl and value)
+        if points:
+            style = (f"fslfast ({impl})", 3.0, 3) if kind == "fslfast" else (impl, 1.3, 2)
+            sizes, heights = zip(*points, strict=True)
+            axes.loglog(sizes, heights, ".-", color=COLOURS.get(impl), label=style[0], lw=style[1], zorder=style[2])
+    axes.set(title=title, xlabel="support rows", visible=bool(axes.get_lines()))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: f"{size:,.0f}"))
+    axes.yaxis.set_major_formatter(EngFormatter("B" if memory else "s"))
+    sizes_run = sorted({row.case.support_size for row in rows})
+    axes.set_xticks(sizes_run[:: 1 + len(sizes_run) // 7])
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    low, high = axes.get_ylim()
+    axes.yaxis.set_minor_formatter(EngFormatter("B" if memory else "s") if high < 10 * low else NullFormatter())
+    axes.grid(alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _shape(case: Case) -> str:
+    return f"{case.query_size:,} queries, D = {case.dim:,}, {case.way:,}-way, {case.dtype}"
