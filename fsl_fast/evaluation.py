@@ -120,7 +120,7 @@ def evaluation_sampler(
     if query is None:
         query = min(DEFAULT_QUERY, min((count - shot for count in images.counts if count > shot), default=1))
     if way is None:
-        way = fitting_way(images, default_way, shot + query)
+        way = fitting_way(images.counts, default_way, shot + query)
     return EpisodeSampler(images, way, shot, query, seed=seed)
 
 

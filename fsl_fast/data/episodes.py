@@ -1,6 +1,7 @@
 """Drawing episodes, on the device that holds the images."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -98,9 +99,9 @@ def episode_labels(way: int, each: int, device: torch.device) -> Tensor:
     return torch.arange(way * each, device=device) // each
 
 
-def fitting_way(images: ImageSet, way: int, each: int) -> int:
+def fitting_way(counts: Sequence[int], way: int, each: int) -> int:
     """A default `way`, shrunk to the classes that have `each` images."""
-    return max(2, min(way, sum(count >= each for count in images.counts)))
+    return max(2, min(way, sum(count >= each for count in counts)))
 
 
 def _usable_classes(images: ImageSet, way: int, each: int) -> list[int]:

@@ -92,6 +92,6 @@ def choose_recipe(name: str, method: str, data: Data, **given: Any) -> Recipe:
     if recipe.augment and len(data.images.shape) != 3:
         raise InputError(f"Augmentation needs [channels, height, width] images, not shape {data.images.shape}.")
     if given.get("way") is None:
-        images = data.split(recipe.train_on, rotations=recipe.rotations)
-        recipe = replace(recipe, way=fitting_way(images, recipe.way, recipe.shot + recipe.query))
+        counts = list(data.split(recipe.train_on, rotations=False).counts) * (4 if recipe.rotations else 1)
+        recipe = replace(recipe, way=fitting_way(counts, recipe.way, recipe.shot + recipe.query))
     return recipe

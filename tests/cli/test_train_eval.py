@@ -142,6 +142,7 @@ def test_a_terminal_gets_a_bar(fslfast, monkeypatch):
         ("train proto --data glyphs --episodes 0", "episodes must be"),
         ("train proto --data glyphs --lr nan", "lr must be"),
         ("train proto --data glyphs --image-size 0", "image_size must be"),
+        ("train proto --data glyphs --image-size 257", "--image-size 256 or less"),
         ("train proto --data glyphs --metric l1", "Unknown metric"),
         ("train proto --data glyphs --optimizer lion", "Unknown optimizer"),
         ("train proto --data glyphs --recipe slow", "Unknown recipe"),
