@@ -42,7 +42,10 @@ def one_hot(inputs: Inputs) -> Operation:
     if inputs.case.is_proto:
         return _head(inputs, _product_scores(inputs, _means_by_product(inputs)), lambda scores: scores)
     table = one_hot_table(inputs, inputs.support.dtype)
-    scores = _product_scores(inputs, scored_rows(inputs))
+    scores, way = _product_scores(inputs, scored_rows(inputs)), inputs.case.way
+    if table.is_cuda and inputs.case.support_size > 4096:  # tensor cores want multiples of 8; worth a slice when large
+        table = functional.pad(table, (0, -way % 8))
+        return _head(inputs, scores, lambda values: (values.softmax(-1) @ table)[..., :way].float())
     return _head(inputs, scores, lambda values: (values.softmax(-1) @ table).float())
 
 

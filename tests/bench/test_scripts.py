@@ -1,0 +1,93 @@
+import importlib
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from fsl_fast.bench import jobs
+from fsl_fast.bench.cases import named_cases
+from fsl_fast.bench.operations import Row
+from fsl_fast.bench.timing import Timing
+from fsl_fast.data.episodes import EpisodeSampler
+from fsl_fast.data.images import Data, ImageSet
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    return importlib.import_module
+
+
+def million_rows(times, graphed):
+    case, kinds = named_cases("million", "float32")[0], {"triton": "fslfast", "eager": "peer"}
+    return [
+        Row(case, impl, kinds.get(impl, "limit"), graphed, timing=time and Timing(time, None, 1)).as_json()
+        for impl, time in times.items()
+    ]
+
+
+@pytest.mark.parametrize(
+    ("device", "time", "measured", "verdict"),
+    [
+        ("cpu", 2.8, 1.4, "met"),
+        ("cpu", 4.0, 2.0, "missed"),
+        ("cuda", 2.5, 80, "met"),
+        ("cuda", 4.0, 50, "missed"),
+        ("cuda", None, None, "not measured"),
+    ],
+)
+def test_targets_follow_the_rows(script, device, time, measured, verdict):
+    times = {"triton": time, "eager": 9.0, "matmul": 3.0, "matmul-transposed": 2.0, "copy": 4.0}
+    rows = json.loads(json.dumps(million_rows(times, graphed=device == "cuda")))
+    result = {"part": "million", "rows": rows, "device_type": device, "device": "x", "threads": 2, "versions": {}}
+    (target,) = script("targets").targets(result)
+    assert (target.measured, target.verdict) == (pytest.approx(measured), verdict)
+    assert f"| {verdict} |" in script("report").markdown(result)
+
+
+def test_the_card_check_goes_on_past_a_failure(script, monkeypatch, tmp_path):
+    check = script("gpu_check")
+    programs = {"tests": "raise SystemExit('broken')", "memory": "print('fine')"}
+    monkeypatch.setattr(check, "command", lambda part, out, rehearse: ["-c", programs[part]])
+    assert not check.check(list(programs), tmp_path / "check.json", 100)
+    result = json.loads((tmp_path / "check.json").read_text())
+    assert result["device"] and result["versions"]["torch"]
+    outcomes = [(part["status"], part["log"]) for part in result["parts"].values()]
+    assert outcomes == [("failed", "broken\n"), ("passed", "fine\n")]
+    assert check.run(["-c", "import time; time.sleep(100)"], 0.01)["status"] == "out of time"
+
+
+def test_the_card_check_finds_faults_in_rows(script):
+    def faults(row):
+        return script("gpu_check").faults([row], rehearse=False)
+
+    assert not faults({"backend": "triton", "accuracy": {"5-way 1-shot": 0.98}})
+    assert faults({"backend": "blocked", "accuracy": {"5-way 1-shot": 0.98}})
+    assert faults({"backend": "triton", "accuracy": {"5-way 1-shot": 0.4}})
+    assert faults({"impl": "triton", "kind": "fslfast", "op": "nearest", "status": "mismatch", "note": "off"})
+
+
+def test_easyfsl_must_agree_before_it_is_timed(script, monkeypatch):
+    pytest.importorskip("easyfsl")
+    whole_job, generator = script("whole_job"), torch.Generator().manual_seed(0)
+    pixels = torch.randint(200, (6, 1, 1, 16, 16), generator=generator) + torch.arange(4).view(4, 1, 1, 1)
+    images = ImageSet(pixels.flatten(0, 1).to(torch.uint8), list("abcdef"), [4] * 6)
+    data = Data("glyphs", "glyphs", images, ["train"] * 3 + ["test"] * 3, drawings=True)
+    step = jobs.training_step("proto", data, CPU, way=3, shot=1, query=2)
+    testing = jobs.Testing("proto", data, CPU, way=3)
+    features = ImageSet(testing.features, testing.images.names, testing.images.counts)
+    checks = [
+        lambda: whole_job.check_same_loss(step),
+        lambda: whole_job.check_same_accuracy(testing, EpisodeSampler(features, 3, 1, 3)),
+    ]
+    for check in checks:
+        check()
+    distances = whole_job.peer.PrototypicalNetworks.l2_distance_to_prototypes
+    wrong = lambda *given: distances(*given).roll(1, -1)  # noqa: E731
+    monkeypatch.setattr(whole_job.peer.PrototypicalNetworks, "l2_distance_to_prototypes", wrong)
+    for check in checks:
+        with pytest.raises(AssertionError):
+            check()
