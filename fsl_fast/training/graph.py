@@ -1,7 +1,8 @@
 """The whole step as one CUDA graph: a Conv-4 step is so short that launching its kernels costs more than they do."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -38,7 +39,7 @@ def _capture(step: Step) -> Callable[[], Tensor]:
             step.optimizer.zero_grad()
             random_state = generator.clone_state()
             try:
-                with torch.cuda.graph(graph, stream=stream):
+                with _capturable(step.optimizer), torch.cuda.graph(graph, stream=stream):
                     loss = step()
             except RuntimeError:
                 generator.graphsafe_set_state(random_state)  # a failed capture leaves the generator unusable
@@ -51,3 +52,15 @@ def _capture(step: Step) -> Callable[[], Tensor]:
         return loss
 
     return replay
+
+
+@contextmanager
+def _capturable(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    # A fused update ignores this flag, but Adam refuses a capture without it, and warns outside one with it.
+    for group in optimizer.param_groups:
+        group["capturable"] = True
+    try:
+        yield
+    finally:
+        for group in optimizer.param_groups:
+            group["capturable"] = False

@@ -89,7 +89,5 @@ class Step:
             {"params": [weight for weight in trained if weight.ndim > 1], "weight_decay": self.recipe.weight_decay},
             {"params": [weight for weight in trained if weight.ndim <= 1], "weight_decay": 0.0},
         ]
-        # Adam refuses capture without this flag; SGD has none.
-        capturable = {"capturable": True} if self.device.type == "cuda" and self.recipe.optimizer != "sgd" else {}
         groups = [group | {"lr": self.lr} for group in groups if group["params"]]
-        return OPTIMIZERS[self.recipe.optimizer](groups, fused=True, **capturable)
+        return OPTIMIZERS[self.recipe.optimizer](groups, fused=True)

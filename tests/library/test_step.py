@@ -41,7 +41,13 @@ def smooth_network(dropout=0.0):
 class OnlyMeta(TorchDispatchMode):
     """The meta device refuses a host sync by itself, but lets some CPU tensors through."""
 
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        numbers = [value for value in tree_leaves((args, kwargs)) if isinstance(value, int | float)]
+        self.calls.append((function, numbers))
         # The fused update has no meta kernel. It works in place, so its arguments are all that there is to check.
         result = None if function is torch.ops.aten._fused_adamw_.tensor_lr else function(*args, **(kwargs or {}))
         for value in tree_leaves((args, kwargs, result)):
@@ -55,10 +61,13 @@ def fused_on_meta(monkeypatch):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_a_step_never_touches_the_host(method, fused_on_meta):
-    step = make_step(method, "meta", "reference")
-    with OnlyMeta():
-        assert step().is_meta and step().shape == ()
+def test_a_step_never_touches_the_host_and_repeats_its_calls(method, fused_on_meta):
+    step, calls = make_step(method, "meta", "reference"), []
+    for _ in range(3):
+        with OnlyMeta() as mode:
+            assert step().shape == ()
+        calls.append(mode.calls)
+    assert calls[1] == calls[2]  # a Python number that moved between steps would be frozen by a graph
     assert all(weight.grad is not None for weight in step.model.parameters())
 
 
@@ -138,6 +147,7 @@ def test_bfloat16_is_chosen_only_where_it_is_native(monkeypatch, native, expecte
 
 
 @needs_card
+@pytest.mark.filterwarnings("error:.*captur")
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("method", METHODS)
 def test_replays_draw_new_episodes_and_follow_the_eager_loss(method, optimizer):
