@@ -190,7 +190,7 @@ def _print_case(rows: "list[Row]") -> None:
             found = row.as_json()
             ratios = [f"{ratio:.2f}" if ratio else "–" for ratio in (row.versus_eager, row.versus_best_peer)]
             peak = "–" if row.peak_bytes is None else format_bytes(row.peak_bytes)
-            cells = [_number(found["median_ms"]), f"{found['queries_per_second']:,.0f}", peak, *ratios]
+            cells = [_number(found["median_ms"]), _number(found["queries_per_second"]), peak, *ratios]
             table.add_row(_name(row), *cells, style={"fslfast": "bold", "limit": "dim"}.get(row.kind))
     print(f"\n{rows[0].case.title}: {rows[0].case.pass_name}")
     Console(highlight=False).print(table)

@@ -47,7 +47,7 @@ def contenders(case: Case, device: torch.device, backend: str = "auto", *, slow_
         peer("sdpa", peers.attention, 3 * table + (4 * matrix if device.type == "cpu" or case.is_proto else 0))
     if case.op.startswith("matching"):
         padded = 4 * case.episodes * (case.queries + case.support_size) * (max(case.way, case.dim) + 8)
-        peer("sdpa-padded", partial(peers.attention, padded=True), 4 * copies * padded + min(4 * matrix, 2**27))
+        peer("sdpa-padded", partial(peers.attention, padded=True), 2 * copies * padded + min(4 * matrix, 2**27))
     if slow_peers:
         peer("compile", peers.compiled, 3 * matrix)
         if case.op in ("matching_loss", "nca_loss"):

@@ -1,6 +1,8 @@
 """How much memory there is, and how much a call takes."""
 
+import ctypes
 import os
+import platform
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -27,6 +29,12 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int | None:
         return None
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     return max(accumulate((event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())), initial=0))
+
+
+def fits(needed: int, device: torch.device) -> bool:
+    if device.type == "cpu" and needed > free_bytes(device) and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)  # what malloc keeps from earlier cases looks taken; only now is it given back
+    return needed <= free_bytes(device)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -62,10 +62,11 @@ class Trial:
 
     def __init__(self, case: Case, device: torch.device, seed: int = 0) -> None:
         values = case.episodes * ((case.queries + case.support_size) * case.dim + 2 * case.queries * case.way)
-        needed, free = BYTES_PER_VALUE * values, memory.free_bytes(device)
-        if needed > free:
+        needed = BYTES_PER_VALUE * values
+        if not memory.fits(needed, device):
+            free = max(memory.free_bytes(device), 0)
             raise InputError(
-                f"{case.title} needs about {memory.format_bytes(needed)}, and {memory.format_bytes(max(free, 0))} "
+                f"{case.title} needs about {memory.format_bytes(needed)}, and {memory.format_bytes(free)} "
                 "are free. Lower --support-size, --query-size or --dim."
             )
         self.case, self.device = case, device
@@ -86,7 +87,7 @@ class Trial:
             return replace(row, status="unavailable", note=contender.why_not), None
         # What this one keeps must leave room for the hungriest one's call.
         largest = max(self._largest_need, contender.needed_bytes)
-        if contender.needed_bytes + largest > memory.free_bytes(self.device):
+        if not memory.fits(contender.needed_bytes + largest, self.device):
             return replace(
                 row, status="too large", note=f"needs up to {memory.format_bytes(contender.needed_bytes)}"
             ), None

@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, FuncFormatter, NullFormatter
+from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator
 
 from fsl_fast.bench.cases import Case
 from fsl_fast.bench.operations import Row
@@ -68,9 +68,9 @@ def _draw(axes: Axes, rows: list[Row], title: str, *, memory: bool) -> None:
     axes.yaxis.set_major_formatter(EngFormatter("B" if memory else "s"))
     sizes_run = sorted({row.case.support_size for row in rows})
     axes.set_xticks(sizes_run[:: 1 + len(sizes_run) // 7])
-    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.minorticks_off()
     low, high = axes.get_ylim()
-    axes.yaxis.set_minor_formatter(EngFormatter("B" if memory else "s") if high < 10 * low else NullFormatter())
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
 
