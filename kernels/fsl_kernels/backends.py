@@ -76,7 +76,8 @@ def _import_failure() -> str | None:
 @cache
 def _unsupported_card(device: torch.device) -> str | None:
     if torch.version.hip or torch.cuda.get_device_capability(device) < OLDEST_CARD:
-        return f"the kernels need an NVIDIA GPU of compute capability 7.5 or more, not {torch.cuda.get_device_name(device)}"
+        name = torch.cuda.get_device_name(device)
+        return f"the kernels need an NVIDIA GPU of compute capability 7.5 or more, not {name}"
     return None
 
 

@@ -32,7 +32,7 @@ def nearest(problem: Problem, order: Tensor | None, k: int) -> tuple[Tensor, Ten
 
 
 def _candidates(scores: Tensor, indices: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """At least the block's k best. `topk` breaks ties as it likes, so queries with a tie at the cut are sorted whole."""
+    """At least the block's k best. `topk` breaks ties as it likes, so a query with a tie at the cut is sorted."""
     if scores.shape[-1] <= k or not scores.is_cpu:  # finding those queries would be a host sync
         return scores, indices
     values, places = scores.topk(k + 1)

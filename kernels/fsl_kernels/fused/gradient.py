@@ -91,7 +91,7 @@ def _launch(
 ) -> tuple[Tensor | None, Tensor | None]:
     """Fills `support_gradient`, and returns the query's and the scale's."""
     _, queries, rows, width = problem.sizes
-    tile, strip = tiles.choose("gradient", problem), tiles.dim_step(min(width, tiles.NARROW))
+    tile, strip = tiles.choose("gradient", problem), tiles.strip(width, tiles.NARROW)
     strips = cdiv(width, strip)
     query_gradient = torch.empty_like(problem.query, dtype=query_dtype) if needs.query or needs.scale else None
     query_side, support_side = _side(query_gradient, rows, tile, strips), _side(support_gradient, queries, tile, strips)

@@ -16,8 +16,8 @@ LARGE_LSE = tl.constexpr(32.0)  # more than the logarithm of any number of rows,
 
 @triton.jit
 def _class_gradients(
-    saved: tuple, query_rows: tl.tensor, label: tl.tensor, live: tl.tensor, query_live: tl.tensor
-) -> tuple:
+    saved: tl.tuple, query_rows: tl.tensor, label: tl.tensor, live: tl.tensor, query_live: tl.tensor
+) -> tl.tuple:
     """For log-probabilities: each score's log-sum-exp and its gradient, and each query's greatest log-sum-exp."""
     slots = query_rows[:, None] * saved[4] + label[None, :]
     lse = tl.load(saved[0] + slots, mask=live, other=0.0)
@@ -29,7 +29,7 @@ def _class_gradients(
 
 
 @triton.jit
-def _target_gradients(saved: tuple, query_rows: tl.tensor, is_target: tl.tensor, query_live: tl.tensor) -> tuple:
+def _target_gradients(saved: tl.tuple, query_rows: tl.tensor, is_target: tl.tensor, query_live: tl.tensor) -> tl.tuple:
     """The same for a loss, which is `softplus(rest − target)`. A query whose target has no rows gets no gradient."""
     target = tl.load(saved[0] + 2 * query_rows, mask=query_live, other=-INF)
     rest = tl.load(saved[0] + 2 * query_rows + 1, mask=query_live, other=-INF)
@@ -42,7 +42,7 @@ def _target_gradients(saved: tuple, query_rows: tl.tensor, is_target: tl.tensor,
 @triton.jit
 def _add_weighted(
     total: tl.tensor, weights: tl.tensor, others: tl.tensor, dtype: tl.constexpr, PRECISION: tl.constexpr
-) -> tuple:
+) -> tl.tuple:
     """`total + weights @ others` with the weights rounded to `dtype`; and those weights, in float32."""
     if dtype == tl.float16:  # small weights would underflow, so each row is brought up to 1 first
         largest = tl.maximum(tl.max(tl.abs(weights), 1), 1e-30)[:, None]
@@ -59,9 +59,9 @@ def _add_weighted(
 @triton.jit
 def _side_gradient(
     program: tl.tensor,
-    inputs: tuple,
-    saved: tuple,
-    sizes: tuple,
+    inputs: tl.tuple,
+    saved: tl.tuple,
+    sizes: tl.tuple,
     out: tl.tensor,  # [E, splits, rows of this side, DIM]
     scale_out: tl.tensor,  # one value a program
     splits: tl.tensor,
@@ -225,6 +225,6 @@ def gradient_kernel(
                            True, METRIC, DIM, STEP, PRECISION, QUERIES, ROWS, WIDTH, LEAVE_OUT_SELF)
     if support_out is not None:  # noqa: SIM102
         if program >= query_programs:
-            _side_gradient(program - query_programs, inputs, saved, sizes, support_out, None, support_splits, support_span,
-                           False, METRIC, DIM, STEP, PRECISION, QUERIES, ROWS, WIDTH, LEAVE_OUT_SELF)
+            _side_gradient(program - query_programs, inputs, saved, sizes, support_out, None, support_splits,
+                           support_span, False, METRIC, DIM, STEP, PRECISION, QUERIES, ROWS, WIDTH, LEAVE_OUT_SELF)
     # fmt: on

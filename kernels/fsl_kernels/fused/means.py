@@ -80,7 +80,7 @@ def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> tuple[Tenso
         return blocked.prototypes(support, labels, num_classes)
     means = support.new_empty(episodes, num_classes, width, dtype=torch.float32)
     counts, class_labels = labels.new_empty(episodes, num_classes), labels.new_empty(episodes, num_classes)
-    centre, strip = means.new_empty(episodes, width), tiles.dim_step(width)
+    centre, strip = means.new_empty(episodes, width), tiles.strip(width)
     card.launch(
         _means_kernel,
         episodes * (num_classes + 1) * cdiv(width, strip),
@@ -103,7 +103,7 @@ def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> tuple[Tenso
 
 def prototypes_gradient(upstream: Tensor, labels: Tensor, counts: Tensor, dtype: torch.dtype) -> Tensor:
     (episodes, num_classes, width), rows = upstream.shape, labels.shape[1]
-    out, strip = upstream.new_empty(episodes, rows, width, dtype=dtype), tiles.dim_step(width)
+    out, strip = upstream.new_empty(episodes, rows, width, dtype=dtype), tiles.strip(width)
     card.launch(
         _means_gradient_kernel,
         episodes * cdiv(rows, ROWS_AT_ONCE) * cdiv(width, strip),

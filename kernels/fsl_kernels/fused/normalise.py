@@ -1,4 +1,4 @@
-"""The last step of the log-probabilities: merge each class's parts in a fixed order, and normalise. And its gradient."""
+"""The log-probabilities' last step, and its gradient: merge each class's parts in a fixed order, and normalise."""
 
 import triton
 import triton.language as tl
@@ -69,7 +69,7 @@ def _normalise_kernel(
 
 
 @triton.jit
-def _load_classes(lse: tl.tensor, upstream: tl.tensor, slots: tl.tensor, inside: tl.tensor) -> tuple:
+def _load_classes(lse: tl.tensor, upstream: tl.tensor, slots: tl.tensor, inside: tl.tensor) -> tl.tuple:
     """An empty class passes on none of its upstream gradient."""
     class_lse = tl.load(lse + slots, mask=inside, other=-INF)
     return class_lse, tl.where(class_lse == -INF, 0.0, tl.load(upstream + slots, mask=inside, other=0.0))

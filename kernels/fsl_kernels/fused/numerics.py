@@ -37,14 +37,14 @@ def poisoned(values: tl.tensor, bad: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def accumulate(peak: tl.tensor, total: tl.tensor, values: tl.tensor, AXIS: tl.constexpr) -> tuple:
+def accumulate(peak: tl.tensor, total: tl.tensor, values: tl.tensor, AXIS: tl.constexpr) -> tl.tuple:
     """Adds values to a running log-sum-exp, `peak + log(total)`. A NaN that `max` passes over shows in the total."""
     new_peak = tl.maximum(peak, tl.max(values, AXIS))
     return new_peak, total * tl.exp(peak - new_peak) + tl.sum(tl.exp(values - tl.expand_dims(new_peak, AXIS)), AXIS)
 
 
 @triton.jit
-def place(program: tl.tensor, tiles: tl.tensor, splits: tl.tensor) -> tuple:
+def place(program: tl.tensor, tiles: tl.tensor, splits: tl.tensor) -> tl.tuple:
     """A program's episode, split and tile. Neighbours walk the same rows, and so share them in the L2 cache.
 
     The episode is 64 bits wide, which makes every offset that is derived from it so.

@@ -32,7 +32,12 @@ def load_centre(centre: tl.tensor, episode: tl.tensor, dims: tl.tensor, DIM: tl.
 
 @triton.jit
 def load_rows(
-    side: tuple, centre: tl.tensor, episode: tl.tensor, dims: tl.tensor, DIM: tl.constexpr, ALWAYS_CENTRE: tl.constexpr
+    side: tl.tuple,
+    centre: tl.tensor,
+    episode: tl.tensor,
+    dims: tl.tensor,
+    DIM: tl.constexpr,
+    ALWAYS_CENTRE: tl.constexpr,
 ) -> tl.tensor:
     """`[rows, dims]`, less the centre if that is float32 or `ALWAYS_CENTRE`."""
     pointer, numbers, live = side[0], side[2], side[3]
@@ -63,7 +68,7 @@ def _term(squares: tl.tensor, METRIC: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_terms(side: tuple) -> tl.tensor:
+def load_terms(side: tl.tuple) -> tl.tensor:
     terms = tl.zeros(side[2].shape, tl.float32)
     if side[1] is not None:
         terms = tl.load(side[1] + side[2], mask=side[3], other=0.0)
@@ -71,15 +76,15 @@ def load_terms(side: tuple) -> tl.tensor:
 
 
 @triton.jit
-def store_terms(side: tuple, terms: tl.tensor, is_owner: tl.tensor) -> None:
+def store_terms(side: tl.tuple, terms: tl.tensor, is_owner: tl.tensor) -> None:
     if side[1] is not None:
         tl.store(side[1] + side[2], terms, mask=side[3] & is_owner)
 
 
 @triton.jit
 def dot_tile(
-    queries: tuple,
-    support: tuple,
+    queries: tl.tuple,
+    support: tl.tuple,
     centre: tl.tensor,
     episode: tl.tensor,
     METRIC: tl.constexpr,
@@ -87,7 +92,7 @@ def dot_tile(
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
     MEASURE: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     """The dot products `[queries, rows]` and both sides' terms, which are loaded, or with `MEASURE` computed here."""
     dots = tl.zeros((queries[2].shape[0], support[2].shape[0]), tl.float32)
     query_terms = tl.zeros(queries[2].shape, tl.float32)
@@ -121,8 +126,8 @@ def unscaled_scores(
 
 @triton.jit
 def score_tile(
-    queries: tuple,
-    support: tuple,
+    queries: tl.tuple,
+    support: tl.tuple,
     centre: tl.tensor,
     episode: tl.tensor,
     query_tile: tl.tensor,
@@ -199,7 +204,7 @@ def make_terms(problem: Problem, *, measure_now: bool) -> Terms:
                 count=count,
                 METRIC=problem.metric,
                 DIM=width,
-                STEP=tiles.dim_step(width),
+                STEP=tiles.strip(width),
                 ROWS=MEASURED_AT_ONCE,
             )
         return terms
@@ -227,7 +232,7 @@ def operands(problem: Problem, terms: Terms, tile: tiles.Tile) -> dict[str, Any]
         "rows": rows,
         "METRIC": problem.metric,
         "DIM": width,
-        "STEP": tiles.dim_step(width),
+        "STEP": tiles.dot_step(problem),
         "PRECISION": card.dot_precision(problem.query.device, tiles.dot_dtype(problem)),
         "QUERIES": tile.queries,
         "ROWS": tile.rows,

@@ -60,7 +60,7 @@ def _target_lse_kernel(
         scores = tl.where(live, scale * scores, -INF)
         is_target = classes[None, :] == wanted[:, None]
 
-        # Each score is shifted by the peak of its own group, so one exp serves both, and a distant target keeps its digits.
+        # Each score is shifted by the peak of its own group: one exp serves both, and a far target keeps its digits.
         new_target_peak = tl.maximum(target_peak, tl.max(tl.where(is_target, scores, -INF), 1))
         new_rest_peak = tl.maximum(rest_peak, tl.max(tl.where(is_target, -INF, scores), 1))
         shares = tl.exp(scores - tl.where(is_target, new_target_peak[:, None], new_rest_peak[:, None]))

@@ -11,6 +11,7 @@ from fsl_kernels.problem import Problem
 
 NARROW = 128  # up to this width a tile holds whole rows
 WIDE_STEP = 64
+FLOAT32_STEP = 32  # each operand is held as two TF32 halves, so longer steps spill registers
 EPISODE_SCORES = 1 << 18
 FEW_QUERIES = 16
 WORKSPACE = 1 << 23  # float32 values in a launch's temporary results: 32 MB, which fits an H100's L2 cache
@@ -30,10 +31,10 @@ ANY = None
 # `benchmarks/gpu_check.py --sweep-tiles` measures candidates on a card, and prints rows in this form.
 TABLE: list[tuple[str | None, str | None, str | None, str | None, Tile]] = [
     (ANY, "turing", ANY, ANY, Tile(16, 32, 4, 1)),
-    ("nearest", ANY, "half", "few", Tile(16, 64, 4, 2, fill=8)),
+    ("nearest", ANY, "half", "few", Tile(16, 128, 8, 2, fill=4)),
     ("nearest", ANY, ANY, ANY, Tile(16, 32, 4, 2, fill=4)),
-    ("gradient", "hopper", "half", "large", Tile(64, 64, 8, 2)),
-    ("gradient", ANY, "half", ANY, Tile(32, 64, 8, 2)),
+    ("gradient", "hopper", "half", "large", Tile(64, 32, 8, 2)),
+    ("gradient", ANY, "half", ANY, Tile(32, 32, 4, 2)),
     ("gradient", ANY, ANY, ANY, Tile(32, 32, 8, 1)),
     (ANY, ANY, "half", "few", Tile(16, 64, 4, 3, fill=4)),
     (ANY, ANY, ANY, "few", Tile(16, 32, 4, 2, fill=4)),
@@ -71,9 +72,17 @@ def dot_dtype(problem: Problem) -> torch.dtype:
     return problem.query.dtype if problem.query.dtype == problem.support.dtype else torch.float32
 
 
-def dim_step(width: int) -> int:
+def strip(width: int, most: int = WIDE_STEP) -> int:
+    """How many of a row's values a program takes at once."""
+    return min(max(power_of_two(width), 16), most)
+
+
+def dot_step(problem: Problem) -> int:
     """The same in every kernel, so that the backward pass adds up each score as the forward pass did."""
-    return max(power_of_two(width), 16) if width <= NARROW else WIDE_STEP
+    width = problem.query.shape[2]
+    if dot_dtype(problem) == torch.float32:
+        return strip(width, FLOAT32_STEP)
+    return strip(width, NARROW if width <= NARROW else WIDE_STEP)
 
 
 def split(steps: int, programs: int, tile: Tile, device: torch.device, least_steps: int = 1) -> tuple[int, int]:

@@ -1,0 +1,1 @@
+MOST_SCORES = 0

@@ -1,0 +1,124 @@
+"""Test episodes, and the comparison of a backend with the truth."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from fsl_kernels import ops
+from tests.kernels import truth
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+OPERATIONS = ["matching_log_probs", "matching_loss", "proto_log_probs", "proto_loss", "nca_loss", "prepared"]
+METRICS = ["cosine", "sqeuclidean", "dot"]
+FLOAT32_ERROR = 1e-5  # of a result's largest magnitude: about a hundred roundings
+
+
+@dataclass
+class Case:
+    query: torch.Tensor
+    support: torch.Tensor
+    labels: torch.Tensor
+    targets: torch.Tensor
+    classes: int
+    scale: float = 3.0
+
+    def to(self, query_dtype, support_dtype=None):
+        return replace(self, query=self.query.to(query_dtype), support=self.support.to(support_dtype or query_dtype))
+
+    def on_device(self):
+        return tuple(x.to(DEVICE) for x in (self.query, self.support, self.labels, self.targets))
+
+
+def make_case(episodes=2, queries=19, rows=37, width=20, classes=5, padding=True, seed=0):
+    """Each class is a cluster, so that the softmax has peaks; a fifth of the queries lie in the wrong one."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def normal(*shape):
+        return torch.randn(episodes, *shape, generator=generator) / width**0.5
+
+    def choose(count, size):
+        return torch.randint(count, (episodes, size), generator=generator)
+
+    labels = choose(classes, rows)
+    if padding:
+        labels[:, 1:][choose(6, rows - 1) == 0] = -1
+    targets = labels.gather(1, choose(rows, queries))
+    targets[:, 0] = labels[:, 0]
+    clusters = normal(classes, width)
+
+    def around(which):
+        return clusters.gather(1, which.clamp(min=0)[..., None].expand(-1, -1, width)) + 0.7 * normal(
+            which.shape[1], width
+        )
+
+    return Case(around(targets.where(choose(5, queries) > 0, 0)), around(labels), labels, targets, classes)
+
+
+def call(operation, query, support, labels, targets, classes, reduction="mean", **options):
+    if operation == "prepared":
+        scale = options.pop("scale", 1.0)
+        return ops.prepare(support, labels, classes, **options).log_probs(query, scale)
+    arguments = {
+        "matching_log_probs": (query, support, labels, classes),
+        "matching_loss": (query, support, labels, targets),
+        "proto_log_probs": (query, support, labels, classes),
+        "proto_loss": (query, support, labels, targets, classes),
+        "nca_loss": (support, labels),
+    }[operation]
+    return getattr(ops, operation)(*arguments, **options, **({"reduction": reduction} if "loss" in operation else {}))
+
+
+def with_gradients(function, inputs, upstream=None):
+    """The result and each input's gradient, on the CPU. Every element of the result has its own upstream gradient."""
+    inputs = [x.detach().clone().requires_grad_() for x in inputs]
+    result = function(*inputs)
+    if upstream is None:
+        upstream = torch.rand(result.shape, generator=torch.Generator().manual_seed(1)) + 0.25
+    gradients = torch.autograd.grad(result, inputs, upstream.to(result), materialize_grads=True)
+    return [x.detach().cpu() for x in (result, *gradients)]
+
+
+def run(operation, case, backend, metric, reduction="none", upstream=None):
+    query, support, labels, targets = case.on_device()
+
+    def function(query, support, scale):
+        options = {"metric": metric, "scale": scale, "backend": backend}
+        return call(operation, query, support, labels, targets, case.classes, reduction, **options)
+
+    scale = torch.tensor(case.scale, dtype=torch.promote_types(query.dtype, torch.float32), device=DEVICE)
+    return with_gradients(function, [query, support, scale], upstream)
+
+
+def expected(operation, case, metric, reduction="none", upstream=None):
+    def function(query, support, scale):
+        return truth.batch(operation, query, support, case.labels, case.targets, case.classes, metric, scale, reduction)
+
+    inputs = [case.query.double(), case.support.double(), torch.tensor(case.scale, dtype=torch.float64)]
+    return with_gradients(function, inputs, upstream)
+
+
+def assert_near(found, true, tolerance=FLOAT32_ERROR, name="result", least_size=0.0):
+    """Relative to the largest true value. A half-precision gradient may be off by one last place of that value."""
+    assert found.shape == true.shape, name
+    finite = true.isfinite()
+    assert torch.equal(found[~finite].double(), true[~finite].double()), f"{name}: infinities differ"
+    if finite.any():
+        size = max(float(true[finite].abs().max()), least_size)
+        if found.dtype.itemsize == 2:
+            tolerance += torch.finfo(found.dtype).eps
+        error = float((found.double() - true)[finite].abs().max())
+        assert error <= tolerance * size, f"{name}: off by {error:.2e}, where the largest value is {size:.2e}"
+
+
+def assert_matches_truth(operation, case, backend, metric, reduction="none", tolerance=FLOAT32_ERROR):
+    found, true = run(operation, case, backend, metric, reduction), expected(operation, case, metric, reduction)
+    assert found[0].dtype == torch.promote_types(case.query.dtype, torch.float32)
+    assert [gradient.dtype for gradient in found[1:3]] == [case.query.dtype, case.support.dtype]
+    # Scores are of order 1, and a result that is near zero is a difference of them. The scale's gradient is a sum of
+    # such differences, one for each upstream gradient.
+    least_sizes = [1.0, 0.1, 0.1, found[0].numel() ** 0.5]
+    for name, *pair, least in zip(("result", "query", "support", "scale"), found, true, least_sizes, strict=True):
+        assert_near(
+            *pair, tolerance, name, least if name == "result" or reduction != "mean" else least / case.targets.numel()
+        )
+    return found

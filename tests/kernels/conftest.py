@@ -1,0 +1,80 @@
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from fsl_kernels.blocked import blocks, means, whole
+from tests.kernels.cases import DEVICE
+
+HAS_TRITON = find_spec("triton") is not None
+collect_ignore = [] if HAS_TRITON else ["test_watch.py", "test_fused.py", "test_first_use.py", "test_compile_audit.py"]
+
+
+@pytest.fixture(autouse=True)
+def launched(request):
+    """On a CPU, every test of this folder has its kernels' memory watched, and its fresh tensors filled with NaN."""
+    if DEVICE.type == "cuda" or not HAS_TRITON or request.node.get_closest_marker("unwatched"):
+        yield None
+        return
+    from tests.kernels.watch import watching
+
+    torch.use_deterministic_algorithms(True)  # which makes `torch.empty` fill its result
+    with watching() as kernels:
+        yield kernels
+    torch.use_deterministic_algorithms(False)
+
+
+def force_small_tiles(monkeypatch, split):
+    """A small test then takes the paths of a large problem, with several tiles to each loop."""
+    if not HAS_TRITON:
+        pytest.skip("Triton is not installed")
+    from fsl_kernels.fused import columns, normalise, target_loss, tiles
+
+    monkeypatch.setattr(tiles, "choose", lambda kernel, problem: tiles.Tile(16, 16, 4, 2))
+    monkeypatch.setattr(tiles, "split", lambda steps, *_: (-(-steps // 2), 2) if split else (1, steps))
+    monkeypatch.setattr(target_loss, "SPLITS_AT_ONCE", 1)
+    monkeypatch.setattr(columns, "SHORTEST", 3)
+    if split:
+        monkeypatch.setattr(tiles, "EPISODE_SCORES", 0)
+        monkeypatch.setattr(tiles, "WORKSPACE", 300)
+        monkeypatch.setattr(target_loss, "REDUCED_AT_ONCE", 16)
+        monkeypatch.setattr(normalise, "TILE", 512)
+
+
+def force_small_blocks(monkeypatch):
+    monkeypatch.setattr(blocks, "CPU_BLOCK", 200)
+    monkeypatch.setattr(blocks, "DEVICE_BLOCK", 200)
+    monkeypatch.setattr(blocks, "MOST_QUERIES", 8)
+    monkeypatch.setattr(means, "ELEMENTS_AT_ONCE", 200)
+
+
+def set_up_backend(name, monkeypatch):
+    backend, _, tiling = name.partition("-")
+    if backend == "triton" and not HAS_TRITON:
+        pytest.skip("Triton is not installed")
+    if backend == "triton" and tiling:
+        force_small_tiles(monkeypatch, split=tiling == "split")
+    if backend == "blocked" and tiling:
+        monkeypatch.setattr(whole, "MOST_SCORES", 0)
+    if name == "blocked-small":
+        force_small_blocks(monkeypatch)
+    return backend
+
+
+@pytest.fixture(
+    params=["reference", "blocked", "blocked-one", "blocked-small", "triton", "triton-unsplit", "triton-split"]
+)
+def any_tiling(request, monkeypatch):
+    """Each backend, with its own block sizes and with small ones."""
+    return set_up_backend(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["reference", "blocked", "blocked-small", "triton-unsplit", "triton-split"])
+def backend(request, monkeypatch):
+    return set_up_backend(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["reference", "blocked", "triton"])
+def plain_backend(request, monkeypatch):
+    """Each backend as users get it."""
+    return set_up_backend(request.param, monkeypatch)

@@ -1,0 +1,153 @@
+"""What is particular to the Triton backend: its launches, its offsets and its centre."""
+
+import numpy as np
+import pytest
+import torch
+import triton.language as tl
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+from fsl_kernels import centre, fused
+from fsl_kernels.fused import card, centres, columns, means, tiles
+from tests.kernels.cases import DEVICE, assert_matches_truth, assert_near, call, make_case, run
+
+interpreted = pytest.mark.skipif(not card.INTERPRETED, reason="counts the interpreter's launches")
+
+
+@interpreted
+@pytest.mark.parametrize(
+    ("operation", "metric", "forward", "backward"),
+    [
+        ("matching_loss", "cosine", 2, 1),
+        ("matching_log_probs", "cosine", 2, 2),
+        ("nca_loss", "sqeuclidean", 3, 1),
+        ("proto_loss", "sqeuclidean", 3, 2),
+    ],
+)
+def test_an_episode_takes_few_launches_and_no_pytorch_arithmetic(
+    operation, metric, forward, backward, launched, monkeypatch
+):
+    monkeypatch.setattr(card, "describe", lambda device: card.Card(90, 132))
+    monkeypatch.setattr(card, "launch", lambda kernel, *_, **__: launched.append(kernel))
+    query, support, labels, targets = make_case(1, 100, 500, 64, 20).on_device()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        result = call(
+            operation,
+            query.requires_grad_(),
+            support.requires_grad_(),
+            labels,
+            targets,
+            20,
+            metric=metric,
+            backend="triton",
+        )
+        assert len(launched) == forward
+        torch.autograd.grad(result, support, result)
+    assert len(launched) == forward + backward
+    assert not {event.name for event in profile.events()} & {
+        "aten::mm",
+        "aten::bmm",
+        "aten::sum",
+        "aten::sort",
+        "aten::div",
+    }
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("rows", [1, 2, 8, 150])
+def test_the_centre_kernel_finds_the_centre_that_pytorch_does(rows, dtype):
+    case = make_case(rows=rows, width=40)
+    case.support[..., ::2] += 30
+    _, support, labels, _ = case.to(dtype).on_device()
+    found = fused.centre(support, labels)
+    assert torch.equal(found, centre.exact_centre(support, labels))
+    assert (found[:, ::2] > 29).all()
+    if dtype != torch.float32:
+        moved = support.double() - found[:, None].double()
+        assert torch.equal(moved.to(dtype).double()[labels >= 0], moved[labels >= 0])
+
+
+@pytest.mark.parametrize("operation", ["matching_loss", "proto_loss"])
+def test_beyond_an_episode_the_centre_and_the_means_come_from_pytorch(operation, monkeypatch):
+    monkeypatch.setattr(centres, "MOST_ROWS", 16)
+    monkeypatch.setattr(means, "MOST_CLASSES", 2)
+    monkeypatch.setattr(centre, "ELEMENTS_AT_ONCE", 200)
+    case = make_case(queries=4)
+    case.query, case.support = case.query + 30, case.support + 30
+    assert_matches_truth(operation, case.to(torch.float16), "triton", "sqeuclidean", tolerance=1e-4)
+
+
+@pytest.mark.parametrize("counts", [[1000, 1, 0, 33], [0, 0, 5], [64] * 3])
+def test_columns_hold_each_row_once_and_one_class_each(counts):
+    labels = torch.cat([torch.full((7,), -1), torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))])
+    table, first_of_class, _ = columns.group(labels[None], len(counts))
+    members = [list(range(first, first + step * length, step)) for first, step, length in table[0].T.tolist()]
+    assert sorted(row for column in members for row in column) == list(range(7, len(labels)))
+    assert max(map(len, members)) <= columns.column_length(len(labels))
+    for label, (first, last) in enumerate(zip(first_of_class[0, :-1], first_of_class[0, 1:], strict=True)):
+        assert all((labels[column] == label).all() for column in members[first:last])
+
+
+def test_tf32_only_where_the_user_allowed_it(monkeypatch):
+    monkeypatch.setattr(card, "describe", lambda device: card.Card(90, 132))
+    assert card.dot_precision(DEVICE, torch.float32) == "tf32x3"
+    before = torch.backends.cuda.matmul.fp32_precision  # monkeypatch cannot undo this property
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    try:
+        assert card.dot_precision(DEVICE, torch.float32) == "tf32"
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
+
+
+def test_few_queries_split_the_support_axis_to_fill_the_card(monkeypatch):
+    monkeypatch.setattr(card, "describe", lambda device: card.Card(90, 132))
+    tile = tiles.Tile(128, 128, 8, 3)
+    assert tiles.split(512, 8, tile, DEVICE) == (32, 16)
+    assert tiles.split(512, 264, tile, DEVICE) == (1, 512)
+
+
+@pytest.mark.unwatched
+@pytest.mark.parametrize("operation", ["matching_log_probs", "matching_loss", "proto_loss"])
+def test_offsets_beyond_32_bits(operation, monkeypatch):
+    """Only the last of 2²⁰ + 1 episodes holds data. The interpreter skips the others' programs and pages."""
+    episodes, rows, width, dtype = 2**20 + 1, 32, 64, torch.float16
+    if DEVICE.type == "cuda" and torch.cuda.mem_get_info()[0] < 30e9:
+        pytest.skip("needs 30 GB on the card")
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(card, "launch", launch_last_episode(episodes))
+    case = make_case(1, 1, rows, width, classes=2, padding=False).to(dtype)
+    query, support, labels, targets = (
+        torch.empty(episodes, *x.shape[1:], dtype=x.dtype, device=DEVICE) for x in case.on_device()
+    )
+    labels.zero_(), targets.zero_()
+    query[-1], support[-1], labels[-1], targets[-1] = (x[0] for x in case.on_device())
+    assert support.numel() > 2**31
+    result = call(
+        operation,
+        query,
+        support.requires_grad_(),
+        labels,
+        targets,
+        2,
+        "none",
+        metric="sqeuclidean",
+        scale=case.scale,
+        backend="triton",
+    )
+    upstream = torch.ones_like(result)
+    small = run(operation, case, "blocked", "sqeuclidean", upstream=upstream[:1].cpu())
+    assert_near(result[-1:].detach().cpu(), small[0].double())
+    assert_near(torch.autograd.grad(result, support, upstream)[0][-1:].cpu(), small[2].double(), tolerance=1e-3)
+
+
+def launch_last_episode(episodes):
+    def launch(kernel, programs, device, **arguments):
+        chosen = [0, *range(programs - card.cdiv(programs, episodes), programs)]  # the first writes a loss's divisor
+
+        def program_id(builder, axis):
+            return TensorHandle(np.array([chosen[builder.grid_idx[0]]], np.int32), tl.int32)
+
+        with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
+            patch.setattr(InterpreterBuilder, "create_get_program_id", program_id)
+            kernel[(len(chosen),)](**arguments)
+
+    return launch

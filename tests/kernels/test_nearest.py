@@ -1,0 +1,89 @@
+from math import inf, nan
+
+import pytest
+import torch
+
+from fsl_kernels import ops
+from tests.kernels import truth
+from tests.kernels.cases import DEVICE, METRICS, assert_near, make_case
+
+
+def best(query, support, k, metric, labels=None):
+    scores = torch.stack(
+        [truth.scores(q, s, metric) for q, s in zip(query.double().cpu(), support.double().cpu(), strict=True)]
+    )
+    if labels is not None:
+        scores = scores.masked_fill(labels[:, None].cpu() < 0, -inf)
+    values, indices = scores.sort(dim=-1, descending=True, stable=True)
+    return values[..., :k], indices[..., :k]
+
+
+def assert_same(found, true):
+    assert_near(found[0].cpu(), true[0])
+    assert torch.equal(found[1].cpu(), true[1])
+
+
+@pytest.mark.card_check
+@pytest.mark.parametrize(
+    ("metric", "dtype"), list(zip(METRICS * 2, [torch.float32] * 3 + [torch.bfloat16, torch.float16] * 2, strict=False))
+)
+def test_the_best_rows_come_first(metric, dtype, backend):
+    query, support, _, _ = make_case().to(dtype).on_device()
+    found = ops.nearest(query.requires_grad_(), support, 4, metric=metric, backend=backend)
+    assert_same(found, best(query.detach(), support, 4, metric))
+    assert (found[0].dtype, found[1].dtype, found[0].requires_grad) == (torch.float32, torch.int64, False)
+
+
+@pytest.mark.parametrize("k", [1, 65, 70])
+def test_any_k_up_to_every_row(k, backend):
+    query, support, _, _ = make_case(episodes=1, queries=2, rows=70).on_device()
+    found = ops.nearest(query[0], support[0], k, backend=backend)
+    assert_same([x[None] for x in found], best(query, support, k, "cosine"))
+
+
+@pytest.mark.card_check
+@pytest.mark.parametrize("metric", ["sqeuclidean", "dot"])
+def test_ties_go_to_the_lower_index(metric, backend):
+    generator = torch.Generator().manual_seed(0)
+    query, support = (torch.randint(-1, 2, (1, n, 3), generator=generator).float().to(DEVICE) for n in (5, 60))
+    labels = torch.randint(4, (1, 60), generator=generator).to(DEVICE)
+    true = best(query, support, 7, metric)
+    assert_same(ops.nearest(query, support, 7, metric=metric, backend=backend), true)
+    assert_same(ops.prepare(support, labels, 4, metric=metric, backend=backend).nearest(query, 7), true)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("metric", ["cosine", "sqeuclidean"])
+def test_a_prepared_set_passes_over_padding_and_keeps_the_original_indices(metric, dtype, backend):
+    case = make_case(queries=3)
+    offset = 50 if metric == "sqeuclidean" else 0
+    case.query, case.support = case.query + offset, case.support + offset
+    query, support, labels, _ = case.to(dtype).on_device()
+    true = best(query, support, 3, metric, labels)
+    support[labels < 0] = nan
+    found = ops.prepare(support, labels, 5, metric=metric, backend=backend).nearest(query, 3)
+    assert_near(found[0].cpu(), true[0], tolerance=1e-4)
+    assert torch.equal(found[1].cpu(), true[1])
+
+
+def test_too_few_rows_beside_the_padding(backend):
+    support, labels = torch.eye(3, device=DEVICE), torch.tensor([-1, 0, -1], device=DEVICE)
+    scores, indices = ops.prepare(support, labels, 1, backend=backend).nearest(support[:1], 3)
+    assert (scores.tolist(), indices.tolist()) == ([[0, -inf, -inf]], [[1, -1, -1]])
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_nan_comes_first(metric, backend):
+    query, support, _, _ = make_case(episodes=1, queries=2).on_device()
+    support[0, 30, 1] = nan
+    scores, indices = ops.nearest(query, support, 2, metric=metric, backend=backend)
+    assert scores[..., 0].isnan().all() and (indices[..., 0] == 30).all()
+    assert scores[..., 1].isfinite().all()
+
+
+def test_a_prepared_set_holds_its_own_copy(plain_backend):
+    query, support, labels, _ = make_case(queries=2).on_device()
+    prepared = ops.prepare(support, labels, 5, backend=plain_backend)
+    before = prepared.log_probs(query)
+    support.zero_(), labels.zero_()
+    assert torch.equal(prepared.log_probs(query), before)
