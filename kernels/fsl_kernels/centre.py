@@ -7,10 +7,9 @@ It is a median, since one outlier would drag a mean away from every other row.
 import torch
 from torch import Tensor
 
-from fsl_kernels.problem import result_dtype, slices, take_rows
+from fsl_kernels.problem import result_dtype, take_rows
 
 SAMPLES = 9
-ELEMENTS_AT_ONCE = 1 << 22
 
 
 def find_centre(support: Tensor, labels: Tensor) -> Tensor:
@@ -32,20 +31,3 @@ def median_of_nine(sample: Tensor) -> Tensor:
 
 def _median(first: Tensor, second: Tensor, third: Tensor) -> Tensor:
     return first.clamp(torch.minimum(second, third), torch.maximum(second, third))
-
-
-def exact_centre(support: Tensor, labels: Tensor) -> Tensor:
-    """A centre in the support set's own dtype, for kernels that must round `support − centre` back to it.
-
-    In half precision it is zero except in dimensions where every row lies within half of it. There the subtraction
-    is exact (Sterbenz's lemma), and elsewhere there is little offset to remove.
-    """
-    centre = find_centre(support, labels)
-    if centre.dtype == support.dtype:
-        return centre
-    episodes, rows, width = support.shape
-    reach = torch.zeros_like(centre)
-    for some in slices(rows, ELEMENTS_AT_ONCE // (episodes * width)):
-        distance = (support[:, some] - centre[:, None]).abs_().masked_fill_(labels[:, some, None] < 0, 0)
-        reach = torch.maximum(reach, distance.amax(1))
-    return centre.where(reach < centre.abs() / 2, 0).to(support.dtype)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 import triton
+from triton.errors import TritonError
 
 from fsl_kernels import parity
 from fsl_kernels.cache import cache_dir
@@ -30,6 +31,7 @@ def failure(device: torch.device) -> str | None:
 def check(device: torch.device) -> str | None:
     """Runs the check now, whatever was remembered."""
     _verdicts[device] = None  # so that the operations under test reach the kernels
+    lasting = True
     try:
         # A thread of its own is free of the caller's autocast, default device, tracing and saved-tensor hooks.
         with ThreadPoolExecutor(1) as thread:
@@ -39,14 +41,19 @@ def check(device: torch.device) -> str | None:
         raise
     except Exception as error:  # Triton's compiler, ptxas, the C compiler and the driver each raise their own
         fault = f"{type(error).__name__}: {str(error).strip()[-500:]}"
+        # A missing C compiler or a full disk may be mended by the next process.
+        lasting = isinstance(error, TritonError)
     if fault is not None:
         _verdicts[device] = (
             f"the kernels failed their check on {_setting(device)}: {fault}\n"
             "`fslfast doctor` checks again. If it still fails, please report its output to the fslfast project."
         )
     with suppress(OSError):  # with a read-only cache, each process checks for itself
-        _record(device).parent.mkdir(parents=True, exist_ok=True)
-        _record(device).write_text(json.dumps({"setting": _setting(device), "failure": _verdicts[device]}))
+        record = _record(device)
+        record.unlink(missing_ok=True)
+        if lasting:
+            record.parent.mkdir(parents=True, exist_ok=True)
+            record.write_text(json.dumps({"setting": _setting(device), "failure": _verdicts[device]}))
     return _verdicts[device]
 
 

@@ -1,52 +1,58 @@
 """A quick comparison of a backend with the reference, on small cases that reach each kernel."""
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fsl_kernels import ops
 
-CLASSES, WIDTH = 7, 64
-Operation = Callable[..., Tensor]
+CLASSES = 7
+PARTS = ("result", "query's gradient", "support's gradient")
+Operation = Callable[[Tensor, Tensor, str], Tensor]
+
+
+class Case(NamedTuple):
+    operation: Operation
+    dtype: torch.dtype
+    queries: int = 37
+    rows: int = 70
+    width: int = 64
 
 
 def disagreement(backend: str, device: torch.device) -> str | None:
     """The first result or gradient that is further from the float64 reference than its dtype explains, if any."""
-    # The caller may be evaluating, or in the middle of a backward pass.
-    with torch.inference_mode(False), torch.enable_grad():
-        for name, operation, query, support in _cases(device):
-            found = _results(operation, query.to(device), support.to(device), backend)
-            expected = _results(operation, query.double(), support.double(), "reference")
-            for part, value, truth in zip(
-                ("result", "query's gradient", "support's gradient"), found, expected, strict=False
-            ):
+    # The caller may be evaluating, or in a backward pass, whose thread would then be waiting for itself.
+    with torch.inference_mode(False), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+        for case in _cases(device):
+            generator = torch.Generator().manual_seed(0)
+            rows = torch.randn(case.queries + case.rows, case.width, generator=generator, device="cpu")
+            query, support = (rows * 2 / case.width**0.5).to(case.dtype).split([case.queries, case.rows])
+            found = _results(case.operation, query.to(device), support.to(device), backend)
+            expected = _results(case.operation, query.double(), support.double(), "reference")
+            for part, value, truth in zip(PARTS, found, expected, strict=False):
                 error = float((value.cpu().double() - truth).abs().max() / truth.abs().max())
                 if not error <= _tolerance(value.dtype, device):
-                    return f"the {part} of {name} in {query.dtype} is off by {error:.1e} of its size"
+                    name = case.operation.__name__.lstrip("_")
+                    return f"the {part} of {name} in {case.dtype} is off by {error:.1e} of its size"
     return None
 
 
-def _cases(device: torch.device) -> Iterator[tuple[str, Operation, Tensor, Tensor]]:
-    generator = torch.Generator().manual_seed(0)
-    half = (
-        torch.float16 if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0) else torch.bfloat16
-    )
-    cases = [
-        ("proto_loss", _proto_loss, torch.float32, 37, 70),
-        ("matching_log_probs", _matching_log_probs, half, 37, 70),
-        ("nearest", _nearest, torch.float32, 37, 70),
-    ]
-    if device.type == "cuda":  # large problems have tiles of their own
-        cases.append(("prepared log_probs", _prepared_log_probs, half, 300, 1000))
-    for name, operation, dtype, queries, rows in cases:
-        query, support = (torch.randn(n, WIDTH, generator=generator, device="cpu") / 4 for n in (queries, rows))
-        yield name, operation, query.to(dtype), support.to(dtype)
+def _cases(device: torch.device) -> Iterator[Case]:
+    on_card = device.type == "cuda"
+    half = torch.float16 if on_card and torch.cuda.get_device_capability(device) < (8, 0) else torch.bfloat16
+    yield Case(_proto_loss, torch.float32)
+    yield Case(_matching_log_probs, half)
+    yield Case(_nearest, torch.float32)
+    if on_card:  # large problems have kernels and tiles of their own, which would take the interpreter too long
+        yield Case(_matching_loss, half, 256, 1100, 200)
+        yield Case(_prepared_log_probs, half, 256, 1100)
 
 
 def _results(operation: Operation, query: Tensor, support: Tensor, backend: str) -> list[Tensor]:
     inputs = [query.detach().requires_grad_(), support.detach().requires_grad_()]
-    result = operation(*inputs, backend)
+    result = operation(inputs[0], inputs[1], backend)
     if not result.requires_grad:
         return [result]
     upstream = torch.arange(result.numel(), device=result.device).cos().view(result.shape).to(result.dtype)
@@ -69,6 +75,10 @@ def _proto_loss(query: Tensor, support: Tensor, backend: str) -> Tensor:
     return ops.proto_loss(query, support, _labels(support), _labels(query), CLASSES, backend=backend)
 
 
+def _matching_loss(query: Tensor, support: Tensor, backend: str) -> Tensor:
+    return ops.matching_loss(query, support, _labels(support), _labels(query), metric="sqeuclidean", backend=backend)
+
+
 def _matching_log_probs(query: Tensor, support: Tensor, backend: str) -> Tensor:
     return ops.matching_log_probs(query, support, _labels(support), CLASSES, scale=10.0, backend=backend)
 
@@ -78,4 +88,6 @@ def _prepared_log_probs(query: Tensor, support: Tensor, backend: str) -> Tensor:
 
 
 def _nearest(query: Tensor, support: Tensor, backend: str) -> Tensor:
-    return ops.nearest(query, support, 3, backend=backend)[0]
+    """The scores, and the distances to the rows that it names: a near tie may rightly change the indices."""
+    scores, indices = ops.nearest(query, support, 3, metric="sqeuclidean", backend=backend)
+    return torch.stack([scores, (query[:, None] - support[indices]).detach().square().sum(-1)])

@@ -13,7 +13,8 @@ class SupportSet:
         self._num_classes, self._metric, self._asked_backend = num_classes, metric, backend
         self._backend = backends.resolve(backend, support.device, support.dtype)
         layout = backends.module("triton" if self._backend == "triton" and support.numel() else "blocked")
-        self._prepared = layout.prepare(support.detach(), labels, num_classes, metric)
+        centre = autograd.centre(support, labels, metric, self._backend)
+        self._prepared = layout.prepare(support.detach(), labels, num_classes, metric, centre)
 
     def log_probs(self, query: Tensor, scale: float | Tensor = 1.0) -> Tensor:
         """As `ops.matching_log_probs`, with gradients for `query` and `scale`."""

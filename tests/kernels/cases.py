@@ -1,6 +1,8 @@
 """Test episodes, and the comparison of a backend with the truth."""
 
+import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 
@@ -11,6 +13,11 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 OPERATIONS = ["matching_log_probs", "matching_loss", "proto_log_probs", "proto_loss", "nca_loss", "prepared"]
 METRICS = ["cosine", "sqeuclidean", "dot"]
 FLOAT32_ERROR = 1e-5  # of a result's largest magnitude: about a hundred roundings
+
+
+def kernel_names():
+    source = "".join(path.read_text() for path in Path(ops.__file__).with_name("fused").glob("*.py"))
+    return set(re.findall(r"^def (\w*_kernel)\(", source, re.MULTILINE))
 
 
 @dataclass

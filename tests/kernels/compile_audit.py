@@ -29,7 +29,9 @@ F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 CASES = [
     ("matching_log_probs", "episode", "half", 128, "sqeuclidean"),
     ("matching_log_probs", "episode", F32, 128, "cosine"),
+    ("matching_loss", "episode", "half", 64, "cosine"),
     ("matching_loss", "episode", F16, 1600, "cosine"),
+    ("matching_loss", "few", "half", 64, "sqeuclidean"),
     ("proto_loss", "episode", F32, 128, "sqeuclidean"),
     ("proto_log_probs", "episode", "half", 20, "dot"),
     ("nca_loss", "large", F32, 128, "sqeuclidean"),
@@ -92,7 +94,7 @@ def main(capability, full):
     built = {}
 
     def compile_only(kernel, programs, device, **arguments):
-        compiled = kernel.warmup(**arguments, grid=(programs,))
+        compiled = kernel.warmup(**arguments, **card.COMPILER_OPTIONS, grid=(programs,))
         if compiled.hash not in built:
             built[compiled.hash] = resources(compiled)
         tile = [arguments.get(name) for name in ("QUERIES", "ROWS", "num_warps", "num_stages")]

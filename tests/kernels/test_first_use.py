@@ -4,10 +4,11 @@ import warnings
 
 import pytest
 import torch
+from triton.runtime.errors import PTXASError
 
 from fsl_kernels import backends, first_use, fused, parity
 from fsl_kernels.fused import card, scoring
-from tests.kernels.cases import DEVICE
+from tests.kernels.cases import DEVICE, kernel_names
 
 CARD = torch.device("cuda", 0)
 
@@ -47,7 +48,7 @@ def test_a_pass_is_remembered_for_that_card_and_version(checks, monkeypatch):
 
 def fail_to_compile(monkeypatch):
     def launch(*_, **__):
-        raise RuntimeError("ptxas fatal: out of registers")
+        raise PTXASError("ptxas fatal: out of registers")
 
     monkeypatch.setattr(card, "launch", launch)
     return "ptxas fatal"
@@ -72,6 +73,34 @@ def test_after_a_failure_auto_warns_once_and_triton_raises(checks, monkeypatch, 
     assert len(checks) == 1
     assert first_use.check(CARD) is None  # as `fslfast doctor` does, once the cause is mended
     assert backends.resolve("auto", CARD) == "triton"
+
+
+def test_a_missing_c_compiler_is_not_held_against_the_next_process(checks, monkeypatch):
+    def launch(*_, **__):
+        raise RuntimeError("Failed to find C compiler")
+
+    with monkeypatch.context() as broken, pytest.warns(UserWarning, match="C compiler"):
+        broken.setattr(card, "launch", launch)
+        assert backends.resolve("auto", CARD) == "blocked"
+    first_use._verdicts.clear()
+    assert backends.resolve("auto", CARD) == "triton"
+
+
+@pytest.mark.unwatched
+def test_a_cards_cases_pass_and_reach_every_kernel(monkeypatch):
+    with monkeypatch.context() as patch:
+        if DEVICE.type != "cuda":
+            patch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+        cases, launch, seen = list(parity._cases(CARD)), card.launch, set()
+
+    def watch(kernel, *where, **arguments):
+        seen.add(kernel.__name__)
+        launch(kernel, *where, **arguments)
+
+    monkeypatch.setattr(parity, "_cases", lambda device: cases)
+    monkeypatch.setattr(card, "launch", watch)
+    assert parity.disagreement("triton", DEVICE) is None
+    assert seen == kernel_names()
 
 
 def test_running_out_of_memory_is_no_verdict(checks, monkeypatch):

@@ -54,12 +54,20 @@ def test_an_episode_takes_few_launches_and_no_pytorch_arithmetic(
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("rows", [1, 2, 8, 150])
-def test_the_centre_kernel_finds_the_centre_that_pytorch_does(rows, dtype):
+@pytest.mark.parametrize("most_rows", [0, 1024], ids=["split", "one launch"])
+def test_the_centre_is_the_median_wherever_taking_it_off_is_exact(most_rows, rows, dtype, monkeypatch):
+    monkeypatch.setattr(centres, "MOST_ROWS", most_rows)
+    monkeypatch.setattr(centres, "ROWS_A_PROGRAM", 64)
     case = make_case(rows=rows, width=40)
     case.support[..., ::2] += 30
+    case.support[:, -1, 1::4] += 30
+    case.support[:, :-1, 1::4] += 10
+    case.labels[:, -1], case.support[:, :-1][case.labels[:, :-1] < 0] = 0, 1000
     _, support, labels, _ = case.to(dtype).on_device()
     found = fused.centre(support, labels)
-    assert torch.equal(found, centre.exact_centre(support, labels))
+    median = centre.find_centre(support, labels)
+    near = ((support - median[:, None]).abs() < median[:, None].abs() / 2) | (labels[..., None] < 0)
+    assert torch.equal(found.float(), median if dtype == torch.float32 else median.where(near.all(1), 0))
     assert (found[:, ::2] > 29).all()
     if dtype != torch.float32:
         moved = support.double() - found[:, None].double()
@@ -67,10 +75,9 @@ def test_the_centre_kernel_finds_the_centre_that_pytorch_does(rows, dtype):
 
 
 @pytest.mark.parametrize("operation", ["matching_loss", "proto_loss"])
-def test_beyond_an_episode_the_centre_and_the_means_come_from_pytorch(operation, monkeypatch):
+def test_the_centre_and_the_means_beyond_an_episodes_size(operation, monkeypatch):
     monkeypatch.setattr(centres, "MOST_ROWS", 16)
     monkeypatch.setattr(means, "MOST_CLASSES", 2)
-    monkeypatch.setattr(centre, "ELEMENTS_AT_ONCE", 200)
     case = make_case(queries=4)
     case.query, case.support = case.query + 30, case.support + 30
     assert_matches_truth(operation, case.to(torch.float16), "triton", "sqeuclidean", tolerance=1e-4)
@@ -102,6 +109,8 @@ def test_few_queries_split_the_support_axis_to_fill_the_card(monkeypatch):
     monkeypatch.setattr(card, "describe", lambda device: card.Card(90, 132))
     tile = tiles.Tile(128, 128, 8, 3)
     assert tiles.split(512, 8, tile, DEVICE) == (32, 16)
+    assert tiles.split(2048, 16, tile, DEVICE) == (16, 128)  # a 17th part would start a third wave
+    assert tiles.split(512, 136, tile, DEVICE) == (3, 171)
     assert tiles.split(512, 264, tile, DEVICE) == (1, 512)
 
 

@@ -9,6 +9,7 @@ import torch
 from fsl_kernels import arguments, ops
 from tests.kernels.cases import (
     DEVICE,
+    FLOAT32_ERROR,
     METRICS,
     OPERATIONS,
     assert_matches_truth,
@@ -225,9 +226,10 @@ def test_autocast_lowers_nothing(operation, plain_backend):
     plain = run(operation, case, plain_backend, "sqeuclidean")
     with torch.autocast(DEVICE.type, torch.bfloat16):
         inside = run(operation, case, plain_backend, "sqeuclidean")
+    tolerance = 1e-6 if DEVICE.type == "cpu" else FLOAT32_ERROR  # PyTorch's scatter on a card adds in any order
     # PyTorch itself runs the reference's backward pass, and does lower it if it is started inside autocast.
     for pair in list(zip(inside, plain, strict=True))[: 1 if plain_backend == "reference" else None]:
-        assert_near(*pair, tolerance=1e-6)
+        assert_near(*pair, tolerance)
 
 
 @pytest.mark.card_check

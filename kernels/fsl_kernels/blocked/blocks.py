@@ -11,7 +11,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fsl_kernels.centre import find_centre
 from fsl_kernels.problem import Prepared, Problem, result_dtype, slices, take_rows
 
 CPU_BLOCK = 1 << 21  # scores in a block: 8 MB, which stays in the last-level cache
@@ -140,8 +139,7 @@ def exp_(values: Tensor) -> Tensor:
     return values.mul_(1 / log(2)).exp2_()
 
 
-def prepare(support: Tensor, labels: Tensor, num_classes: int, metric: str) -> Prepared:
-    shift = find_centre(support, labels) if metric == "sqeuclidean" else None
+def prepare(support: Tensor, labels: Tensor, num_classes: int, metric: str, shift: Tensor | None) -> Prepared:
     labels, order = labels.sort(dim=1, stable=True)
     rows = take_rows(support, order).to(result_dtype(support)).masked_fill_(labels[..., None] < 0, 0)
     if metric == "cosine":

@@ -12,6 +12,7 @@ from fsl_kernels.problem import pieces, result_dtype, take_rows
 from fsl_kernels.reference import class_labels
 
 ELEMENTS_AT_ONCE = 1 << 21
+DEVICE_FACTOR = 8  # on an accelerator, launches cost more than cache misses
 
 
 def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -21,7 +22,8 @@ def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> tuple[Tenso
     counts = slots.new_zeros(episodes, num_classes + 1).scatter_add_(1, slots, torch.ones_like(slots))[:, :-1]
     sums = support.new_zeros(episodes, num_classes + 1, width, dtype=result_dtype(support))
     # Each piece is summed from zero: a running float32 sum of a million rows would lose three digits.
-    for some, span in pieces(episodes, rows, max(ELEMENTS_AT_ONCE // width, num_classes)):
+    elements = ELEMENTS_AT_ONCE if support.is_cpu else ELEMENTS_AT_ONCE * DEVICE_FACTOR
+    for some, span in pieces(episodes, rows, max(elements // width, num_classes)):
         values = support[some, span].to(sums.dtype).flatten(0, 1)
         index = flat_index(slots[some, span], num_classes + 1)[:, None].expand_as(values)
         part = sums[some] if span.start == 0 else torch.zeros_like(sums[some])

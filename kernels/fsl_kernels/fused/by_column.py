@@ -12,7 +12,7 @@ from torch import Tensor
 from fsl_kernels.fused import card, scoring, tiles
 from fsl_kernels.fused.card import cdiv
 from fsl_kernels.fused.columns import column_length
-from fsl_kernels.fused.numerics import INF, LOWEST, place
+from fsl_kernels.fused.numerics import INF, LOWEST, exp, place
 from fsl_kernels.fused.scoring import Terms, load_scale, score_tile
 from fsl_kernels.problem import Problem
 
@@ -64,7 +64,7 @@ def _column_lse_kernel(
         scores = score_tile(query_side, side, centre, episode, tile, member, METRIC, DIM, STEP, PRECISION, False)
         scores = tl.where(live[None, :], scale * scores, -INF)
         # Either the score or the peak is the new peak, so one exp does for both.
-        ratio = tl.exp(-tl.abs(scores - peak))
+        ratio = exp(-tl.abs(scores - peak))
         total = tl.where(scores > peak, total * ratio + 1, total + ratio)
         peak = tl.maximum(peak, scores)
 

@@ -11,6 +11,10 @@ import triton.language as tl
 # Triton decides when it is imported, whatever the environment says afterwards.
 INTERPRETED = not isinstance(tl.sum, triton.runtime.JITFunction)
 
+# Without a register limit, ptxas spills a few to reach an occupancy of its own choosing. Fused multiply-add is asked
+# for by name because Triton is changing its default.
+COMPILER_OPTIONS = {"maxnreg": 255, "enable_fp_fusion": True}
+
 
 class Card(NamedTuple):
     capability: int  # 90 for sm_90
@@ -29,7 +33,7 @@ def launch(kernel: Any, programs: int, device: torch.device, **arguments: Any) -
     # Triton launches on the current card, which need not be the one that holds the tensors.
     # The interpreter computes with NumPy, which would warn of each log(0) for an empty class.
     with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(device):
-        kernel[(programs,)](**arguments)
+        kernel[(programs,)](**arguments, **COMPILER_OPTIONS)
 
 
 def dot_precision(device: torch.device, dtype: torch.dtype) -> str:

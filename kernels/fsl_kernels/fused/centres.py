@@ -1,17 +1,23 @@
-"""An episode's centre in one launch. `fsl_kernels.centre` defines it, and serves for larger support sets."""
+"""A centre in the support set's own dtype, since the kernels round `support − centre` back to it.
 
+It is the median that `fsl_kernels.centre` defines. In half precision it is zero except in dimensions where every row
+lies within half of it: there the subtraction is exact (Sterbenz's lemma), and elsewhere there is little to remove.
+"""
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fsl_kernels.centre import exact_centre
+from fsl_kernels.centre import find_centre
 from fsl_kernels.fused import card
 from fsl_kernels.fused.card import cdiv
-from fsl_kernels.fused.numerics import INF, rounded
+from fsl_kernels.fused.numerics import INF, only_if, place, rounded
 
 MOST_ROWS = 1024
 ROWS_AT_ONCE = 128
 WIDTH = 32
+ROWS_A_PROGRAM = 2048
 
 
 @triton.jit
@@ -25,7 +31,7 @@ def _sample(
 ) -> tl.tensor:
     """The K-th of nine rows, spread evenly over those that are not padding."""
     position = tl.sum((seen <= K * count // 9).to(tl.int64))
-    return tl.load(first_row + position * DIM, mask=inside & (count > 0), other=0.0).to(tl.float32)
+    return tl.load(first_row + position * DIM, mask=only_if(count > 0, inside), other=0.0).to(tl.float32)
 
 
 @triton.jit
@@ -61,6 +67,47 @@ def load_labelled(support: tl.tensor, j: tl.tensor, chosen: tl.tensor, dims: tl.
     return tl.load(support + j.to(tl.int64)[:, None] * DIM + dims[None, :], mask=inside, other=0.0).to(tl.float32)
 
 
+@triton.jit
+def _reach(
+    support: tl.tensor,
+    labels: tl.tensor,
+    middle: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    dims: tl.tensor,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tl.tensor:
+    """In each dimension, how far the furthest of these rows lies from the middle."""
+    reach = tl.zeros_like(middle)
+    for start in range(first, end, ROWS):
+        j = start + tl.arange(0, ROWS)
+        live = tl.load(labels + j, mask=j < end, other=-1) >= 0
+        distance = tl.abs(load_labelled(support, j, live, dims, DIM) - middle[None, :])
+        reach = tl.maximum(reach, tl.max(tl.where(live[:, None], distance, 0.0), 0))
+    return reach
+
+
+@triton.jit(do_not_specialize=["rows", "span"])
+def _reach_kernel(
+    support: tl.tensor,
+    labels: tl.tensor,
+    middles: tl.tensor,
+    out: tl.tensor,  # [E, splits, DIM]
+    rows: tl.tensor,
+    span: tl.tensor,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    splits = tl.cdiv(rows, span)
+    episode, split, strip = place(tl.program_id(0), (DIM + WIDTH - 1) // WIDTH, splits)
+    dims, end = strip * WIDTH + tl.arange(0, WIDTH), tl.minimum(split * span + span, rows)
+    middle = tl.load(middles + episode * DIM + dims, mask=dims < DIM, other=0.0)
+    reach = _reach(support + episode * rows * DIM, labels + episode * rows, middle, split * span, end, dims, DIM, ROWS)
+    tl.store(out + (episode * splits + split) * DIM + dims, reach, mask=dims < DIM)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _centre_kernel(
     support: tl.tensor,
@@ -78,12 +125,7 @@ def _centre_kernel(
     support, labels = support + episode * rows * DIM, labels + episode * rows
     middle = median_of_nine(support, labels, rows, dims, DIM, MOST)
     if out.dtype.element_ty != tl.float32:
-        reach = tl.zeros((WIDTH,), tl.float32)
-        for start in range(0, rows, ROWS):
-            j = start + tl.arange(0, ROWS)
-            live = tl.load(labels + j, mask=j < rows, other=-1) >= 0
-            distance = tl.abs(load_labelled(support, j, live, dims, DIM) - middle[None, :])
-            reach = tl.maximum(reach, tl.max(tl.where(live[:, None], distance, 0.0), 0))
+        reach = _reach(support, labels, middle, 0, rows, dims, DIM, ROWS)
         middle = tl.where(reach < tl.abs(middle) / 2, middle, 0.0)
     tl.store(out + episode * DIM + dims, rounded(middle, out.dtype.element_ty), mask=dims < DIM)
 
@@ -91,7 +133,7 @@ def _centre_kernel(
 def centre(support: Tensor, labels: Tensor) -> Tensor:
     episodes, rows, width = support.shape
     if rows > MOST_ROWS:
-        return exact_centre(support, labels)
+        return _centre_of_many(support, labels)
     out = support.new_empty(episodes, width)
     card.launch(
         _centre_kernel,
@@ -107,3 +149,26 @@ def centre(support: Tensor, labels: Tensor) -> Tensor:
         MOST=MOST_ROWS,
     )
     return out
+
+
+def _centre_of_many(support: Tensor, labels: Tensor) -> Tensor:
+    middles = find_centre(support, labels)
+    if support.dtype == torch.float32:
+        return middles
+    episodes, rows, width = support.shape
+    reach = middles.new_empty(episodes, cdiv(rows, ROWS_A_PROGRAM), width)
+    card.launch(
+        _reach_kernel,
+        episodes * reach.shape[1] * cdiv(width, WIDTH),
+        support.device,
+        support=support.contiguous(),
+        labels=labels,
+        middles=middles.contiguous(),
+        out=reach,
+        rows=rows,
+        span=ROWS_A_PROGRAM,
+        DIM=width,
+        WIDTH=WIDTH,
+        ROWS=ROWS_AT_ONCE,
+    )
+    return middles.where(reach.amax(1) < middles.abs() / 2, 0).to(support.dtype)

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fsl_kernels.centre import ELEMENTS_AT_ONCE, exact_centre
 from fsl_kernels.problem import Prepared, slices, take_rows
 
 COLUMNS = 2048  # about this many, and one more for each class: with 1,024 queries they fill an H100 twice
 SHORTEST = 32  # shorter columns would make the partial results a large share of query × support
+ELEMENTS_AT_ONCE = 1 << 24
 
 
 class Columns(NamedTuple):
@@ -44,9 +44,8 @@ def group(sorted_labels: Tensor, num_classes: int) -> Columns:
     return Columns(torch.stack([starts, steps, lengths], 1).int(), first_of_class.int(), sorted_labels[:, -1].clone())
 
 
-def prepare(support: Tensor, labels: Tensor, num_classes: int, metric: str) -> Prepared:
+def prepare(support: Tensor, labels: Tensor, num_classes: int, metric: str, centre: Tensor | None) -> Prepared:
     """The rows keep their dtype, since normalising half precision would round it again."""
-    centre = exact_centre(support, labels) if metric == "sqeuclidean" else None
     labels, order = labels.sort(dim=1, stable=True)
     rows = take_rows(support, order).masked_fill_(labels[..., None] < 0, 0)
     shift = terms = None

@@ -63,7 +63,8 @@ def gradients(problem: Problem, saved: Saved, upstream: Tensor, needs: Needs) ->
 
     query_gradient = torch.zeros_like(problem.query, dtype=torch.float32)
     scale_gradient = query_gradient.new_zeros(())
-    for some, span in pieces(episodes, rows, max(tiles.WORKSPACE // queries, tiles.WIDE_STEP)):
+    # Each piece rewrites the queries' gradient, so it is never much smaller than that.
+    for some, span in pieces(episodes, rows, max(tiles.WORKSPACE // queries, width // 2)):
         piece = problem._replace(
             query=problem.query[some],
             support=problem.support[some, span],

@@ -8,7 +8,7 @@ repeat bit for bit. The first programs of a launch take the queries, and the oth
 import triton
 import triton.language as tl
 
-from fsl_kernels.fused.numerics import INF, multiply, place, rounded
+from fsl_kernels.fused.numerics import INF, exp, multiply, place, rounded
 from fsl_kernels.fused.scoring import dot_tile, load_rows, load_scale, load_terms, unscaled_scores
 
 LARGE_LSE = tl.constexpr(32.0)  # more than the logarithm of any number of rows, so the scale cannot be zero there
@@ -122,7 +122,7 @@ def _side_gradient(
         # The mask comes first, as in the forward pass, so that the product is rounded as it was there.
         excess = tl.where(live, scale * scores, -INF) - lse
         # No score exceeds its log-sum-exp, but rounding may say otherwise where scores are huge.
-        weights = tl.where(live, tl.exp(tl.where(excess > 0, 0.0, excess)) * lse_gradient, 0.0)
+        weights = tl.where(live, exp(tl.where(excess > 0, 0.0, excess)) * lse_gradient, 0.0)
 
         if scale_out is not None:
             # A query's weights sum to zero, so a baseline changes nothing, and keeps large scores from magnifying

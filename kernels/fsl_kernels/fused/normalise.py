@@ -110,7 +110,8 @@ def normalise(parts: Tensor, columns: Columns | None, lse: Tensor, log_probs: Te
     """Fills `lse` and `log_probs`, both `[E, Q, classes]`."""
     episodes, queries, column_count, splits = parts.shape
     classes = lse.shape[2]
-    class_tile = _class_tile(classes)
+    # Few classes of a large support set have many parts each, and the tile is better spent on those.
+    class_tile = _class_tile(classes, least=32 if columns is None else 1)
     part_tile = min(power_of_two(cdiv(column_count * splits, classes)), TILE // class_tile)
     query_tile = min(TILE // (class_tile * part_tile), 16)
     card.launch(
@@ -154,5 +155,5 @@ def normalise_gradient(lse: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor]:
     return lse_gradient, peaks
 
 
-def _class_tile(classes: int) -> int:
-    return min(max(power_of_two(classes), 32), MOST_CLASSES)
+def _class_tile(classes: int, least: int = 32) -> int:
+    return min(max(power_of_two(classes), least), MOST_CLASSES)

@@ -31,6 +31,18 @@ def rounded(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def exp(values: tl.tensor) -> tl.tensor:
+    """For the inner loops. `tl.exp` spends further instructions on results below 1e-38, which no sum here can feel."""
+    return tl.exp2(values * 1.4426950408889634)
+
+
+@triton.jit
+def only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`mask & condition` for a scalar condition, whose bare result Triton 3.9's interpreter refuses as a mask."""
+    return (mask & condition) != 0
+
+
+@triton.jit
 def poisoned(values: tl.tensor, bad: tl.tensor) -> tl.tensor:
     """NaN where `bad`: how a kernel reports a label out of range, since it cannot raise."""
     return tl.where(bad, float("nan"), values)

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from fsl_kernels.fused import card, tiles
 from fsl_kernels.fused.card import cdiv
-from fsl_kernels.fused.numerics import multiply
+from fsl_kernels.fused.numerics import multiply, only_if
 from fsl_kernels.problem import Problem
 
 Terms = tuple[Tensor | None, Tensor | None]  # of the queries and of the support rows
@@ -57,7 +57,8 @@ def _squares(rows: tl.tensor, centre: tl.tensor, episode: tl.tensor, dims: tl.te
     if centre is not None:  # noqa: SIM102
         if centre.dtype.element_ty != tl.float32:
             other = rows + 2 * load_centre(centre, episode, dims, DIM)
-    return tl.sum(rows * other, 1)
+    # A bare product would be fused into the sum, and leave a row's threads with results that differ in the last bit.
+    return tl.sum(tl.fma(rows, other, tl.zeros_like(rows)), 1)
 
 
 @triton.jit
@@ -78,7 +79,7 @@ def load_terms(side: tl.tuple) -> tl.tensor:
 @triton.jit
 def store_terms(side: tl.tuple, terms: tl.tensor, is_owner: tl.tensor) -> None:
     if side[1] is not None:
-        tl.store(side[1] + side[2], terms, mask=side[3] & is_owner)
+        tl.store(side[1] + side[2], terms, mask=only_if(is_owner, side[3]))
 
 
 @triton.jit

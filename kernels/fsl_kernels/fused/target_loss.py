@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fsl_kernels.fused import card, scoring, tiles
 from fsl_kernels.fused.card import cdiv
-from fsl_kernels.fused.numerics import INF, LOWEST, accumulate, place, poisoned
+from fsl_kernels.fused.numerics import INF, LOWEST, accumulate, exp, place, poisoned
 from fsl_kernels.fused.scoring import load_scale, score_tile
 from fsl_kernels.problem import Problem, Saved
 
@@ -63,7 +63,7 @@ def _target_lse_kernel(
         # Each score is shifted by the peak of its own group: one exp serves both, and a far target keeps its digits.
         new_target_peak = tl.maximum(target_peak, tl.max(tl.where(is_target, scores, -INF), 1))
         new_rest_peak = tl.maximum(rest_peak, tl.max(tl.where(is_target, -INF, scores), 1))
-        shares = tl.exp(scores - tl.where(is_target, new_target_peak[:, None], new_rest_peak[:, None]))
+        shares = exp(scores - tl.where(is_target, new_target_peak[:, None], new_rest_peak[:, None]))
         target_total = target_total * tl.exp(target_peak - new_target_peak) + tl.sum(
             tl.where(is_target, shares, 0.0), 1
         )
@@ -156,7 +156,9 @@ def loss(problem: Problem, reduction: str) -> tuple[Tensor, Saved]:
 
 def _reduce(problem: Problem, parts: Tensor, reduction: str) -> tuple[Tensor, Tensor, Tensor]:
     episodes, queries, _, splits = parts.shape
-    programs = cdiv(episodes * queries, REDUCED_AT_ONCE)
+    # Few queries have many splits each, and the tile is better spent on those.
+    query_tile = tiles.FEW_QUERIES if episodes * queries <= tiles.FEW_QUERIES else REDUCED_AT_ONCE
+    programs = cdiv(episodes * queries, query_tile)
     each_program = () if programs == 1 else (programs,)
     lse, divisor = parts.new_empty(episodes, queries, 2), parts.new_empty(each_program)
     result = parts.new_empty((episodes, queries) if reduction == "none" else each_program)
@@ -174,8 +176,8 @@ def _reduce(problem: Problem, parts: Tensor, reduction: str) -> tuple[Tensor, Te
         classes=problem.num_classes,
         REDUCTION=reduction,
         SKIP_MISSING=problem.leave_out_self,
-        QUERIES=REDUCED_AT_ONCE,
-        SPLITS=SPLITS_AT_ONCE,
+        QUERIES=query_tile,
+        SPLITS=SPLITS_AT_ONCE * REDUCED_AT_ONCE // query_tile,
         num_warps=8,
     )
     if programs > 1:

@@ -1,6 +1,6 @@
 """The tile table. It is static, because tuning at run time stalls on each new size and breaks CUDA graph capture."""
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -33,9 +33,9 @@ TABLE: list[tuple[str | None, str | None, str | None, str | None, Tile]] = [
     (ANY, "turing", ANY, ANY, Tile(16, 32, 4, 1)),
     ("nearest", ANY, "half", "few", Tile(16, 128, 8, 2, fill=4)),
     ("nearest", ANY, ANY, ANY, Tile(16, 32, 4, 2, fill=4)),
-    ("gradient", "hopper", "half", "large", Tile(64, 32, 8, 2)),
-    ("gradient", ANY, "half", ANY, Tile(32, 32, 4, 2)),
-    ("gradient", ANY, ANY, ANY, Tile(32, 32, 8, 1)),
+    ("gradient", "hopper", "half", "large", Tile(64, 32, 8, 1)),
+    ("gradient", ANY, "half", ANY, Tile(32, 32, 8, 2)),
+    ("gradient", ANY, ANY, ANY, Tile(16, 32, 8, 1)),
     (ANY, ANY, "half", "few", Tile(16, 64, 4, 3, fill=4)),
     (ANY, ANY, ANY, "few", Tile(16, 32, 4, 2, fill=4)),
     ("loss", "hopper", "half", "large", Tile(128, 128, 8, 3)),
@@ -87,6 +87,14 @@ def dot_step(problem: Problem) -> int:
 
 def split(steps: int, programs: int, tile: Tile, device: torch.device, least_steps: int = 1) -> tuple[int, int]:
     """Cuts a loop of `steps` until `programs` of them fill the card. Returns the parts, and the steps in each."""
-    wanted = cdiv(tile.fill * card.describe(device).multiprocessors, programs)
-    steps_each = max(cdiv(steps, wanted), least_steps)
+    return _split(steps, programs, tile.fill, card.describe(device).multiprocessors, least_steps)
+
+
+@lru_cache(maxsize=1024)
+def _split(steps: int, programs: int, fill: int, multiprocessors: int, least_steps: int) -> tuple[int, int]:
+    fewest = fill * multiprocessors // programs
+    counts = range(fewest, fewest + 3) if fewest else [1]
+    lengths = [max(cdiv(steps, count), least_steps) for count in counts]
+    # Programs run in waves, and a last wave that is almost empty takes as long as a full one.
+    steps_each = min(lengths, key=lambda each: cdiv(programs * cdiv(steps, each), multiprocessors) * each)
     return cdiv(steps, steps_each), steps_each
