@@ -7,6 +7,7 @@ import typer
 
 from fsl_cli import bench
 from fsl_cli.console import explain, showing_notices, stderr
+from fsl_cli.doctor import doctor
 from fsl_cli.eval import evaluate
 from fsl_cli.train import train
 
@@ -19,6 +20,7 @@ app = typer.Typer(
 )
 app.command("train")(train)
 app.command("eval")(evaluate)
+app.command("doctor")(doctor)
 app.add_typer(bench.app, name="bench")
 
 

@@ -12,8 +12,12 @@ TIMEOUT_SECONDS = 5  # of silence, not of the whole transfer: with no network, a
 logger = logging.getLogger(__name__)
 
 
+def is_offline() -> bool:
+    return os.environ.get("FSLFAST_OFFLINE", "") not in ("", "0")
+
+
 def download(url: str) -> bytes:
-    if os.environ.get("FSLFAST_OFFLINE", "") not in ("", "0"):
+    if is_offline():
         raise DataUnavailableError("FSLFAST_OFFLINE forbids downloads")
     logger.info("Downloading %s", url)
     try:

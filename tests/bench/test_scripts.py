@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from fsl_fast.bench import jobs
-from fsl_fast.bench.cases import named_cases
+from fsl_fast.bench.cases import Case, named_cases
 from fsl_fast.bench.operations import Row
 from fsl_fast.bench.timing import Timing
 from fsl_fast.data.episodes import EpisodeSampler
 from fsl_fast.data.images import Data, ImageSet
+from fsl_fast.hardware import choose_device
 
 CPU = torch.device("cpu")
 
@@ -91,3 +92,23 @@ def test_easyfsl_must_agree_before_it_is_timed(script, monkeypatch):
     for check in checks:
         with pytest.raises(AssertionError):
             check()
+
+
+def test_the_tile_sweep_tries_each_tile_and_prints_a_row_of_the_table(script, monkeypatch):
+    pytest.importorskip("triton")
+    from fsl_kernels.fused import card, tiles
+
+    sweep, seen, launch, choose = script("tile_sweep"), set(), card.launch, tiles.choose
+
+    def watch(kernel, *where, **arguments):
+        seen.add((kernel.__name__, arguments["QUERIES"], arguments.get("ROWS")))
+        launch(kernel, *where, **arguments)
+
+    monkeypatch.setattr(card, "launch", watch)
+    case = Case("matching_loss", 8, 2, dim=8, way=2, gradients=("query",))
+    rows = sweep.sweep("gradient", case, [(16, 64, 4, 2, 2), (16, 17, 4, 2, 2)], choose_device())
+    assert [row.status for row in rows if not row.graphed] == ["ok", "ok", "failed"]
+    assert {name for name, *shape in seen if shape == [16, 64]} == {"gradient_kernel"}
+    assert tiles.choose is choose
+    line = sweep.table_row(("gradient", "hopper", "float32", "episode"), rows)
+    assert line.startswith('    ("gradient", "hopper", "float32", "episode", Tile(16, 64, 4, 2, 2)),  # ')

@@ -1,7 +1,6 @@
 import io
 import json
 import os
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -10,30 +9,8 @@ import pytest
 import torch
 from rich.console import Console
 
-from fsl_cli.main import main
-from fsl_fast.data import glyphs
-
 ROOT = Path(__file__).parents[2]
 QUICK = "--episodes 2 --way 5 --image-size 8"
-
-
-@pytest.fixture
-def fslfast(tmp_path, monkeypatch, capsys):
-    """Runs a command line in an empty folder with no data and no network; gives exit status, stdout and stderr."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("FSLFAST_OFFLINE", "1")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.delenv("FSLFAST_DATA", raising=False)
-    monkeypatch.setattr(glyphs, "CLASSES", {"train": 8, "val": 2, "test": 5})
-    for command in ("train", "eval"):  # the other tests share this process
-        monkeypatch.setattr(f"fsl_cli.{command}.tune_process", lambda: None)
-
-    def run(line):
-        with pytest.raises(SystemExit) as stop:
-            main(shlex.split(line))
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 def python(*arguments, cwd, **variables):
@@ -42,7 +19,7 @@ def python(*arguments, cwd, **variables):
     return subprocess.run([sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("command", [[], ["train"], ["eval"]])
+@pytest.mark.parametrize("command", [[], ["train"], ["eval"], ["bench"], ["doctor"]])
 def test_help_does_not_import_torch(command, tmp_path):
     result = python("-X", "importtime", "-m", "fsl_cli", *command, "--help", cwd=tmp_path)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}

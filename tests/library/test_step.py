@@ -46,7 +46,7 @@ class OnlyMeta(TorchDispatchMode):
         self.calls = []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        numbers = [value for value in tree_leaves((args, kwargs)) if isinstance(value, int | float)]
+        numbers = [repr(value) for value in tree_leaves((args, kwargs)) if isinstance(value, int | float)]
         self.calls.append((function, numbers))
         # The fused update has no meta kernel. It works in place, so its arguments are all that there is to check.
         result = None if function is torch.ops.aten._fused_adamw_.tensor_lr else function(*args, **(kwargs or {}))
