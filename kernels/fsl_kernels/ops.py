@@ -12,8 +12,8 @@ Results are float32, or float64 for float64. A class with no support has log-pro
 
 from torch import Tensor
 
-from fsl_kernels import arguments, autograd, backends
-from fsl_kernels.problem import Problem, result_dtype
+from fsl_kernels import arguments, autograd, backends, episode_loss
+from fsl_kernels.problem import Problem, Task, result_dtype
 from fsl_kernels.support_set import SupportSet
 
 __all__ = [
@@ -40,6 +40,7 @@ def matching_log_probs(
     backend: str = "auto",
 ) -> Tensor:
     """A Matching Network's log-probabilities `[..., Q, num_classes]`: a softmax over the rows, summed by label."""
+    _check_episodes(query, support, labels, metric)
     problem = _with_classes(_problem(query, support, labels, metric, scale, backend), num_classes)
     return autograd.solve(_centred(problem)).view(*query.shape[:-1], problem.num_classes)
 
@@ -56,8 +57,7 @@ def matching_loss(
     backend: str = "auto",
 ) -> Tensor:
     """Minus `matching_log_probs` at the targets. Its cost does not depend on the number of classes."""
-    problem = _with_targets(_problem(query, support, labels, metric, scale, backend), query, targets, reduction)
-    return _loss(_centred(problem), query, reduction)
+    return _loss(query, support, scale, Task(labels, targets, metric, reduction), backend)
 
 
 def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> Tensor:
@@ -78,6 +78,7 @@ def proto_log_probs(
     backend: str = "auto",
 ) -> Tensor:
     """A Prototypical Network's log-probabilities `[..., Q, num_classes]`: a softmax over the class means."""
+    _check_episodes(query, support, labels, metric)
     problem = _with_classes(_problem(query, support, labels, metric, scale, backend), num_classes)
     return autograd.solve(_on_prototypes(problem)).view(*query.shape[:-1], problem.num_classes)
 
@@ -95,10 +96,8 @@ def proto_loss(
     backend: str = "auto",
 ) -> Tensor:
     """Minus `proto_log_probs` at the targets."""
-    problem = _with_classes(_problem(query, support, labels, metric, scale, backend), num_classes)
-    problem = _with_targets(problem, query, targets, reduction)
-    arguments.check_range("targets", targets, problem.num_classes)
-    return _loss(_on_prototypes(problem), query, reduction)
+    task = Task(labels, targets, metric, reduction, prototypes=arguments.check_count("num_classes", num_classes))
+    return _loss(query, support, scale, task, backend)
 
 
 def nca_loss(
@@ -113,9 +112,8 @@ def nca_loss(
     """The matching loss of each row against all the others. A row that is alone in its class is not counted."""
     arguments.check_rows("embeddings", embeddings)
     arguments.check_labels("labels", labels, "embeddings", embeddings)
-    problem = _problem(embeddings.view_as(embeddings), embeddings, labels, metric, scale, backend)
-    problem = _with_targets(problem, embeddings, labels, reduction)._replace(leave_out_self=True)
-    return _loss(_centred(problem), embeddings, reduction)
+    task = Task(labels, labels, metric, reduction, leave_out_self=True)
+    return _loss(embeddings.view_as(embeddings), embeddings, scale, task, backend)
 
 
 def nearest(
@@ -126,7 +124,9 @@ def nearest(
     Of rows with equal scores, the one with the lower index comes first.
     """
     arguments.check_rows("support", support)
-    problem = _problem(query, support, arguments.no_padding(support), metric, 1.0, backend)
+    labels = arguments.no_padding(support)
+    _check_episodes(query, support, labels, metric)
+    problem = _problem(query, support, labels, metric, 1.0, backend)
     k = arguments.check_k(k, support)
     scores, indices = autograd.nearest(_centred(problem), None, k)
     return scores.view(*query.shape[:-1], k), indices.view(*query.shape[:-1], k)
@@ -148,12 +148,15 @@ def _labelled_rows(support: Tensor, labels: Tensor, num_classes: int) -> tuple[T
     return *arguments.batch_support(support, labels), num_classes
 
 
-def _problem(
-    query: Tensor, support: Tensor, labels: Tensor, metric: str, scale: float | Tensor, backend: str
-) -> Problem:
+def _check_episodes(query: Tensor, support: Tensor, labels: Tensor, metric: str) -> None:
     arguments.check_pair(query, support)
     arguments.check_labels("labels", labels, "support", support)
     arguments.check_choice("metric", metric, arguments.METRICS)
+
+
+def _problem(
+    query: Tensor, support: Tensor, labels: Tensor, metric: str, scale: float | Tensor, backend: str
+) -> Problem:
     dtype = result_dtype(query, support)
     learned_scale, fixed_scale = arguments.split_scale(scale, query.device, dtype)
     support, labels = arguments.batch_support(support, labels)
@@ -174,12 +177,6 @@ def _with_classes(problem: Problem, num_classes: int) -> Problem:
     return problem._replace(num_classes=num_classes)
 
 
-def _with_targets(problem: Problem, query: Tensor, targets: Tensor, reduction: str) -> Problem:
-    arguments.check_labels("targets", targets, "query", query)
-    arguments.check_choice("reduction", reduction, arguments.REDUCTIONS)
-    return problem._replace(targets=arguments.batch_targets(targets, query, problem.query))
-
-
 def _centred(problem: Problem) -> Problem:
     return problem._replace(centre=autograd.centre(problem.support, problem.labels, problem.metric, problem.backend))
 
@@ -192,6 +189,23 @@ def _on_prototypes(problem: Problem) -> Problem:
     )
 
 
-def _loss(problem: Problem, query: Tensor, reduction: str) -> Tensor:
-    loss = autograd.solve(problem, reduction)
-    return loss.view(query.shape[:-1]) if reduction == "none" else loss
+def _loss(query: Tensor, support: Tensor, scale: float | Tensor, task: Task, backend: str) -> Tensor:
+    _check_episodes(query, support, task.labels, task.metric)
+    arguments.check_labels("targets", task.targets, "query", query)
+    arguments.check_choice("reduction", task.reduction, arguments.REDUCTIONS)
+    if backend in ("auto", "blocked"):
+        loss = episode_loss.attempt(query, support, scale, task, _any_loss)
+        if loss is not None:
+            return loss
+    return _any_loss(query, support, scale, task, backend)
+
+
+def _any_loss(query: Tensor, support: Tensor, scale: float | Tensor, task: Task, backend: str) -> Tensor:
+    problem = _problem(query, support, task.labels, task.metric, scale, backend)
+    targets = arguments.batch_targets(task.targets, query, problem.query)
+    problem = problem._replace(targets=targets, leave_out_self=task.leave_out_self)
+    if task.prototypes:
+        problem = _with_classes(problem, task.prototypes)
+        arguments.check_range("targets", targets, task.prototypes)
+    loss = autograd.solve(_on_prototypes(problem) if task.prototypes else _centred(problem), task.reduction)
+    return loss.view(query.shape[:-1]) if task.reduction == "none" else loss

@@ -7,6 +7,17 @@ import torch
 from torch import Tensor
 
 
+class Task(NamedTuple):
+    """Which loss is asked for, with the labels as the caller gave them."""
+
+    labels: Tensor
+    targets: Tensor
+    metric: str
+    reduction: str
+    prototypes: int = 0  # their number, or 0 to score the support rows themselves
+    leave_out_self: bool = False
+
+
 class Problem(NamedTuple):
     """A batch of episodes, with its arguments checked.
 

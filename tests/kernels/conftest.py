@@ -3,7 +3,8 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from fsl_kernels.blocked import blocks, means, whole
+from fsl_kernels import episode_loss
+from fsl_kernels.blocked import blocks, means, products
 from tests.kernels.cases import DEVICE
 
 HAS_TRITON = find_spec("triton") is not None
@@ -48,6 +49,14 @@ def force_small_blocks(monkeypatch):
     monkeypatch.setattr(means, "ELEMENTS_AT_ONCE", 200)
 
 
+def force_onednn(monkeypatch):
+    """The products that large problems get on AMD processors. oneDNN itself runs on any."""
+    if not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        pytest.skip("this PyTorch has no oneDNN")
+    monkeypatch.setattr(products, "PREFERS_ONEDNN", True)
+    monkeypatch.setattr(products, "LEAST_PRODUCTS", 0)
+
+
 def set_up_backend(name, monkeypatch):
     backend, _, tiling = name.partition("-")
     if backend == "triton" and not HAS_TRITON:
@@ -55,14 +64,25 @@ def set_up_backend(name, monkeypatch):
     if backend == "triton" and tiling:
         force_small_tiles(monkeypatch, split=tiling == "split")
     if backend == "blocked" and tiling:
-        monkeypatch.setattr(whole, "MOST_SCORES", 0)
-    if name == "blocked-small":
+        monkeypatch.setattr(episode_loss, "MOST_SCORES", 0)
+    if name in ("blocked-small", "blocked-onednn"):
         force_small_blocks(monkeypatch)
+    if name == "blocked-onednn":
+        force_onednn(monkeypatch)
     return backend
 
 
 @pytest.fixture(
-    params=["reference", "blocked", "blocked-one", "blocked-small", "triton", "triton-unsplit", "triton-split"]
+    params=[
+        "reference",
+        "blocked",
+        "blocked-one",
+        "blocked-small",
+        "blocked-onednn",
+        "triton",
+        "triton-unsplit",
+        "triton-split",
+    ]
 )
 def any_tiling(request, monkeypatch):
     """Each backend, with its own block sizes and with small ones."""

@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from fsl_kernels.blocked.blocks import Blocks, Rows, Runs, SupportBlock, exp_, flat_index
 from fsl_kernels.blocked.forward import class_slots
+from fsl_kernels.blocked.products import add_products_
 from fsl_kernels.problem import Gradients, Needs, Problem, Saved
 
 LARGE_LSE = 32.0  # more than the logarithm of any number of rows, so the scale cannot be zero there
@@ -33,9 +34,9 @@ def gradients(problem: Problem, saved: Saved, upstream: Tensor, needs: Needs) ->
             # No score exceeds its log-sum-exp, but rounding may say otherwise where scores are huge.
             exp_(weights.clamp_(max=0)).mul_(_spread(blocks, lse_gradient, block, runs, span, 0.0))
             if needs.query or needs.scale:
-                pull[block.episodes, span].baddbmm_(weights.mT, support)
+                add_products_(pull[block.episodes, span], weights.mT, support)
             if push is not None:
-                push.baddbmm_(weights, queries.values)
+                add_products_(push, weights, queries.values)
             if distances:
                 row_sums += weights.sum(2, keepdim=True)
             if baseline is not None:

@@ -11,10 +11,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fsl_kernels.blocked.products import onednn_product, suits_onednn
 from fsl_kernels.problem import Prepared, Problem, result_dtype, slices, take_rows
 
 CPU_BLOCK = 1 << 21  # scores in a block: 8 MB, which stays in the last-level cache
 DEVICE_BLOCK = 1 << 24  # on an accelerator, launches cost more than cache misses
+LOG2_E = 1 / log(2)
 MOST_QUERIES = 1024
 MOST_ROWS = 1 << 17  # also bounds the rounding error of a run's sum
 
@@ -55,6 +57,10 @@ class Blocks:
         if by_label and not (problem.groups or problem.rows_are_classes):
             self.labels, self.order = problem.labels.sort(dim=1, stable=True)
         self._buffers: dict[str, Tensor] = {}
+        # Decided once, so that equal rows get equal scores in every block.
+        self._onednn = self.episodes == 1 and suits_onednn(
+            problem.query, problem.result_dtype, self.rows * self.queries * width
+        )
 
     def buffer(self, name: str, *shape: int) -> Tensor:
         if name not in self._buffers:
@@ -94,22 +100,31 @@ class Blocks:
         centre = None if problem.centre is None else problem.centre[episodes]
         return _transformed(rows.to(problem.result_dtype), problem.metric, centre)
 
-    def scores(self, block: SupportBlock, span: slice, queries: Rows) -> Tensor:
+    def scores(self, block: SupportBlock, span: slice, queries: Rows, unit: float = 1.0) -> Tensor:
+        """`[e, rows, queries]`, times `unit`."""
         problem, support = self.problem, block.rows.values
-        scores = self.buffer("scores", *support.shape[:2], span.stop - span.start)
-        factor = problem.scale if block.squares is None else 2 * problem.scale
+        scale = problem.scale * unit
+        factor = scale if block.squares is None else 2 * scale
         if support.shape[1] < support.shape[2]:  # fewer scores than query values
-            _multiply(support, queries.values.mT, scores).mul_(factor)
+            scores = self._multiply(support, queries.values.mT).mul_(factor)
         else:
-            _multiply(support, (queries.values * factor).mT, scores)
+            scores = self._multiply(support, (queries.values * factor).mT)
         if block.squares is not None:
-            scores.sub_(block.squares * problem.scale)
+            scores.sub_(block.squares * scale)
         if problem.leave_out_self:
             assert block.positions is not None
             own_column = (block.positions - span.start)[..., None]
             column = own_column.clamp(0, scores.shape[2] - 1)
             scores.scatter_(2, column, scores.gather(2, column).masked_fill_(column == own_column, -inf))
         return scores
+
+    def _multiply(self, left: Tensor, right: Tensor) -> Tensor:
+        if self._onednn:
+            return onednn_product(left[0], right[0])[None]
+        out = self.buffer("scores", *left.shape[:2], right.shape[2])
+        if len(out) > 1:
+            return torch.bmm(left, right, out=out)
+        return torch.mm(left[0], right[0], out=out[0])[None]
 
     def runs(self, block: SupportBlock) -> Runs:
         problem, labels = self.problem, block.labels
@@ -136,7 +151,7 @@ def flat_index(index: Tensor, count: int) -> Tensor:
 
 def exp_(values: Tensor) -> Tensor:
     """On AMD processors `exp2` is twice as fast as `exp`, and on others no slower."""
-    return values.mul_(1 / log(2)).exp2_()
+    return values.mul_(LOG2_E).exp2_()
 
 
 def prepare(support: Tensor, labels: Tensor, num_classes: int, metric: str, shift: Tensor | None) -> Prepared:
@@ -148,13 +163,6 @@ def prepare(support: Tensor, labels: Tensor, num_classes: int, metric: str, shif
         rows.sub_(shift[:, None])
     terms = None if shift is None else _squares(rows)[..., 0]
     return Prepared(rows, labels, order, shift, None, terms, [_run_numbers(labels)])
-
-
-def _multiply(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
-    if len(out) == 1:
-        torch.mm(left[0], right[0], out=out[0])
-        return out
-    return torch.bmm(left, right, out=out)
 
 
 def _run_numbers(sorted_labels: Tensor) -> Tensor:

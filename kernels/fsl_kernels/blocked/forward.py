@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from fsl_kernels import reference
-from fsl_kernels.blocked.blocks import Blocks, Runs, exp_, flat_index
+from fsl_kernels.blocked.blocks import LOG2_E, Blocks, Runs, exp_, flat_index
 from fsl_kernels.problem import Problem, Saved
+
+SMALL_SCALE = 50.0  # e to this power, times any number of rows, and its inverse are all ordinary float32 values
 
 
 def log_probs(problem: Problem) -> tuple[Tensor, Saved]:
@@ -26,11 +28,14 @@ def class_lse(problem: Problem) -> Tensor:
     classes = problem.num_classes if problem.targets is None else 2
     # One slot more, into which padding is merged and forgotten.
     lse = problem.query.new_full((episodes, classes + 1, queries), -inf, dtype=problem.result_dtype)
-    blocks = Blocks(problem)
+    blocks, bounded = Blocks(problem), _is_bounded(problem)
     for block in blocks.support_blocks():
         runs = blocks.runs(block)
         for span, query_rows in blocks.query_blocks(block.episodes):
-            parts = _run_lse(blocks, blocks.scores(block, span, query_rows), runs)
+            if bounded:
+                parts = _run_sums(blocks.scores(block, span, query_rows, LOG2_E).exp2_(), runs).log_()
+            else:
+                parts = _run_lse(blocks, blocks.scores(block, span, query_rows), runs)
             so_far = lse[block.episodes, :, span]
             if problem.targets is not None:
                 _merge_by_target(so_far, parts, runs, problem.targets[block.episodes, span])
@@ -50,17 +55,31 @@ def class_slots(runs: Runs, classes: int) -> Tensor:
     return flat_index(runs.labels.where(runs.labels >= 0, classes).clamp_(max=classes), classes + 1)
 
 
+def _is_bounded(problem: Problem) -> bool:
+    """Cosines at a usual scale can neither overflow nor underflow, so they need no peak taken off."""
+    if problem.metric != "cosine" or problem.rows_are_classes:
+        return False
+    readable = problem.learned_scale is None or problem.learned_scale.is_cpu
+    return readable and abs(float(problem.scale)) <= SMALL_SCALE
+
+
+def _run_sums(values: Tensor, runs: Runs) -> Tensor:
+    """From `[e, rows, queries]` to `[e, runs, queries]`."""
+    assert runs.of_row is not None
+    rows = values.flatten(0, 1)
+    sums = rows.new_zeros(runs.labels.numel(), rows.shape[1])
+    return sums.scatter_add_(0, runs.of_row[:, None].expand_as(rows), rows).unflatten(0, runs.labels.shape)
+
+
 def _run_lse(blocks: Blocks, scores: Tensor, runs: Runs) -> Tensor:
     """`[e, runs, queries]`. Each run is shifted by its own peak, so that a distant class keeps its digits."""
     if runs.of_row is None:
         return scores
-    scores = scores.flatten(0, 1)
-    index = runs.of_row[:, None].expand_as(scores)
-    peaks = scores.new_full((runs.labels.numel(), scores.shape[1]), torch.finfo(scores.dtype).min)
-    peaks.scatter_reduce_(0, index, scores, "amax")
-    scores.sub_(torch.index_select(peaks, 0, runs.of_row, out=blocks.buffer("spread", *scores.shape)))
-    sums = torch.zeros_like(peaks).scatter_add_(0, index, exp_(scores))
-    return sums.log_().add_(peaks).unflatten(0, runs.labels.shape)
+    rows = scores.flatten(0, 1)
+    peaks = rows.new_full((runs.labels.numel(), rows.shape[1]), torch.finfo(rows.dtype).min)
+    peaks.scatter_reduce_(0, runs.of_row[:, None].expand_as(rows), rows, "amax")
+    rows.sub_(torch.index_select(peaks, 0, runs.of_row, out=blocks.buffer("spread", *rows.shape)))
+    return _run_sums(exp_(scores), runs).log_().add_(peaks.unflatten(0, runs.labels.shape))
 
 
 def _merge_by_class(so_far: Tensor, parts: Tensor, runs: Runs) -> None:

@@ -1,1 +1,0 @@
-MOST_SCORES = 0
