@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -29,6 +31,24 @@ def test_conv4_is_the_papers_network():
         with_bias.weight.data = block.convolution.weight.data.contiguous()
         layers += [with_bias, nn.BatchNorm2d(64).double(), nn.ReLU(), nn.MaxPool2d(2)]
     torch.testing.assert_close(ours(images), nn.Sequential(*layers, nn.Flatten())(images))
+
+
+def test_folding_the_first_norm_changes_no_value_gradient_or_statistic():
+    ours, images = Conv4((1, 17, 20)).double(), torch.rand(4, 1, 17, 20, dtype=torch.float64, requires_grad=True)
+    nn.init.normal_(ours.blocks[0].norm.weight), nn.init.normal_(ours.blocks[0].norm.bias)
+    plain, upstream = copy.deepcopy(ours), torch.rand(4, 64, dtype=torch.float64)
+    ours.blocks[0].norm.forward = None  # it must not be called
+
+    def results(network, embeddings):
+        return (
+            embeddings,
+            torch.autograd.grad(embeddings, [images, *network.parameters()], upstream),
+            network.state_dict(),
+        )
+
+    torch.testing.assert_close(results(ours, ours(images)), results(plain, plain.blocks(images).flatten(1)))
+    plain.blocks[0].norm.eval()  # frozen, as for fine-tuning
+    assert torch.equal(plain(images), plain.blocks(images).flatten(1))
 
 
 @pytest.mark.parametrize("channels", [1, 3])

@@ -1,0 +1,30 @@
+"""A convolution and its training-mode batch norm as one convolution.
+
+The convolution is linear in its patches, so its output's mean and variance follow from theirs. With one input channel a
+patch has 9 values where the output has 64, and batch norm's passes over a network's largest tensor are saved.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+def convolve_and_normalise(images: Tensor, convolution: nn.Conv2d, norm: nn.BatchNorm2d) -> Tensor:
+    """`norm(convolution(images))` for one channel and 3 × 3 filters with no bias, with the same gradients."""
+    assert norm.momentum is not None and norm.num_batches_tracked is not None
+    assert norm.running_mean is not None and norm.running_var is not None
+    filters = convolution.weight.flatten(1)
+    with torch.autocast(images.device.type, enabled=False):
+        padded = functional.pad(images[:, 0].to(filters.dtype), (1, 1, 1, 1))
+        patches = padded.unfold(1, images.shape[2], 1).unfold(2, images.shape[3], 1).movedim(0, 2).reshape(9, -1)
+        patch_mean, count = patches.mean(1), patches.shape[1]
+        patches = patches - patch_mean[:, None]
+        covariance = patches @ patches.T / count
+        mean, variance = filters @ patch_mean, (filters @ covariance * filters).sum(1).clamp(min=0)
+        gain = norm.weight * (variance + norm.eps).rsqrt()
+    with torch.no_grad():
+        norm.running_mean.lerp_(mean, norm.momentum)
+        norm.running_var.lerp_(variance * (count / (count - 1)), norm.momentum)
+        norm.num_batches_tracked.add_(1)
+    weight = (convolution.weight * gain[:, None, None, None]).to(memory_format=torch.channels_last)
+    return functional.conv2d(images, weight, norm.bias - mean * gain, padding=1)
