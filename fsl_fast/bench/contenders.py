@@ -12,6 +12,7 @@ from fsl_fast.bench.cases import COSINE_SCALE, Case
 from fsl_fast.bench.inputs import Inputs, Operation
 from fsl_fast.errors import InputError
 from fsl_kernels import backends, ops
+from fsl_kernels.blocked import blocks, products
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ def contenders(case: Case, device: torch.device, backend: str = "auto", *, slow_
     if case.is_cosine and not case.gradients:
         found.append(Contender("matmul", "limit", _product, matrix))
         found.append(Contender("matmul-transposed", "limit", partial(_product, transposed=True), matrix))
+        if case.episodes == 1 and _takes_onednn(case, device):
+            found.append(Contender("matmul-onednn", "limit", _onednn_product, matrix))
         found.append(Contender("copy", "limit", _copy, 4 * case.episodes * case.support_size * case.dim))
     return found
 
@@ -101,6 +104,22 @@ def _product(inputs: Inputs, *, transposed: bool = False) -> Operation:
     left, right = (inputs.support, inputs.query) if transposed else (inputs.query, inputs.support)
     out = left.new_empty(*left.shape[:-1], right.shape[-2])
     return lambda *_: torch.matmul(left, right.mT, out=out)
+
+
+def _takes_onednn(case: Case, device: torch.device) -> bool:
+    return products.suits_onednn(torch.empty(0, device=device), getattr(torch, case.dtype), case.scores * case.dim)
+
+
+def _onednn_product(inputs: Inputs) -> Operation:
+    """Where the blocked backend has a faster product than `torch.matmul`, its limit is that one, block by block."""
+    query, parts = inputs.query.T, inputs.support.split(max(blocks.CPU_BLOCK // inputs.case.queries, 1))
+
+    def operation(*_: torch.Tensor) -> torch.Tensor:
+        for part in parts:
+            scores = products.onednn_product(part, query)
+        return scores
+
+    return operation
 
 
 def _copy(inputs: Inputs) -> Operation:

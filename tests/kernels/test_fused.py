@@ -8,7 +8,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from fsl_kernels import centre, fused
 from fsl_kernels.fused import card, centres, columns, means, tiles
-from tests.kernels.cases import DEVICE, assert_matches_truth, assert_near, call, make_case, run
+from tests.kernels.cases import DEVICE, assert_matches_truth, assert_near, call, expected, make_case
 
 interpreted = pytest.mark.skipif(not card.INTERPRETED, reason="counts the interpreter's launches")
 
@@ -124,6 +124,7 @@ def test_offsets_beyond_32_bits(operation, monkeypatch):
     if DEVICE.type == "cpu":
         monkeypatch.setattr(card, "launch", launch_last_episode(episodes))
     case = make_case(1, 1, rows, width, classes=2, padding=False).to(dtype)
+    case.targets = 1 - case.targets  # so that the loss and its gradient are far from zero
     query, support, labels, targets = (
         torch.empty(episodes, *x.shape[1:], dtype=x.dtype, device=DEVICE) for x in case.on_device()
     )
@@ -143,9 +144,9 @@ def test_offsets_beyond_32_bits(operation, monkeypatch):
         backend="triton",
     )
     upstream = torch.ones_like(result)
-    small = run(operation, case, "blocked", "sqeuclidean", upstream=upstream[:1].cpu())
-    assert_near(result[-1:].detach().cpu(), small[0].double())
-    assert_near(torch.autograd.grad(result, support, upstream)[0][-1:].cpu(), small[2].double(), tolerance=1e-3)
+    small = expected(operation, case, "sqeuclidean", upstream=upstream[:1].cpu())
+    assert_near(result[-1:].detach().cpu(), small[0])
+    assert_near(torch.autograd.grad(result, support, upstream)[0][-1:].cpu(), small[2], tolerance=1e-3)
 
 
 def launch_last_episode(episodes):

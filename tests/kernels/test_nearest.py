@@ -87,3 +87,11 @@ def test_a_prepared_set_holds_its_own_copy(plain_backend):
     before = prepared.log_probs(query)
     support.zero_(), labels.zero_()
     assert torch.equal(prepared.log_probs(query), before)
+
+
+@pytest.mark.parametrize("values", [3, 30, 1000], ids=["all tie", "some tie", "few tie"])
+@pytest.mark.parametrize("k", [1, 3])
+def test_many_rows_are_narrowed_by_groups_without_losing_a_tie(k, values):
+    generator = torch.Generator().manual_seed(0)
+    query, support = (torch.randint(-values, values, (2, n, 2), generator=generator).float() for n in (40, 4096))
+    assert_same(ops.nearest(query, support, k, metric="dot", backend="blocked"), best(query, support, k, "dot"))

@@ -137,10 +137,10 @@ def test_a_zero_vector_scores_zero_and_gets_no_gradient(operation, backend):
     assert not query_gradient[0, 0].any() and not support_gradient[0, 0].any()
 
 
-@pytest.mark.parametrize("scale", [0.0, -2.0, 1e-6, 200.0])
+@pytest.mark.parametrize("scale", [0.0, -2.0, 1e-6, -50.0, 50.0, 200.0])
 def test_unusual_scales(scale, backend):
     case = replace(one_episode(queries=5, rows=20), scale=scale)
-    assert_matches_truth("matching_loss", case, backend, "cosine", tolerance=1e-5 * max(scale / 20, 1))
+    assert_matches_truth("matching_loss", case, backend, "cosine", tolerance=1e-5 * max(abs(scale) / 20, 1))
 
 
 @pytest.mark.card_check

@@ -57,6 +57,7 @@ class Blocks:
         if by_label and not (problem.groups or problem.rows_are_classes):
             self.labels, self.order = problem.labels.sort(dim=1, stable=True)
         self._buffers: dict[str, Tensor] = {}
+        self._last_queries: tuple[tuple[slice, slice, bool], Rows] | None = None
         # Decided once, so that equal rows get equal scores in every block.
         self._onednn = self.episodes == 1 and suits_onednn(
             problem.query, problem.result_dtype, self.rows * self.queries * width
@@ -90,8 +91,11 @@ class Blocks:
     def query_blocks(self, episodes: slice, *, clear_ignored: bool = False) -> Iterator[tuple[slice, Rows]]:
         query, targets = self.problem.query, self.problem.targets
         for span in slices(query.shape[1], self.queries):
-            labels = targets[episodes, span] if clear_ignored and targets is not None else None
-            yield span, self._rows(query[episodes, span], episodes, labels)
+            wanted = (episodes, span, clear_ignored)
+            if self._last_queries is None or self._last_queries[0] != wanted:  # most problems have only one block
+                labels = targets[episodes, span] if clear_ignored and targets is not None else None
+                self._last_queries = wanted, self._rows(query[episodes, span], episodes, labels)
+            yield span, self._last_queries[1]
 
     def _rows(self, rows: Tensor, episodes: slice, labels: Tensor | None) -> Rows:
         problem = self.problem

@@ -27,15 +27,23 @@ def class_lse(problem: Problem) -> Tensor:
     episodes, queries, _, _ = problem.sizes
     classes = problem.num_classes if problem.targets is None else 2
     # One slot more, into which padding is merged and forgotten.
-    lse = problem.query.new_full((episodes, classes + 1, queries), -inf, dtype=problem.result_dtype)
-    blocks, bounded = Blocks(problem), _is_bounded(problem)
+    table = problem.query.new_empty(episodes, classes + 1, queries, dtype=problem.result_dtype)
+    blocks = Blocks(problem)
+    lse = (_from_sums if _is_bounded(problem) else _from_parts)(blocks, table)[:, :classes]
+    if problem.targets is not None:
+        return lse.mT
+    if problem.rows_are_classes:
+        return lse.masked_fill_(problem.labels[..., None] < 0, -inf).mT
+    return lse.masked_fill_(blocks.labels[:, -1:, None] >= classes, nan).mT
+
+
+def _from_parts(blocks: Blocks, lse: Tensor) -> Tensor:
+    problem = blocks.problem
+    lse.fill_(-inf)
     for block in blocks.support_blocks():
         runs = blocks.runs(block)
         for span, query_rows in blocks.query_blocks(block.episodes):
-            if bounded:
-                parts = _run_sums(blocks.scores(block, span, query_rows, LOG2_E).exp2_(), runs).log_()
-            else:
-                parts = _run_lse(blocks, blocks.scores(block, span, query_rows), runs)
+            parts = _run_lse(blocks, blocks.scores(block, span, query_rows), runs)
             so_far = lse[block.episodes, :, span]
             if problem.targets is not None:
                 _merge_by_target(so_far, parts, runs, problem.targets[block.episodes, span])
@@ -43,11 +51,25 @@ def class_lse(problem: Problem) -> Tensor:
                 so_far[:, block.span] = parts
             else:
                 _merge_by_class(so_far, parts, runs)
-    if problem.targets is not None:
-        return lse[:, :classes].mT
-    if problem.rows_are_classes:
-        return lse[:, :classes].masked_fill_(problem.labels[..., None] < 0, -inf).mT
-    return lse[:, :classes].masked_fill_(blocks.labels[:, -1:, None] >= classes, nan).mT
+    return lse
+
+
+def _from_sums(blocks: Blocks, sums: Tensor) -> Tensor:
+    targets = blocks.problem.targets
+    sums.zero_()
+    for block in blocks.support_blocks():
+        runs = blocks.runs(block)
+        for span, query_rows in blocks.query_blocks(block.episodes):
+            parts = _run_sums(blocks.scores(block, span, query_rows, LOG2_E).exp2_(), runs)
+            so_far = sums[block.episodes, :, span]
+            if targets is None:
+                slots = class_slots(runs, so_far.shape[1] - 1)
+                so_far.view(-1, so_far.shape[2]).index_add_(0, slots, parts.flatten(0, 1))
+            else:
+                labels = runs.labels[..., None]
+                slots = (labels != targets[block.episodes, None, span]).long().masked_fill_(labels < 0, 2)
+                so_far += torch.zeros_like(so_far).scatter_add_(1, slots, parts)
+    return sums.log_()
 
 
 def class_slots(runs: Runs, classes: int) -> Tensor:

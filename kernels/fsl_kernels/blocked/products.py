@@ -21,7 +21,7 @@ def suits_onednn(like: Tensor, dtype: torch.dtype, products: int) -> bool:
         and products >= LEAST_PRODUCTS
         and like.is_cpu
         and dtype == torch.float32
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
     )
 
 

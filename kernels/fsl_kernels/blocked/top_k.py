@@ -7,6 +7,8 @@ from fsl_kernels.blocked.blocks import Blocks
 from fsl_kernels.problem import Problem
 from fsl_kernels.reference import best_first
 
+GROUP = 16  # rows
+
 
 def nearest(problem: Problem, order: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
     episodes, queries, _, _ = problem.sizes
@@ -35,9 +37,21 @@ def _candidates(scores: Tensor, indices: Tensor, k: int) -> tuple[Tensor, Tensor
     """At least the block's k best. `topk` breaks ties as it likes, so a query with a tie at the cut is sorted."""
     if scores.shape[-1] <= k or not scores.is_cpu:  # finding those queries would be a host sync
         return scores, indices
-    values, places = scores.topk(k + 1)
-    tied = ~(values[..., k - 1] > values[..., k])
-    values, chosen = values[..., :k], indices.gather(-1, places[..., :k])
+    values, places, tied = _top(scores, k)
+    chosen = indices.gather(-1, places)
     if tied.any():
         values[tied], chosen[tied] = best_first(scores[tied], indices[tied], k)
     return values, chosen
+
+
+def _top(scores: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The k best scores, their places, and whether a tie makes that choice unsure."""
+    rows = scores.shape[-1]
+    if rows % GROUP or rows < 4 * GROUP * k:
+        values, places = scores.topk(k + 1)
+        return values[..., :k], places[..., :k], ~(values[..., k - 1] > values[..., k])
+    # `amax` is many times as fast as `topk`, and the k best rows lie in the k groups with the highest peaks.
+    _, groups, tied_groups = _top(scores.mT.unflatten(1, (GROUP, -1)).amax(1).mT, k)
+    members = (groups[..., None] + torch.arange(0, rows, rows // GROUP, device=scores.device)).flatten(-2)
+    values, places, tied = _top(scores.gather(-1, members), k)
+    return values, members.gather(-1, places), tied | tied_groups
