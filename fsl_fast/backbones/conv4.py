@@ -2,12 +2,12 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from fsl_fast.backbones.folded_norm import convolve_and_normalise
+from fsl_fast.backbones.folded_norm import convolve_and_normalise, gains_from_folding
 from fsl_fast.errors import InputError
 
 WIDTH = 64
@@ -25,22 +25,18 @@ class Conv4(nn.Module):
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
-        maps = images.contiguous(memory_format=torch.channels_last)
-        blocks: list[Any] = list(self.blocks)
-        first, *others = blocks
-        if _gains_from_folding(maps, first.norm):
-            maps = first.activation(first.pool(convolve_and_normalise(maps, first.convolution, first.norm)))
-        else:
-            maps = first(maps)
-        for block in others:
-            maps = block(maps)
-        return maps.flatten(1)
+        return self.blocks(images.contiguous(memory_format=torch.channels_last)).flatten(1)
 
 
-def _gains_from_folding(images: Tensor, norm: nn.Module) -> bool:
-    """Measured on CPUs only. A norm that the user has frozen or replaced runs as itself."""
-    is_ordinary = type(norm) is nn.BatchNorm2d and norm.training and norm.momentum is not None
-    return is_ordinary and images.is_cpu and images.ndim == 4 and images.shape[1] == 1 and images.numel() > 1
+class _Block(nn.Sequential):
+    def forward(self, maps: Tensor) -> Tensor:
+        if len(self) < 2 or not gains_from_folding(maps, self[0], self[1]):
+            return super().forward(maps)
+        convolution, norm, *others = self
+        maps = convolve_and_normalise(maps, cast(nn.Conv2d, convolution), cast(nn.BatchNorm2d, norm))
+        for layer in others:
+            maps = layer(maps)
+        return maps
 
 
 def _block(channels: int, *, pool: bool) -> nn.Sequential:
@@ -51,4 +47,4 @@ def _block(channels: int, *, pool: bool) -> nn.Sequential:
         pool=nn.MaxPool2d(2) if pool else nn.Identity(),
         activation=nn.ReLU(inplace=True),
     )
-    return nn.Sequential(layers)
+    return _Block(layers)

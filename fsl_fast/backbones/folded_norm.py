@@ -9,6 +9,27 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 
+def gains_from_folding(images: Tensor, convolution: nn.Module, norm: nn.Module) -> bool:
+    """It was measured on CPUs only. Layers that the user has frozen, changed or hooked run as themselves."""
+    if not (images.is_cpu and images.ndim == 4 and images.shape[1] == 1 and images.numel() > 1):
+        return False
+    if type(convolution) is not nn.Conv2d or type(norm) is not nn.BatchNorm2d:
+        return False
+    geometry = (convolution.kernel_size, convolution.stride, convolution.padding, convolution.dilation)
+    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return (
+        norm.training
+        and norm.affine
+        and norm.track_running_stats
+        and norm.momentum is not None
+        and geometry == ((3, 3), (1, 1), (1, 1), (1, 1))
+        and convolution.padding_mode == "zeros"
+        and convolution.bias is None
+        and convolution.weight.dtype.itemsize >= 4
+        and not any(getattr(layer, kind) for layer in (convolution, norm) for kind in hooks)
+    )
+
+
 def convolve_and_normalise(images: Tensor, convolution: nn.Conv2d, norm: nn.BatchNorm2d) -> Tensor:
     """`norm(convolution(images))` for one channel and 3 × 3 filters with no bias, with the same gradients."""
     assert norm.momentum is not None and norm.num_batches_tracked is not None

@@ -95,3 +95,12 @@ def test_many_rows_are_narrowed_by_groups_without_losing_a_tie(k, values):
     generator = torch.Generator().manual_seed(0)
     query, support = (torch.randint(-values, values, (2, n, 2), generator=generator).float() for n in (40, 4096))
     assert_same(ops.nearest(query, support, k, metric="dot", backend="blocked"), best(query, support, k, "dot"))
+
+
+@pytest.mark.parametrize("remainder", [1, 3])
+def test_a_copy_in_a_short_last_block_still_ties(remainder):
+    generator = torch.Generator().manual_seed(0)
+    support = torch.randn(8192 + remainder, 64, generator=generator)
+    support[-1] = support[0]
+    query = support[0] + 0.1 * torch.randn(40, 64, generator=generator)
+    assert ops.nearest(query, support, 2, backend="blocked")[1].tolist() == [[0, len(support) - 1]] * 40

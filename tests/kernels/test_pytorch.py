@@ -1,5 +1,8 @@
 """The operations inside the rest of PyTorch: the compiler, CUDA graphs and devices that must not be waited for."""
 
+import os
+import shutil
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -33,6 +36,7 @@ def test_torch_compile_with_no_graph_break(metric, plain_backend):
 
 
 @pytest.mark.unwatched
+@pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "g++")), reason="inductor needs a C++ compiler")
 def test_inductor_with_changing_shapes():
     torch.compiler.reset()
 

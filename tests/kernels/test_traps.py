@@ -250,10 +250,28 @@ def test_small_float16_gradients_do_not_underflow(plain_backend):
 def test_results_repeat_bit_for_bit_and_leave_the_inputs_alone(operation, backend):
     if DEVICE.type == "cuda" and backend != "triton":
         pytest.skip("PyTorch's scatter on a card adds in any order")
-    case, untouched = one_episode(), one_episode()
-    first, second = (run(operation, case, backend, "cosine") for _ in range(2))
-    assert all(torch.equal(*pair) for pair in zip(first, second, strict=True))
-    assert all(torch.equal(*pair) for pair in zip(case.on_device(), untouched.on_device(), strict=True))
+    inputs = one_episode().on_device()
+    rows = [x.requires_grad_() for x in inputs[:2]]
+
+    def results():
+        result = call(operation, *inputs, 5, backend=backend)
+        return result, *torch.autograd.grad(result.exp().square().sum(), rows)
+
+    assert all(torch.equal(*pair) for pair in zip(results(), results(), strict=True))
+    assert all(torch.equal(*pair) for pair in zip(inputs, one_episode().on_device(), strict=True))
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_one_querys_result_can_be_changed_in_place(operation, plain_backend):
+    query, support, *rest = (x[0] for x in one_episode(queries=1, rows=12, classes=2, padding=False).on_device())
+
+    def function(halve):
+        return lambda query, support: halve(call(operation, query, support, *rest, 2, "none", backend=plain_backend))
+
+    in_place, apart = (
+        with_gradients(function(halve), [query, support]) for halve in (lambda x: x.div_(2), lambda x: x / 2)
+    )
+    assert all(torch.allclose(*pair, atol=1e-6) for pair in zip(in_place, apart, strict=True))
 
 
 @pytest.mark.parametrize("operation", ["matching_log_probs", "proto_loss", "nca_loss"])
@@ -307,3 +325,14 @@ def test_tensors_on_a_card_that_is_not_the_current_one():
     with torch.cuda.device(0):
         found = ops.matching_log_probs(query, support, labels, 5, scale=case.scale, backend="triton")
     assert_near(found.cpu(), expected("matching_log_probs", case, "cosine")[0])
+
+
+@pytest.mark.parametrize("queries", [1, 3, 40])
+def test_a_long_run_of_equal_rows_keeps_its_digits(queries):
+    """Equal terms round the same way at every step of a running sum."""
+    query, labels = torch.tensor([[1.0, 0.3]]).repeat(queries, 1), (torch.arange(120_001) == 0).long()
+    support = torch.eye(2)[labels]
+    found = ops.matching_log_probs(query, support, labels, 2, backend="blocked")
+    assert_near(
+        found, ops.matching_log_probs(query[:1].double(), support, labels, 2, backend="reference").expand_as(found)
+    )

@@ -33,22 +33,36 @@ def test_conv4_is_the_papers_network():
     torch.testing.assert_close(ours(images), nn.Sequential(*layers, nn.Flatten())(images))
 
 
-def test_folding_the_first_norm_changes_no_value_gradient_or_statistic():
-    ours, images = Conv4((1, 17, 20)).double(), torch.rand(4, 1, 17, 20, dtype=torch.float64, requires_grad=True)
-    nn.init.normal_(ours.blocks[0].norm.weight), nn.init.normal_(ours.blocks[0].norm.bias)
-    plain, upstream = copy.deepcopy(ours), torch.rand(4, 64, dtype=torch.float64)
-    ours.blocks[0].norm.forward = None  # it must not be called
+FIRST_BLOCK_CHANGES = {
+    "none": lambda block: None,
+    "frozen": lambda block: block.norm.eval(),
+    "untracked": lambda block: setattr(block.norm, "track_running_stats", False),
+    "no gain": lambda block: setattr(block, "norm", nn.BatchNorm2d(64, affine=False)),
+    "bias": lambda block: setattr(block, "convolution", nn.Conv2d(1, 64, 3, padding=1)),
+    "reflected": lambda block: setattr(block.convolution, "padding_mode", "reflect"),
+    "hooked": lambda block: block.norm.register_forward_hook(lambda module, given, result: 2 * result),
+}
 
-    def results(network, embeddings):
+
+@pytest.mark.parametrize("change", FIRST_BLOCK_CHANGES)
+def test_folding_the_first_norm_changes_no_value_gradient_or_statistic(change):
+    ours, images = Conv4((1, 17, 20)), torch.rand(4, 1, 17, 20, dtype=torch.float64, requires_grad=True)
+    nn.init.normal_(ours.blocks[0].norm.weight), nn.init.normal_(ours.blocks[0].norm.bias)
+    FIRST_BLOCK_CHANGES[change](ours.blocks[0])
+    plain = nn.Sequential(*(layer for block in copy.deepcopy(ours.double()).blocks for layer in block), nn.Flatten())
+    upstream = torch.rand(4, 64, dtype=torch.float64)
+    if change == "none":
+        ours.blocks[0].norm.forward = None  # it must not be called
+
+    def results(network):
+        embeddings = network(images)
         return (
             embeddings,
             torch.autograd.grad(embeddings, [images, *network.parameters()], upstream),
-            network.state_dict(),
+            [*network.buffers()],
         )
 
-    torch.testing.assert_close(results(ours, ours(images)), results(plain, plain.blocks(images).flatten(1)))
-    plain.blocks[0].norm.eval()  # frozen, as for fine-tuning
-    assert torch.equal(plain(images), plain.blocks(images).flatten(1))
+    torch.testing.assert_close(results(ours), results(plain))
 
 
 @pytest.mark.parametrize("channels", [1, 3])

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fsl_kernels.blocked.products import onednn_product, suits_onednn
 from fsl_kernels.problem import Prepared, Problem, result_dtype, slices, take_rows
@@ -18,7 +19,10 @@ CPU_BLOCK = 1 << 21  # scores in a block: 8 MB, which stays in the last-level ca
 DEVICE_BLOCK = 1 << 24  # on an accelerator, launches cost more than cache misses
 LOG2_E = 1 / log(2)
 MOST_QUERIES = 1024
-MOST_ROWS = 1 << 17  # also bounds the rounding error of a run's sum
+SHORT_BLOCK = 16  # rows
+# A float32 sum of more rows than this could lose a fourth digit. Few queries need longer blocks, and sum in float64.
+LONG_RUN = 1 << 13
+FEW_QUERIES, MOST_ROWS = 32, 1 << 17
 
 
 class Rows(NamedTuple):
@@ -51,7 +55,8 @@ class Blocks:
         self.problem = problem
         self.queries = min(queries, MOST_QUERIES)
         per_row = self.queries if problem.groups else max(self.queries, width)  # unprepared rows are copied
-        self.rows = min(rows, MOST_ROWS, max(budget // per_row, 1))
+        most_rows = LONG_RUN if problem.query.is_cpu and queries > FEW_QUERIES else MOST_ROWS
+        self.rows = min(rows, most_rows, max(budget // per_row, 1))
         self.episodes = min(episodes, max(budget // max(self.rows * per_row, self.queries * width), 1))
         self.labels, self.order = problem.labels, None
         if by_label and not (problem.groups or problem.rows_are_classes):
@@ -109,7 +114,7 @@ class Blocks:
         problem, support = self.problem, block.rows.values
         scale = problem.scale * unit
         factor = scale if block.squares is None else 2 * scale
-        if support.shape[1] < support.shape[2]:  # fewer scores than query values
+        if self.rows < support.shape[2]:  # fewer scores than query values
             scores = self._multiply(support, queries.values.mT).mul_(factor)
         else:
             scores = self._multiply(support, (queries.values * factor).mT)
@@ -123,6 +128,9 @@ class Blocks:
         return scores
 
     def _multiply(self, left: Tensor, right: Tensor) -> Tensor:
+        if left.shape[1] < min(self.rows, SHORT_BLOCK):  # the libraries round a short product in another way
+            padded = pad(left, (0, 0, 0, min(self.rows, SHORT_BLOCK) - left.shape[1]))
+            return self._multiply(padded, right)[:, : left.shape[1]].contiguous()
         if self._onednn:
             return onednn_product(left[0], right[0])[None]
         out = self.buffer("scores", *left.shape[:2], right.shape[2])
@@ -139,6 +147,8 @@ class Blocks:
             numbers = numbers - numbers[:, :1]
         else:
             numbers = _run_numbers(labels)
+        if labels.is_cpu and len(labels) == 1:  # the same in fewer calls
+            return Runs(labels[0].unique_consecutive()[None], numbers[0])
         count = int(numbers[:, -1].max()) + 1 if labels.is_cpu else labels.shape[1]  # the bound needs no host sync
         wanted = torch.arange(count, device=labels.device).repeat(len(labels), 1)
         first_rows = torch.searchsorted(numbers, wanted)

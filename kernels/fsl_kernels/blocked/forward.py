@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fsl_kernels import reference
-from fsl_kernels.blocked.blocks import LOG2_E, Blocks, Runs, exp_, flat_index
+from fsl_kernels.blocked.blocks import LOG2_E, LONG_RUN, Blocks, Runs, exp_, flat_index
 from fsl_kernels.problem import Problem, Saved
 
 SMALL_SCALE = 50.0  # e to this power, times any number of rows, and its inverse are all ordinary float32 values
@@ -14,7 +14,8 @@ def log_probs(problem: Problem) -> tuple[Tensor, Saved]:
     lse = class_lse(problem)
     result = lse.mT.log_softmax(1)  # along the axis that vectorises
     result.masked_fill_(lse.mT.amax(1, keepdim=True) == -inf, -inf)  # no support at all
-    return result.mT.contiguous(), _saved(lse, lse.new_empty(0))
+    # With one query that is still a view, which the caller could not change in place.
+    return result.mT.contiguous().detach(), _saved(lse, lse.new_empty(0))
 
 
 def loss(problem: Problem, reduction: str) -> tuple[Tensor, Saved]:
@@ -88,9 +89,12 @@ def _is_bounded(problem: Problem) -> bool:
 def _run_sums(values: Tensor, runs: Runs) -> Tensor:
     """From `[e, rows, queries]` to `[e, runs, queries]`."""
     assert runs.of_row is not None
-    rows = values.flatten(0, 1)
-    sums = rows.new_zeros(runs.labels.numel(), rows.shape[1])
-    return sums.scatter_add_(0, runs.of_row[:, None].expand_as(rows), rows).unflatten(0, runs.labels.shape)
+    rows = values.flatten(0, 1).squeeze(1)  # one query's scores scatter faster as a vector
+    if values.shape[1] > LONG_RUN and values.is_cpu:
+        rows = rows.double()
+    index = runs.of_row if rows.ndim == 1 else runs.of_row[:, None].expand_as(rows)
+    sums = rows.new_zeros(runs.labels.numel(), *rows.shape[1:]).scatter_add_(0, index, rows)
+    return sums.to(values.dtype).view(*runs.labels.shape, -1)
 
 
 def _run_lse(blocks: Blocks, scores: Tensor, runs: Runs) -> Tensor:
