@@ -44,6 +44,7 @@ class SupportBlock(NamedTuple):
 class Runs(NamedTuple):
     labels: Tensor  # [e, runs]; negative for padding and for unused runs
     of_row: Tensor | None  # [e · rows], counted over all the block's episodes; None if each row is a run
+    lengths: Tensor | None = None  # [runs], where they come for free
 
 
 class Blocks:
@@ -148,7 +149,8 @@ class Blocks:
         else:
             numbers = _run_numbers(labels)
         if labels.is_cpu and len(labels) == 1:  # the same in fewer calls
-            return Runs(labels[0].unique_consecutive()[None], numbers[0])
+            run_labels, lengths = labels[0].unique_consecutive(return_counts=True)
+            return Runs(run_labels[None], numbers[0], lengths)
         count = int(numbers[:, -1].max()) + 1 if labels.is_cpu else labels.shape[1]  # the bound needs no host sync
         wanted = torch.arange(count, device=labels.device).repeat(len(labels), 1)
         first_rows = torch.searchsorted(numbers, wanted)

@@ -89,11 +89,14 @@ def _is_bounded(problem: Problem) -> bool:
 def _run_sums(values: Tensor, runs: Runs) -> Tensor:
     """From `[e, rows, queries]` to `[e, runs, queries]`."""
     assert runs.of_row is not None
-    rows = values.flatten(0, 1).squeeze(1)  # one query's scores scatter faster as a vector
+    rows = values.flatten(0, 1)
     if values.shape[1] > LONG_RUN and values.is_cpu:
         rows = rows.double()
-    index = runs.of_row if rows.ndim == 1 else runs.of_row[:, None].expand_as(rows)
-    sums = rows.new_zeros(runs.labels.numel(), *rows.shape[1:]).scatter_add_(0, index, rows)
+    if rows.shape[1] == 1 and runs.lengths is not None:  # a scatter would go value by value
+        sums = torch.segment_reduce(rows[:, 0], "sum", lengths=runs.lengths, unsafe=True)
+    else:
+        sums = rows.new_zeros(runs.labels.numel(), rows.shape[1])
+        sums.scatter_add_(0, runs.of_row[:, None].expand_as(rows), rows)
     return sums.to(values.dtype).view(*runs.labels.shape, -1)
 
 
