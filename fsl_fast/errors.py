@@ -1,7 +1,9 @@
 """Failures that the user can mend, and the checks that most often raise them."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+
+LARGEST_COUNT = 2**31 - 1
 
 
 class InputError(ValueError):
@@ -25,8 +27,14 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 def check_count(name: str, value: object, minimum: int = 1) -> None:
     if not isinstance(value, int) or value < minimum:
         raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    if value > LARGEST_COUNT:
+        raise InputError(f"{name} must be at most {LARGEST_COUNT:,}, not {value:,}.")
 
 
 def check_rate(name: str, value: float) -> None:
     if not 0 <= value < math.inf:
         raise InputError(f"{name} must be a finite number of at least 0, not {value!r}.")
+
+
+def listed(names: Sequence[str], most: int = 10) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -34,6 +34,11 @@ def random_uniform(key: int, steps: Tensor, count: int) -> Tensor:
     return (random_bits(key, steps, count) >> 40).float() * 2.0**-23
 
 
+def shuffled(count: int, seeds: Tensor) -> Tensor:
+    """`[*seeds.shape, count]`: for each seed, an order of `count` things."""
+    return random_bits(0, seeds, count).argsort()
+
+
 @contextmanager
 def seeded_torch(seed: int, device: torch.device) -> Iterator[None]:
     """Seed PyTorch's own generators (initial weights, dropout), and give the caller's state back afterwards."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fsl_fast.data.images import ImageSet, as_float
 from fsl_fast.data.sources import DataSource, load_data
-from fsl_fast.errors import InputError, check_count
+from fsl_fast.errors import InputError, check_count, listed
 from fsl_fast.randomness import random_bits, stream_key
 
 
@@ -20,6 +20,8 @@ class Episodes:
     images: Tensor  # [episodes, way, shot + query, ...], float32
     classes: Tensor  # [episodes, way], the data set's class ids
     shot: int
+    seeds: Tensor  # [episodes], int64: for a method's own random choices
+    metadata: Tensor | None = None  # [episodes, way, width]: at zero shots, each class's one support row
 
     @property
     def way(self) -> int:
@@ -28,7 +30,7 @@ class Episodes:
     @property
     def labels(self) -> Tensor:
         """`[way · shot]`: the class within its episode of each support row."""
-        return episode_labels(self.way, self.shot, self.images.device)
+        return episode_labels(self.way, max(self.shot, 1), self.images.device)
 
     @property
     def targets(self) -> Tensor:
@@ -40,7 +42,7 @@ class EpisodeSampler:
     """Draws `way` different classes, and `shot + query` different images of each, all equally likely.
 
     It has no state: episode number n depends on the data, the shape, `seed`, `rank` and n alone.
-    `data` is a data set's name (then `split` defaults to "train") or a Dataset.
+    `data` is a data set's name or path (then `split` defaults to "train"), or a Dataset.
     """
 
     def __init__(
@@ -56,7 +58,7 @@ class EpisodeSampler:
         device: str | torch.device | None = None,
     ) -> None:
         check_count("way", way, minimum=2)
-        check_count("shot", shot)
+        check_count("shot", shot, minimum=0 if isinstance(data, ImageSet) and data.metadata is not None else 1)
         check_count("query", query)
         if not isinstance(data, ImageSet):
             whole = load_data(data)
@@ -66,6 +68,7 @@ class EpisodeSampler:
         self.way, self.shot, self.query, self.seed, self.rank = way, shot, query, seed, rank
         self.device = self.data.images.device
         self._key = stream_key("episodes", seed, rank)
+        self._seeds_key = stream_key("methods", seed, rank)
         self._largest = max(data.counts)
         self._classes = torch.tensor(usable, device=self.device)
         self._starts = torch.tensor(data.starts, device=self.device)
@@ -78,9 +81,11 @@ class EpisodeSampler:
 
     def sample(self, numbers: int | range | Tensor) -> Episodes:
         """The episodes with these numbers. Given a tensor on the device, it never waits for the host."""
+        numbers = torch.as_tensor(numbers, dtype=torch.int64, device=self.device).reshape(-1)
         rows, classes = self.indices(numbers)
         images = self.data.images.index_select(0, rows.flatten()).unflatten(0, rows.shape)
-        return Episodes(as_float(images), classes, self.shot)
+        metadata = None if self.data.metadata is None else self.data.metadata[classes]
+        return Episodes(as_float(images), classes, self.shot, random_bits(self._seeds_key, numbers, 1)[:, 0], metadata)
 
     def indices(self, numbers: int | range | Tensor) -> tuple[Tensor, Tensor]:
         """Rows of `data.images`, `[episodes, way, shot + query]`, and class ids, `[episodes, way]`."""
@@ -115,6 +120,5 @@ def _usable_classes(images: ImageSet, way: int, each: int) -> list[int]:
         raise InputError(f"{way}-way episodes need {way} classes of {each} images, and there are {len(usable)}. {fix}")
     small = [f"{name} ({count})" for name, count in zip(images.names, images.counts, strict=True) if count < each]
     if small:
-        listed = ", ".join(small[:10]) + (f" and {len(small) - 10} more" if len(small) > 10 else "")
-        warnings.warn(f"Classes with fewer than {each} images are left out: {listed}.", stacklevel=3)
+        warnings.warn(f"Classes with fewer than {each} images are left out: {listed(small)}.", stacklevel=3)
     return usable

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fsl_fast.data.decoding import drawing_decoding
 from fsl_fast.data.images import Data, ImageSet
 from fsl_fast.randomness import random_uniform, stream_key
 
@@ -17,7 +18,8 @@ def load_glyphs(image_size: int | None = None) -> Data:
     splits = [split for split, count in CLASSES.items() for _ in range(count)]
     images = torch.cat([_draw(_strokes(classes), image_size or 28) for classes in torch.arange(len(splits)).split(10)])
     names = [f"glyph{index:03d}" for index in range(len(splits))]
-    return Data("glyphs", "glyphs", ImageSet(images, names, [DRAWINGS] * len(splits)), splits, drawings=True)
+    whole = ImageSet(images, names, [DRAWINGS] * len(splits))
+    return Data("glyphs", "glyphs", whole, splits, drawings=True, decoding=drawing_decoding(image_size))
 
 
 def _strokes(classes: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ import torch
 from PIL import Image
 
 from fsl_fast.data.cache import cached
+from fsl_fast.data.decoding import drawing_decoding
 from fsl_fast.data.download import download
 from fsl_fast.data.images import Data, ImageSet
 from fsl_fast.errors import DataUnavailableError, InputError
@@ -50,7 +51,8 @@ def load_omniglot(image_size: int | None = None) -> Data:
     sources = {part: find_part(part) or _download_part(part) for part in CHARACTERS}
     files = [file for source in sources.values() for file in (source.rglob("*.png") if source.is_dir() else [source])]
     images = cached(f"omniglot-{size}px", files, lambda: _decode(sources, size))
-    return Data("omniglot", "omniglot", images, [split_of(name) for name in images.names], drawings=True)
+    splits = [split_of(name) for name in images.names]
+    return Data("omniglot", "omniglot", images, splits, drawings=True, decoding=drawing_decoding(size))
 
 
 def split_of(character: str) -> str:

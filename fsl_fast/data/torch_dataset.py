@@ -11,20 +11,25 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.data import Dataset, IterableDataset
 
+from fsl_fast.data.decoding import Decoding, upright
 from fsl_fast.data.images import Data, ImageSet
 from fsl_fast.errors import InputError
 
 
-def read_dataset(dataset: Dataset[Any], image_size: int | None = None) -> Data:
+def read_dataset(dataset: Dataset[Any], image_size: int | None = None, decoding: Decoding | None = None) -> Data:
+    """`decoding` applies to PIL images. Tensors and arrays have been prepared by their owner, and are only resized."""
     name = type(dataset).__name__
     items = dataset if isinstance(dataset, IterableDataset) else (dataset[i] for i in range(len(dataset)))  # type: ignore[arg-type]
     groups: dict[str, list[Tensor]] = defaultdict(list)
-    expected = None
+    expected = decoded = None
     for index, item in enumerate(items):
         where = f"Item {index} of {name}"
         if not isinstance(item, tuple | list) or len(item) != 2:
             raise InputError(f"{where} is not an (image, label) pair.")
-        image = _resize(_tensor(item[0], where), image_size, where)
+        if decoding and isinstance(item[0], Image.Image):
+            image, decoded = torch.from_numpy(decoding.pixels(upright(item[0])).copy()), decoding
+        else:
+            image = _resize(_tensor(item[0], where), image_size, where)
         form = f"{image.dtype} of shape {tuple(image.shape)}"
         expected = expected or form
         if form != expected:
@@ -35,12 +40,13 @@ def read_dataset(dataset: Dataset[Any], image_size: int | None = None) -> Data:
     names = sorted(groups)
     images = torch.stack([image for label in names for image in groups[label]])
     identity = hashlib.sha256(images.numpy().data).hexdigest()
-    return Data(name, identity, ImageSet(images, names, [len(groups[label]) for label in names]), None, drawings=False)
+    whole = ImageSet(images, names, [len(groups[label]) for label in names])
+    return Data(name, identity, whole, None, drawings=False, decoding=decoded)
 
 
 def _tensor(image: object, where: str) -> Tensor:
     if isinstance(image, Image.Image):
-        pixels = np.array(image.convert("L" if image.mode in ("1", "L") else "RGB"))
+        pixels = np.array(upright(image))
         return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1).contiguous()
     if isinstance(image, np.ndarray):
         image = torch.from_numpy(image.copy())

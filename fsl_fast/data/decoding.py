@@ -1,0 +1,105 @@
+"""From an image file to the pixels that a backbone takes."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from statistics import median
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from fsl_fast.errors import InputError
+
+HEIF_SUFFIXES = (".heic", ".heif")
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif")
+DRAWING_SIZE, PHOTO_SIZE = 28, 84  # Omniglot's and miniImageNet's
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How images of any size and kind become `[channels, size, size]`. A run stores its own."""
+
+    size: int
+    channels: int = 3
+    ink: bool = False  # drawings: the background is made 0, and the ink 1
+    fit: str = "crop"  # to a square: "crop", "pad" or "squash"
+    crop: float = 1.0  # the share of the shorter side that a crop keeps
+    interpolation: str = "lanczos"
+
+    def __str__(self) -> str:
+        kind = "drawings, ink made 1" if self.ink else "colour" if self.channels == 3 else "greyscale"
+        return f"{self.size} px, {kind}"
+
+    def pixels(self, image: Image.Image) -> np.ndarray:
+        """uint8, from what `upright` gives."""
+        image = image.convert("L" if self.channels == 1 else "RGB")
+        if self.ink and np.median(np.asarray(image)) > 127:
+            image = ImageOps.invert(image)
+        resample, square = Image.Resampling[self.interpolation.upper()], (self.size, self.size)
+        if self.fit == "crop":
+            shorter = int(self.size / self.crop + 1e-6)
+            width, height = (shorter * side // min(image.size) for side in image.size)
+            left, top = round((width - self.size) / 2), round((height - self.size) / 2)
+            image = image.resize((width, height), resample).crop((left, top, left + self.size, top + self.size))
+        else:
+            image = ImageOps.pad(image, square, resample) if self.fit == "pad" else image.resize(square, resample)
+        return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+
+
+def drawing_decoding(size: int | None = None) -> Decoding:
+    return Decoding(size or DRAWING_SIZE, channels=1, ink=True, fit="pad")
+
+
+def suited_decoding(samples: Sequence[Image.Image], size: int | None = None) -> Decoding:
+    """For a backbone with no preprocessing of its own, from a look at some of the images."""
+    is_grey = all((np.ptp(_thumbnail(image, "RGB"), axis=2) > 16).mean() < 0.01 for image in samples)
+    if is_grey and are_drawings(samples):
+        return drawing_decoding(size)
+    return Decoding(size or min(PHOTO_SIZE, int(median(min(image.size) for image in samples))), 1 if is_grey else 3)
+
+
+def are_drawings(samples: Sequence[Image.Image]) -> bool:
+    """Whether most are a white or a black page with few middle tones, in ink of any colour."""
+
+    def is_drawing(grey: np.ndarray) -> bool:
+        return bool(max((grey > 220).mean(), (grey < 35).mean()) > 0.65 and ((grey > 70) & (grey < 185)).mean() < 0.1)
+
+    return 2 * sum(is_drawing(_thumbnail(image, "L")) for image in samples) > len(samples)
+
+
+def open_image(content: bytes, name: str) -> Image.Image:
+    if name.lower().endswith(HEIF_SUFFIXES) and not _reads_heif():
+        raise InputError(f"{name} is a HEIC photo. To read it: pip install pillow-heif")
+    try:
+        image = Image.open(io.BytesIO(content))
+        image.load()
+        return upright(image)
+    except Image.DecompressionBombError as error:
+        raise InputError(f"{name} has over {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels. Scale it down.") from error
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        raise InputError(f"{name} is not a whole image. Replace or remove it.") from error
+
+
+def upright(image: Image.Image) -> Image.Image:
+    """As a viewer shows it, in mode L or RGB: turned by its EXIF orientation, in 8 bits, and lying on white."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):
+        return Image.fromarray((np.asarray(image).clip(0, 65_535) / 257).round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("L" if image.mode in ("1", "L") else "RGB")
+
+
+def _thumbnail(image: Image.Image, mode: str) -> np.ndarray:
+    return np.asarray(image.resize((64, 64), Image.Resampling.NEAREST).convert(mode))
+
+
+@cache
+def _reads_heif() -> bool:
+    try:
+        import pillow_heif
+    except ImportError:
+        return False
+    pillow_heif.register_heif_opener()
+    return True

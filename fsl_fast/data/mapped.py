@@ -1,0 +1,47 @@
+"""Images that stay in a memory-mapped file, for data sets too big for memory."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class MappedImages:
+    """Stands in for an `[N, C, H, W]` tensor, with those of its methods that sampling and embedding use."""
+
+    stored: Tensor  # backed by the file
+    rows: Tensor  # [N]: each image's place there
+    turns: Tensor  # [N]: and its quarter turns
+    device: torch.device = CPU  # where images go once they have been read
+
+    @classmethod
+    def of(cls, stored: Tensor) -> "MappedImages":
+        return cls(stored, torch.arange(len(stored)), torch.zeros(len(stored), dtype=torch.int64))
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([len(self.rows), *self.stored.shape[1:]])
+
+    def to(self, device: torch.device) -> "MappedImages":
+        return replace(self, device=device)
+
+    def subset(self, rows: Tensor) -> "MappedImages":
+        return replace(self, rows=self.rows[rows], turns=self.turns[rows])
+
+    def with_rotations(self) -> "MappedImages":
+        return replace(self, rows=self.rows.repeat(4), turns=torch.cat([self.turns + turns for turns in range(4)]))
+
+    def index_select(self, dim: int, rows: Tensor) -> Tensor:
+        assert dim == 0
+        chosen = self.subset(rows.cpu())
+        images = self.stored.index_select(0, chosen.rows)
+        for turns in set(chosen.turns.tolist()) - {0}:
+            images[chosen.turns == turns] = images[chosen.turns == turns].rot90(turns, (2, 3))
+        return images.to(self.device)
+
+    def split(self, size: int) -> Iterator[Tensor]:
+        return (self.index_select(0, rows) for rows in torch.arange(len(self.rows)).split(size))
