@@ -13,7 +13,7 @@ from rich.table import Column, Table
 from typer import Argument, BadParameter, Context, Option, Typer
 
 from fsl_cli.console import stderr
-from fsl_cli.options import PANEL, Backend, BackendName, Device, Json, Seed
+from fsl_cli.options import DATA_HELP, PANEL, Backend, BackendName, Device, Json, Seed
 from fsl_cli.process import tune_process
 
 if TYPE_CHECKING:
@@ -24,9 +24,7 @@ app = Typer()
 SHAPE_FLAGS = ("support_size", "query_size", "dim", "way", "episodes", "op", "prepared", "plot")
 
 MethodName = Annotated[str, Argument(metavar="METHOD", help="proto, matching or nca.")]
-DataName = Annotated[
-    str | None, Option(help="omniglot or glyphs.", show_default="omniglot; glyphs if it cannot be had")
-]
+DataName = Annotated[str | None, Option(help=DATA_HELP, show_default="omniglot; glyphs if it cannot be had")]
 Seconds = Annotated[float, Option(min=0.001, max=600, help="About how long to time each row.")]
 
 

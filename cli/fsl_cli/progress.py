@@ -32,7 +32,7 @@ class TrainingDisplay:
         elif previous == 0 or 10 * report.step // report.episodes > 10 * previous // report.episodes:
             stderr.print(f"episode {report.step}/{report.episodes}  {status}")
         if report.val_accuracy is not None:
-            shape = f"{report.val_way}-way 1-shot"
+            shape = f"{report.val_way}-way {report.val_shot}-shot"
             stderr.print(f"episode {report.step}/{report.episodes}  validation {report.val_accuracy:.2%} ({shape})")
 
 

@@ -3,12 +3,13 @@
 import json
 import shlex
 from contextlib import nullcontext
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from fsl_cli import options
+from fsl_cli.console import stderr
 from fsl_cli.eval import describe
 from fsl_cli.options import PANEL, Backend, BackendName, Device, Json, Seed
 from fsl_cli.process import tune_process
@@ -20,13 +21,17 @@ def _setting(text: str) -> Any:
 
 
 def train(
-    method: Annotated[str, Argument(metavar="METHOD", help="proto, matching or nca.")],
+    method: Annotated[
+        str, Argument(metavar="METHOD", help="proto, matching, nca, knn, baseline, siamese, mann or zeroshot.")
+    ],
     data: Annotated[
-        str | None, Option(help="omniglot or glyphs.", show_default="omniglot; glyphs if it cannot be had")
+        str | None, Option(help=options.DATA_HELP, show_default="omniglot; glyphs if it cannot be had")
     ] = None,
-    backbone: Annotated[str, Option(help="The encoder.")] = "conv4",
-    metric: Annotated[str | None, Option(help="sqeuclidean, cosine or dot.", show_default="the method's")] = None,
-    image_size: Annotated[int | None, Option(help="An image's side in pixels.", show_default="28")] = None,
+    backbone: Annotated[str | None, Option(help=options.BACKBONE_HELP, show_default="conv4")] = None,
+    pretrained: Annotated[bool, Option(help="Start a library's model from its published weights.")] = True,
+    init: Annotated[Path | None, Option(metavar="RUN", help="Start from this run's encoder.")] = None,
+    metadata: Annotated[Path | None, Option(help="zeroshot: a vector for each class, as CSV or .mat.")] = None,
+    image_size: Annotated[int | None, Option(help="An image's side in pixels.", show_default="suits the data")] = None,
     recipe: Annotated[str, Option(help="fast, or paper for the ProtoNet paper's settings.")] = "fast",
     out: Annotated[Path | None, Option(help="The run folder.", show_default="a new runs/METHOD-N")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a run that --out already holds.")] = False,
@@ -38,8 +43,17 @@ def train(
     lr: Annotated[float | None, _setting("The peak learning rate.")] = None,
     optimizer: Annotated[str | None, _setting("adamw, adam or sgd.")] = None,
     weight_decay: Annotated[float | None, _setting("On weight matrices and filters.")] = None,
-    augment: Annotated[bool | None, _setting("Warp the training images at random.")] = None,
+    augment: Annotated[bool | None, _setting("Warp, or crop and flip, the images at random.")] = None,
     rotations: Annotated[bool | None, _setting("Add quarter turns as further classes.")] = None,
+    freeze: Annotated[bool | None, _setting("Train the head alone.")] = None,
+    metric: options.Metric = None,
+    fce: options.Fce = None,
+    fce_joint: options.FceJoint = None,
+    fce_steps: options.FceSteps = None,
+    separate_encoders: options.SeparateEncoders = None,
+    prototypes: options.Prototypes = None,
+    k: options.Neighbours = None,
+    head: options.Head = None,
     seed: Seed = 0,
     device: Device = "auto",
     backend: Backend = BackendName.auto,
@@ -51,6 +65,7 @@ def train(
 ) -> None:
     """Train a method, test it on classes that it has not seen, and keep it in a run folder."""
     import fsl_fast
+    from fsl_fast.errors import InputError
     from fsl_fast.methods import method_name
     from fsl_fast.training.runs import new_run_folder
 
@@ -61,6 +76,10 @@ def train(
             method,
             data,
             backbone=backbone,
+            pretrained=pretrained,
+            init=init,
+            freeze=freeze,
+            metadata=metadata,
             recipe=recipe,
             way=way,
             shot=shot,
@@ -81,11 +100,16 @@ def train(
             precision=precision,
             cuda_graph=cuda_graph,
             progress=display,
-            **({} if metric is None else {"metric": metric}),
+            **options.given(metric=metric, fce=fce, fce_joint=fce_joint, fce_steps=fce_steps),
+            **options.given(separate_encoders=separate_encoders, prototypes=prototypes, k=k, head=head),
         )
     config, last = model.run_config, display.reports[-1]
     assert config is not None
-    test = None if config.trained_on == "all" else fsl_fast.evaluate(model, backend=backend.value)
+    try:
+        test = None if config.trained_on == "all" else fsl_fast.evaluate(model, backend=backend.value)
+    except InputError as error:  # the run is whole all the same
+        stderr.print(f"Warning: the run cannot be tested on its own data. {error}", style="yellow")
+        test = None
 
     if as_json:
         result = {
@@ -99,12 +123,17 @@ def train(
             "resumed_from": None,
             "loss": last.loss,
             "val_accuracy": last.val_accuracy,
-            "test": test and asdict(test),
+            "test": test and test.as_json(),
         }
         print(json.dumps(result))
         return
     print(f"Trained on {last.images:,} {config.dataset} images in {last.seconds:.0f} s, and saved to {folder}")
     if config.fallback_reason:
         print("Omniglot could not be had, so the generated glyphs stood in for it.")
-    print(describe(test) if test else "Every class was trained on, so none is left to test on.")
-    print(f"Next: fslfast eval {shlex.quote(str(folder))} --way 20 --shot 5")
+    print(describe(test) if test else "No class is left to test on.")
+    if test is None:
+        flags = "--data OTHER_CLASSES --split all"
+    else:
+        way = min(20, model.most_way or 20) if test.rotations else test.way
+        flags = f"--way {way}" + (" --shot 5" if test.shot and test.query >= 5 else " --episodes 10000")
+    print(f"Next: fslfast eval {shlex.quote(str(folder))} {flags}")

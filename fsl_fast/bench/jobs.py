@@ -11,7 +11,7 @@ from fsl_fast.bench.contenders import timed_backends
 from fsl_fast.bench.timing import Timing, time_calls, time_interleaved
 from fsl_fast.data.images import Data
 from fsl_fast.errors import DivergedError, check_count
-from fsl_fast.evaluation import embed_images, evaluation_sampler, score_features, score_images
+from fsl_fast.scoring import embed_images, evaluation_sampler, score_features, score_images
 from fsl_fast.training.graph import graphed
 from fsl_fast.training.recipes import choose_recipe
 from fsl_fast.training.setup import build_model
@@ -41,13 +41,13 @@ def training_step(
     backend: str = "auto",
     precision: str = "auto",
     seed: int = 0,
-    **settings: int | None,
+    **settings: Any,
 ) -> Step:
     """The step of `train` with its default recipe; `settings` such as `way` replace the recipe's."""
     timed_backends(device, backend)
     recipe = choose_recipe("fast", method, data, **settings)
     images = data.split(recipe.train_on, rotations=recipe.rotations).to(device)
-    model = build_model(method, images, seed=seed)
+    model = build_model(method, images, seed=seed, way=recipe.way)
     model.backend = backend
     return Step(model, images, recipe, seed=seed, precision=precision)
 
@@ -71,7 +71,7 @@ def bench_training(make_step: Callable[[], Step], seconds: float) -> list[dict[s
         jobs.append(training_job(make_step()))
     timings = time_interleaved([job.call for job in jobs], step.device, seconds)
     rows = [job.as_json(timing) for job, timing in zip(jobs, timings, strict=True)]
-    images = step.recipe.way * (step.recipe.shot + step.recipe.query)
+    images = step.recipe.images_a_step
     return [row | {"images_per_second": images * row["episodes_per_second"]} for row in rows]
 
 
@@ -84,7 +84,7 @@ class Testing:
         timed_backends(device, backend)
         self.device, self.images = device, data.split("test").to(device)
         self.sampler = evaluation_sampler(self.images, seed=seed, **shape)
-        self.model = build_model(method, self.images, seed=seed).eval()
+        self.model = build_model(method, self.images, seed=seed, way=self.sampler.way).eval()
         self.model.backend = backend
         self.features = embed_images(self.model, self.images.images)
 

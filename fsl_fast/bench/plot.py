@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib.axes import Axes
-from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator
 
@@ -30,7 +29,7 @@ COLOURS = {
 
 def check_destination(path: Path) -> None:
     """Before the run, so that its minutes are not lost to a mistyped name."""
-    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+    if path.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg", ".jpeg"):
         raise InputError(f"Cannot tell a picture format from {path}. End the name with .png, .svg or .pdf.")
     if not path.parent.is_dir() or path.is_dir():
         raise InputError(f"Cannot write {path}. Give --plot a file in a folder that exists.")

@@ -1,7 +1,8 @@
 """What every method is: an encoder, and a rule that turns a support set into a classifier."""
 
+import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fsl_fast.data.episodes import Episodes
+from fsl_kernels import opaque, reference
 
 if TYPE_CHECKING:
     from fsl_fast.training.runs import RunConfig
@@ -22,6 +24,8 @@ Classifier: TypeAlias = Callable[[Tensor], Tensor]
 class Info:
     width: int  # of an embedding
     num_classes: int  # in the training split
+    way: int = 0  # of the training episodes
+    metadata_width: int = 0  # of a class's vector, for zero-shot
 
 
 class Method(nn.Module):
@@ -34,6 +38,8 @@ class Method(nn.Module):
         self.options = options
         self.backend = "auto"  # for `ops`; a choice of this machine, and so not an option
         self.run_config: RunConfig | None = None  # how it was trained
+        self.most_way: int | None = None  # if it cannot tell any number of classes apart
+        self.copies_support = False  # whether each query takes the memory of a support set
 
     def embed(self, images: Tensor, role: Role) -> Tensor:
         """`[N, ...]` images to `[N, D]` embeddings."""
@@ -66,10 +72,24 @@ class Method(nn.Module):
             support, query = embed(support, "support"), embed(query, "query")
         return support.flatten(1, 2), query.flatten(1, 2)
 
+    def copy_for_episode(self, support: Tensor, labels: Tensor, num_classes: int) -> "Method":
+        """The model that fine-tuning will train on these `[S, ...]` support images."""
+        return copy.deepcopy(self)
+
     @property
     def has_one_encoder(self) -> bool:
         """Whether `embed` ignores the role. A subclass with its own `embed` is assumed not to."""
         return type(self).embed is Method.embed
+
+
+def sum_by_label(scores: Tensor, labels: Tensor, num_classes: int) -> Tensor:
+    """Log-probabilities from scores that no fused operation computes: a softmax over the last axis, summed by label."""
+    return reference.normalise(reference.grouped_lse(scores, labels, num_classes))
+
+
+def in_float32(like: Tensor) -> AbstractContextManager:
+    """Mixed precision is for the backbone. A head is too small to gain from it."""
+    return opaque.without_autocast(like)
 
 
 @contextmanager

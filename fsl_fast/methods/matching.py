@@ -1,27 +1,26 @@
 """Matching Networks (Vinyals et al., 2016): attention over every support row, summed by label."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
-from fsl_fast.data.episodes import Episodes
-from fsl_fast.methods.base import Classifier, Info, Method
+from fsl_fast.methods.base import Info
+from fsl_fast.methods.metric import MetricMethod
 from fsl_fast.methods.scale import Scale
 from fsl_kernels import ops
 
 
-class Matching(Method):
-    def __init__(self, backbone: nn.Module, info: Info, metric: str = "cosine") -> None:
-        super().__init__(backbone, info, metric=metric)
-        self.metric = metric
-        self.scale = Scale(metric, learned=True)
+class Matching(MetricMethod):
+    def __init__(self, backbone: nn.Module, info: Info, metric: str = "cosine", **context: Any) -> None:
+        super().__init__(backbone, info, Scale(metric, learned=True), **context)
+        self.metric = self.options["metric"] = metric
 
-    def condition(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
-        return lambda query: ops.matching_log_probs(
+    def log_probs(self, query: Tensor, support: Tensor, labels: Tensor, num_classes: int) -> Tensor:
+        return ops.matching_log_probs(
             query, support, labels, num_classes, metric=self.metric, scale=self.scale(), backend=self.backend
         )
 
-    def loss(self, episodes: Episodes) -> Tensor:
-        support, query = self.embed_episodes(episodes)
-        labels, targets = episodes.labels, episodes.targets
+    def fused_loss(self, query: Tensor, support: Tensor, labels: Tensor, targets: Tensor, num_classes: int) -> Tensor:
         return ops.matching_loss(
             query, support, labels, targets, metric=self.metric, scale=self.scale(), backend=self.backend
         )

@@ -1,9 +1,9 @@
 """All pairs (NCA; Laenen and Bertinetto, 2021): each image is a query against all the others in its batch."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fsl_fast.data.episodes import Episodes
+from fsl_fast.methods.base import Info
 from fsl_fast.methods.proto import Proto
 from fsl_kernels import ops
 
@@ -11,7 +11,9 @@ from fsl_kernels import ops
 class NCA(Proto):
     """Trained on every pair, and tested with prototypes."""
 
-    def loss(self, episodes: Episodes) -> Tensor:
-        embeddings = torch.cat(self.embed_episodes(episodes), dim=1)
-        labels = torch.cat([episodes.labels, episodes.targets])
-        return ops.nca_loss(embeddings, labels, metric=self.metric, scale=self.scale(), backend=self.backend)
+    def __init__(self, backbone: nn.Module, info: Info, metric: str = "sqeuclidean", prototypes: int = 1) -> None:
+        super().__init__(backbone, info, metric, prototypes)
+
+    def fused_loss(self, query: Tensor, support: Tensor, labels: Tensor, targets: Tensor, num_classes: int) -> Tensor:
+        embeddings, labels = torch.cat([support, query], dim=1), torch.cat([labels, targets])
+        return ops.nca_loss(embeddings, labels, metric=self.fused_metric, scale=self.scale(), backend=self.backend)

@@ -1,27 +1,77 @@
 """Prototypical Networks (Snell, Swersky and Zemel, 2017): a softmax over the distance to each class's mean."""
 
-from torch import Tensor, nn
+from typing import Any
 
-from fsl_fast.data.episodes import Episodes
-from fsl_fast.methods.base import Classifier, Info, Method
-from fsl_fast.methods.scale import Scale
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fsl_fast.errors import InputError, check_choice, check_count
+from fsl_fast.methods.base import Info
+from fsl_fast.methods.clusters import cluster_classes
+from fsl_fast.methods.metric import MetricMethod
+from fsl_fast.methods.scale import INITIAL_SCALES, Scale
+from fsl_fast.methods.whitening import whiten
 from fsl_kernels import ops
 
 
-class Proto(Method):
-    def __init__(self, backbone: nn.Module, info: Info, metric: str = "sqeuclidean") -> None:
-        super().__init__(backbone, info, metric=metric)
-        self.metric = metric
-        self.scale = Scale(metric, learned=metric == "cosine")
+class Proto(MetricMethod):
+    """Mahalanobis distance and several `prototypes` a class act at test time. It trains on plain means all the same."""
 
-    def condition(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
-        return lambda query: ops.proto_log_probs(
-            query, support, labels, num_classes, metric=self.metric, scale=self.scale(), backend=self.backend
+    def __init__(
+        self,
+        backbone: nn.Module,
+        info: Info,
+        metric: str = "sqeuclidean",
+        prototypes: int = 1,
+        normalise: bool = False,
+        **context: Any,
+    ) -> None:
+        check_choice("metric", metric, [*INITIAL_SCALES, "mahalanobis"])
+        check_count("prototypes", prototypes)
+        fused_metric = "sqeuclidean" if metric == "mahalanobis" else metric
+        super().__init__(backbone, info, Scale(fused_metric, learned=metric == "cosine"), **context)
+        self.metric = self.options["metric"] = metric
+        self.fused_metric, self.prototypes, self.normalise = fused_metric, prototypes, normalise
+
+    def log_probs(self, query: Tensor, support: Tensor, labels: Tensor, num_classes: int) -> Tensor:
+        query, support = self._normalised(query), self._normalised(support)
+        if self.metric == "mahalanobis":
+            query, support = whiten(query, support, labels, num_classes)
+        head = ops.proto_log_probs
+        if self.prototypes > 1:
+            support, labels = cluster_classes(support, labels, num_classes, self.prototypes)
+            head = ops.matching_log_probs
+        return head(
+            query, support, labels, num_classes, metric=self.fused_metric, scale=self.scale(), backend=self.backend
         )
 
-    def loss(self, episodes: Episodes) -> Tensor:
-        support, query = self.embed_episodes(episodes)
-        labels, targets = episodes.labels, episodes.targets
+    def fused_loss(self, query: Tensor, support: Tensor, labels: Tensor, targets: Tensor, num_classes: int) -> Tensor:
+        query, support = self._normalised(query), self._normalised(support)
         return ops.proto_loss(
-            query, support, labels, targets, episodes.way, metric=self.metric, scale=self.scale(), backend=self.backend
+            query,
+            support,
+            labels,
+            targets,
+            num_classes,
+            metric=self.fused_metric,
+            scale=self.scale(),
+            backend=self.backend,
         )
+
+    @torch.no_grad()
+    def as_linear(self, support: Tensor, labels: Tensor, num_classes: int) -> nn.Linear:
+        """From `[S, D]` embeddings, the layer whose log-softmax is this classifier: weights 2c and biases −|c|²."""
+        if self.metric != "sqeuclidean" or self.prototypes > 1 or self.normalise or self.context is not None:
+            raise InputError("Only one prototype a class, by squared Euclidean distance and without FCE, is linear.")
+        if support.ndim != 2:
+            raise InputError(f"support must have shape [S, D], not {list(support.shape)}.")
+        means = ops.prototypes(support, labels, num_classes)
+        is_empty = labels[labels >= 0].bincount(minlength=num_classes) == 0
+        layer = nn.Linear(means.shape[1], num_classes, device="meta")
+        layer.weight = nn.Parameter(2 * means)
+        layer.bias = nn.Parameter(-means.square().sum(1).masked_fill(is_empty, torch.inf))
+        return layer
+
+    def _normalised(self, rows: Tensor) -> Tensor:
+        return functional.normalize(rows, dim=-1) if self.normalise else rows

@@ -14,7 +14,8 @@ WARM_UP_STEPS = 3
 
 def graphed(step: Step) -> Callable[[], Tensor]:
     """A callable that does what `step` does. On a GPU its result is one tensor, which the next call overwrites."""
-    if step.device.type != "cuda":
+    # Images in a memory-mapped file are gathered by the host, which a graph cannot do.
+    if step.device.type != "cuda" or not isinstance(step.sampler.data.images, Tensor):
         return step
     try:
         return _capture(step)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from statistics import median_low
 from typing import Any
 
 import torch
@@ -25,7 +26,11 @@ def halving(step: Tensor, steps: int) -> Tensor:
 
 
 # Each gives the share of the peak rate at a step, in tensor operations, so that a CUDA graph does not freeze it.
-SCHEDULES: dict[str, Callable[[Tensor, int], Tensor]] = {"one-cycle": one_cycle, "halving": halving}
+SCHEDULES: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "one-cycle": one_cycle,
+    "halving": halving,
+    "constant": lambda step, steps: torch.ones_like(step, dtype=torch.float32),
+}
 
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adamw": torch.optim.AdamW,
@@ -48,10 +53,14 @@ class Recipe:
     mirror: bool = True
     rotations: bool = True
     train_on: str = "train"
+    batch: int = 1  # episodes in a step
+    photos: bool = False  # augment by crops, flips and colour, and not by affine warps
+    freeze: bool = False
 
     def __post_init__(self) -> None:
         check_count("way", self.way, minimum=2)
-        for name in ("shot", "query", "episodes"):
+        check_count("shot", self.shot, minimum=0)
+        for name in ("query", "episodes", "batch"):
             check_count(name, getattr(self, name))
         check_rate("lr", self.lr)
         check_rate("weight_decay", self.weight_decay)
@@ -59,9 +68,18 @@ class Recipe:
         check_choice("schedule", self.schedule, SCHEDULES)
         check_choice("split to train on", self.train_on, ("train", "trainval", "all"))
 
+    @property
+    def images_a_step(self) -> int:
+        return self.batch * self.way * (self.shot + self.query)
+
 
 # Methods that are not listed, a user's own among them, take `Recipe()`.
-FAST = {"nca": Recipe(way=128, shot=1, query=1, episodes=3900, lr=0.01, train_on="trainval")}
+FAST = {
+    "nca": Recipe(way=128, shot=1, query=1, episodes=3900, lr=0.01, train_on="trainval"),
+    "baseline": Recipe(way=64, shot=1, query=1, episodes=1500, lr=0.01, mirror=False),
+    "siamese": Recipe(way=64, shot=1, query=1, episodes=2000, lr=0.01),
+    "mann": Recipe(way=5, shot=1, query=5, episodes=6000, batch=16, lr=0.003, weight_decay=0.0, augment=False),
+}
 
 # Snell, Swersky and Zemel's settings for Omniglot.
 PAPER = Recipe(
@@ -77,21 +95,68 @@ PAPER = Recipe(
     mirror=False,
     train_on="trainval",
 )
+PAPER_PHOTO_WAYS, PAPER_PHOTO_QUERY = (30, 20), 15  # for miniImageNet, at one shot and at more
+ZERO_SHOT = Recipe(
+    way=50,
+    shot=0,
+    query=10,
+    episodes=300,
+    optimizer="adam",
+    lr=1e-4,
+    weight_decay=1e-5,
+    schedule="constant",
+    augment=False,
+    rotations=False,
+    freeze=True,
+)
+PRETRAINED: dict[str, Any] = {
+    "way": 10,
+    "episodes": 500,
+    "lr": 1e-4,
+}  # such an encoder is large, and needs little change
 
 
-def choose_recipe(name: str, method: str, data: Data, **given: Any) -> Recipe:
+def choose_recipe(name: str, method: str, data: Data, *, pretrained: bool = False, **given: Any) -> Recipe:
     """The named recipe, suited to the data. Each given setting that is not None replaces the recipe's."""
     check_choice("recipe", name, ("fast", "paper"))
-    recipe = PAPER if name == "paper" else FAST.get(method, Recipe())
-    if data.name != "omniglot":  # only there were the settings chosen beforehand, which frees the validation classes
-        recipe = replace(recipe, train_on="train" if data.class_splits else "all")
-    if not data.drawings:
-        recipe = replace(recipe, augment=False, mirror=False, rotations=False)
-    recipe = replace(recipe, **{key: value for key, value in given.items() if value is not None})
-    recipe = replace(recipe, mirror=recipe.mirror and recipe.augment and recipe.rotations)
+    given = {key: value for key, value in given.items() if value is not None}
+    recipe = _suited(_named(name, method, data, given.get("shot", 1)), data)
+    if given.get("freeze", recipe.freeze):
+        recipe = replace(recipe, augment=False)  # so that each image is embedded once
+    elif pretrained and name == "fast":
+        recipe = replace(recipe, **PRETRAINED)
+    recipe = replace(recipe, **given)
+    recipe = replace(recipe, mirror=recipe.mirror and recipe.augment and recipe.rotations and method != "baseline")
+    if (recipe.shot == 0) != (data.images.metadata is not None):
+        raise InputError("shot must be 0 for zeroshot, whose support is --metadata, and at least 1 otherwise.")
     if recipe.augment and len(data.images.shape) != 3:
         raise InputError(f"Augmentation needs [channels, height, width] images, not shape {data.images.shape}.")
-    if given.get("way") is None:
-        counts = list(data.split(recipe.train_on, rotations=False).counts) * (4 if recipe.rotations else 1)
-        recipe = replace(recipe, way=fitting_way(counts, recipe.way, recipe.shot + recipe.query))
+
+    counts = [data.images.counts[index] for index in data.classes_in(recipe.train_on)] or [0]
+    if "query" not in given:
+        recipe = replace(recipe, query=max(1, min(recipe.query, median_low(counts) - recipe.shot)))
+    if "way" not in given:
+        counts = counts if recipe.train_on == "train" else list(data.split(recipe.train_on, rotations=False).counts)
+        way = fitting_way(counts * (4 if recipe.rotations else 1), recipe.way, recipe.shot + recipe.query)
+        recipe = replace(recipe, way=way)
     return recipe
+
+
+def _named(name: str, method: str, data: Data, shot: int) -> Recipe:
+    if data.images.metadata is not None:
+        return ZERO_SHOT
+    if name == "fast":
+        return FAST.get(method, Recipe())
+    return PAPER if data.drawings else replace(PAPER, way=PAPER_PHOTO_WAYS[shot > 1], query=PAPER_PHOTO_QUERY)
+
+
+def _suited(recipe: Recipe, data: Data) -> Recipe:
+    if data.name != "omniglot":  # only there were the settings chosen beforehand, which frees the validation classes
+        recipe = replace(recipe, train_on="train" if data.class_splits else "all")
+    return replace(
+        recipe,
+        augment=recipe.augment and (data.drawings or data.photos),
+        photos=data.photos,
+        mirror=recipe.mirror and data.drawings,
+        rotations=recipe.rotations and data.rotations,
+    )

@@ -3,17 +3,20 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import MISSING, asdict, dataclass, fields
 from itertools import count
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, get_args, get_origin
 
 import safetensors.torch
 import torch
 from safetensors import SafetensorError
 from torch import nn
 
-from fsl_fast.backbones import build_backbone
+from fsl_fast.backbones import build_backbone, from_library
+from fsl_fast.data.decoding import Decoding
+from fsl_fast.data.images import SPLITS
 from fsl_fast.errors import InputError
 from fsl_fast.files import write_atomically
 from fsl_fast.hardware import choose_device
@@ -48,6 +51,21 @@ class RunConfig:
     backend: str
     precision: str
     torch_version: str
+    decoding: dict[str, Any] | None = None
+    class_splits: dict[str, list[str]] | None = None
+    backbone_config: dict[str, Any] | None = None
+    metadata: str | None = None
+    metadata_width: int = 0
+    init: str | None = None
+    init_classes: list[str] | None = None
+
+    def image_decoding(self) -> Decoding | None:
+        return Decoding(**self.decoding) if self.decoding else None
+
+    def seen_classes(self) -> set[str]:
+        """Those that its encoder was trained on, here or before `--init`, as far as they have names."""
+        own = (name for split in SPLITS[self.trained_on] for name in (self.class_splits or {}).get(split, []))
+        return {*own, *(self.init_classes or [])}
 
 
 def load_run(
@@ -63,18 +81,35 @@ def load_run(
     if isinstance(method, Method):
         model = method
     else:
-        for kind, given, name in (("method", method, config.method), ("backbone", backbone, config.backbone)):
-            if given is None and name.startswith("custom:"):
-                raise InputError(
-                    f"{folder} has a {kind} of its own ({name}). In Python, pass it to load_run as {kind}=."
-                )
+        _check_given("method", method, config.method, folder)
         with seeded_torch(config.seed, torch.device("cpu")):
-            network = build_backbone(config.backbone if backbone is None else backbone, config.image_shape)
-            info = Info(config.width, config.num_classes)
+            info = Info(config.width, config.num_classes, config.settings["way"], config.metadata_width)
+            network = _empty_backbone(folder, config, backbone)
             model = build_method(config.method if method is None else method, network, info, config.options)
     _load_weights(model, folder / WEIGHTS)
     model.run_config = config
     return model.to(device).eval()
+
+
+def load_backbone(folder: Path, backbone: str | nn.Module | None = None) -> nn.Module:
+    """A run's trained encoder alone."""
+    network = _empty_backbone(folder, read_config(folder), backbone)
+    _load_weights(network, folder / WEIGHTS, only="backbone.")
+    return network
+
+
+def _empty_backbone(folder: Path, config: RunConfig, backbone: str | nn.Module | None) -> nn.Module:
+    _check_given("backbone", backbone, config.backbone, folder)
+    source = config.backbone if backbone is None else backbone
+    stored = config.backbone_config if source == config.backbone else None
+    network = from_library(source, pretrained=False, config=stored)
+    assert network is not None
+    return build_backbone(network, config.image_shape)
+
+
+def _check_given(kind: str, given: object, name: str, folder: Path) -> None:
+    if given is None and name.startswith("custom:"):
+        raise InputError(f"{folder} has a {kind} of its own ({name}). In Python, pass it again as {kind}=.")
 
 
 def read_config(folder: Path) -> RunConfig:
@@ -90,9 +125,19 @@ def read_config(folder: Path) -> RunConfig:
             "Upgrade fslfast."
         )
     try:
-        return RunConfig(**{field.name: stored[field.name] for field in fields(RunConfig)})
+        keys = [field.name for field in fields(RunConfig) if field.name in stored or field.default is MISSING]
+        config = RunConfig(**{key: stored[key] for key in keys})
     except KeyError as error:
         raise InputError(f"{path} is damaged: it has no {error}.") from error
+    wrong = [field.name for field in fields(config) if not _is_of_type(getattr(config, field.name), field.type)]
+    if wrong or config.trained_on not in SPLITS:
+        raise InputError(f"{path} is damaged: {[*wrong, 'trained_on'][0]} has a value that no run has.")
+    return config
+
+
+def _is_of_type(value: object, annotation: Any) -> bool:
+    choices = get_args(annotation) if isinstance(annotation, UnionType) else [annotation]
+    return isinstance(value, tuple(get_origin(choice) or choice for choice in choices))
 
 
 def check_free(folder: Path, *, overwrite: bool) -> None:
@@ -112,6 +157,10 @@ def writing_run(folder: Path, config: RunConfig, *, overwrite: bool) -> Iterator
     check_free(folder, overwrite=overwrite)
     content = json.dumps({"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(config)}, indent=2) + "\n"
     folder.mkdir(parents=True, exist_ok=True)
+    if overwrite and (folder / f"{WEIGHTS}.previous").exists() and not (folder / WEIGHTS).exists():
+        for path in folder.glob("*.previous"):  # an overwrite was killed, and the run worth keeping is the one aside
+            if path.stem in FILES:
+                path.replace(folder / path.stem)
     taken = [name for name in FILES if overwrite and (folder / name).exists()]
     previous = {name: (folder / name).replace(folder / f"{name}.previous") for name in taken}
     try:
@@ -153,7 +202,7 @@ def save_weights(folder: Path, model: Method) -> None:
     write_atomically(folder / WEIGHTS, safetensors.torch.save(weights))
 
 
-def _load_weights(model: Method, path: Path) -> None:
+def _load_weights(model: nn.Module, path: Path, only: str = "") -> None:
     if not path.is_file():
         raise InputError(f"{path.parent} has no {WEIGHTS}: its training has not finished.")
     try:
@@ -161,7 +210,9 @@ def _load_weights(model: Method, path: Path) -> None:
     except SafetensorError as error:
         raise InputError(f"{path} is damaged ({error}). Restore it, or train again.") from error
     try:
-        model.load_state_dict({key.removeprefix("head."): tensor for key, tensor in weights.items()})
+        model.load_state_dict(
+            {key.removeprefix(only or "head."): tensor for key, tensor in weights.items() if key.startswith(only)}
+        )
     except RuntimeError as error:
         raise InputError(f"{path} does not fit this method and backbone. {error}") from error
 

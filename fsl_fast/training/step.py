@@ -7,8 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fsl_fast.data.augment import augment
-from fsl_fast.data.episodes import EpisodeSampler
+from fsl_fast.data.augment import augment, augment_photos
+from fsl_fast.data.episodes import Episodes, EpisodeSampler
 from fsl_fast.data.images import ImageSet
 from fsl_fast.errors import InputError
 from fsl_fast.hardware import choose_precision
@@ -32,14 +32,19 @@ class Step:
         self.precision = choose_precision(precision, self.device)
         self.sampler = EpisodeSampler(images, recipe.way, recipe.shot, recipe.query, seed=seed, rank=rank)
         self.model = model.to(self.device).train()
+        if recipe.freeze:
+            model.backbone.eval()
         self.number = torch.zeros((), dtype=torch.int64, device=self.device)
         self.lr = torch.tensor(recipe.lr, dtype=torch.float32, device=self.device)
         self.optimizer = self._build_optimizer()
+        self._in_batch = torch.arange(recipe.batch, device=self.device)
         self._augment_key = stream_key("augment", seed, rank)
 
     def __call__(self) -> Tensor:
-        episodes = self.sampler.sample(self.number)
-        if self.recipe.augment:
+        episodes = self._episodes()
+        if self.recipe.augment and self.recipe.photos:
+            episodes = replace(episodes, images=augment_photos(episodes.images, self._augment_key, self.number))
+        elif self.recipe.augment:
             images = augment(episodes.images, self._augment_key, self.number, mirror=self.recipe.mirror)
             episodes = replace(episodes, images=images)
         self.optimizer.zero_grad()
@@ -53,7 +58,7 @@ class Step:
 
     def accuracy(self) -> float:
         """On the episode that comes next. It is measured apart, so that a method's loss need not supply it."""
-        episodes = self.sampler.sample(self.number)
+        episodes = self._episodes()
         with evaluating(self.model), self._autocast():
             return (self.model.classify(episodes).argmax(-1) == episodes.targets).float().mean().item()
 
@@ -70,6 +75,9 @@ class Step:
                     tensor.detach().copy_(saved[tensor])
                 else:  # the optimiser made it meanwhile, and zero is where each of ours starts
                     tensor.detach().zero_()
+
+    def _episodes(self) -> Episodes:
+        return self.sampler.sample(self.number * self.recipe.batch + self._in_batch)
 
     def _state(self) -> list[Tensor]:
         moments = [tensor for state in self.optimizer.state.values() for tensor in state.values()]

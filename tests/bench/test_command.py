@@ -79,11 +79,12 @@ def test_bad_input_names_the_fix(run, arguments, message):
 
 def test_whole_jobs(run, monkeypatch):
     from fsl_fast.data import sources
+    from fsl_fast.data.decoding import drawing_decoding
     from fsl_fast.data.images import Data, ImageSet
 
     images = ImageSet(torch.randint(256, (24, 1, 16, 16), dtype=torch.uint8), list("abcdef"), [4] * 6)
-    data = Data("glyphs", "glyphs", images, ["train"] * 3 + ["test"] * 3, drawings=True)
-    monkeypatch.setitem(sources.DATA_SETS, "glyphs", lambda _: data)
+    data = Data("glyphs", "glyphs", images, ["train"] * 3 + ["test"] * 3, drawings=True, decoding=drawing_decoding(16))
+    monkeypatch.setitem(sources.BUILT_IN, "glyphs", lambda _: data)
 
     (step,) = json.loads(run("train", *JOB, "--seconds", 0.001)[1])["rows"]
     assert step["images_per_second"] == pytest.approx(9 * 1000 / step["median_ms"])

@@ -19,7 +19,7 @@ def python(*arguments, cwd, **variables):
     return subprocess.run([sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("command", [[], ["train"], ["eval"], ["bench"], ["doctor"]])
+@pytest.mark.parametrize("command", [[], ["train"], ["eval"], ["bench"], ["doctor"], ["reproduce"]])
 def test_help_does_not_import_torch(command, tmp_path):
     result = python("-X", "importtime", "-m", "fsl_cli", *command, "--help", cwd=tmp_path)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
@@ -74,7 +74,7 @@ def test_flags_reach_the_run(fslfast):
     flags = "--recipe paper --shot 2 --lr 0.02 --optimizer sgd --weight-decay 0.1 --augment --no-rotations"
     flags += " --train-on all --metric cosine --seed 3 --backend reference --precision float32 --device cpu"
     status, out, _ = fslfast(f"train proto --data glyphs {QUICK} {flags} --out run")
-    assert status == 0 and "none is left to test on" in out
+    assert status == 0 and "No class is left to test on" in out
     config = json.loads(Path("run/config.json").read_text())
     expected = {"way": 5, "shot": 2, "query": 5, "episodes": 2, "optimizer": "sgd", "lr": 0.02, "weight_decay": 0.1}
     expected |= {"schedule": "halving", "augment": True, "mirror": False, "rotations": False, "train_on": "all"}
@@ -117,9 +117,10 @@ def test_a_terminal_gets_a_bar(fslfast, monkeypatch):
         ("train proto --data glyphs --way 99", "Use --way 32"),
         ("train proto --data glyphs --shot 19", "at 20 or less"),
         ("train proto --data glyphs --episodes 0", "episodes must be"),
+        ("train proto --data glyphs --episodes 100000000000000000000", "episodes must be at most"),
         ("train proto --data glyphs --lr nan", "lr must be"),
         ("train proto --data glyphs --image-size 0", "image_size must be"),
-        ("train proto --data glyphs --image-size 257", "--image-size 256 or less"),
+        ("train proto --data glyphs --image-size 301", "--image-size 300 or less"),
         ("train proto --data glyphs --metric l1", "Unknown metric"),
         ("train proto --data glyphs --optimizer lion", "Unknown optimizer"),
         ("train proto --data glyphs --recipe slow", "Unknown recipe"),

@@ -1,6 +1,8 @@
 """What a user might bring: a data set, a backbone and a method, each as small as can be."""
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -44,3 +46,17 @@ class NearestMean(Method):
         members = nn.functional.one_hot(labels, num_classes).float()
         means = (members / members.sum(0)).T @ support
         return lambda query: (-torch.cdist(query * self.gain, means * self.gain, p=self.power)).log_softmax(-1)
+
+
+def photo(seed, size=(20, 16)):
+    return Image.fromarray(np.random.default_rng(seed).integers(256, size=(*size[::-1], 3), dtype=np.uint8))
+
+
+def write_classes(root, classes, each):
+    """A folder of class folders. `classes` is their names, or their number."""
+    names = [f"class{index:02d}" for index in range(classes)] if isinstance(classes, int) else classes
+    for index, name in enumerate(names):
+        (root / name).mkdir(parents=True, exist_ok=True)
+        for number in range(each):
+            photo(1000 * index + number).save(root / name / f"{number}.png")
+    return root

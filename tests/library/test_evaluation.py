@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from fsl_fast import EpisodeSampler, evaluate, evaluation, train
+from fsl_fast import EpisodeSampler, evaluate, scoring, train
 from fsl_fast.errors import DivergedError, InputError
 from fsl_fast.methods.base import Info
 from fsl_fast.methods.proto import Proto
@@ -33,8 +33,8 @@ def test_it_equals_a_plain_loop_over_the_same_episodes():
 
 def test_the_result_does_not_depend_on_how_work_is_batched(monkeypatch):
     expected = evaluate(pixels(), blobs(), episodes=50)
-    monkeypatch.setitem(evaluation.VALUES_PER_CALL, "cpu", 1)
-    monkeypatch.setitem(evaluation.PIXELS_PER_CALL, "cpu", 1)
+    monkeypatch.setitem(scoring.VALUES_PER_CALL, "cpu", 1)
+    monkeypatch.setitem(scoring.PIXELS_PER_CALL, "cpu", 1)
     assert evaluate(pixels(), blobs(), episodes=50) == expected
     assert evaluate(pixels(), blobs(), episodes=50, seed=1).accuracy != expected.accuracy
 

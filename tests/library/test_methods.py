@@ -6,7 +6,6 @@ from torch import nn
 
 from fsl_fast import EpisodeSampler, Method
 from fsl_fast.backbones.conv4 import Conv4
-from fsl_fast.methods import METHODS
 from fsl_fast.training.setup import build_model
 from tests.library.parts import noise_images
 
@@ -96,7 +95,7 @@ def test_at_one_shot_proto_is_matching():
     torch.testing.assert_close(proto.classify(episodes(shot=1)), matching.classify(episodes(shot=1)))
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", ["proto", "matching", "nca"])
 def test_a_query_does_not_depend_on_the_others(name):
     model, batch = build_model(name, IMAGES).eval(), episodes()
     support, query = model.embed_episodes(batch)

@@ -76,6 +76,7 @@ def interrupt(report):
         ({"way": 99}, InputError),
         ({"metric": "manhattan"}, InputError),
         ({"lr": 1e30, "episodes": 5}, DivergedError),
+        ({"lr": 1e38, "episodes": 1, "optimizer": "sgd"}, DivergedError),
         ({"progress": interrupt}, KeyboardInterrupt),
     ],
 )
@@ -84,6 +85,17 @@ def test_a_failed_overwrite_keeps_the_old_run(tmp_path, settings, error):
     before = content(tmp_path)
     with pytest.raises(error):
         quick(tmp_path, overwrite=True, **settings)
+    assert content(tmp_path) == before
+
+
+def test_a_run_that_a_killed_overwrite_set_aside_survives_the_next(tmp_path):
+    quick(tmp_path)
+    before = content(tmp_path)
+    for name in FILES:
+        (tmp_path / name).rename(tmp_path / f"{name}.previous")
+    (tmp_path / "config.json").write_bytes(before["config.json"] + b" ")
+    with pytest.raises(KeyboardInterrupt):
+        quick(tmp_path, overwrite=True, progress=interrupt)
     assert content(tmp_path) == before
 
 
@@ -109,6 +121,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_saves_no_weights(tmp_path):
         ("config.json", lambda old: b"[]", "damaged"),
         ("config.json", lambda old: old.replace(b'"width"', b'"wide"'), "no 'width'"),
         ("config.json", lambda old: old.replace(b'"matching"', b'"os.system"'), "Unknown method"),
+        ("config.json", lambda old: old.replace(b'"matching"', b"null"), "method has a value that no run has"),
         ("model.safetensors", lambda old: old[:-8], "damaged"),
     ],
 )

@@ -19,12 +19,19 @@ from tests.library.parts import noise_images
 
 needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# A zero-shot step needs metadata, which these images lack.
+VARIANTS = [name for name in METHODS if name != "zeroshot"] + [
+    "matching fce",
+    "proto fce_joint",
+    "proto separate_encoders",
+]
 RECIPE = Recipe(way=4, shot=2, query=2, episodes=8, lr=0.001)
 
 
 def make_step(method="proto", device="cpu", backend="auto", backbone=None, rank=0, **settings):
     images = noise_images([5, 8, 6, 4, 9, 7]).to(torch.device(device))
-    model = build_model(method, images, backbone=backbone)
+    name, *options = method.split() if isinstance(method, str) else [method]
+    model = build_model(name, images, backbone=backbone, way=RECIPE.way, **dict.fromkeys(options, True))
     model.backend = backend
     return Step(model, images, replace(RECIPE, **settings), rank=rank, precision="float32")
 
@@ -60,7 +67,7 @@ def fused_on_meta(monkeypatch):
     monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda parameter: None)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", VARIANTS)
 def test_a_step_never_touches_the_host_and_repeats_its_calls(method, fused_on_meta):
     step, calls = make_step(method, "meta", "reference"), []
     for _ in range(3):
@@ -86,7 +93,7 @@ def test_that_check_catches_a_sync_and_a_stray_tensor(fault, message, fused_on_m
 
 
 @pytest.mark.parametrize("backend", ["triton", "blocked"])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["proto", "matching", "nca", "matching fce", "proto fce_joint"])
 def test_training_on_each_backend_gives_the_references_losses(method, backend):
     if backend == "triton":
         pytest.importorskip("triton")
@@ -149,7 +156,7 @@ def test_bfloat16_is_chosen_only_where_it_is_native(monkeypatch, native, expecte
 @needs_card
 @pytest.mark.filterwarnings("error:.*captur")
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", VARIANTS)
 def test_replays_draw_new_episodes_and_follow_the_eager_loss(method, optimizer):
     eager, captured = (make_step(method, "cuda", optimizer=optimizer, lr=1e-4) for _ in range(2))
     replay = graphed(captured)

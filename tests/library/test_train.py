@@ -6,7 +6,6 @@ import fsl_fast
 from fsl_fast import evaluate, load_run, train
 from fsl_fast.data.sources import load_data
 from fsl_fast.errors import InputError
-from fsl_fast.methods import METHODS
 from fsl_fast.methods.base import Info
 from fsl_fast.training.recipes import FAST, choose_recipe
 from tests.library.parts import Linear, NearestMean, blobs
@@ -18,7 +17,7 @@ def test_the_public_names():
     assert sorted(fsl_fast.__all__) == ["EpisodeSampler", "Method", "evaluate", "load_run", "ops", "train"]
 
 
-@pytest.mark.parametrize("method", [*METHODS, NearestMean])
+@pytest.mark.parametrize("method", ["proto", "matching", "nca", "knn", "siamese", NearestMean])
 def test_training_teaches_what_carries_over_to_new_classes(method):
     def accuracy(lr):
         model = train(method, blobs(classes=40), backbone=Linear(), episodes=80, way=20, lr=lr)

@@ -1,0 +1,66 @@
+"""The baseline of Vinyals et al. (2016): an ordinary classifier of the training classes, used as an encoder."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fsl_fast.data.episodes import Episodes
+from fsl_fast.errors import check_choice
+from fsl_fast.methods.base import Classifier, Info, Method, in_float32
+from fsl_fast.methods.scale import INITIAL_SCALES
+from fsl_kernels import ops
+
+FITTING_STEPS = 30
+
+
+class Baseline(Method):
+    """New classes are told by cosine attention over the support rows, or by a softmax layer fitted to them."""
+
+    def __init__(self, backbone: nn.Module, info: Info, head: str = "cosine") -> None:
+        super().__init__(backbone, info, head=head)
+        check_choice("head", head, ("cosine", "softmax"))
+        self.head = head
+        # Embeddings come from a ReLU. Unless they are centred, a layer of thousands of classes barely learns.
+        self.classifier = nn.Sequential(nn.BatchNorm1d(info.width), nn.Linear(info.width, max(info.num_classes, 1)))
+        self.knows_the_episode = False
+
+    def loss(self, episodes: Episodes) -> Tensor:
+        logits = self.classifier(self.embed(episodes.images.flatten(0, 2), "query"))
+        classes = episodes.classes[..., None].expand(episodes.images.shape[:3])
+        return functional.cross_entropy(logits.float(), classes.flatten())
+
+    def condition(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
+        if self.head == "cosine":
+            scale = INITIAL_SCALES["cosine"]
+            return lambda query: ops.matching_log_probs(
+                query, support, labels, num_classes, scale=scale, backend=self.backend
+            )
+        if self.knows_the_episode:
+            return lambda query: self.classifier(query).log_softmax(-1)
+        weights, biases = fit_softmax(support, labels, num_classes)
+        return lambda query: (query @ weights.mT + biases[:, None]).log_softmax(-1)
+
+    def copy_for_episode(self, support: Tensor, labels: Tensor, num_classes: int) -> "Baseline":
+        """Fine-tuning goes on training the classifier, with a last layer for the episode's classes."""
+        weights, biases = fit_softmax(self.embed(support, "support")[None], labels, num_classes)
+        layer = nn.Linear(self.info.width, num_classes, device="meta")
+        layer.weight, layer.bias = nn.Parameter(weights[0]), nn.Parameter(biases[0])
+        tuned = copy.deepcopy(self, {id(self.classifier): layer})
+        tuned.knows_the_episode = True
+        return tuned
+
+
+@torch.no_grad()
+def fit_softmax(support: Tensor, labels: Tensor, num_classes: int) -> tuple[Tensor, Tensor]:
+    """Weights `[E, C, D]` and biases `[E, C]`, by gradient descent from zero on centred rows of length 1 on average."""
+    with in_float32(support):
+        mean = support.mean(1, keepdim=True)
+        size = (support - mean).square().sum(2, keepdim=True).mean(1, keepdim=True).sqrt().clamp(min=1e-12)
+        rows, truth = (support - mean) / size, torch.eye(num_classes, device=support.device)[labels]
+        weights = rows.new_zeros(len(rows), num_classes, rows.shape[2])
+        for _ in range(FITTING_STEPS):
+            weights -= ((rows @ weights.mT).softmax(-1) - truth).mT @ rows * (num_classes / len(labels))
+        weights /= size
+        return weights, -(weights * mean).sum(-1)

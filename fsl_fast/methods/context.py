@@ -1,0 +1,65 @@
+"""Full Context Embeddings (Vinyals et al., 2016): embeddings that depend on the whole support set.
+
+Both forms take `[E, S, D]` support rows and `[E, Q, D]` queries, and give new ones. A BiLSTM sees order, so it reads
+the rows shuffled: by each episode's seed in training, and in one fixed way otherwise.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+
+from fsl_fast.errors import check_count
+from fsl_fast.methods.base import in_float32
+from fsl_fast.randomness import shuffled
+
+DEFAULT_STEPS = 3
+
+
+class FullContext(nn.Module):
+    def __init__(self, width: int, steps: int | None = None) -> None:
+        super().__init__()
+        self.steps = DEFAULT_STEPS if steps is None else steps
+        check_count("fce_steps", self.steps)
+        self.reader = nn.LSTM(width, width, batch_first=True, bidirectional=True)
+        self.cell = nn.LSTMCell(2 * width, width)
+
+    def forward(self, support: Tensor, query: Tensor, seeds: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        with in_float32(support):
+            order = _order(support, seeds)
+            support = _unshuffle(_read(self.reader, support.gather(1, order)), order)
+            features = query.flatten(0, 1)
+            hidden = cell = torch.zeros_like(features)
+            for _ in range(self.steps):
+                read = scaled_dot_product_attention(hidden.view_as(query), support, support, scale=1.0)
+                hidden, cell = self.cell(torch.cat([features, read.flatten(0, 1)], -1), (hidden, cell))
+                hidden = hidden + features
+        return support, hidden.view_as(query)
+
+
+class JointContext(nn.Module):
+    """Each query, alone, is appended to the support rows. It so becomes an episode of its own: `[E · Q, 1, D]`."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.reader = nn.LSTM(width, width, batch_first=True, bidirectional=True)
+
+    def forward(self, support: Tensor, query: Tensor, seeds: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        with in_float32(support):
+            order = _order(support, seeds)
+            rows, order = (x[:, None].expand(-1, query.shape[1], -1, -1) for x in (support.gather(1, order), order))
+            outputs = _read(self.reader, torch.cat([rows, query[:, :, None]], 2).flatten(0, 1))
+        return _unshuffle(outputs[:, :-1], order.flatten(0, 1)), outputs[:, -1:]
+
+
+def _read(reader: nn.LSTM, rows: Tensor) -> Tensor:
+    forward, backward = reader(rows)[0].chunk(2, -1)
+    return rows + forward + backward
+
+
+def _order(support: Tensor, seeds: Tensor | None) -> Tensor:
+    seeds = torch.zeros(1, dtype=torch.int64, device=support.device) if seeds is None else seeds
+    return shuffled(support.shape[1], seeds)[..., None].expand_as(support)
+
+
+def _unshuffle(rows: Tensor, order: Tensor) -> Tensor:
+    return torch.empty_like(rows).scatter(1, order, rows)

@@ -1,0 +1,99 @@
+"""A memory-augmented network (Santoro et al., 2016): an LSTM reads the images in turn, each label one step late.
+
+Its heads read an external memory by cosine, and write either to the slot that they last read or to a least used one.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fsl_fast.data.episodes import Episodes, episode_labels
+from fsl_fast.errors import InputError
+from fsl_fast.methods.base import Classifier, Info, Method, in_float32
+from fsl_fast.randomness import shuffled
+
+UNITS, SLOTS, SLOT_WIDTH, HEADS = 200, 128, 40, 4
+USAGE_DECAY = 0.95
+
+
+class State(NamedTuple):
+    hidden: Tensor  # [B, UNITS]
+    cell: Tensor
+    memory: Tensor  # [B, slots, SLOT_WIDTH]
+    usage: Tensor  # [B, slots]
+    read_weights: Tensor  # [B, HEADS, slots]
+    reads: Tensor  # [B, HEADS · SLOT_WIDTH]
+
+
+class MANN(Method):
+    def __init__(self, backbone: nn.Module, info: Info) -> None:
+        super().__init__(backbone, info)
+        self.images = nn.Sequential(nn.Linear(info.width, 4 * UNITS, bias=False), nn.BatchNorm1d(4 * UNITS))
+        self.labels = nn.Embedding(info.way + 1, 4 * UNITS)  # the last stands before the first image
+        self.recurrent = nn.Linear(UNITS + HEADS * SLOT_WIDTH, 4 * UNITS, bias=False)
+        self.heads = nn.Linear(UNITS, HEADS * (2 * SLOT_WIDTH + 1))
+        self.log_sharpness = nn.Parameter(torch.tensor(2.0))
+        self.output = nn.Linear(UNITS + HEADS * SLOT_WIDTH, info.way)
+        self.most_way, self.copies_support = info.way, True
+
+    def loss(self, episodes: Episodes) -> Tensor:
+        """Every image of the episode is a query, in a random order, and is then given its label."""
+        rows = self.embed(episodes.images.flatten(0, 2), "query").unflatten(0, (len(episodes.seeds), -1))
+        order = shuffled(rows.shape[1], episodes.seeds)
+        labels = episode_labels(episodes.way, episodes.images.shape[2], rows.device)[order]
+        with in_float32(rows):
+            logits = self._logits(self._read(rows.gather(1, order[..., None].expand_as(rows)), labels), episodes.way)
+        return functional.cross_entropy(logits.flatten(0, 1), labels.T.flatten())
+
+    def condition(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
+        if num_classes > self.info.way:
+            raise InputError(f"This MANN was trained {self.info.way}-way, and has no more labels. Lower --way.")
+        order = shuffled(len(labels), labels.new_zeros(()))
+        with in_float32(support):
+            state = self._read(support[:, order], labels[order].expand(len(support), -1))[-1]
+
+        def classify(query: Tensor) -> Tensor:
+            own = State(*(part[:, None].expand(-1, query.shape[1], *part.shape[1:]).flatten(0, 1) for part in state))
+            with in_float32(query):
+                inputs = self.images(query.flatten(0, 1)) + self.labels(labels[order[-1:]])
+                logits = self._logits([self._step(own, inputs)], num_classes)
+            return logits.log_softmax(-1).view(*query.shape[:2], num_classes)
+
+        return classify
+
+    def _read(self, rows: Tensor, labels: Tensor) -> list[State]:
+        """The state after each row."""
+        count, length, _ = rows.shape
+        late_labels = functional.pad(labels[:, :-1], (1, 0), value=self.info.way)
+        inputs = self.images(rows.flatten(0, 1)).view(count, length, -1) + self.labels(late_labels)
+        sizes = ((UNITS,), (UNITS,), (SLOTS, SLOT_WIDTH), (SLOTS,), (HEADS, SLOTS), (HEADS * SLOT_WIDTH,))
+        states = [State(*(rows.new_zeros(count, *size) for size in sizes))]
+        for step_inputs in inputs.unbind(1):
+            states.append(self._step(states[-1], step_inputs))
+        return states[1:]
+
+    def _step(self, state: State, inputs: Tensor) -> State:
+        gates = inputs + self.recurrent(torch.cat([state.hidden, state.reads], 1))
+        admit, keep, emit = gates[:, : 3 * UNITS].sigmoid().chunk(3, 1)
+        cell = keep * state.cell + admit * gates[:, 3 * UNITS :].tanh()
+        hidden = emit * cell.tanh()
+        heads = self.heads(hidden).view(len(hidden), HEADS, -1)
+        keys, additions = heads[..., :-1].tanh().chunk(2, -1)
+
+        least_used = torch.zeros_like(state.read_weights)
+        least_used.scatter_(2, state.usage.argsort(stable=True)[:, :HEADS, None], 1.0)
+        write_weights = least_used.lerp(state.read_weights, heads[..., -1:].sigmoid())
+        memory = torch.baddbmm(state.memory * (1 - least_used[:, 0, :, None]), write_weights.mT, additions)
+
+        lengths = torch.linalg.vector_norm(memory, dim=2)[:, None] + 1e-3
+        cosines = functional.normalize(keys, dim=2) @ memory.mT / lengths
+        read_weights = (cosines * self.log_sharpness.exp()).softmax(2)
+        usage = USAGE_DECAY * state.usage + (read_weights + write_weights).detach().sum(1)
+        return State(hidden, cell, memory, usage, read_weights, (read_weights @ memory).flatten(1))
+
+    def _logits(self, states: list[State], num_classes: int) -> Tensor:
+        return self.output(torch.stack([torch.cat([state.hidden, state.reads], 1) for state in states]))[
+            ..., :num_classes
+        ]

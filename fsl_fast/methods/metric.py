@@ -1,0 +1,72 @@
+"""What Matching and Prototypical Networks share: a metric, its scale, and the optional encoders and context."""
+
+import copy
+from abc import abstractmethod
+
+from torch import Tensor, nn
+
+from fsl_fast.data.episodes import Episodes
+from fsl_fast.errors import InputError
+from fsl_fast.methods.base import Classifier, Info, Method, Role
+from fsl_fast.methods.context import FullContext, JointContext
+from fsl_fast.methods.scale import Scale
+
+
+class MetricMethod(Method):
+    """A subclass defines `log_probs` and `fused_loss`, on embeddings that have passed through the context."""
+
+    def __init__(
+        self,
+        backbone: nn.Module,
+        info: Info,
+        scale: Scale,
+        *,
+        fce: bool = False,
+        fce_joint: bool = False,
+        fce_steps: int | None = None,
+        separate_encoders: bool = False,
+    ) -> None:
+        super().__init__(backbone, info)
+        if fce and fce_joint:
+            raise InputError("--fce and --fce-joint are two forms of one thing. Choose one.")
+        if fce_steps is not None and not fce:
+            raise InputError("--fce-steps needs --fce.")
+        self.scale = scale
+        self.context: FullContext | JointContext | None = JointContext(info.width) if fce_joint else None
+        if fce:
+            self.context = FullContext(info.width, fce_steps)
+            self.options["fce_steps"] = self.context.steps
+        self.query_backbone = copy.deepcopy(backbone) if separate_encoders else None
+        self.copies_support = fce_joint
+
+    def embed(self, images: Tensor, role: Role) -> Tensor:
+        if role == "query" and self.query_backbone is not None:
+            return self.query_backbone(images).flatten(1).float()
+        return super().embed(images, role)
+
+    @property
+    def has_one_encoder(self) -> bool:
+        return self.query_backbone is None and type(self).embed is MetricMethod.embed
+
+    def condition(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
+        def classify(query: Tensor) -> Tensor:
+            rows, queries = (support, query) if self.context is None else self.context(support, query)
+            return self.log_probs(queries, rows, labels, num_classes).view(*query.shape[:-1], num_classes)
+
+        return classify
+
+    def loss(self, episodes: Episodes) -> Tensor:
+        support, query = self.embed_episodes(episodes)
+        targets = episodes.targets
+        if self.context is not None:
+            support, query = self.context(support, query, episodes.seeds)
+            targets = targets.repeat(len(episodes.seeds)).view(query.shape[:-1])
+        return self.fused_loss(query, support, episodes.labels, targets, episodes.way)
+
+    @abstractmethod
+    def log_probs(self, query: Tensor, support: Tensor, labels: Tensor, num_classes: int) -> Tensor: ...
+
+    @abstractmethod
+    def fused_loss(
+        self, query: Tensor, support: Tensor, labels: Tensor, targets: Tensor, num_classes: int
+    ) -> Tensor: ...

@@ -1,0 +1,35 @@
+"""A Siamese network (Koch, Zemel and Salakhutdinov, 2015): same or different, by a weighted L1 distance."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import softplus
+
+from fsl_fast.data.episodes import Episodes
+from fsl_fast.methods.base import Classifier, Info, Method, in_float32, sum_by_label
+
+
+class Siamese(Method):
+    def __init__(self, backbone: nn.Module, info: Info) -> None:
+        super().__init__(backbone, info)
+        self.log_weights = nn.Parameter(torch.full((info.width,), math.log(32 / info.width)))
+        self.bias = nn.Parameter(torch.tensor(12.0))
+
+    def sameness(self, left: Tensor, right: Tensor) -> Tensor:
+        """For each pair, the logit that both show one class."""
+        with in_float32(left):
+            weights = self.log_weights.exp()
+            return self.bias - torch.cdist(left * weights, right * weights, p=1)
+
+    def loss(self, episodes: Episodes) -> Tensor:
+        """Over every pair of the batch. The few that are the same weigh as much as the many that differ."""
+        rows = torch.cat(self.embed_episodes(episodes), dim=1)
+        labels = torch.cat([episodes.labels, episodes.targets])
+        logits, different = self.sameness(rows, rows), labels[:, None] != labels
+        same = ~different & ~torch.eye(len(labels), dtype=torch.bool, device=labels.device)
+        losses = softplus(-logits) * (same / same.sum()) + softplus(logits) * (different / different.sum())
+        return losses.sum((1, 2)).mean() / 2
+
+    def condition(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
+        return lambda query: sum_by_label(self.sameness(query, support), labels, num_classes)

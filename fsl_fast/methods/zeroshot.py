@@ -1,0 +1,39 @@
+"""Zero-shot prototypes (Snell, Swersky and Zemel, 2017): a class's prototype is made from its metadata."""
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fsl_fast.data.episodes import Episodes
+from fsl_fast.errors import InputError
+from fsl_fast.methods.base import Classifier, Info, Method, Role, in_float32
+from fsl_kernels import ops
+
+WIDTH = 1024
+
+
+class ZeroShot(Method):
+    def __init__(self, backbone: nn.Module, info: Info) -> None:
+        super().__init__(backbone, info)
+        if not info.metadata_width:
+            raise InputError("zeroshot needs a vector for each class. Train it with --metadata FILE.")
+        self.from_metadata = nn.Linear(info.metadata_width, WIDTH)
+        self.from_features = nn.Linear(info.width, WIDTH)
+
+    def embed(self, images: Tensor, role: Role) -> Tensor:
+        """The support rows are metadata, and only they are scaled to unit length."""
+        rows = images if role == "support" else super().embed(images, role)
+        with in_float32(rows):
+            return functional.normalize(self.from_metadata(rows)) if role == "support" else self.from_features(rows)
+
+    def embed_episodes(self, episodes: Episodes) -> tuple[Tensor, Tensor]:
+        assert episodes.metadata is not None
+        count = (len(episodes.seeds), -1)
+        support, query = self.embed(episodes.metadata.flatten(0, 1), "support"), episodes.images.flatten(0, 2)
+        return support.unflatten(0, count), self.embed(query, "query").unflatten(0, count)
+
+    def condition(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
+        return lambda query: ops.proto_log_probs(query, support, labels, num_classes, backend=self.backend)
+
+    def loss(self, episodes: Episodes) -> Tensor:
+        support, query = self.embed_episodes(episodes)
+        return ops.proto_loss(query, support, episodes.labels, episodes.targets, episodes.way, backend=self.backend)

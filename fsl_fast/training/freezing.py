@@ -1,0 +1,50 @@
+"""Training a head on a frozen encoder."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from torch import nn
+
+from fsl_fast.data.images import ImageSet
+from fsl_fast.errors import InputError
+from fsl_fast.methods.base import Method
+from fsl_fast.methods.zeroshot import ZeroShot
+from fsl_fast.scoring import embed_images
+from fsl_fast.training.recipes import Recipe
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def freezing(model: Method, recipe: Recipe) -> Iterator[Callable[[ImageSet], ImageSet]]:
+    """Yields what turns images into the model's inputs.
+
+    With no augmentation, a frozen encoder gives an image the same embedding each time. So each is embedded once, and
+    meanwhile the model has no encoder.
+    """
+    if not recipe.freeze:
+        yield lambda images: images
+        return
+    if model.options.get("separate_encoders"):
+        raise InputError("Frozen, separate encoders would stay the same. Leave out --freeze or --separate-encoders.")
+    encoder = model.backbone
+    trainable = [weight for weight in encoder.parameters() if weight.requires_grad]
+    embeds_once = not recipe.augment and (model.has_one_encoder or type(model) is ZeroShot)
+
+    def embedded(images: ImageSet) -> ImageSet:
+        logger.info("Embedding %s images with the frozen encoder", f"{sum(images.counts):,}")
+        return replace(images, images=embed_images(Method(encoder, model.info), images.images))
+
+    try:
+        encoder.requires_grad_(False)
+        if not any(weight.requires_grad for weight in model.parameters()):
+            raise InputError("With --freeze there is nothing to train: this head has no weights. Use fslfast eval.")
+        if embeds_once:
+            model.backbone = nn.Identity()
+        yield embedded if embeds_once else lambda images: images
+    finally:
+        model.backbone = encoder
+        for weight in trainable:
+            weight.requires_grad_()
