@@ -9,6 +9,7 @@ from fsl_cli import bench
 from fsl_cli.console import explain, showing_notices, stderr
 from fsl_cli.doctor import doctor
 from fsl_cli.eval import evaluate
+from fsl_cli.reproduce import reproduce
 from fsl_cli.train import train
 
 app = typer.Typer(
@@ -20,6 +21,7 @@ app = typer.Typer(
 )
 app.command("train")(train)
 app.command("eval")(evaluate)
+app.command("reproduce")(reproduce)
 app.command("doctor")(doctor)
 app.add_typer(bench.app, name="bench")
 

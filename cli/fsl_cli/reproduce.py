@@ -1,0 +1,46 @@
+"""`fslfast reproduce`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fsl_cli.console import stderr
+from fsl_cli.options import DATA_HELP, Backend, BackendName, Device, Json, Seed
+from fsl_cli.process import tune_process
+from fsl_cli.progress import training_display
+
+
+def reproduce(
+    table: Annotated[
+        str, Argument(metavar="TABLE", help="matching, proto, ablations (or distance, way, shot), or all.")
+    ] = "proto",
+    data: Annotated[str, Option(help=DATA_HELP)] = "omniglot",
+    quick: Annotated[bool, Option("--quick", help="Short trainings and fewer test episodes: minutes a table.")] = False,
+    recipe: Annotated[str, Option(help="fast, or paper for the ProtoNet paper's settings.")] = "fast",
+    finetune_episodes: Annotated[
+        int | None, Option(min=1, help="Test episodes of a fine-tuned row.", show_default="200; 10 if quick")
+    ] = None,
+    out: Annotated[Path, Option(help="For the runs, tables and plots. Rows found there are not redone.")] = Path(
+        "runs/reproduce"
+    ),
+    seed: Seed = 0,
+    device: Device = "auto",
+    backend: Backend = BackendName.auto,
+    as_json: Json = False,
+) -> None:
+    """Train and test a published table, and print the results beside the paper's."""
+    from fsl_fast.reproduction.runner import Runner, table_names
+
+    tune_process()
+    names = table_names(table)
+    runner = Runner(data, out, recipe, quick, finetune_episodes, seed, device, backend.value, training_display)
+    results = {}
+    for name in names:
+        results[name], text, stem = runner.table(name)
+        if not as_json:
+            print(text, flush=True)
+        stderr.print(f"Wrote {stem}.md, .json and .png")
+    if as_json:
+        print(json.dumps({"tables": results}))

@@ -1,0 +1,1 @@
+"""The published tables, trained and measured again."""

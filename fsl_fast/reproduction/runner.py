@@ -1,0 +1,167 @@
+"""Trains and tests a table's rows. What has been done is found again by its settings, and not done twice."""
+
+import hashlib
+import json
+import logging
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from fsl_fast.bench.machine import describe_machine
+from fsl_fast.data.images import Data
+from fsl_fast.data.sources import load_data
+from fsl_fast.errors import InputError, check_choice
+from fsl_fast.evaluation import evaluate
+from fsl_fast.files import write_atomically
+from fsl_fast.hardware import choose_device
+from fsl_fast.methods.base import Method
+from fsl_fast.reproduction import report
+from fsl_fast.reproduction.tables import DRAWING_SHAPES, GROUPS, PHOTO_SHAPES, TABLES, Row, Shape, Training
+from fsl_fast.training.loop import train
+from fsl_fast.training.recipes import Recipe, choose_recipe
+from fsl_fast.training.runs import METRICS, WEIGHTS, load_run
+
+QUICK_IMAGES = 50_000  # of each training
+EPISODES = {"full": 10_000, "quick": 1000}
+FINE_TUNED_EPISODES = {"full": 200, "quick": 10}
+
+logger = logging.getLogger(__name__)
+
+
+def table_names(name: str) -> tuple[str, ...]:
+    check_choice("table", name, [*TABLES, *GROUPS])
+    return GROUPS.get(name, (name,))
+
+
+@dataclass
+class Runner:
+    source: str
+    out: Path
+    recipe: str = "fast"
+    quick: bool = False
+    finetune_episodes: int | None = None
+    seed: int = 0
+    device: str = "auto"
+    backend: str = "auto"
+    display: Callable[[], AbstractContextManager] = nullcontext  # yields a training's `progress`
+
+    @cached_property
+    def data(self) -> Data:
+        return load_data(self.source)
+
+    @property
+    def shapes(self) -> list[Shape]:
+        """The papers' shapes, where the test split has the classes for them."""
+        shapes = DRAWING_SHAPES if self.data.drawings else PHOTO_SHAPES
+        fitting = [(way, shot) for way, shot in shapes if self._classes_with("test", shot + 1) >= way]
+        if not fitting:
+            raise InputError(f"A table needs five test classes of two images, and {self.data.name} has fewer.")
+        return fitting
+
+    def table(self, name: str) -> tuple[report.Result, str, Path]:
+        """The result, its Markdown, and the stem of the files that hold those and the plot."""
+        machine = describe_machine(choose_device(self.device))["device"]
+        rows = [self.measure(row) for row in TABLES[name].rows if self.shapes and self._suits(row)]
+        if not rows:
+            raise InputError(f"{self.data.name} has too few classes or images for any row of the table {name!r}.")
+        result = {
+            "title": TABLES[name].title,
+            "dataset": self.data.name,
+            "quick": self.quick,
+            "device": machine,
+            "rows": rows,
+        }
+        words = [
+            Path(self.data.name).stem or "data",
+            name,
+            *[self.recipe] * (self.recipe != "fast"),
+            *["quick"] * self.quick,
+        ]
+        text, stem = report.markdown(result), self.out / "-".join(words + [f"seed{self.seed}"] * bool(self.seed))
+        write_atomically(Path(f"{stem}.md"), text.encode())
+        write_atomically(Path(f"{stem}.json"), (json.dumps(result) + "\n").encode())
+        report.plot(result, Path(f"{stem}.png"))
+        return result, text, stem
+
+    def measure(self, row: Row) -> dict[str, Any]:
+        folder = self._trained(row.training) if row.training else None
+        model = load_run(folder, device=self.device) if folder else None
+        published = {"omniglot": row.omniglot, "mini-imagenet": row.mini_imagenet}.get(self.data.name, ())
+        papers = dict(zip(DRAWING_SHAPES, published, strict=False))
+        shapes = [shape for shape in self.shapes if not (model and model.most_way and model.most_way < shape[0])]
+        cells = [self._tested(row, model, folder, shape) | {"published": papers.get(shape)} for shape in shapes]
+        training = None
+        if folder and model and model.run_config:
+            last = json.loads((folder / METRICS).read_text().splitlines()[-1])
+            training = {"recipe": self.recipe, "settings": model.run_config.settings}
+            training |= {"images": last["images"], "seconds": last["seconds"]}
+        return {"name": row.name, "run": folder and folder.name, "training": training, "cells": cells}
+
+    def _classes_with(self, split: str, images: int) -> int:
+        classes = sum(self.data.images.counts[index] >= images for index in self.data.classes_in(split))
+        return classes * (4 if self.data.rotations else 1)
+
+    def _suits(self, row: Row) -> bool:
+        if row.only_drawings and not self.data.drawings:
+            return False
+        fixed = row.training.settings if row.training else {}
+        if self._classes_with("train", fixed.get("shot", 1) + fixed.get("query", 1)) < fixed.get("way", 2):
+            warnings.warn(f"{self.data.name} has too few classes or images for the row {row.name!r}.", stacklevel=2)
+            return False
+        return True
+
+    def _trained(self, training: Training) -> Path:
+        settings = dict(training.settings)
+        if self.recipe == "fast":
+            usual = dict(training.on_drawings if self.data.drawings else training.on_photos)
+            if self._classes_with("train", usual.get("shot", 1) + usual.get("query", 1)) < usual.get("way", 2):
+                # The recipe's own shape shrinks to fit.
+                usual = {key: value for key, value in usual.items() if key not in ("way", "shot", "query")}
+            settings = usual | settings
+        if self.data.name == "omniglot":
+            settings.setdefault("train_on", "trainval")  # as the papers do
+        shape = {key: value for key, value in settings.items() if key in Recipe.__dataclass_fields__}
+        recipe = choose_recipe(self.recipe, training.method, self.data, **shape)
+        if self.quick:
+            settings["episodes"] = min(recipe.episodes, max(QUICK_IMAGES // recipe.images_a_step, 1))
+        folder = self.out / "runs" / f"{training.method}-{self._digest(settings, repr(recipe))}"
+        if not (folder / WEIGHTS).exists():
+            computing: dict[str, Any] = {"seed": self.seed, "device": self.device, "backend": self.backend}
+            with self.display() as progress:
+                train(
+                    training.method,
+                    self.source,
+                    recipe=self.recipe,
+                    out=folder,
+                    overwrite=True,
+                    progress=progress,
+                    **computing,
+                    **settings,
+                )
+        return folder
+
+    def _tested(self, row: Row, model: Method | None, folder: Path | None, shape: Shape) -> dict[str, Any]:
+        mode = "quick" if self.quick else "full"
+        episodes = (self.finetune_episodes or FINE_TUNED_EPISODES[mode]) if row.test.get("finetune") else EPISODES[mode]
+        if model and model.copies_support:
+            episodes = min(episodes, EPISODES["quick"])
+        settings = {**row.test, "way": shape[0], "shot": shape[1], "episodes": episodes}
+        path = self.out / "cells" / f"{self._digest(settings, folder and folder.name)}.json"
+        if not path.exists():
+            logger.info("Testing %s, %d-way %d-shot", row.name, *shape)
+            started = time.perf_counter()
+            result = evaluate(model, self.source, seed=self.seed, device=self.device, backend=self.backend, **settings)
+            write_atomically(path, json.dumps(result.as_json() | {"seconds": time.perf_counter() - started}).encode())
+        return json.loads(path.read_text())
+
+    def _digest(self, *settings: object) -> str:
+        images, files = self.data.images, [self.data.signature] * self.data.is_path
+        text = json.dumps(
+            [self.data.identity, images.names, images.counts, self.seed, *settings, *files], sort_keys=True
+        )
+        return hashlib.sha256(text.encode()).hexdigest()[:10]
