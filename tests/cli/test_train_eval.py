@@ -78,7 +78,7 @@ def test_flags_reach_the_run(fslfast):
     config = json.loads(Path("run/config.json").read_text())
     expected = {"way": 5, "shot": 2, "query": 5, "episodes": 2, "optimizer": "sgd", "lr": 0.02, "weight_decay": 0.1}
     expected |= {"schedule": "halving", "augment": True, "mirror": False, "rotations": False, "train_on": "all"}
-    assert config["settings"] == expected
+    assert config["settings"] == expected | {"batch": 1, "photos": False, "freeze": False}
     assert [config[key] for key in ("options", "seed", "backend")] == [{"metric": "cosine"}, 3, "reference"]
 
 
