@@ -14,6 +14,10 @@ class DataUnavailableError(InputError):
     """A named data set is not on this machine and cannot be downloaded."""
 
 
+class UnreadableImageError(InputError):
+    """One image cannot be read. `skip_broken` goes on without it."""
+
+
 class DivergedError(RuntimeError):
     """The loss or the embeddings are no longer finite."""
 
@@ -36,5 +40,5 @@ def check_rate(name: str, value: float) -> None:
         raise InputError(f"{name} must be a finite number of at least 0, not {value!r}.")
 
 
-def listed(names: Sequence[str], most: int = 10) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+def listed(names: Sequence[str], most: int = 10, separator: str = ", ") -> str:
+    return separator.join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -3,21 +3,24 @@
 import hashlib
 import json
 import math
+import os
 import warnings
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from tokenize import TokenError
+from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fsl_fast.data.images import ImageSet
 from fsl_fast.data.mapped import MappedImages
 from fsl_fast.errors import InputError
-from fsl_fast.files import write_atomically, writing_atomically
+from fsl_fast.files import writing_atomically
+from fsl_fast.storage import checksum, read_only, read_tensors, write_tensors
 from fsl_kernels.cache import cache_dir
 
 CACHE_VERSION = 1  # raise it whenever the same files would decode to other pixels
@@ -28,25 +31,48 @@ def cached(name: str, sources: Iterable[Path], decode: Callable[[], ImageSet]) -
     """What `decode()` gives. It runs only if the copy under `name` is missing, damaged or of other `sources`."""
     path = cache_dir() / "decoded" / f"{name}-v{CACHE_VERSION}.safetensors"
     signature = file_signature(sources)
-    with suppress(OSError, SafetensorError, KeyError, ValueError), safe_open(path, "pt") as file:
-        metadata = file.metadata() or {}
-        if metadata["sources"] == signature:
-            return ImageSet(file.get_tensor("images"), json.loads(metadata["names"]), json.loads(metadata["counts"]))
+    if stored := _stored(path, signature):
+        return ImageSet(stored[0]["images"], stored[1]["names"], stored[1]["counts"])
     decoded = decode()
     assert isinstance(decoded.images, Tensor)
-    metadata = {"sources": signature, "names": json.dumps(decoded.names), "counts": json.dumps(decoded.counts)}
-    try:
-        write_atomically(path, safetensors.torch.save({"images": decoded.images}, metadata))
-    except OSError as error:
-        warnings.warn(_cannot_cache(error), stacklevel=2)
+    _store(path, {"images": decoded.images}, {"sources": signature, "names": decoded.names, "counts": decoded.counts})
     return decoded
+
+
+def cached_json(key: str, signature: str, compute: Callable[[], Any]) -> Any:
+    path = cache_dir() / "decoded" / f"{_digest(key)}-v{CACHE_VERSION}.safetensors"
+    if stored := _stored(path, signature):
+        return json.loads(stored[0]["text"].numpy().tobytes())
+    value = compute()
+    text = torch.frombuffer(bytearray(json.dumps(value), "ascii"), dtype=torch.uint8)
+    _store(path, {"text": text}, {"sources": signature})
+    return value
+
+
+def _stored(path: Path, signature: str) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+    with suppress(OSError, InputError):
+        tensors, header = read_tensors(path)
+        if "crc32" in header and header.get("sources") == signature:
+            return tensors, header
+    return None
+
+
+def _store(path: Path, tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
+    try:
+        write_tensors(path, tensors, header)
+    except OSError as error:
+        warnings.warn(_cannot_cache(error), stacklevel=3)
+
+
+def _digest(key: str) -> str:
+    return hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()[:16]
 
 
 def cached_images(
     key: str, signature: str, shape: tuple[int, ...], batches: Iterator[np.ndarray]
 ) -> Tensor | MappedImages:
     """As `cached`, for any size: uint8 `batches` go straight to disk, and are read back whole only if they are few."""
-    stem = hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()[:16]
+    stem = _digest(key)
     path = cache_dir() / "decoded" / f"{stem}-{signature[:16]}-v{CACHE_VERSION}.npy"
     fits = math.prod(shape) <= MOST_IN_MEMORY
     stored = _mapped(path, shape)
@@ -55,8 +81,12 @@ def cached_images(
         try:
             with writing_atomically(path) as file:
                 np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
+                total = 0
                 for batch in batches if in_memory is None else [in_memory]:
-                    file.write(batch.tobytes())
+                    content = np.ascontiguousarray(batch).data
+                    file.write(content)
+                    total = zlib.crc32(content, total)
+                file.write(total.to_bytes(4))
             for stale in set(path.parent.glob(f"{stem}-*.npy")) - {path}:
                 stale.unlink(missing_ok=True)
         except OSError as error:
@@ -71,13 +101,17 @@ def cached_images(
 
 
 def _mapped(path: Path, shape: tuple[int, ...]) -> Tensor | None:
+    """None unless the file is whole. Its last four bytes are the pixels' checksum."""
     try:
-        array = np.load(path, mmap_mode="r")
-    except (OSError, ValueError, EOFError):
+        array = np.lib.format.open_memmap(path, mode="r")
+        with path.open("rb") as file:
+            file.seek(-4, os.SEEK_END)
+            expected = int.from_bytes(file.read())
+    except (OSError, ValueError, EOFError, TokenError):
         return None
-    # A writable mapping, even a private one, may be refused if it is larger than memory. Nothing writes to this one.
-    with warnings.catch_warnings(action="ignore"):
-        return torch.from_numpy(array) if array.shape == shape and array.dtype == np.uint8 else None
+    if array.shape != shape or array.dtype != np.uint8 or checksum(read_only(array)) != expected:
+        return None
+    return read_only(array)
 
 
 def _cannot_cache(error: OSError) -> str:

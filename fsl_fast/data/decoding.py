@@ -9,11 +9,13 @@ from statistics import median
 import numpy as np
 from PIL import Image, ImageOps
 
-from fsl_fast.errors import InputError
+from fsl_fast.errors import UnreadableImageError
 
 HEIF_SUFFIXES = (".heic", ".heif")
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif")
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "HEIF")  # not EPS, which Pillow would run
 DRAWING_SIZE, PHOTO_SIZE = 28, 84  # Omniglot's and miniImageNet's
+LONGEST_RATIO = 16  # of an image's sides; a longer one is cut before it is enlarged
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,15 @@ class Decoding:
             image = ImageOps.invert(image)
         resample, square = Image.Resampling[self.interpolation.upper()], (self.size, self.size)
         if self.fit == "crop":
+            image = _middle(image, LONGEST_RATIO * min(image.size))
             shorter = int(self.size / self.crop + 1e-6)
             width, height = (shorter * side // min(image.size) for side in image.size)
             left, top = round((width - self.size) / 2), round((height - self.size) / 2)
             image = image.resize((width, height), resample).crop((left, top, left + self.size, top + self.size))
+        elif self.fit == "pad":
+            image = ImageOps.pad(_middle(image, self.size * min(image.size)), square, resample)
         else:
-            image = ImageOps.pad(image, square, resample) if self.fit == "pad" else image.resize(square, resample)
+            image = image.resize(square, resample)
         return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
 
@@ -69,16 +74,19 @@ def are_drawings(samples: Sequence[Image.Image]) -> bool:
 
 
 def open_image(content: bytes, name: str) -> Image.Image:
-    if name.lower().endswith(HEIF_SUFFIXES) and not _reads_heif():
-        raise InputError(f"{name} is a HEIC photo. To read it: pip install pillow-heif")
+    Image.init()
+    is_heif = content[4:8] == b"ftyp" and content[8:12] in (b"heic", b"heix", b"hevc", b"heim", b"heis")
+    if (is_heif or name.lower().endswith(HEIF_SUFFIXES)) and not _reads_heif():
+        raise UnreadableImageError(f"{name} is a HEIC photo. To read it: pip install pillow-heif")
     try:
-        image = Image.open(io.BytesIO(content))
+        image = Image.open(io.BytesIO(content), formats=[kind for kind in FORMATS if kind in Image.OPEN])
         image.load()
         return upright(image)
     except Image.DecompressionBombError as error:
-        raise InputError(f"{name} has over {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels. Scale it down.") from error
+        limit = 2 * (Image.MAX_IMAGE_PIXELS or 0)
+        raise UnreadableImageError(f"{name} has over {limit:,} pixels. Scale it down.") from error
     except (OSError, SyntaxError, ValueError, EOFError) as error:
-        raise InputError(f"{name} is not a whole image. Replace or remove it.") from error
+        raise UnreadableImageError(f"{name} is not a whole image. Replace or remove it.") from error
 
 
 def upright(image: Image.Image) -> Image.Image:
@@ -86,9 +94,16 @@ def upright(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):
         return Image.fromarray((np.asarray(image).clip(0, 65_535) / 257).round().astype(np.uint8))
+    if image.mode == "F" and np.nanmax(np.asarray(image)) <= 1:
+        image = image.point(lambda value: value * 255 + 0.5)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("L" if image.mode in ("1", "L") else "RGB")
+
+
+def _middle(image: Image.Image, longest: int) -> Image.Image:
+    left, top = (max(side - longest, 0) // 2 for side in image.size)
+    return image.crop((left, top, image.width - left, image.height - top)) if left or top else image
 
 
 def _thumbnail(image: Image.Image, mode: str) -> np.ndarray:

@@ -1,91 +1,166 @@
-"""Stored embeddings as a data set."""
+"""Embeddings with their labels and paths. They may lie in many files, and need not fit in memory."""
 
-import json
-import zipfile
-from pathlib import Path
-from typing import Any
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
-from fsl_fast.data.cache import file_signature
-from fsl_fast.data.images import Data, ImageSet, labelled_data
-from fsl_fast.data.matlab import class_names, read_mat
-from fsl_fast.data.splits import SPLIT_WORDS
 from fsl_fast.errors import InputError
+from fsl_kernels.cache import cache_dir
 
-SUFFIXES = (".npy", ".npz", ".safetensors", ".mat")
-XLSA_FEATURES, XLSA_SPLITS = "res101.mat", "att_splits.mat"
-
-
-def load_embeddings(path: Path, name: str) -> Data:
-    try:
-        arrays = _xlsa(path) if path.suffix.lower() == ".mat" else _arrays(path)
-    except (zipfile.BadZipFile, SafetensorError, EOFError, ValueError) as error:
-        if isinstance(error, InputError):
-            raise
-        raise InputError(f"{path} is damaged, or holds rows of different widths or Python objects: {error}") from error
-    rows = arrays.get("embeddings", arrays.get("features"))
-    if rows is None or "labels" not in arrays:
-        raise InputError(f"{path} must hold 'embeddings' and 'labels', and holds: {', '.join(arrays) or 'nothing'}.")
-    labels = _words(arrays["labels"])
-    splits = _words(arrays["splits"]) if "splits" in arrays else None
-    if rows.ndim != 2 or not rows.size or rows.dtype.kind not in "fiu":
-        raise InputError(f"The embeddings of {path} must be numbers of shape [rows, width], not {rows.shape}.")
-    if not len(rows) == len(labels) == len(splits or labels):
-        raise InputError(f"{path} has {len(rows):,} embeddings, so it needs as many labels, and splits if any.")
-    if unknown := {word for word in splits or [] if word.lower() not in SPLIT_WORDS}:
-        raise InputError(f"{path} has the split {unknown.pop()!r}. Each must be train, val or test.")
-    values = torch.from_numpy(rows.astype(np.float32))
-    if not values.isfinite().all():
-        raise InputError(f"Row {int((~values.isfinite()).any(1).nonzero()[0])} of {path} holds NaN or infinity.")
-
-    members: dict[tuple[str, str], list[int]] = {}
-    for row, label in enumerate(labels):
-        members.setdefault((label, SPLIT_WORDS[splits[row].lower()] if splits else ""), []).append(row)
-    members = dict(sorted(members.items()))
-    grouped = values[[row for group in members.values() for row in group]]
-    images = ImageSet(grouped, [label for label, _ in members], [len(group) for group in members.values()])
-    return labelled_data(name, path, images, [split or None for _, split in members], file_signature([path]))
+Label: TypeAlias = str | int | float
+MOST_IN_MEMORY = 1 << 25  # values
+BLOCK = 1 << 22  # values
 
 
-def _arrays(path: Path) -> dict[str, Any]:
-    if path.suffix.lower() == ".safetensors":
-        with safe_open(path, "pt") as file:
-            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (it is no dict)
-            texts = {key: value for key, value in (file.metadata() or {}).items() if key in ("labels", "splits")}
-        numbers = {
-            key: (value.float() if value.is_floating_point() else value).numpy() for key, value in tensors.items()
-        }
-        return numbers | {key: np.array(json.loads(value)) for key, value in texts.items()}
-    if path.suffix.lower() == ".npz":
-        with np.load(path) as file:
-            return dict(file)
-    candidates = [path.with_name(f"{path.stem}_labels.npy"), path.with_name("labels.npy")]
-    labels = next((candidate for candidate in candidates if candidate.exists()), None)
-    if labels is None:
-        raise InputError(f"{path} holds no labels. Save them beside it as {candidates[0].name} or labels.npy.")
-    return {"embeddings": np.load(path), "labels": np.load(labels)}
+class Part(NamedTuple):
+    rows: Tensor  # [N, D], of any float type, and perhaps backed by a file
+    paths: Tensor  # [N, longest]: their bytes, filled up with zeros
+    source: str  # names the rows that have no path
+
+    @classmethod
+    def of(cls, rows: Tensor, paths: Sequence[str] = (), source: str = "row") -> "Part":
+        packed = np.array([os.fsencode(path) for path in paths], dtype=bytes)
+        text = torch.from_numpy(packed.view(np.uint8).reshape(len(paths), -1)) if len(paths) else None
+        return cls(rows, torch.empty(len(rows), 0, dtype=torch.uint8) if text is None else text, source)
 
 
-def _xlsa(path: Path) -> dict[str, Any]:
-    """Xian et al.'s features, with their proposed split. Indices there start at 1."""
-    path = path.with_name(XLSA_FEATURES) if path.name == XLSA_SPLITS else path
-    stored = read_mat(path, "features", "labels")
-    lists = read_mat(path.with_name(XLSA_SPLITS), "allclasses_names", "trainval_loc", "val_loc", "test_unseen_loc")
-    names = np.array(class_names(lists))
-    try:
-        classes = stored["labels"].ravel().astype(np.int64) - 1
-        trainval, val, test = (
-            lists[f"{key}_loc"].ravel().astype(np.int64) - 1 for key in ("trainval", "val", "test_unseen")
+@dataclass(frozen=True)
+class Embeddings:
+    parts: tuple[Part, ...]
+    labels: Tensor  # [N]: places in `classes`, or −1
+    classes: Sequence[Label] = ()  # sorted
+    encoder: dict[str, Any] | None = None  # the record of what made them, if that is known
+
+    @classmethod
+    def of(cls, part: Part, labels: Any = None, encoder: dict[str, Any] | None = None) -> "Embeddings":
+        if labels is None:
+            return cls((part,), torch.full((len(part.rows),), -1), (), encoder)
+        return cls((part,), *numbered(labels), encoder)
+
+    @classmethod
+    def joined(cls, several: Sequence["Embeddings"]) -> "Embeddings":
+        first = several[0]
+        if len(several) == 1:
+            return first
+        for other in several:
+            if other.width != first.width:
+                raise InputError(
+                    f"The widths differ: {first.path(0)} has {first.width} values, and {other.path(0)} {other.width}."
+                )
+            check_same_encoder(first.encoder, first.parts[0].source, other.encoder, other.parts[0].source)
+        has_text = any(isinstance(label, str) for some in several for label in some.classes)
+        several = [replace(some, classes=list(map(str, some.classes))) if has_text else some for some in several]
+        classes = sorted({label for some in several for label in some.classes})
+        labels = torch.cat([some.labels_among(classes) for some in several])
+        encoder = next((some.encoder for some in several if some.encoder), None)
+        return cls(tuple(part for some in several for part in some.parts), labels, classes, encoder)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def width(self) -> int:
+        return self.parts[0].rows.shape[1]
+
+    @property
+    def fits_in_memory(self) -> bool:
+        return len(self) * self.width <= MOST_IN_MEMORY
+
+    @property
+    def counts(self) -> Tensor:
+        return (self.labels + 1).bincount(minlength=len(self.classes) + 1)[1:]
+
+    def labels_among(self, classes: Sequence[Label]) -> Tensor:
+        """As places in another list of classes, or −1."""
+        places = {str(label): place for place, label in enumerate(classes)}
+        return torch.tensor([*(places.get(str(label), -1) for label in self.classes), -1])[self.labels]
+
+    def blocks(self, device: torch.device | str = "cpu", most: int | None = None) -> Iterator[tuple[slice, Tensor]]:
+        """The rows in float32, each block with its place among them."""
+        for start, part in self._placed():
+            for rows in part.rows.split(most or max(BLOCK // self.width, 1)):
+                yield slice(start, start + len(rows)), rows.to(device).float()
+                start += len(rows)
+
+    def take(self, indices: Tensor) -> Tensor:
+        rows = torch.empty(len(indices), self.width)
+        for start, part in self._placed():
+            here = (indices >= start) & (indices < start + len(part.rows))
+            rows[here] = part.rows[indices[here] - start].float()
+        return rows
+
+    def path(self, index: int) -> str:
+        start, part = next((start, part) for start, part in self._placed() if index < start + len(part.rows))
+        text = part.paths[index - start].numpy().tobytes().rstrip(b"\0")
+        return os.fsdecode(text) or f"{part.source}:{index - start}"
+
+    def only(self, kept: Tensor) -> "Embeddings":
+        """A copy of the rows where `kept` is true, without the classes that this empties."""
+        parts = []
+        for start, part in self._placed():
+            indices = kept[start : start + len(part.rows)].nonzero()[:, 0]
+            if len(indices) == len(part.rows):
+                parts.append(part)
+            elif len(indices):
+                parts.append(Part(_copied(part.rows, indices), _copied(part.paths, indices), part.source))
+        rest = replace(self, parts=tuple(parts), labels=self.labels[kept])
+        classes = [label for label, count in zip(self.classes, rest.counts.tolist(), strict=True) if count]
+        return replace(rest, labels=rest.labels_among(classes), classes=classes)
+
+    def check_finite(self) -> None:
+        for span, rows in self.blocks():
+            if not rows.sum().isfinite() and len(broken := (~rows.isfinite()).any(1).nonzero()):
+                raise InputError(
+                    f"Row {span.start + int(broken[0])} of {self.parts[0].source} holds NaN or infinity. "
+                    "Rows count from 0."
+                )
+
+    def _placed(self) -> Iterator[tuple[int, Part]]:
+        start = 0
+        for part in self.parts:
+            yield start, part
+            start += len(part.rows)
+
+
+def check_same_encoder(first: dict[str, Any] | None, whose: str, second: dict[str, Any] | None, others: str) -> None:
+    if first and second and first["identity"] != second["identity"]:
+        names = [f"{record['name']} ({record['identity'][:8]})" for record in (first, second)]
+        raise InputError(
+            f"Embeddings of two encoders cannot be compared: {names[0]} for {whose}, and {names[1]} for {others}. "
+            "Embed both with one."
         )
-        splits = [*np.where(np.isin(classes[trainval], classes[val]), "val", "train"), *["test"] * len(test)]
-        rows = np.concatenate([trainval, test])
-        return {"embeddings": stored["features"].T[rows], "labels": names[classes[rows]], "splits": np.array(splits)}
-    except IndexError as error:
-        raise InputError(f"{path} and the {XLSA_SPLITS} beside it are not of one data set: {error}.") from error
 
 
-def _words(values: np.ndarray) -> list[str]:
-    return [value.decode() if isinstance(value, bytes) else str(value) for value in values.ravel().tolist()]
+def numbered(labels: Any) -> tuple[Tensor, list[Label]]:
+    """Each label's place among the sorted labels, and those."""
+    labels = np.asarray(labels).reshape(-1)
+    places = torch.empty(len(labels), dtype=torch.int64)
+    spans = [slice(start, start + BLOCK // 16) for start in range(0, len(labels), BLOCK // 16)]
+    classes = np.unique(np.concatenate([np.unique(labels[span]) for span in spans]))
+    if classes.dtype.kind == "f" and np.isnan(classes).any():
+        raise InputError(f"Label {int(np.isnan(labels).argmax())} is NaN. Give each example a label.")
+    for span in spans:
+        places[span] = torch.from_numpy(np.searchsorted(classes, labels[span]))
+    return places, [os.fsdecode(label) if isinstance(label, bytes) else label for label in classes.tolist()]
+
+
+def room_for(count: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """An empty tensor, backed by a temporary file if it is large."""
+    if count * width <= MOST_IN_MEMORY:
+        return torch.empty(count, width, dtype=dtype)
+    cache_dir().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=cache_dir()) as file:  # /tmp is often memory itself
+        row = bytes(width * dtype.itemsize)
+        file.writelines(row for _ in range(count))  # a full disk is an error here, but a crash in a mapping
+        file.flush()
+        return torch.from_numpy(np.memmap(file, mode="r+")).view(dtype).view(count, width)
+
+
+def _copied(rows: Tensor, indices: Tensor) -> Tensor:
+    return torch.index_select(rows, 0, indices, out=room_for(len(indices), rows.shape[1], rows.dtype))

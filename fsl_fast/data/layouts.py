@@ -2,22 +2,20 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import TypeAlias
 
-from PIL import Image
-
-from fsl_fast.data.decoding import HEIF_SUFFIXES, SUFFIXES, open_image
+from fsl_fast.data.listings import files_and_labels
 from fsl_fast.data.pickles import PICKLE_NAME, read_pickle
+from fsl_fast.data.pictures import Picture, is_image_name
 from fsl_fast.data.splits import SPLIT_WORDS
-from fsl_fast.data.tables import read_table, read_text
+from fsl_fast.data.tables import read_text
 from fsl_fast.data.trees import Tree
 from fsl_fast.errors import InputError, listed
 
-Opener: TypeAlias = Callable[[], Image.Image]
-Classes: TypeAlias = dict[tuple[str | None, str], list[Opener]]  # by (split or None, class name)
+REVIEW = "_review"  # where `predict --sort-into` puts the photos that it gives no class
+Classes: TypeAlias = dict[tuple[str | None, str], list[Picture]]  # by (split or None, class name)
 
 
 def find_classes(tree: Tree) -> Classes:
@@ -30,7 +28,7 @@ def find_classes(tree: Tree) -> Classes:
 
 
 def _class_folders(tree: Tree) -> Classes:
-    images = _images(tree)
+    images = [name for name in _images(tree) if not name.startswith(f"{REVIEW}/") and f"/{REVIEW}/" not in name]
     paths = _below_wrappers({name: name.split("/")[:-1] for name in images})
     words = {name: SPLIT_WORDS.get(folders[0].lower()) for name, folders in paths.items()}
     in_splits = {name: folders[1:] for name, folders in paths.items() if words[name] and folders[1:]}
@@ -60,7 +58,10 @@ def _pickles(tree: Tree) -> Classes:
     for name in tree.names:
         if match := PICKLE_NAME.search(name):
             for label, images in read_pickle(tree.read(name), tree.describe(name)).items():
-                classes[SPLIT_WORDS[match[1]], label] = [partial(Image.fromarray, image) for image in images]
+                classes[SPLIT_WORDS[match[1]], label] = [
+                    Picture.in_memory(f"{tree.describe(name)}/{label}/{number}", image)
+                    for number, image in enumerate(images)
+                ]
     return classes
 
 
@@ -72,27 +73,14 @@ def _file_lists(tree: Tree) -> Classes:
     by_name = {PurePosixPath(name).name: name for name in images}
     entries = []
     for name, split in lists.items():
-        for file, label in _files_and_labels(tree, name):
+        for line, path, label in files_and_labels(tree.read(name), tree.describe(name)):
+            file = PurePosixPath(path).name
+            if not label:
+                raise InputError(f"Line {line} of {tree.describe(name)} has no label.")
             if file not in by_name:
                 raise InputError(f"{tree.describe(name)} lists {file}, which is not there. Put the images in images/.")
             entries.append((split, label, by_name[file]))
     return _grouped(tree, entries)
-
-
-def _files_and_labels(tree: Tree, name: str) -> list[tuple[str, str]]:
-    where, columns, found = tree.describe(name), None, []
-    for line, row in read_table(tree.read(name), where).items():
-        words = ["".join(filter(str.isalpha, cell.lower())) for cell in row]
-        if "filename" in words and "label" in words:
-            columns = words.index("filename"), words.index("label")
-        elif columns:
-            file, label = (row[column] if column < len(row) else "" for column in columns)
-            if not (file and label):
-                raise InputError(f"Line {line} of {where} needs a filename and a label.")
-            found.append((PurePosixPath(file.replace("\\", "/")).name, label))
-    if not found:
-        raise InputError(f"{where} needs a header with the columns filename and label, and rows below it.")
-    return found
 
 
 def _class_lists(tree: Tree) -> Classes:
@@ -121,7 +109,7 @@ def _cub(tree: Tree) -> Classes:
 
 
 def _images(tree: Tree) -> list[str]:
-    return [name for name in tree.names if name.lower().endswith(SUFFIXES + HEIF_SUFFIXES)]
+    return [name for name in tree.names if is_image_name(name)]
 
 
 def _split_files(tree: Tree, suffix: str) -> dict[str, str]:
@@ -132,9 +120,5 @@ def _split_files(tree: Tree, suffix: str) -> dict[str, str]:
 def _grouped(tree: Tree, entries: Iterable[tuple[str | None, str, str]]) -> Classes:
     classes: Classes = defaultdict(list)
     for split, label, name in sorted(entries, key=lambda entry: entry[2]):
-        classes[split, label].append(partial(_open, tree, name))
+        classes[split, label].append(Picture.in_tree(tree, name))
     return dict(classes)
-
-
-def _open(tree: Tree, name: str) -> Image.Image:
-    return open_image(tree.read(name), tree.describe(name))

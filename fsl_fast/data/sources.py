@@ -9,13 +9,15 @@ from typing import Any, TypeAlias
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from fsl_fast.data import embeddings
 from fsl_fast.data.cache import MOST_IN_MEMORY
 from fsl_fast.data.decoding import Decoding
+from fsl_fast.data.embedded_data import load_embeddings
+from fsl_fast.data.embedding_files import embedding_files
 from fsl_fast.data.folders import load_folder
 from fsl_fast.data.glyphs import load_glyphs
 from fsl_fast.data.images import Data
 from fsl_fast.data.mapped import MappedImages
+from fsl_fast.data.matlab import XLSA_FEATURES
 from fsl_fast.data.omniglot import load_omniglot
 from fsl_fast.data.torch_dataset import read_dataset
 from fsl_fast.errors import DataUnavailableError, InputError, check_count
@@ -34,7 +36,11 @@ LARGEST_SIZE = 4096
 
 
 def load_data(
-    source: DataSource | None = None, image_size: int | None = None, decoding: Decoding | None = None
+    source: DataSource | None = None,
+    image_size: int | None = None,
+    decoding: Decoding | None = None,
+    *,
+    skip_broken: bool = False,
 ) -> Data:
     """With no `source`: Omniglot, or with a warning the generated glyphs if Omniglot cannot be had.
 
@@ -59,31 +65,27 @@ def load_data(
     if word in BUILT_IN:
         return _built_in(word, decoding.size if decoding else image_size, decoding.channels if decoding else 1)
     name, path = _locate(source)
-    if _holds_embeddings(path):
-        return embeddings.load_embeddings(path, name)
+    if files := embedding_files(path):
+        return load_embeddings(path, files, name)
     if path.is_file() and path.suffix.lower() != ".zip":
         raise InputError(f"{path} is no folder, zip or file of embeddings. Give --data the folder that holds the data.")
-    return load_folder(path, name, image_size, decoding)
+    return load_folder(path, name, image_size, decoding, skip_broken=skip_broken)
 
 
 def stores_embeddings(source: DataSource | None) -> bool:
     if not isinstance(source, str | Path) or (isinstance(source, str) and source.lower() in BUILT_IN):
         return False
-    return _holds_embeddings(_locate(source)[1])
-
-
-def _holds_embeddings(path: Path) -> bool:
-    return path.is_file() and path.suffix.lower() in embeddings.SUFFIXES
+    return bool(embedding_files(_locate(source)[1]))
 
 
 def _locate(source: str | Path) -> tuple[str, Path]:
     word = source.lower() if isinstance(source, str) else ""
     name = next((name for name, spellings in PUBLISHED.items() if word in map(str.lower, spellings)), None)
     path = _published_folder(name, Path(source)) if name else Path(source).expanduser()
-    if not path.exists() or source == "":
+    if not (path.exists() or embedding_files(path)) or source == "":
         choices = ", ".join([*BUILT_IN, *PUBLISHED])
         raise InputError(f"Unknown data set {str(source)!r}. Choose from: {choices}; or give a path that exists.")
-    features = path / embeddings.XLSA_FEATURES
+    features = path / XLSA_FEATURES
     return name or str(source), features if features.is_file() else path
 
 

@@ -1,6 +1,9 @@
-"""Reading a CSV file as people and spreadsheets save it."""
+"""CSV files: read as people and spreadsheets save them, and written so that text stays text."""
 
+import csv
 import io
+import re
+from collections.abc import Iterable
 
 import charset_normalizer
 import clevercsv
@@ -9,6 +12,7 @@ from fsl_fast.errors import InputError
 
 ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 DIALECT_LINES = 40
+FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 
 def read_text(content: bytes, name: str) -> str:
@@ -29,3 +33,17 @@ def read_table(content: bytes, name: str) -> dict[int, list[str]]:
     reader = clevercsv.reader(io.StringIO(text, newline=""), dialect)
     rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
     return {line: row for line, row in rows if any(row)}
+
+
+def table_bytes(rows: Iterable[Iterable[object]]) -> bytes:
+    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+    text = io.StringIO()
+    csv.writer(text).writerows(
+        [f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell for cell in row] for row in rows
+    )
+    return text.getvalue().encode(errors="surrogateescape")
+
+
+def as_typed(cell: str) -> str:
+    """Takes that apostrophe off again."""
+    return cell.removeprefix("'") if FORMULA.match(cell) else cell

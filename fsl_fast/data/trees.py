@@ -3,12 +3,16 @@
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from fsl_fast.errors import InputError
+from fsl_fast.errors import InputError, UnreadableImageError
 
-LARGEST_MEMBER = 1 << 29  # bytes that one file of a zip may expand to
+# What a zip may expand to, in bytes: one file of it, and the whole. Images barely compress, so a whole that is over
+# the first limit and many times its zip is no set of images.
+LARGEST_MEMBER, LARGEST_ARCHIVE, LARGEST_RATIO = 1 << 29, 1 << 38, 100
+UTF_8_FLAG = 0x800
 
 
 class Tree:
@@ -25,25 +29,21 @@ class Tree:
                 self._archive = zipfile.ZipFile(root)
             except zipfile.BadZipFile as error:
                 raise InputError(f"{root} is not a whole zip archive. Fetch or pack it again.") from error
-            files = (member for member in self._archive.infolist() if not member.is_dir())
-            self._members = {PurePosixPath(member.filename.replace("\\", "/")).as_posix(): member for member in files}
+            check_expansion(root, self._archive.infolist())
+            self._members = {_member_name(member): member for member in self._archive.infolist() if not member.is_dir()}
             names = list(self._members)
         self.names = sorted(name for name in names if not any(map(_is_hidden, name.split("/"))))
 
     def read(self, name: str) -> bytes:
         if self._archive is None:
             return (self.root / name).read_bytes()
-        if self._members[name].file_size > LARGEST_MEMBER:
-            raise InputError(
-                f"{self.describe(name)} expands to over {LARGEST_MEMBER >> 20} MiB. Unpack the zip yourself."
-            )
         try:
             return self._archive.read(self._members[name])
         except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
-            raise InputError(f"{self.describe(name)} cannot be unpacked: {error}") from error
+            raise UnreadableImageError(f"{self.describe(name)} cannot be unpacked: {error}.") from error
 
     def describe(self, name: str) -> str:
-        return str(self.root / name) if self._archive is None else f"{name} in {self.root}"
+        return str(self.root / name)
 
     def files(self) -> list[Path]:
         """Those on disk whose change would change the content."""
@@ -52,6 +52,29 @@ class Tree:
     def close(self) -> None:
         if self._archive:
             self._archive.close()
+
+
+def check_expansion(archive: Path, members: Sequence[zipfile.ZipInfo]) -> None:
+    """By the sizes that the zip declares: zipfile reads no more than those."""
+    for member in members:
+        if member.file_size > LARGEST_MEMBER:
+            raise InputError(
+                f"{archive / member.filename} expands to over {LARGEST_MEMBER >> 20} MiB. Unpack the archive yourself."
+            )
+    total = sum(member.file_size for member in members)
+    if total > min(LARGEST_ARCHIVE, max(LARGEST_MEMBER, LARGEST_RATIO * archive.stat().st_size)):
+        raise InputError(
+            f"{archive} expands to {total / 2**30:,.1f} GiB. The limit is {LARGEST_RATIO} times its size, "
+            f"and {LARGEST_ARCHIVE >> 30} GiB. Unpack it yourself."
+        )
+
+
+def _member_name(member: zipfile.ZipInfo) -> str:
+    name = member.filename
+    if not member.flag_bits & UTF_8_FLAG:  # macOS and Info-ZIP write UTF-8 without saying so
+        with suppress(UnicodeError):
+            name = name.encode("cp437").decode()
+    return PurePosixPath(name.replace("\\", "/")).as_posix().lstrip("/")
 
 
 def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:

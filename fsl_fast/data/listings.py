@@ -1,0 +1,76 @@
+"""A CSV file of image paths and labels."""
+
+import re
+import warnings
+from pathlib import Path
+
+from fsl_fast.data.pictures import Picture, is_image_name
+from fsl_fast.data.tables import as_typed, read_table
+from fsl_fast.errors import InputError, listed
+
+SUFFIXES = (".csv", ".tsv", ".txt")
+PATH_HEADERS = ("path", "filepath", "imagepath", "filename", "file", "image", "imagefile", "photo", "img")
+LABEL_HEADERS = ("label", "labels", "labelname", "classname", "class", "category", "target")
+
+
+def read_listing(path: Path) -> list[tuple[Picture, str]]:
+    found, unlabelled = [], []
+    for line, file, label in files_and_labels(path.read_bytes(), str(path)):
+        if not label:
+            unlabelled.append(str(line))
+            continue
+        places = [folder / Path(file).expanduser() for folder in (path.parent, path.parent / "images", Path())]
+        place = next((place for place in places if place.is_file()), None)
+        if place is None:
+            raise InputError(
+                f"Line {line} of {path} lists {file}, which is neither beside that file nor in the current folder."
+            )
+        found.append((Picture.of_file(place), label))
+    if not found:
+        raise InputError(f"No row of {path} has a label.")
+    if unlabelled:
+        warnings.warn(f"These lines of {path} have no label, and are left out: {listed(unlabelled)}.", stacklevel=2)
+    return found
+
+
+def files_and_labels(content: bytes, name: str) -> list[tuple[int, str, str]]:
+    """Each row's line, path and label. Titles and the header are what stands above the first image's name."""
+    table = read_table(content, name)
+    header = next((line for line, row in table.items() if _headed_columns(row)), None)
+    if header is None:
+        first = next((line for line, row in table.items() if sum(map(bool, row)) > 1 and _image_columns(row)), None)
+        rows = {line: row for line, row in table.items() if first and line >= first}
+        columns = _columns_by_content(rows, name)
+    else:
+        rows = {line: row for line, row in table.items() if line > header and row != table[header]}
+        columns = _headed_columns(table[header])
+    if not rows:
+        raise InputError(f"{name} has no rows below its header.")
+    width = max(columns) + 1 if header is None else len(table[header])
+    found = []
+    for line, row in rows.items():
+        file, label = (as_typed(row[column]) if column < len(row) else "" for column in columns)
+        if not file:
+            raise InputError(f"Line {line} of {name} has no path.")
+        if any(row[width:]):
+            raise InputError(f"Line {line} of {name} has more cells than its header. Put quotes round such a name.")
+        found.append((line, file.replace("\\", "/"), label))
+    return found
+
+
+def _headed_columns(row: list[str]) -> list[int]:
+    words = [re.sub(r"[\W_]", "", cell.lower()) for cell in row]
+    columns = [[words.index(word) for word in known if word in words] for known in (PATH_HEADERS, LABEL_HEADERS)]
+    return [choices[0] for choices in columns] if all(columns) else []
+
+
+def _image_columns(row: list[str]) -> list[int]:
+    return [column for column, cell in enumerate(row) if is_image_name(cell)]
+
+
+def _columns_by_content(rows: dict[int, list[str]], name: str) -> list[int]:
+    used = {column for row in rows.values() for column, cell in enumerate(row) if cell}
+    paths = _image_columns(next(iter(rows.values()), []))
+    if len(used) != 2 or len(paths) != 1:
+        raise InputError(f"It is unclear which columns of {name} to read. Head them 'path' and 'label'.")
+    return [paths[0], *(used - set(paths))]
