@@ -19,7 +19,6 @@ from fsl_cli.process import tune_process
 from fsl_fast.bench.jobs import Job, Testing, time_jobs, training_job, training_step
 from fsl_fast.data.episodes import EpisodeSampler
 from fsl_fast.data.images import Data
-from fsl_fast.scoring import score_features
 from fsl_fast.training.step import Step
 
 WAY, TEST_SHOT, TEST_QUERY = 20, 5, 15
@@ -122,8 +121,8 @@ def check_same_loss(step: Step) -> None:
 
 
 def check_same_accuracy(testing: Testing, on_features: EpisodeSampler) -> None:
-    backbone, features = testing.model.backbone, testing.features
-    expected = score_features(testing.model, testing.sampler, CHECKED_EPISODES, features, features).mean().item()
+    backbone = testing.model.backbone
+    expected = testing.accuracies(CHECKED_EPISODES).mean().item()
     models = [peer.classifier(backbone, as_published=True), peer.classifier(backbone), peer.classifier(None)]
     for model, sampler in zip(models, (testing.sampler, testing.sampler, on_features), strict=True):
         accuracy = peer.evaluator(model, _ready(sampler, CHECKED_EPISODES), testing.device)()

@@ -1,10 +1,23 @@
 """Few-shot image classification on fused kernels."""
 
+from typing import TYPE_CHECKING, Any
+
 from fsl_fast.data.episodes import EpisodeSampler
 from fsl_fast.evaluation import evaluate
 from fsl_fast.methods.base import Method
-from fsl_fast.training.loop import train
 from fsl_fast.training.runs import load_run
+from fsl_fast.training.train import train
 from fsl_kernels import ops
 
-__all__ = ["EpisodeSampler", "Method", "evaluate", "load_run", "ops", "train"]
+if TYPE_CHECKING:
+    from fsl_fast.classifier import FewShotClassifier
+
+__all__ = ["EpisodeSampler", "FewShotClassifier", "Method", "evaluate", "load_run", "ops", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "FewShotClassifier":  # scikit-learn takes a second to import, and no command needs it
+        from fsl_fast.classifier import FewShotClassifier
+
+        return FewShotClassifier
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

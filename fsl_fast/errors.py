@@ -18,8 +18,20 @@ class UnreadableImageError(InputError):
     """One image cannot be read. `skip_broken` goes on without it."""
 
 
+class NoClassesError(InputError):
+    """A folder's or a list's images have no labels."""
+
+
 class DivergedError(RuntimeError):
     """The loss or the embeddings are no longer finite."""
+
+
+class TeamError(RuntimeError):
+    """The other processes of a job no longer answer."""
+
+
+class StoppedError(RuntimeError):
+    """A training was asked to stop before its end."""
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
@@ -38,6 +50,11 @@ def check_count(name: str, value: object, minimum: int = 1) -> None:
 def check_rate(name: str, value: float) -> None:
     if not 0 <= value < math.inf:
         raise InputError(f"{name} must be a finite number of at least 0, not {value!r}.")
+
+
+def check_share(name: str, value: float | None) -> None:
+    if value is not None and not (isinstance(value, int | float) and 0 <= value < 1):
+        raise InputError(f"{name} must be a fraction from 0 to below 1, such as 0.05, not {value!r}.")
 
 
 def listed(names: Sequence[str], most: int = 10, separator: str = ", ") -> str:

@@ -1,13 +1,18 @@
 """Writing a file so that a reader sees all of it or none of it."""
 
 import os
-import uuid
+import shutil
+import tempfile
+import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from fsl_fast.errors import InputError
+
+PARTIAL = ".fslfast-partial"
+ABANDONED_AFTER = 24 * 3600  # seconds
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -24,23 +29,33 @@ def writing_atomically(path: Path) -> Iterator[BinaryIO]:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a path to write, which then takes the place of `path`."""
-    partial = path.with_name(f".{path.name[:50]}.{uuid.uuid4().hex}.partial")
+    prefix = f".{path.name[:50]}."
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.touch(exist_ok=False)
-        try:
+        remove_partials(path.parent, prefix, older_than=ABANDONED_AFTER)
+        # A folder, so that whatever temporary files a library makes beside its target are in it too.
+        with tempfile.TemporaryDirectory(PARTIAL, prefix, path.parent, ignore_cleanup_errors=True) as folder:
+            partial = Path(folder) / "content"
+            partial.touch()
             mode = partial.stat().st_mode
             yield partial
-            partial.chmod(mode)  # a library may have made it anew, for its owner alone
+            if partial.stat().st_mode != mode:  # a library has made it anew, for its owner alone
+                partial.chmod(mode)
             with partial.open("r+b") as file:
                 os.fsync(file.fileno())
             partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
     except OSError as error:
-        if error.errno and error.filename in (None, str(partial)):
+        if error.errno and (error.filename is None or PARTIAL in str(error.filename)):
             error.filename, error.filename2 = str(path), None
         raise
+
+
+def remove_partials(folder: Path, prefix: str = ".", older_than: float = 0) -> None:
+    """Those that killed processes have left."""
+    for partial in folder.glob(f".*{PARTIAL}"):
+        with suppress(OSError):
+            if partial.name.startswith(prefix) and time.time() - partial.stat().st_mtime >= older_than:
+                shutil.rmtree(partial)
 
 
 def check_destination(path: Path | None, flag: str, suffixes: Collection[str] = (), *, overwrite: bool) -> None:

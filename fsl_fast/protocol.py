@@ -9,13 +9,12 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from fsl_fast.backbones.library import LibraryModel
-from fsl_fast.data.decoding import Decoding
 from fsl_fast.data.images import Data
 from fsl_fast.data.metadata import with_metadata
-from fsl_fast.data.sources import BUILT_IN, PUBLISHED, DataSource, load_data
+from fsl_fast.data.sources import BUILT_IN, DataSource, load_data
 from fsl_fast.data.splits import recorded_splits
 from fsl_fast.errors import InputError, listed
-from fsl_fast.training.runs import RunConfig
+from fsl_fast.training.config import RunConfig
 
 IMAGENET_CLASS = re.compile(r"\bn\d{8}\b")
 
@@ -26,13 +25,15 @@ def load_test_data(
     encoder: str | nn.Module | None,
     image_size: int | None,
     metadata: str | Path | None,
+    skip_broken: bool,
 ) -> Data:
     if metadata is not None and not (config and config.metadata):
         raise InputError("--metadata is for a zeroshot run.")
     if config is None:
         decoding = encoder.decoding if isinstance(encoder, LibraryModel) else None
-        return load_data("omniglot" if source is None else source, image_size, decoding)
-    data = load_like_run(_own_source(config) if source is None else source, config)
+        return load_data("omniglot" if source is None else source, image_size, decoding, skip_broken=skip_broken)
+    skip_broken = skip_broken or (source is None and config.skip_broken)
+    data = load_like_run(config.data_source() if source is None else source, config, skip_broken=skip_broken)
     if source is None:
         data = replace(data, name=config.dataset)
     if config.class_splits and data.splits_drawn and _is_same_data(config, data):
@@ -66,26 +67,14 @@ def warn_if_seen(config: RunConfig | None, encoder: nn.Module, data: Data, split
     warnings.warn(f"This is not a few-shot test: the encoder was trained on {detail}.", stacklevel=3)
 
 
-def _own_source(config: RunConfig) -> str | Path:
-    if config.dataset_identity in BUILT_IN:
-        return config.dataset_identity
-    if config.class_splits is None:
-        raise InputError("This model was not trained on a named data set or on files. Say which data to evaluate on.")
-    if Path(config.dataset_identity).exists():
-        return Path(config.dataset_identity)
-    if config.dataset in PUBLISHED:
-        return config.dataset
-    raise InputError(f"The run's data is no longer at {config.dataset_identity}. Say where it is with --data.")
-
-
-def load_like_run(source: DataSource | None, config: RunConfig, image_size: int | None = None) -> Data:
-    shape, decoding = config.image_shape, config.image_decoding()
+def load_like_run(
+    source: DataSource | None, config: RunConfig, image_size: int | None = None, *, skip_broken: bool = False
+) -> Data:
+    shape = config.image_shape
     if isinstance(source, Dataset):  # it is resized only if the training one was
-        data = load_data(source, image_size or config.image_size, decoding)
+        data = load_data(source, image_size or config.image_size, config.image_decoding() if config.decoding else None)
     else:
-        if decoding is None and len(shape) == 3 and shape[0] in (1, 3):
-            decoding = Decoding(shape[-1], shape[0])
-        data = load_data(source, image_size, decoding)
+        data = load_data(source, image_size, config.image_decoding(), skip_broken=skip_broken)
     if len(data.images.shape) != len(shape) or data.images.shape[0] != shape[0]:
         raise InputError(f"The run takes rows of shape {tuple(shape)}, and {data.name} has {data.images.shape}.")
     return data

@@ -42,11 +42,15 @@ def shuffled(count: int, seeds: Tensor) -> Tensor:
 @contextmanager
 def seeded_torch(seed: int, device: torch.device) -> Iterator[None]:
     """Seed PyTorch's own generators (initial weights, dropout), and give the caller's state back afterwards."""
-    cards = [device.index] if device.type == "cuda" else []
-    with torch.random.fork_rng(cards, device_type="cuda"):
-        for generator in [torch.default_generator, *(torch.cuda.default_generators[card] for card in cards)]:
-            generator.manual_seed(stream_key("torch", seed))
+    with torch.random.fork_rng([device.index] if device.type == "cuda" else [], device_type="cuda"):
+        seed_torch(stream_key("torch", seed), device)
         yield
+
+
+def seed_torch(key: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(key)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(key)
 
 
 def _mix(state: Tensor) -> Tensor:

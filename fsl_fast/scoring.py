@@ -1,5 +1,9 @@
 """The accuracy of episodes: embed each image once, then score many episodes a call."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -9,11 +13,12 @@ from fsl_fast.data.images import ImageSet, as_float
 from fsl_fast.data.mapped import MappedImages
 from fsl_fast.errors import DivergedError, InputError, check_count
 from fsl_fast.methods.base import Method, Role, evaluating
+from fsl_fast.team import ALONE, Team
 
 DEFAULT_WAY, DEFAULT_QUERY = 5, 15
 
 # How many values to take at a time. A CPU is fastest while they stay in its cache; a GPU needs many to be full.
-PIXELS_PER_CALL = {"cpu": 2**16, "cuda": 2**21}
+PIXELS_PER_CALL = {"cpu": 2**16, "cuda": 2**22}
 VALUES_PER_CALL = {"cpu": 2**22, "cuda": 2**26}
 COPIED_VALUES = 2**13  # the least that is assumed for a query's own copy of the support set
 
@@ -40,37 +45,75 @@ def evaluation_sampler(
     return EpisodeSampler(images, way, shot, query, seed=seed)
 
 
-def score_images(model: Method, sampler: EpisodeSampler, episodes: int) -> Tensor:
-    """The accuracy of each of the sampler's first `episodes` episodes."""
-    data = sampler.data
-    support = embed_images(model, data.images if data.metadata is None else data.metadata, "support")
-    query = support if model.has_one_encoder else embed_images(model, data.images, "query")
-    return score_features(model, sampler, episodes, support, query)
+def batch_size(shape: Sequence[int], device: torch.device) -> int:
+    """How many rows of this shape to embed in a call."""
+    return max(8, PIXELS_PER_CALL[device.type] // (shape[-2] * shape[-1])) if len(shape) > 1 else 1024
 
 
-def embed_images(model: Method, images: Tensor | MappedImages, role: Role = "support") -> Tensor:
+def embed_images(model: Method, images: Tensor | MappedImages, role: Role = "support", team: Team = ALONE) -> Tensor:
     """`[N, D]` embeddings. They are computed in float32, whatever precision trained the model."""
-    batch = max(16, PIXELS_PER_CALL[images.device.type] // images.shape[-2:].numel() if len(images.shape) > 2 else 1024)
+
+    def embed(rows: Tensor) -> Tensor:
+        features = model.embed(as_float(images.index_select(0, rows)), role)
+        return features.cpu() if team.size > 1 else features
+
+    # Any team cuts the same batches, and so gets the same bits.
+    batches = torch.arange(images.shape[0], device=images.device).split(batch_size(images.shape[1:], images.device))
     with evaluating(model):
-        features = torch.cat([model.embed(as_float(part), role) for part in images.split(batch)])
+        return check_embeddings(torch.cat(team.map(embed, batches)).to(images.device))
+
+
+def check_embeddings(features: Tensor) -> Tensor:
     if not features.isfinite().all():
         raise DivergedError("The model's embeddings are not finite. Train it again with a lower --lr.")
     return features
 
 
-def score_features(model: Method, sampler: EpisodeSampler, episodes: int, support: Tensor, query: Tensor) -> Tensor:
-    """As `score_images`, from `[N, D]` embeddings in each role. At zero shots, `support` has a row a class."""
-    way, shot, device = sampler.way, sampler.shot, sampler.device
-    labels, targets = episode_labels(way, max(shot, 1), device), episode_labels(way, sampler.query, device)
-    values = sampler.draws + (len(labels) + len(targets)) * (support.shape[1] + way)
-    if model.copies_support:
-        values += len(targets) * max(len(labels) * support.shape[1], COPIED_VALUES)
-    correct = []
-    with evaluating(model):
-        for numbers in torch.arange(episodes, device=device).split(max(1, VALUES_PER_CALL[device.type] // values)):
-            rows, classes = sampler.indices(numbers)
-            support_rows = rows[..., :shot].flatten(1) if shot else classes
-            classifier = model.condition(functional.embedding(support_rows, support), labels, way)
-            log_probs = classifier(functional.embedding(rows[..., shot:].flatten(1), query))
-            correct.append((log_probs.argmax(-1) == targets).sum(-1))
-    return torch.cat(correct).cpu().double() / len(targets)
+@dataclass
+class EmbeddedEpisodes:
+    """A sampler's episodes over `[N, D]` embeddings in each role. At zero shots, `support` has a row a class."""
+
+    model: Method
+    sampler: EpisodeSampler
+    support: Tensor
+    query: Tensor
+
+    @classmethod
+    def of(cls, model: Method, sampler: EpisodeSampler, team: Team = ALONE) -> "EmbeddedEpisodes":
+        data = sampler.data
+        support = embed_images(model, data.images if data.metadata is None else data.metadata, "support", team)
+        query = support if model.has_one_encoder else embed_images(model, data.images, "query", team)
+        return cls(model, sampler, support, query)
+
+    @cached_property
+    def labels(self) -> Tensor:
+        return episode_labels(self.sampler.way, max(self.sampler.shot, 1), self.sampler.device)
+
+    @cached_property
+    def targets(self) -> Tensor:
+        return episode_labels(self.sampler.way, self.sampler.query, self.sampler.device)
+
+    def batches(self, episodes: int) -> Sequence[Tensor]:
+        """The numbers of the first `episodes` episodes, as many at a time as suit the device."""
+        rows, queries, width, device = len(self.labels), len(self.targets), self.support.shape[1], self.sampler.device
+        values = self.sampler.draws + (rows + queries) * (width + self.sampler.way)
+        if self.model.copies_support:
+            values += queries * max(rows * width, COPIED_VALUES)
+        return torch.arange(episodes, device=device).split(max(1, VALUES_PER_CALL[device.type] // values))
+
+    def rows(self, numbers: Tensor) -> tuple[Tensor, Tensor]:
+        """Those of `support`, `[E, S]`, and those of `query`, `[E, Q]`."""
+        rows, classes = self.sampler.indices(numbers)
+        shot = self.sampler.shot
+        return rows[..., :shot].flatten(1) if shot else classes, rows[..., shot:].flatten(1)
+
+    def log_probs(self, support_rows: Tensor, query_rows: Tensor, labels: Tensor | None = None) -> Tensor:
+        support, query = functional.embedding(support_rows, self.support), functional.embedding(query_rows, self.query)
+        return self.model.condition(support, self.labels if labels is None else labels, self.sampler.way)(query)
+
+    def accuracies(self, episodes: int, team: Team = ALONE) -> Tensor:
+        def correct(numbers: Tensor) -> Tensor:
+            return (self.log_probs(*self.rows(numbers)).argmax(-1) == self.targets).sum(-1).cpu()
+
+        with evaluating(self.model):
+            return torch.cat(team.map(correct, self.batches(episodes))).double() / len(self.targets)

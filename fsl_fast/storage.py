@@ -60,7 +60,9 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str
             raise OSError(f"{path} cannot be written: {error}") from error
 
 
-def read_tensors(path: Path, kind: Format | None = None) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def read_tensors(
+    path: Path, kind: Format | None = None, *, or_foreign: bool = False
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Another program's file has no checksum, and its metadata need not be JSON."""
     with path.open("rb") as file:
         try:
@@ -69,7 +71,7 @@ def read_tensors(path: Path, kind: Format | None = None) -> tuple[dict[str, Tens
         except SafetensorError as error:
             raise InputError(f"{path} is damaged, or is no safetensors file ({error}).") from error
         header = {key: _parsed(value) for key, value in metadata.items()}
-        if kind:
+        if kind and (header.get("format") == kind.name or not or_foreign):
             kind.check(header, path)
         # safetensors maps a file writably, which the system refuses if it is larger than memory.
         length = int.from_bytes(file.read(8), "little")

@@ -1,104 +1,161 @@
-"""`fslfast eval`."""
+"""`fslfast eval`: on random episodes, or with --test on the user's own classes."""
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-from fsl_cli import options
+from fsl_cli import options, torchrun
+from fsl_cli.classifiers import obtain_classifier
+from fsl_cli.console import notice, print_table, say
 from fsl_cli.options import Backend, BackendName, Device, Json, Seed
 from fsl_cli.process import tune_process
+from fsl_cli.progress import work_display
 
 if TYPE_CHECKING:
-    from fsl_fast.evaluation import Evaluation
+    from fsl_fast.classifying.assessment import Assessment
 
-TUNING = "Fine-tuning"
+MOST_MISTAKES = 10
+
+
+def _episodes(*flags: str, text: str, default: str | bool = False, **more: Any) -> Any:
+    return Option(*flags, help=text, show_default=default, rich_help_panel="On random episodes", **more)
 
 
 def evaluate(
     run: Annotated[Path | None, Argument(metavar="[RUN]", help="A folder that 'fslfast train' wrote.")] = None,
-    data: Annotated[str | None, Option(help=options.DATA_HELP, show_default="the run's")] = None,
-    backbone: Annotated[
-        str | None, Option(help="With no run: pixels, torchvision:NAME, timm:NAME or hf:REPO, as it is.")
+    test: Annotated[
+        list[Path] | None, Option(metavar="DIR", help="Labelled photos of your own classes, in place of episodes.")
     ] = None,
-    image_size: Annotated[int | None, Option(help="With no run: an image's side in pixels.")] = None,
-    metadata: Annotated[Path | None, Option(help="zeroshot: the classes' vectors.", show_default="the run's")] = None,
-    split: Annotated[str, Option(help="test, val, train, trainval or all.")] = "test",
-    way: Annotated[int | None, Option(help="Classes in an episode.", show_default="5")] = None,
-    shot: Annotated[int | None, Option(help="Support images a class.", show_default="1")] = None,
-    query: Annotated[int | None, Option(help="Queries a class.", show_default="15, or as many as there are")] = None,
-    episodes: Annotated[int | None, Option(help="How many to score.", show_default="1,000; 200 if fine-tuned")] = None,
+    support: options.Support = None,
+    classifier: options.SavedClassifier = None,
+    metadata: options.Metadata = None,
+    unknown: options.Unknown = None,
+    calibrate: options.Calibrate = None,
+    report: options.Report = None,
+    overwrite: options.Overwrite = False,
+    data: Annotated[str | None, _episodes(text=options.DATA_HELP, default="the run's")] = None,
+    split: Annotated[str | None, _episodes(text="test, val, train, trainval or all.", default="test")] = None,
+    way: Annotated[int | None, _episodes(text="Classes in an episode.", default="5")] = None,
+    shot: Annotated[int | None, _episodes(text="Support images a class.", default="1")] = None,
+    query: Annotated[int | None, _episodes(text="Queries a class.", default="15, or as many as there are")] = None,
+    episodes: Annotated[int | None, _episodes(text="How many to score.", default="1,000; 200 if fine-tuned")] = None,
     rotations: Annotated[
-        bool | None, Option(help="Add quarter turns as further classes.", show_default="on for Omniglot")
+        bool | None, _episodes(text="Add quarter turns as classes.", default="on for Omniglot")
+    ] = None,
+    fit_scale: Annotated[
+        bool | None, _episodes(text="Fit the probabilities' scale as predict does.", default="on with no run")
+    ] = None,
+    open_set: Annotated[
+        bool | None, _episodes("--open-set", text="Measure the AUROC against as many unknown classes.")
     ] = None,
     save_episodes: Annotated[
-        Path | None, Option(metavar="FILE.csv", help="Write each episode's accuracy, for paired comparisons.")
+        Path | None, _episodes(text="Write each episode's accuracy, for paired comparisons.", metavar="FILE.csv")
     ] = None,
-    method: Annotated[
-        str | None,
-        Option(help="Put this head on the encoder: proto, matching, knn or baseline.", show_default="the run's"),
-    ] = None,
+    model: options.Model = None,
+    backbone: options.Encoder = None,
+    image_size: options.EncoderSize = None,
+    pad: options.Pad = False,
+    skip_broken: options.SkipBroken = False,
+    method: options.HeadName = None,
     metric: options.Metric = None,
     prototypes: options.Prototypes = None,
     k: options.Neighbours = None,
     head: options.Head = None,
-    finetune: Annotated[
-        bool, Option("--finetune", help="Train a copy on each episode's support set.", rich_help_panel=TUNING)
-    ] = False,
-    finetune_steps: Annotated[int | None, Option(help="Its steps.", show_default="10", rich_help_panel=TUNING)] = None,
-    finetune_lr: Annotated[
-        float | None, Option(help="Its rate.", show_default="0.0001", rich_help_panel=TUNING)
-    ] = None,
+    finetune: options.Finetune = False,
+    finetune_steps: options.FinetuneSteps = None,
+    finetune_lr: options.FinetuneLr = None,
     seed: Seed = 0,
     device: Device = "auto",
     backend: Backend = BackendName.auto,
     as_json: Json = False,
 ) -> None:
-    """Measure the few-shot accuracy of a run, or of an encoder as it is, with its 95% interval."""
-    if save_episodes and save_episodes.exists():
-        raise BadParameter(f"{save_episodes} exists. Name a new file.", param_hint="--save-episodes")
+    """Measure accuracy and calibration: on random episodes, or with --support and --test on your own classes."""
+    shape = options.given(data=data, split=split, way=way, shot=shot, query=query, episodes=episodes)
+    shape |= options.given(rotations=rotations, fit_scale=fit_scale, open_set=open_set)
+    own = options.given(support=support, classifier=classifier, calibrate=calibrate, unknown=unknown, pad=pad or None)
+    if stray := shape | options.given(save_episodes=save_episodes) if test else own:
+        flag = f"--{next(iter(stray)).replace('_', '-')}"
+        raise BadParameter(
+            "is for random episodes, and not for --test." if test else "needs --test DIR.", param_hint=flag
+        )
+    if run and model:
+        raise BadParameter("is another way to give RUN. Give one.", param_hint="--model")
     import fsl_fast
-    from fsl_fast.files import write_atomically
+    from fsl_fast.data.tables import table_bytes
+    from fsl_fast.files import check_destination, write_atomically
+    from fsl_fast.report import page
 
     tune_process()
-    result = fsl_fast.evaluate(
-        fsl_fast.load_run(run, device=device) if run else None,
-        data,
-        backbone=backbone,
-        split=split,
-        way=way,
-        shot=shot,
-        query=query,
-        episodes=episodes,
-        rotations=rotations,
-        image_size=image_size,
-        metadata=metadata,
-        method=method,
-        finetune=finetune,
-        finetune_steps=finetune_steps,
-        finetune_lr=finetune_lr,
-        seed=seed,
-        device=device,
-        backend=backend.value,
-        **options.given(metric=metric, prototypes=prototypes, k=k, head=head),
-    )
-    print(json.dumps(result.as_json()) if as_json else describe(result))
-    if save_episodes:
-        lines = [f"{number},{accuracy!r}\n" for number, accuracy in enumerate(result.accuracies)]
-        write_atomically(save_episodes, "".join(["episode,accuracy\n", *lines]).encode())
+    check_destination(report, "--report", page.SUFFIXES, overwrite=overwrite)
+    check_destination(save_episodes, "--save-episodes", overwrite=overwrite)
+    run, head_options = run or model, options.given(metric=metric, prototypes=prototypes, k=k, head=head)
+    if test:
+        from fsl_fast.classifying.assessment import assess
+        from fsl_fast.classifying.encoder import Choices
+        from fsl_fast.classifying.examples import read_labelled
+        from fsl_fast.classifying.pages import assessment_page
+        from fsl_fast.classifying.tuning import Tuning
+
+        torchrun.refuse_if_shared("eval --test")
+        tuning = Tuning.asked(finetune, finetune_steps, finetune_lr)
+        with work_display() as display:
+            choices = Choices(
+                run, backbone, method, head_options, image_size, pad, skip_broken, seed, device, backend.value, display
+            )
+            fitted = obtain_classifier(
+                choices,
+                support=support,
+                classifier=classifier,
+                metadata=metadata,
+                calibrate=calibrate,
+                unknown=unknown,
+                tuning=tuning,
+            )
+            assessment = assess(fitted, fitted.embed(read_labelled(test, fitted.support.classes)))
+        _print_assessment(assessment, as_json)
+        if report:
+            assessment_page(fitted, assessment).write(report)
+    else:
+        device = torchrun.own_device(device)
+        result = fsl_fast.evaluate(
+            fsl_fast.load_run(run, device=device) if run else None,
+            backbone=backbone,
+            image_size=image_size,
+            metadata=metadata,
+            method=method,
+            finetune=finetune,
+            finetune_steps=finetune_steps,
+            finetune_lr=finetune_lr,
+            report=report,
+            skip_broken=skip_broken,
+            seed=seed,
+            device=device,
+            backend=backend.value,
+            distributed=torchrun.is_shared(),
+            **shape,
+            **head_options,
+        )
+        say(*([json.dumps(result.as_json())] if as_json else str(result).splitlines()))
+        if save_episodes and torchrun.leads():
+            write_atomically(save_episodes, table_bytes([("episode", "accuracy"), *enumerate(result.accuracies)]))
+    if report:
+        notice(f"Wrote {report}")
 
 
-def describe(result: "Evaluation") -> str:
-    dataset = "glyphs (generated, not Omniglot)" if result.dataset == "glyphs" else result.dataset
-    details = [name if value is True else f"{name} {value}" for name, value in result.options.items()]
-    details += ["fine-tuned"] * result.finetune
-    head = result.method + (f" ({', '.join(details)})" if details else "")
-    encoder = result.backbone + (f" at {result.image_size} px" if result.image_size else "")
-    training = f"trained on {result.training_dataset} ({result.trained_on} split)" if result.trained_on else "no run"
-    return (
-        f"{result.way}-way {result.shot}-shot accuracy on {dataset}, {result.split} split: "
-        f"{result.accuracy:.2%} ± {result.ci95:.2%}\n"
-        f"  {result.episodes:,} episodes, {result.query} queries a class, seed {result.seed}; "
-        f"{head} on {encoder}, {training}"
-    )
+def _print_assessment(assessment: "Assessment", as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(assessment.result))
+        return
+    confusion = assessment.confusion
+    totals, recalls = confusion.totals, sorted(confusion.recall.items(), key=lambda item: item[1])
+    taken_for: dict[str, list[str]] = {label: [] for label in totals}
+    for mistake in confusion.mistakes:
+        taken_for[mistake["label"]].append("{taken_for} ({count})".format(**mistake))
+    rows = [
+        [label, f"{recall:.1%} of {totals[label]:,}", ", ".join(taken_for[label][:MOST_MISTAKES])]
+        for label, recall in recalls
+    ]
+    print_table(["class", "recall", "taken for"], rows, right=1)
+    say("", *assessment.sentences())

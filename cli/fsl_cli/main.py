@@ -5,20 +5,30 @@ from collections.abc import Sequence
 
 import typer
 
-from fsl_cli import bench
-from fsl_cli.console import explain, showing_notices, stderr
+from fsl_cli import bench, torchrun
+from fsl_cli.console import explain, notice, showing_notices, stderr
 from fsl_cli.doctor import doctor
+from fsl_cli.embed import embed
 from fsl_cli.eval import evaluate
+from fsl_cli.export import export
+from fsl_cli.fit import fit
+from fsl_cli.predict import predict
 from fsl_cli.reproduce import reproduce
 from fsl_cli.train import train
 
 app = typer.Typer(
-    help="Few-shot image classification on fused kernels. Start with: fslfast train proto --way 20",
+    help="Few-shot image classification on fused kernels.\n\n"
+    "For your own photos: fslfast predict NEW_PHOTOS --support CLASS_FOLDERS\n\n"
+    "For a paper's figure: fslfast train proto --way 20",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command("predict")(predict)
+app.command("fit")(fit)
+app.command("embed")(embed)
+app.command("export")(export)
 app.command("train")(train)
 app.command("eval")(evaluate)
 app.command("reproduce")(reproduce)
@@ -26,13 +36,22 @@ app.command("doctor")(doctor)
 app.add_typer(bench.app, name="bench")
 
 
+@app.callback()
+def _before_any_command(context: typer.Context) -> None:
+    if context.invoked_subcommand not in torchrun.COMMANDS:
+        torchrun.refuse_if_shared(str(context.invoked_subcommand))
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
-    try:
-        with showing_notices():
-            app(arguments, prog_name="fslfast")
-    except Exception as error:
-        message = explain(error)
-        if message is None:
-            raise
-        stderr.print(f"Error: {message}", style="red")
-        sys.exit(1)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    with torchrun.joining() as is_first_error:
+        try:
+            with showing_notices():
+                app(arguments, prog_name="fslfast")
+        except Exception as error:
+            message = explain(error, arguments[0])
+            if message is None:
+                raise
+            stderr.quiet = not is_first_error()
+            notice(f"Error: {message}", "red")
+            sys.exit(1)

@@ -1,16 +1,19 @@
-"""Training progress on stderr: a bar on a terminal, and otherwise about ten plain lines."""
+"""Progress on stderr: a bar on a terminal, and otherwise about ten plain lines."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from fsl_cli.console import stderr
 
 if TYPE_CHECKING:
     from fsl_fast.training.loop import Progress as Report
+
+QUIET_SECONDS = 5  # between plain lines about other work
 
 
 class TrainingDisplay:
@@ -44,3 +47,34 @@ def training_display() -> Iterator[TrainingDisplay]:
     finally:
         if display.bar.live.is_started:
             display.bar.stop()
+
+
+@contextmanager
+def work_display() -> Iterator[Callable[[str, int, int], None]]:
+    """Yields a function of what is being done, how much, and of how much."""
+    columns = (TextColumn("{task.description}"), BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn())
+    bar = Progress(*columns, console=stderr, transient=True, refresh_per_second=4)
+    task, last_line = bar.add_task(""), time.monotonic()
+
+    def show(what: str, done: int, total: int) -> None:
+        nonlocal last_line
+        if not stderr.is_interactive:
+            if time.monotonic() - last_line > QUIET_SECONDS:
+                stderr.print(f"{what} {done:,}/{total:,}")
+                last_line = time.monotonic()
+        elif done == total:
+            stop()
+        else:
+            if not bar.live.is_started:
+                bar.reset(task)
+            bar.update(task, description=what, completed=done, total=total)
+            bar.start()
+
+    def stop() -> None:
+        if bar.live.is_started:
+            bar.stop()
+
+    try:
+        yield show
+    finally:
+        stop()

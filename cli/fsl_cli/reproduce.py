@@ -1,15 +1,18 @@
 """`fslfast reproduce`."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from fsl_cli.console import stderr
-from fsl_cli.options import DATA_HELP, Backend, BackendName, Device, Json, Seed
+from fsl_cli.console import notice, say
+from fsl_cli.options import DATA_HELP, Backend, BackendName, Device, Json, Seed, SkipBroken
 from fsl_cli.process import tune_process
 from fsl_cli.progress import training_display
+from fsl_cli.signals import stopping_gently
 
 
 def reproduce(
@@ -25,6 +28,7 @@ def reproduce(
     out: Annotated[Path, Option(help="For the runs, tables and plots. Rows found there are not redone.")] = Path(
         "runs/reproduce"
     ),
+    skip_broken: SkipBroken = False,
     seed: Seed = 0,
     device: Device = "auto",
     backend: Backend = BackendName.auto,
@@ -35,12 +39,18 @@ def reproduce(
 
     tune_process()
     names = table_names(table)
-    runner = Runner(data, out, recipe, quick, finetune_episodes, seed, device, backend.value, training_display)
+    runner = Runner(data, out, recipe, quick, finetune_episodes, seed, device, backend.value, _watching, skip_broken)
     results = {}
     for name in names:
         results[name], text, stem = runner.table(name)
         if not as_json:
-            print(text, flush=True)
-        stderr.print(f"Wrote {stem}.md, .json and .png")
+            say(*text.split("\n"))
+        notice(f"Wrote {stem}.md, .json and .png")
     if as_json:
         print(json.dumps({"tables": results}))
+
+
+@contextmanager
+def _watching() -> Iterator[dict[str, Any]]:
+    with stopping_gently("The same command goes on from it.") as stop, training_display() as display:
+        yield {"progress": display, "stop": stop}

@@ -8,12 +8,12 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from fsl_cli import options
-from fsl_cli.console import stderr
-from fsl_cli.eval import describe
-from fsl_cli.options import PANEL, Backend, BackendName, Device, Json, Seed
+from fsl_cli import options, torchrun
+from fsl_cli.console import notice, say
+from fsl_cli.options import PANEL, Backend, BackendName, Device, Json
 from fsl_cli.process import tune_process
 from fsl_cli.progress import training_display
+from fsl_cli.signals import stopping_gently
 
 
 def _setting(text: str) -> Any:
@@ -22,19 +22,29 @@ def _setting(text: str) -> Any:
 
 def train(
     method: Annotated[
-        str, Argument(metavar="METHOD", help="proto, matching, nca, knn, baseline, siamese, mann or zeroshot.")
+        str,
+        Argument(metavar="METHOD", help="proto, matching, nca, knn, whitened, baseline, siamese, mann or zeroshot."),
     ],
     data: Annotated[
         str | None, Option(help=options.DATA_HELP, show_default="omniglot; glyphs if it cannot be had")
     ] = None,
     backbone: Annotated[str | None, Option(help=options.BACKBONE_HELP, show_default="conv4")] = None,
-    pretrained: Annotated[bool, Option(help="Start a library's model from its published weights.")] = True,
+    pretrained: Annotated[
+        bool | None, Option(help="Start a library's model from its published weights.", show_default="on")
+    ] = None,
     init: Annotated[Path | None, Option(metavar="RUN", help="Start from this run's encoder.")] = None,
     metadata: Annotated[Path | None, Option(help="zeroshot: a vector for each class, as CSV or .mat.")] = None,
     image_size: Annotated[int | None, Option(help="An image's side in pixels.", show_default="suits the data")] = None,
-    recipe: Annotated[str, Option(help="fast, or paper for the ProtoNet paper's settings.")] = "fast",
+    recipe: Annotated[
+        str | None, Option(help="fast, or paper for the ProtoNet paper's settings.", show_default="fast")
+    ] = None,
     out: Annotated[Path | None, Option(help="The run folder.", show_default="a new runs/METHOD-N")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a run that --out already holds.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Go on with the run in --out, with its settings.")] = False,
+    checkpoint_every: Annotated[
+        int | None, Option(metavar="STEPS", help="Between checkpoints.", show_default="every few seconds")
+    ] = None,
+    skip_broken: options.SkipBroken = False,
     way: Annotated[int | None, _setting("Classes in a training episode.")] = None,
     shot: Annotated[int | None, _setting("Support images a class.")] = None,
     query: Annotated[int | None, _setting("Queries a class.")] = None,
@@ -54,7 +64,9 @@ def train(
     prototypes: options.Prototypes = None,
     k: options.Neighbours = None,
     head: options.Head = None,
-    seed: Seed = 0,
+    seed: Annotated[
+        int | None, Option(help="Decides every random choice.", show_default="0", rich_help_panel=PANEL)
+    ] = None,
     device: Device = "auto",
     backend: Backend = BackendName.auto,
     precision: Annotated[
@@ -67,11 +79,19 @@ def train(
     import fsl_fast
     from fsl_fast.errors import InputError
     from fsl_fast.methods import method_name
-    from fsl_fast.training.runs import new_run_folder
+    from fsl_fast.training.run_folder import new_run_folder
 
     tune_process()
-    destination = nullcontext(out) if out else new_run_folder(Path("runs"), method_name(method))
-    with destination as folder, training_display() as display:
+    device, is_shared = torchrun.own_device(device), torchrun.is_shared()
+    if resume and not out:
+        raise InputError("--resume needs the run's folder. Give it as --out.")
+    is_named = out or not torchrun.leads()  # only the leader writes
+    destination = nullcontext(out or Path("runs")) if is_named else new_run_folder(Path("runs"), method_name(method))
+    with (
+        destination as folder,
+        stopping_gently(f"Go on with: fslfast train {method} --out {shlex.quote(str(folder))} --resume") as stop,
+        training_display() as display,
+    ):
         model = fsl_fast.train(
             method,
             data,
@@ -94,11 +114,16 @@ def train(
             image_size=image_size,
             out=folder,
             overwrite=overwrite,
+            resume=resume,
+            checkpoint_every=checkpoint_every,
+            skip_broken=skip_broken,
             seed=seed,
             device=device,
             backend=backend.value,
             precision=precision,
             cuda_graph=cuda_graph,
+            distributed=is_shared,
+            stop=stop,
             progress=display,
             **options.given(metric=metric, fce=fce, fce_joint=fce_joint, fce_steps=fce_steps),
             **options.given(separate_encoders=separate_encoders, prototypes=prototypes, k=k, head=head),
@@ -106,9 +131,13 @@ def train(
     config, last = model.run_config, display.reports[-1]
     assert config is not None
     try:
-        test = None if config.trained_on == "all" else fsl_fast.evaluate(model, backend=backend.value)
+        test = (
+            None
+            if config.trained_on == "all"
+            else fsl_fast.evaluate(model, backend=backend.value, distributed=is_shared)
+        )
     except InputError as error:  # the run is whole all the same
-        stderr.print(f"Warning: the run cannot be tested on its own data. {error}", style="yellow")
+        notice(f"Warning: the run cannot be tested on its own data. {error}", "yellow")
         test = None
 
     if as_json:
@@ -120,20 +149,20 @@ def train(
             "episodes": last.step,
             "images": last.images,
             "seconds": last.seconds,
-            "resumed_from": None,
+            "resumed_from": last.resumed_from,
             "loss": last.loss,
             "val_accuracy": last.val_accuracy,
             "test": test and test.as_json(),
         }
         print(json.dumps(result))
         return
-    print(f"Trained on {last.images:,} {config.dataset} images in {last.seconds:.0f} s, and saved to {folder}")
+    say(f"Trained on {last.images:,} {config.dataset} images in {last.seconds:.0f} s, and saved to {folder}")
     if config.fallback_reason:
         print("Omniglot could not be had, so the generated glyphs stood in for it.")
-    print(describe(test) if test else "No class is left to test on.")
+    say(*str(test or "No class is left to test on.").splitlines())
     if test is None:
         flags = "--data OTHER_CLASSES --split all"
     else:
         way = min(20, model.most_way or 20) if test.rotations else test.way
         flags = f"--way {way}" + (" --shot 5" if test.shot and test.query >= 5 else " --episodes 10000")
-    print(f"Next: fslfast eval {shlex.quote(str(folder))} {flags}")
+    say(f"Next: fslfast eval {shlex.quote(str(folder))} {flags}")

@@ -1,5 +1,6 @@
 """Networks from images to embeddings."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
@@ -19,6 +20,7 @@ BACKBONES: dict[str, Callable[[Sequence[int]], nn.Module]] = {
     "linear": LinearMap,
 }
 LIBRARIES = ("torchvision", "timm", "hf")
+DEFAULT_ENCODER = "hf:facebook/dinov2-small"
 
 
 def build_backbone(backbone: str | nn.Module, image_shape: Sequence[int]) -> nn.Module:
@@ -42,6 +44,11 @@ def from_library(
         raise InputError(f"{backbone} cannot be fetched. Check its name and the network. {cause}") from error
     model.config.setdefault("pretrained", pretrained)
     return model
+
+
+def warn_if_random(backbone: object) -> None:
+    if backbone in ("conv4", "resnet12"):
+        warnings.warn(f"With no run, {backbone} has random weights.", stacklevel=4)
 
 
 def backbone_name(backbone: nn.Module) -> str:

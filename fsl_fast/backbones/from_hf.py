@@ -1,14 +1,23 @@
 """`hf:REPO`: an image encoder of Hugging Face's transformers, from its hub or from a folder."""
 
 import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from PIL import Image
 from torch import Tensor
 
 from fsl_fast.backbones.library import LibraryModel, preprocessing
 from fsl_fast.errors import InputError
+
+DOWNLOAD_SIZES = {"facebook/dinov2-small": " (88 MB)"}
+
+logger = logging.getLogger(__name__)
 
 
 class _Transformer(LibraryModel):
@@ -22,34 +31,69 @@ class _Transformer(LibraryModel):
 
 def load(name: str, pretrained: bool, config: dict[str, Any] | None) -> LibraryModel:
     try:
-        import transformers
-    except ImportError as error:
-        raise InputError(f"hf:{name} needs transformers. Install it with: pip install transformers") from error
-    options = {"trust_remote_code": False}
-    try:
-        if pretrained:
-            whole, report = transformers.AutoModel.from_pretrained(name, output_loading_info=True, **options)
-            missing = report["missing_keys"]
+        if config is not None and not pretrained:
+            layout = transformers.AutoConfig.for_model(**_without_code(config["model"]))
+            whole = transformers.AutoModel.from_config(layout, trust_remote_code=False)
         else:
-            if config is None:
-                layout = transformers.AutoConfig.from_pretrained(name, **options)
-            else:
-                layout = transformers.AutoConfig.for_model(**config["model"])
-            whole, missing = transformers.AutoModel.from_config(layout, **options), []
-        network = getattr(whole, "vision_model", whole).to(torch.float32)  # CLIP and its like have two towers
-        if config is None:
-            if network is whole and network.main_input_name != "pixel_values":
-                raise InputError(f"hf:{name} is not an image encoder.")
-            config = _preprocessing(transformers.AutoImageProcessor.from_pretrained(name, **options))
-            layout = json.loads(whole.config.to_json_string(use_diff=False))
-            config["model"] = {key: value for key, value in layout.items() if key not in ("id2label", "label2id")}
-            # A classifier's checkpoint may have no pooler, which then holds random weights.
-            config["use_pooler"] = not any("pooler" in key for key in missing)
+            whole, config = _fetch(name, pretrained)
     except InputError:
         raise
     except ValueError as error:
         raise InputError(f"transformers cannot make {name!r}: {str(error).splitlines()[0]}") from error
-    return _Transformer(f"hf:{name}", network, config)
+    # CLIP and its like have two towers.
+    return _Transformer(f"hf:{name}", getattr(whole, "vision_model", whole).to(torch.float32), config)
+
+
+def _fetch(name: str, pretrained: bool) -> tuple[Any, dict[str, Any]]:
+    """What is on this machine is taken without asking the hub, which is faster and works with no network."""
+    try:
+        with _without_bars():
+            return _published(name, pretrained, local_files_only=True, trust_remote_code=False)
+    except OSError:
+        if Path(name).exists():
+            raise
+    logger.info("Downloading %s%s from Hugging Face, once", name, DOWNLOAD_SIZES.get(name, ""))
+    return _published(name, pretrained, trust_remote_code=False)
+
+
+def _published(name: str, pretrained: bool, **options: Any) -> tuple[Any, dict[str, Any]]:
+    if pretrained:
+        whole, report = transformers.AutoModel.from_pretrained(name, output_loading_info=True, **options)
+        missing = report["missing_keys"]
+    else:
+        layout = transformers.AutoConfig.from_pretrained(name, **options)
+        whole, missing = transformers.AutoModel.from_config(layout, trust_remote_code=False), []
+    if not hasattr(whole, "vision_model") and whole.main_input_name != "pixel_values":
+        raise InputError(f"hf:{name} is not an image encoder.")
+    config = _preprocessing(transformers.AutoImageProcessor.from_pretrained(name, **options))
+    layout = json.loads(whole.config.to_json_string(use_diff=False))
+    config["model"] = {key: value for key, value in layout.items() if key not in ("id2label", "label2id")}
+    # A classifier's checkpoint may have no pooler, which then holds random weights.
+    config["use_pooler"] = not any("pooler" in key for key in missing)
+    return whole, config
+
+
+def _without_code(layout: dict[str, Any]) -> dict[str, Any]:
+    """These settings can name code on the hub, and a stored file must run none."""
+    return {
+        key: _without_code(value) if isinstance(value, dict) else value
+        for key, value in layout.items()
+        if not any(
+            word in key for word in ("implementation", "auto_map", "remote_code", "kernel_config", "use_kernels")
+        )
+    }
+
+
+@contextmanager
+def _without_bars() -> Iterator[None]:
+    had_bars = transformers.logging.is_progress_bar_enabled()
+    if had_bars:
+        transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if had_bars:
+            transformers.logging.enable_progress_bar()
 
 
 def _preprocessing(processor: Any) -> dict[str, Any]:

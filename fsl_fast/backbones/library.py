@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fsl_fast.backbones.linear_layers import faster_linear_layers
 from fsl_fast.data.decoding import Decoding
 
 
@@ -26,7 +27,8 @@ class LibraryModel(nn.Module):
             self.register_buffer(key, torch.tensor(config[key]).view(-1, 1, 1), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.features((images - self.mean) / self.std)
+        with faster_linear_layers(images):
+            return self.features((images - self.mean) / self.std)
 
     def features(self, images: Tensor) -> Tensor:
         return self.network(images)

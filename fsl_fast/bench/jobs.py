@@ -11,7 +11,9 @@ from fsl_fast.bench.contenders import timed_backends
 from fsl_fast.bench.timing import Timing, time_calls, time_interleaved
 from fsl_fast.data.images import Data
 from fsl_fast.errors import DivergedError, check_count
-from fsl_fast.scoring import embed_images, evaluation_sampler, score_features, score_images
+from fsl_fast.measures import Examiner
+from fsl_fast.scoring import EmbeddedEpisodes, embed_images, evaluation_sampler
+from fsl_fast.team import ALONE
 from fsl_fast.training.graph import graphed
 from fsl_fast.training.recipes import choose_recipe
 from fsl_fast.training.setup import build_model
@@ -91,16 +93,19 @@ class Testing:
     def jobs(self, episodes: int) -> list[Job]:
         """Warmed up. A call from images embeds the whole split anew."""
         check_count("episodes", episodes)
-        model, sampler, features = self.model, self.sampler, self.features
+        sampler = self.sampler
         details = {"way": sampler.way, "shot": sampler.shot, "query": sampler.query, "precision": "float32"}
         jobs = [
-            Job("from images", lambda: score_images(model, sampler, episodes), episodes, details),
-            Job(
-                "from features", lambda: score_features(model, sampler, episodes, features, features), episodes, details
-            ),
+            Job("from images", lambda: self.accuracies(episodes, embed_again=True), episodes, details),
+            Job("from features", lambda: self.accuracies(episodes), episodes, details),
         ]
         jobs[1].call()
         return jobs
+
+    def accuracies(self, episodes: int, *, embed_again: bool = False) -> Tensor:
+        features = embed_images(self.model, self.images.images) if embed_again else self.features
+        examiner = Examiner(EmbeddedEpisodes(self.model, self.sampler, features, features), None, None)
+        return examiner.measure(episodes, ALONE).accuracies
 
 
 def time_jobs(jobs: list[Job], device: torch.device, rounds: int) -> list[dict[str, Any]]:

@@ -9,12 +9,13 @@ from statistics import median
 import numpy as np
 from PIL import Image, ImageOps
 
-from fsl_fast.errors import UnreadableImageError
+from fsl_fast.errors import InputError, UnreadableImageError, check_count
 
 HEIF_SUFFIXES = (".heic", ".heif")
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif")
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "HEIF")  # not EPS, which Pillow would run
 DRAWING_SIZE, PHOTO_SIZE = 28, 84  # Omniglot's and miniImageNet's
+LARGEST_SIZE = 4096
 LONGEST_RATIO = 16  # of an image's sides; a longer one is cut before it is enlarged
 
 
@@ -28,6 +29,10 @@ class Decoding:
     fit: str = "crop"  # to a square: "crop", "pad" or "squash"
     crop: float = 1.0  # the share of the shorter side that a crop keeps
     interpolation: str = "lanczos"
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.channels, self.size, self.size
 
     def __str__(self) -> str:
         kind = "drawings, ink made 1" if self.ink else "colour" if self.channels == 3 else "greyscale"
@@ -52,6 +57,13 @@ class Decoding:
         return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
 
+def check_image_size(size: int | None) -> None:
+    if size is not None:
+        check_count("image_size", size)
+        if size > LARGEST_SIZE:
+            raise InputError(f"Images of {size} px would not fit in memory. Lower --image-size.")
+
+
 def drawing_decoding(size: int | None = None) -> Decoding:
     return Decoding(size or DRAWING_SIZE, channels=1, ink=True, fit="pad")
 
@@ -73,13 +85,16 @@ def are_drawings(samples: Sequence[Image.Image]) -> bool:
     return 2 * sum(is_drawing(_thumbnail(image, "L")) for image in samples) > len(samples)
 
 
-def open_image(content: bytes, name: str) -> Image.Image:
+def open_image(content: bytes, name: str, least_size: int | None = None) -> Image.Image:
+    """With `least_size`, a JPEG may be decoded at a fraction of its size, which is faster but not exact."""
     Image.init()
     is_heif = content[4:8] == b"ftyp" and content[8:12] in (b"heic", b"heix", b"hevc", b"heim", b"heis")
     if (is_heif or name.lower().endswith(HEIF_SUFFIXES)) and not _reads_heif():
         raise UnreadableImageError(f"{name} is a HEIC photo. To read it: pip install pillow-heif")
     try:
         image = Image.open(io.BytesIO(content), formats=[kind for kind in FORMATS if kind in Image.OPEN])
+        if least_size:
+            image.draft(None, (least_size, least_size))
         image.load()
         return upright(image)
     except Image.DecompressionBombError as error:

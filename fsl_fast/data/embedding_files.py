@@ -30,6 +30,11 @@ def shard_path(path: Path, rank: int, ranks: int) -> Path:
     return path if ranks == 1 else path.with_stem(f"{path.stem}-{rank:05d}-of-{ranks:05d}")
 
 
+def shards_of(path: Path) -> list[Path]:
+    siblings = sorted(path.parent.glob(f"*-of-*{path.suffix}"))
+    return [file for file in siblings if (match := SHARD.fullmatch(file.stem)) and match[1] == path.stem]
+
+
 def embedding_files(path: Path) -> list[Path]:
     """What `path` stands for: itself, its shards, or the files of a folder that holds embeddings and nothing else."""
     if path.is_dir():
@@ -41,8 +46,7 @@ def embedding_files(path: Path) -> list[Path]:
     elif path.suffix.lower() not in SUFFIXES:
         return []
     else:
-        siblings = sorted(path.parent.glob(f"*-of-*{path.suffix}"))
-        files = [file for file in siblings if (match := SHARD.fullmatch(file.stem)) and match[1] == path.stem]
+        files = shards_of(path)
         if path.exists() and files:
             raise InputError(f"{path} lies beside shards of its name, such as {files[0].name}. Remove the older.")
         if path.exists():
@@ -67,7 +71,7 @@ def read_file(path: Path, *, labelled: bool) -> tuple[Embeddings, Any]:
     key = next((key for key in ("embeddings", "features") if key in arrays), arrays[0] if len(arrays) == 1 else None)
     if key is None or (labelled and fields.get("labels") is None):
         raise InputError(_what_is_missing(path, arrays, has_rows=key is not None))
-    rows = _as_rows(fields[key], path)
+    rows = as_rows(fields[key], path)
     labels, splits, paths = (fields.get(name) for name in ("labels", "splits", "paths"))
     if any(values is not None and np.size(np.asarray(values)) != len(rows) for values in (labels, splits)):
         raise InputError(f"{path} has {len(rows):,} embeddings, so it needs as many labels, and splits if any.")
@@ -117,7 +121,7 @@ def _fields(path: Path) -> Mapping[str, Any]:
         beside = [file for file in _label_files(path) if file.exists()]
         return {"embeddings": _npy(path), "labels": _npy(beside[0]) if beside else None}
     if suffix == ".safetensors":
-        tensors, header = read_tensors(path)
+        tensors, header = read_tensors(path, FORMAT, or_foreign=True)
         fields = header | tensors
     else:
         with zipfile.ZipFile(path) as archive:
@@ -153,12 +157,13 @@ def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
         return np.memmap(whole, dtype, "r", offset, shape, "F" if by_column else "C")
 
 
-def _as_rows(rows: Tensor | np.ndarray, path: Path) -> Tensor:
+def as_rows(rows: Tensor | np.ndarray, path: Path | str) -> Tensor:
     if rows.ndim != 2 or 0 in rows.shape or (isinstance(rows, np.ndarray) and rows.dtype.kind not in "fiu"):
         raise InputError(f"The embeddings of {path} must be numbers of shape [rows, width], not {tuple(rows.shape)}.")
     if isinstance(rows, Tensor):
         return rows if rows.dtype.itemsize > 1 else rows.float()
-    return read_only(rows if rows.dtype.isnative and rows.dtype.char in "efd" else rows.astype(np.float32))
+    is_plain = rows.dtype.isnative and rows.dtype.char in "efd" and min(rows.strides) >= 0
+    return read_only(rows if is_plain else rows.astype(np.float32, order="C"))
 
 
 def _label_files(path: Path) -> list[Path]:

@@ -49,11 +49,7 @@ class Embeddings:
         if len(several) == 1:
             return first
         for other in several:
-            if other.width != first.width:
-                raise InputError(
-                    f"The widths differ: {first.path(0)} has {first.width} values, and {other.path(0)} {other.width}."
-                )
-            check_same_encoder(first.encoder, first.parts[0].source, other.encoder, other.parts[0].source)
+            check_comparable(next((some for some in several if some.encoder), first), other)
         has_text = any(isinstance(label, str) for some in several for label in some.classes)
         several = [replace(some, classes=list(map(str, some.classes))) if has_text else some for some in several]
         classes = sorted({label for some in several for label in some.classes})
@@ -78,8 +74,10 @@ class Embeddings:
 
     def labels_among(self, classes: Sequence[Label]) -> Tensor:
         """As places in another list of classes, or −1."""
-        places = {str(label): place for place, label in enumerate(classes)}
-        return torch.tensor([*(places.get(str(label), -1) for label in self.classes), -1])[self.labels]
+        places = {key: place for place, label in enumerate(classes) for key in (label, str(label))}
+        return torch.tensor([*(places.get(label, places.get(str(label), -1)) for label in self.classes), -1])[
+            self.labels
+        ]
 
     def blocks(self, device: torch.device | str = "cpu", most: int | None = None) -> Iterator[tuple[slice, Tensor]]:
         """The rows in float32, each block with its place among them."""
@@ -92,13 +90,35 @@ class Embeddings:
         rows = torch.empty(len(indices), self.width)
         for start, part in self._placed():
             here = (indices >= start) & (indices < start + len(part.rows))
-            rows[here] = part.rows[indices[here] - start].float()
+            rows[here] = part.rows.index_select(0, indices[here] - start).float()
         return rows
 
     def path(self, index: int) -> str:
         start, part = next((start, part) for start, part in self._placed() if index < start + len(part.rows))
         text = part.paths[index - start].numpy().tobytes().rstrip(b"\0")
         return os.fsdecode(text) or f"{part.source}:{index - start}"
+
+    def label(self, index: int) -> Label:
+        return self.classes[int(self.labels[index])]
+
+    def places_of(self, examples: Sequence[Any]) -> list[int]:
+        """Of rows that are given by their path or their place."""
+        paths: dict[str, list[int]] = {}
+        if any(isinstance(example, str | os.PathLike) for example in examples):
+            for row in range(len(self)):
+                paths.setdefault(os.path.realpath(self.path(row)), []).append(row)
+        places = []
+        for example in examples:
+            is_path = isinstance(example, str | os.PathLike)
+            found = (
+                paths.get(os.path.realpath(example))
+                if is_path
+                else [int(example)] * (-len(self) <= example < len(self))
+            )
+            if not found:
+                raise InputError(f"{example} is none of the {len(self):,} examples.")
+            places += found
+        return places
 
     def only(self, kept: Tensor) -> "Embeddings":
         """A copy of the rows where `kept` is true, without the classes that this empties."""
@@ -126,6 +146,14 @@ class Embeddings:
         for part in self.parts:
             yield start, part
             start += len(part.rows)
+
+
+def check_comparable(first: Embeddings, second: Embeddings) -> None:
+    check_same_encoder(first.encoder, first.parts[0].source, second.encoder, second.parts[0].source)
+    if first.width != second.width:
+        raise InputError(
+            f"The widths differ: {first.path(0)} has {first.width} values, and {second.path(0)} {second.width}."
+        )
 
 
 def check_same_encoder(first: dict[str, Any] | None, whose: str, second: dict[str, Any] | None, others: str) -> None:

@@ -12,6 +12,8 @@ from fsl_fast.data.sources import DataSource, load_data
 from fsl_fast.errors import InputError, check_count, listed
 from fsl_fast.randomness import random_bits, stream_key
 
+INSTEAD = "For a few images of your own, there are 'fslfast predict' and 'fslfast eval --support'."
+
 
 @dataclass(frozen=True)
 class Episodes:
@@ -114,9 +116,10 @@ def _usable_classes(images: ImageSet, way: int, each: int) -> list[int]:
     if len(usable) < 2 <= len(images.counts):
         most = sorted(images.counts)[-2]
         fix = f"Keep --shot plus --query at {most} or less." if most > 1 else "An episode needs two images a class."
+        fix += f" {INSTEAD}"
         raise InputError(f"Fewer than two classes have the {each} images that shot + query asks for. {fix}")
     if len(usable) < way:
-        fix = f"Use --way {len(usable)} or less." if len(usable) > 1 else "An episode needs two classes."
+        fix = f"Use --way {len(usable)} or less." if len(usable) > 1 else f"An episode needs two classes. {INSTEAD}"
         raise InputError(f"{way}-way episodes need {way} classes of {each} images, and there are {len(usable)}. {fix}")
     small = [f"{name} ({count})" for name, count in zip(images.names, images.counts, strict=True) if count < each]
     if small:

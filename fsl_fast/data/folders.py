@@ -15,7 +15,7 @@ from fsl_fast.data.cache import cached_images, cached_json, file_signature
 from fsl_fast.data.decoding import Decoding, are_drawings, suited_decoding
 from fsl_fast.data.images import Data, ImageSet, labelled_data
 from fsl_fast.data.layouts import Classes, find_classes
-from fsl_fast.data.pictures import Picture, warn_of_skipped
+from fsl_fast.data.pictures import Picture, is_image_name, warn_of_skipped
 from fsl_fast.data.trees import Tree
 from fsl_fast.errors import InputError, UnreadableImageError
 
@@ -38,7 +38,7 @@ def load_folder(
         suited = suited_decoding(samples, image_size)
         decoding = replace(decoding, ink=decoding.ink and are_drawings(samples)) if decoding else suited
         del samples
-        shape = (len(pictures), decoding.channels, decoding.size, decoding.size)
+        shape = (len(pictures), *decoding.shape)
         pixels = cached_images(f"{tree.root.resolve()} {decoding!r}", signature, shape, _decoded(pictures, decoding))
     images = ImageSet(pixels, [label for _, label in classes], [len(members) for members in classes.values()])
     return labelled_data(
@@ -53,10 +53,10 @@ def load_folder(
 
 
 def open_tree(path: Path) -> Tree:
-    """A folder that holds one zip and no subfolders stands for that zip."""
+    """A folder that holds one zip, and no subfolders or images, stands for that zip."""
     tree = Tree(path)
     archives = [name for name in tree.names if name.lower().endswith(".zip")]
-    if path.is_dir() and len(archives) == 1 and not any("/" in name for name in tree.names):
+    if path.is_dir() and len(archives) == 1 and not any("/" in name or is_image_name(name) for name in tree.names):
         return Tree(path / archives[0])
     return tree
 

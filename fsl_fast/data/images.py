@@ -112,7 +112,9 @@ class Data:
         if not classes:
             reason = "has too few classes to hold any out" if self.splits_drawn else "is used whole"
             reason = "has other splits" if self.class_splits and not self.splits_drawn else reason
-            raise InputError(f"{self.name} {reason}, and has no {name!r} split. Use 'all'.")
+            raise InputError(
+                f"{self.name} {reason}, and has no {name!r} split. Use 'all', or 'fslfast eval --support' or 'predict'."
+            )
         images = self.images.select(classes)
         return images.with_rotations() if (self.rotations if rotations is None else rotations) else images
 

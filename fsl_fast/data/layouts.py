@@ -12,7 +12,7 @@ from fsl_fast.data.pictures import Picture, is_image_name
 from fsl_fast.data.splits import SPLIT_WORDS
 from fsl_fast.data.tables import read_text
 from fsl_fast.data.trees import Tree
-from fsl_fast.errors import InputError, listed
+from fsl_fast.errors import InputError, NoClassesError, listed
 
 REVIEW = "_review"  # where `predict --sort-into` puts the photos that it gives no class
 Classes: TypeAlias = dict[tuple[str | None, str], list[Picture]]  # by (split or None, class name)
@@ -24,7 +24,7 @@ def find_classes(tree: Tree) -> Classes:
             return classes
     archives = [name for name in tree.names if name.lower().endswith((".zip", ".tar", ".tgz", ".gz"))]
     fix = f"Name one zip, or unpack: {listed(archives)}." if archives else "Put each class's images in a folder."
-    raise InputError(f"{tree.root} holds no folders of images. {fix}")
+    raise NoClassesError(f"{tree.root} holds no folders of images. {fix}")
 
 
 def _class_folders(tree: Tree) -> Classes:

@@ -6,17 +6,17 @@ from pathlib import Path
 
 from fsl_fast.data.pictures import Picture, is_image_name
 from fsl_fast.data.tables import as_typed, read_table
-from fsl_fast.errors import InputError, listed
+from fsl_fast.errors import InputError, NoClassesError, listed
 
 SUFFIXES = (".csv", ".tsv", ".txt")
 PATH_HEADERS = ("path", "filepath", "imagepath", "filename", "file", "image", "imagefile", "photo", "img")
 LABEL_HEADERS = ("label", "labels", "labelname", "classname", "class", "category", "target")
 
 
-def read_listing(path: Path) -> list[tuple[Picture, str]]:
+def read_listing(path: Path, *, labelled: bool = True) -> list[tuple[Picture, str]]:
     found, unlabelled = [], []
-    for line, file, label in files_and_labels(path.read_bytes(), str(path)):
-        if not label:
+    for line, file, label in (files_and_labels if labelled else _files)(path.read_bytes(), str(path)):
+        if labelled and not label:
             unlabelled.append(str(line))
             continue
         places = [folder / Path(file).expanduser() for folder in (path.parent, path.parent / "images", Path())]
@@ -27,7 +27,7 @@ def read_listing(path: Path) -> list[tuple[Picture, str]]:
             )
         found.append((Picture.of_file(place), label))
     if not found:
-        raise InputError(f"No row of {path} has a label.")
+        raise NoClassesError(f"No row of {path} has a label.")
     if unlabelled:
         warnings.warn(f"These lines of {path} have no label, and are left out: {listed(unlabelled)}.", stacklevel=2)
     return found
@@ -58,6 +58,17 @@ def files_and_labels(content: bytes, name: str) -> list[tuple[int, str, str]]:
     return found
 
 
+def _files(content: bytes, name: str) -> list[tuple[int, str, str]]:
+    """Of a list of queries, which needs no labels."""
+    table = read_table(content, name)
+    first = next((line for line, row in table.items() if _image_columns(row)), None)
+    if first is None:
+        raise InputError(f"{name} lists no image files.")
+    column = _image_columns(table[first])[0]
+    cells = {line: "".join(row[column : column + 1]) for line, row in table.items() if line >= first}
+    return [(line, as_typed(cell).replace("\\", "/"), "") for line, cell in cells.items()]
+
+
 def _headed_columns(row: list[str]) -> list[int]:
     words = [re.sub(r"[\W_]", "", cell.lower()) for cell in row]
     columns = [[words.index(word) for word in known if word in words] for known in (PATH_HEADERS, LABEL_HEADERS)]
@@ -72,5 +83,7 @@ def _columns_by_content(rows: dict[int, list[str]], name: str) -> list[int]:
     used = {column for row in rows.values() for column, cell in enumerate(row) if cell}
     paths = _image_columns(next(iter(rows.values()), []))
     if len(used) != 2 or len(paths) != 1:
-        raise InputError(f"It is unclear which columns of {name} to read. Head them 'path' and 'label'.")
+        raise (InputError if rows else NoClassesError)(
+            f"It is unclear which columns of {name} to read. Head them 'path' and 'label'."
+        )
     return [paths[0], *(used - set(paths))]

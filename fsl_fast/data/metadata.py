@@ -21,10 +21,6 @@ Vectors = list[tuple[str, list[float]]]
 def with_metadata(data: Data, path: Path) -> Data:
     """Joined by name: exactly, or else whatever the letter case, and with `_` and `-` as spaces."""
     vectors = read_metadata(path)
-    if twice := [name for name, count in Counter(name for name, _ in vectors).items() if count > 1]:
-        raise InputError(f"{path} has more than one row for: {listed(twice)}.")
-    if broken := [name for name, vector in vectors if not all(map(math.isfinite, vector))]:
-        raise InputError(f"{path} holds NaN or infinity for: {listed(broken)}.")
     exact, alike = dict(vectors), Counter(_plain(name) for name, _ in vectors)
     loose = {_plain(name): vector for name, vector in vectors if alike[_plain(name)] == 1}
     found = [exact.get(name) or loose.get(_plain(name)) for name in data.images.names]
@@ -34,6 +30,15 @@ def with_metadata(data: Data, path: Path) -> Data:
 
 
 def read_metadata(path: Path) -> Vectors:
+    vectors = _read(path)
+    if twice := [name for name, count in Counter(name for name, _ in vectors).items() if count > 1]:
+        raise InputError(f"{path} has more than one row for: {listed(twice)}.")
+    if broken := [name for name, vector in vectors if not all(map(math.isfinite, vector))]:
+        raise InputError(f"{path} holds NaN or infinity for: {listed(broken)}.")
+    return vectors
+
+
+def _read(path: Path) -> Vectors:
     if path.suffix.lower() == ".mat":
         stored = read_mat(path, "att", "allclasses_names")
         names, rows = class_names(stored), stored["att"].T.tolist()

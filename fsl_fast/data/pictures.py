@@ -21,6 +21,7 @@ from fsl_fast.errors import InputError, UnreadableImageError, listed
 class Picture:
     path: str  # as the user would type it; a zip counts as a folder
     read: Callable[[], bytes]
+    is_file: bool = True
 
     @classmethod
     def of_file(cls, path: Path) -> "Picture":
@@ -33,7 +34,7 @@ class Picture:
     @classmethod
     def in_memory(cls, name: str, image: Any) -> "Picture":
         """From a PIL image, an array or a tensor."""
-        return cls(name, partial(_as_file, image, name))
+        return cls(name, partial(_as_file, image, name), is_file=False)
 
     def content(self) -> bytes:
         try:
@@ -41,8 +42,8 @@ class Picture:
         except OSError as error:
             raise UnreadableImageError(f"{self.path} cannot be read: {error.strerror or error}.") from error
 
-    def open(self) -> Image.Image:
-        return open_image(self.content(), self.path)
+    def open(self, least_size: int | None = None) -> Image.Image:
+        return open_image(self.content(), self.path, least_size)
 
 
 def is_image_name(name: str) -> bool:

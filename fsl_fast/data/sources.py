@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from fsl_fast.data.cache import MOST_IN_MEMORY
-from fsl_fast.data.decoding import Decoding
+from fsl_fast.data.decoding import Decoding, check_image_size
 from fsl_fast.data.embedded_data import load_embeddings
 from fsl_fast.data.embedding_files import embedding_files
 from fsl_fast.data.folders import load_folder
@@ -20,7 +20,7 @@ from fsl_fast.data.mapped import MappedImages
 from fsl_fast.data.matlab import XLSA_FEATURES
 from fsl_fast.data.omniglot import load_omniglot
 from fsl_fast.data.torch_dataset import read_dataset
-from fsl_fast.errors import DataUnavailableError, InputError, check_count
+from fsl_fast.errors import DataUnavailableError, InputError
 
 DataSource: TypeAlias = str | Path | Dataset[Any]
 
@@ -32,7 +32,6 @@ PUBLISHED = {
     "cub": ("cub", "CUB", "CUB_200_2011"),
 }
 LARGEST_BUILT_IN = 300  # pixels; they are held in memory, and Omniglot then takes 3 GB
-LARGEST_SIZE = 4096
 
 
 def load_data(
@@ -46,10 +45,8 @@ def load_data(
 
     `decoding` is what a trained or pretrained backbone asks for, and `image_size` replaces its size.
     """
+    check_image_size(image_size)
     if image_size is not None:
-        check_count("image_size", image_size)
-        if image_size > LARGEST_SIZE:
-            raise InputError(f"Images of {image_size} px would not fit in memory. Lower --image-size.")
         decoding = decoding and replace(decoding, size=image_size)
     if isinstance(source, Dataset):
         return read_dataset(source, image_size, decoding)

@@ -16,6 +16,7 @@ from fsl_fast.methods.metric import MetricMethod
 from fsl_fast.methods.nca import NCA
 from fsl_fast.methods.proto import Proto
 from fsl_fast.methods.siamese import Siamese
+from fsl_fast.methods.whitened import Whitened
 from fsl_fast.methods.zeroshot import ZeroShot
 
 MethodSource: TypeAlias = str | type[Method] | Method
@@ -25,6 +26,7 @@ METHODS: dict[str, type[Method]] = {
     "matching": Matching,
     "nca": NCA,
     "knn": KNN,
+    "whitened": Whitened,
     "baseline": Baseline,
     "siamese": Siamese,
     "mann": MANN,

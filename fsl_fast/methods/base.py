@@ -14,7 +14,7 @@ from fsl_fast.data.episodes import Episodes
 from fsl_kernels import opaque, reference
 
 if TYPE_CHECKING:
-    from fsl_fast.training.runs import RunConfig
+    from fsl_fast.training.config import RunConfig
 
 Role: TypeAlias = Literal["support", "query"]
 Classifier: TypeAlias = Callable[[Tensor], Tensor]

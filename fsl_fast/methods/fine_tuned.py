@@ -16,6 +16,12 @@ BASE = 1 << 16  # a number is held as two digits, which float32 keeps exact
 Augmenter = Callable[[Tensor, Tensor], Tensor]  # of an episode's images and the step
 
 
+def freeze_statistics(model: nn.Module) -> None:
+    """Evaluation mode, but for LSTMs: cuDNN's has a gradient only while training."""
+    for part in model.modules():
+        part.training = isinstance(part, nn.RNNBase)
+
+
 class FineTuned(Method):
     """Wraps any method. Each episode has an encoder of its own, so an embedding is only a row number of `images`."""
 
@@ -61,9 +67,8 @@ class FineTuned(Method):
 
     def _tuned(self, support: Tensor, labels: Tensor, num_classes: int) -> Method:
         """Augmented views of the support images are the queries, which works at one shot too."""
-        model = self.model.copy_for_episode(support, labels, num_classes).eval().requires_grad_()
-        for part in model.modules():  # batch norm stays frozen, but cuDNN's LSTM has a gradient only while training
-            part.training = isinstance(part, nn.RNNBase)
+        model = self.model.copy_for_episode(support, labels, num_classes).requires_grad_()
+        freeze_statistics(model)
         members = [(labels == label).nonzero()[:, 0] for label in range(num_classes)]
         places = torch.arange(max(map(len, members)), device=labels.device)
         images = torch.stack([support[rows[places % len(rows)]] for rows in members])[None]

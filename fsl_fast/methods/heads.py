@@ -30,7 +30,7 @@ def with_head(model: Method, method: MethodSource | None, options: dict[str, Any
     head = build_method(kind, model.backbone, model.info, options)
 
     trained, differing = model.state_dict(), []
-    if head.options.get("metric") != model.options.get("metric"):
+    if getattr(head, "metric", None) != getattr(model, "metric", None):
         differing.append("scale")
     if type(getattr(head, "context", None)) is not type(getattr(model, "context", None)):
         differing.append("context")

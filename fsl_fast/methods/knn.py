@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fsl_fast.errors import check_count
-from fsl_fast.methods.base import Info, sum_by_label
+from fsl_fast.methods.base import Classifier, Info, sum_by_label
 from fsl_fast.methods.matching import Matching
 from fsl_kernels import ops
 
@@ -18,7 +18,10 @@ class KNN(Matching):
         check_count("k", k)
         self.k = self.options["k"] = k
 
-    def log_probs(self, query: Tensor, support: Tensor, labels: Tensor, num_classes: int) -> Tensor:
-        k = min(self.k, support.shape[1])
-        scores, rows = ops.nearest(query, support, k, metric=self.metric, backend=self.backend)
-        return sum_by_label(self.scale() * scores, labels[rows], num_classes)
+    def classifier(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
+        def classify(query: Tensor) -> Tensor:
+            k = min(self.k, support.shape[1])
+            scores, rows = ops.nearest(query, support, k, metric=self.metric, backend=self.backend)
+            return sum_by_label(self.scale() * scores, labels[rows], num_classes)
+
+        return classify

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fsl_fast.methods.base import Info
+from fsl_fast.methods.base import Classifier, Info
 from fsl_fast.methods.metric import MetricMethod
 from fsl_fast.methods.scale import Scale
 from fsl_kernels import ops
@@ -15,8 +15,8 @@ class Matching(MetricMethod):
         super().__init__(backbone, info, Scale(metric, learned=True), **context)
         self.metric = self.options["metric"] = metric
 
-    def log_probs(self, query: Tensor, support: Tensor, labels: Tensor, num_classes: int) -> Tensor:
-        return ops.matching_log_probs(
+    def classifier(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
+        return lambda query: ops.matching_log_probs(
             query, support, labels, num_classes, metric=self.metric, scale=self.scale(), backend=self.backend
         )
 

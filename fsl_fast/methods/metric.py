@@ -13,7 +13,7 @@ from fsl_fast.methods.scale import Scale
 
 
 class MetricMethod(Method):
-    """A subclass defines `log_probs` and `fused_loss`, on embeddings that have passed through the context."""
+    """A subclass defines `classifier` and `fused_loss`, on embeddings that have passed through the context."""
 
     def __init__(
         self,
@@ -49,9 +49,12 @@ class MetricMethod(Method):
         return self.query_backbone is None and type(self).embed is MetricMethod.embed
 
     def condition(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
+        if (context := self.context) is None:
+            return self.classifier(support, labels, num_classes)
+
         def classify(query: Tensor) -> Tensor:
-            rows, queries = (support, query) if self.context is None else self.context(support, query)
-            return self.log_probs(queries, rows, labels, num_classes).view(*query.shape[:-1], num_classes)
+            rows, queries = context(support, query)
+            return self.classifier(rows, labels, num_classes)(queries).view(*query.shape[:-1], num_classes)
 
         return classify
 
@@ -64,7 +67,7 @@ class MetricMethod(Method):
         return self.fused_loss(query, support, episodes.labels, targets, episodes.way)
 
     @abstractmethod
-    def log_probs(self, query: Tensor, support: Tensor, labels: Tensor, num_classes: int) -> Tensor: ...
+    def classifier(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier: ...
 
     @abstractmethod
     def fused_loss(

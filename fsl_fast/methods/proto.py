@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fsl_fast.errors import InputError, check_choice, check_count
-from fsl_fast.methods.base import Info
+from fsl_fast.methods.base import Classifier, Info
 from fsl_fast.methods.clusters import cluster_classes
 from fsl_fast.methods.metric import MetricMethod
 from fsl_fast.methods.scale import INITIAL_SCALES, Scale
-from fsl_fast.methods.whitening import whiten
+from fsl_fast.methods.whitening import Whitening, unchanged, whitening_of_rows
 from fsl_kernels import ops
 
 
@@ -33,21 +33,24 @@ class Proto(MetricMethod):
         super().__init__(backbone, info, Scale(fused_metric, learned=metric == "cosine"), **context)
         self.metric = self.options["metric"] = metric
         self.fused_metric, self.prototypes, self.normalise = fused_metric, prototypes, normalise
+        self.whitens = metric == "mahalanobis"
 
-    def log_probs(self, query: Tensor, support: Tensor, labels: Tensor, num_classes: int) -> Tensor:
-        query, support = self._normalised(query), self._normalised(support)
-        if self.metric == "mahalanobis":
-            query, support = whiten(query, support, labels, num_classes)
-        head = ops.proto_log_probs
+    def classifier(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
+        support = self.normalised(support)
+        whiten = whitening_of_rows(support, labels, num_classes) if self.whitens else unchanged
+        return self.whitened_classifier(whiten, support, labels, num_classes)
+
+    def whitened_classifier(self, whiten: Whitening, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
+        """`support` has been normalised, and may be the class means alone."""
+        support, head = whiten(support), ops.proto_log_probs
         if self.prototypes > 1:
             support, labels = cluster_classes(support, labels, num_classes, self.prototypes)
             head = ops.matching_log_probs
-        return head(
-            query, support, labels, num_classes, metric=self.fused_metric, scale=self.scale(), backend=self.backend
-        )
+        scoring: dict[str, Any] = {"metric": self.fused_metric, "scale": self.scale(), "backend": self.backend}
+        return lambda query: head(whiten(self.normalised(query)), support, labels, num_classes, **scoring)
 
     def fused_loss(self, query: Tensor, support: Tensor, labels: Tensor, targets: Tensor, num_classes: int) -> Tensor:
-        query, support = self._normalised(query), self._normalised(support)
+        query, support = self.normalised(query), self.normalised(support)
         return ops.proto_loss(
             query,
             support,
@@ -73,5 +76,5 @@ class Proto(MetricMethod):
         layer.bias = nn.Parameter(-means.square().sum(1).masked_fill(is_empty, torch.inf))
         return layer
 
-    def _normalised(self, rows: Tensor) -> Tensor:
+    def normalised(self, rows: Tensor) -> Tensor:
         return functional.normalize(rows, dim=-1) if self.normalise else rows

@@ -1,4 +1,11 @@
-"""Mahalanobis distance, as Euclidean distance after whitening by the support set's within-class covariance."""
+"""Mahalanobis distance, as Euclidean distance after whitening by the support set's within-class covariance.
+
+Few rows say little about a covariance Sw, so it is shrunk to `(I + λ · Sw / its mean eigenvalue) / (1 + λ)`, where λ is
+(rows − classes) / D. At one shot that leaves the identity.
+"""
+
+from collections.abc import Callable
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -6,24 +13,40 @@ from torch import Tensor
 from fsl_fast.methods.base import in_float32
 from fsl_kernels import ops
 
+Whitening: TypeAlias = Callable[[Tensor], Tensor]  # of [E, N, D] rows
 
-def whiten(query: Tensor, support: Tensor, labels: Tensor, num_classes: int) -> tuple[Tensor, Tensor]:
-    """Few rows say little about a covariance Sw, so it is shrunk to `(I + λ · Sw / its mean eigenvalue) / (1 + λ)`.
 
-    λ is (rows − classes) / D. At one shot that leaves the identity.
-    """
+def unchanged(rows: Tensor) -> Tensor:
+    return rows
+
+
+def whitening_of_rows(support: Tensor, labels: Tensor, num_classes: int) -> Whitening:
     rows, width = support.shape[1:]
-    strength = max(rows - num_classes, 0) / width
-    if not strength:
-        return query, support
+    if rows <= num_classes:
+        return unchanged
     with in_float32(support):
-        residuals = support - ops.prototypes(support, labels, num_classes)[:, labels]
+        residuals = (support - ops.prototypes(support, labels, num_classes)[:, labels]).detach()
+        if rows > width:
+            return whitening_of_scatter(residuals.mT @ residuals, rows - num_classes)
         # With fewer rows than dimensions, Sw has only that many directions. The others need no matrix.
-        _, spreads, directions = torch.linalg.svd(residuals.detach(), full_matrices=False)
-        variances = spreads.square()
-        mean_variance = (variances.sum(1, keepdim=True) / width).clamp(min=torch.finfo(variances.dtype).tiny)
-        changes = ((1 + strength * variances / mean_variance).rsqrt() - 1)[:, None]
-        query, support = (
-            (x + (x @ directions.mT * changes) @ directions) * (1 + strength) ** 0.5 for x in (query, support)
-        )
-    return query, support
+        _, spreads, directions = torch.linalg.svd(residuals, full_matrices=False)
+    return _along(directions, spreads.square(), rows - num_classes)
+
+
+def whitening_of_scatter(scatter: Tensor, freedom: int) -> Whitening:
+    """From `[E, D, D]` sums of the residuals' outer products, and the number of rows less that of classes."""
+    variances, directions = torch.linalg.eigh(scatter.double())
+    return _along(directions.mT.float(), variances.clamp(min=0).float(), freedom)
+
+
+def _along(directions: Tensor, variances: Tensor, freedom: int) -> Whitening:
+    width = directions.shape[-1]
+    strength = freedom / width
+    mean_variance = (variances.sum(1, keepdim=True) / width).clamp(min=torch.finfo(variances.dtype).tiny)
+    changes = ((1 + strength * variances / mean_variance).rsqrt() - 1)[:, None]
+
+    def whiten(rows: Tensor) -> Tensor:
+        with in_float32(rows):
+            return (rows + (rows @ directions.mT * changes) @ directions) * (1 + strength) ** 0.5
+
+    return whiten

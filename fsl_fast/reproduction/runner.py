@@ -22,9 +22,10 @@ from fsl_fast.hardware import choose_device
 from fsl_fast.methods.base import Method
 from fsl_fast.reproduction import report
 from fsl_fast.reproduction.tables import DRAWING_SHAPES, GROUPS, PHOTO_SHAPES, TABLES, Row, Shape, Training
-from fsl_fast.training.loop import train
+from fsl_fast.training.config import CONFIG
 from fsl_fast.training.recipes import Recipe, choose_recipe
-from fsl_fast.training.runs import METRICS, WEIGHTS, load_run
+from fsl_fast.training.runs import WEIGHTS, load_run, read_metrics
+from fsl_fast.training.train import train
 
 QUICK_IMAGES = 50_000  # of each training
 EPISODES = {"full": 10_000, "quick": 1000}
@@ -48,11 +49,14 @@ class Runner:
     seed: int = 0
     device: str = "auto"
     backend: str = "auto"
-    display: Callable[[], AbstractContextManager] = nullcontext  # yields a training's `progress`
+    watching: Callable[[], AbstractContextManager] = lambda: nullcontext(
+        {}
+    )  # yields a training's `progress` and `stop`
+    skip_broken: bool = False
 
     @cached_property
     def data(self) -> Data:
-        return load_data(self.source)
+        return load_data(self.source, skip_broken=self.skip_broken)
 
     @property
     def shapes(self) -> list[Shape]:
@@ -97,10 +101,14 @@ class Runner:
         cells = [self._tested(row, model, folder, shape) | {"published": papers.get(shape)} for shape in shapes]
         training = None
         if folder and model and model.run_config:
-            last = json.loads((folder / METRICS).read_text().splitlines()[-1])
+            last = read_metrics(folder)[-1]
             training = {"recipe": self.recipe, "settings": model.run_config.settings}
             training |= {"images": last["images"], "seconds": last["seconds"]}
         return {"name": row.name, "run": folder and folder.name, "training": training, "cells": cells}
+
+    @property
+    def _computing(self) -> dict[str, Any]:
+        return {"seed": self.seed, "device": self.device, "backend": self.backend, "skip_broken": self.skip_broken}
 
     def _classes_with(self, split: str, images: int) -> int:
         classes = sum(self.data.images.counts[index] >= images for index in self.data.classes_in(split))
@@ -131,16 +139,15 @@ class Runner:
             settings["episodes"] = min(recipe.episodes, max(QUICK_IMAGES // recipe.images_a_step, 1))
         folder = self.out / "runs" / f"{training.method}-{self._digest(settings, repr(recipe))}"
         if not (folder / WEIGHTS).exists():
-            computing: dict[str, Any] = {"seed": self.seed, "device": self.device, "backend": self.backend}
-            with self.display() as progress:
+            with self.watching() as watchers:
                 train(
                     training.method,
                     self.source,
                     recipe=self.recipe,
                     out=folder,
-                    overwrite=True,
-                    progress=progress,
-                    **computing,
+                    resume=(folder / CONFIG).exists(),
+                    **watchers,
+                    **self._computing,
                     **settings,
                 )
         return folder
@@ -155,7 +162,7 @@ class Runner:
         if not path.exists():
             logger.info("Testing %s, %d-way %d-shot", row.name, *shape)
             started = time.perf_counter()
-            result = evaluate(model, self.source, seed=self.seed, device=self.device, backend=self.backend, **settings)
+            result = evaluate(model, self.source, fit_scale=False, **self._computing, **settings)
             write_atomically(path, json.dumps(result.as_json() | {"seconds": time.perf_counter() - started}).encode())
         return json.loads(path.read_text())
 

@@ -12,13 +12,14 @@ from fsl_fast.errors import InputError
 from fsl_fast.methods.base import Method
 from fsl_fast.methods.zeroshot import ZeroShot
 from fsl_fast.scoring import embed_images
+from fsl_fast.team import Team
 from fsl_fast.training.recipes import Recipe
 
 logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def freezing(model: Method, recipe: Recipe) -> Iterator[Callable[[ImageSet], ImageSet]]:
+def freezing(model: Method, recipe: Recipe, team: Team) -> Iterator[Callable[[ImageSet], ImageSet]]:
     """Yields what turns images into the model's inputs.
 
     With no augmentation, a frozen encoder gives an image the same embedding each time. So each is embedded once, and
@@ -35,7 +36,7 @@ def freezing(model: Method, recipe: Recipe) -> Iterator[Callable[[ImageSet], Ima
 
     def embedded(images: ImageSet) -> ImageSet:
         logger.info("Embedding %s images with the frozen encoder", f"{sum(images.counts):,}")
-        return replace(images, images=embed_images(Method(encoder, model.info), images.images))
+        return replace(images, images=embed_images(Method(encoder, model.info), images.images, team=team))
 
     try:
         encoder.requires_grad_(False)

@@ -9,14 +9,15 @@ from fsl_fast.backbones import from_library
 from fsl_fast.backbones.library import LibraryModel
 from fsl_fast.data.images import Data
 from fsl_fast.data.metadata import with_metadata
-from fsl_fast.data.sources import DataSource, load_data, stores_embeddings
+from fsl_fast.data.sources import load_data, stores_embeddings
 from fsl_fast.errors import InputError
-from fsl_fast.methods import MethodSource, method_class
+from fsl_fast.methods import method_class
 from fsl_fast.methods.base import Method
 from fsl_fast.methods.mann import MANN
 from fsl_fast.methods.zeroshot import ZeroShot
 from fsl_fast.protocol import load_like_run
-from fsl_fast.training.runs import load_backbone, read_config
+from fsl_fast.training.request import Request
+from fsl_fast.training.runs import load_backbone
 
 ZERO_SHOT_BACKBONE = "timm:resnet18.a1_in1k"
 MANN_IMAGE_SIZE = 20
@@ -27,35 +28,32 @@ class Parts(NamedTuple):
     backbone: str | nn.Module | None
     is_pretrained: bool
     is_random: bool  # a network that fslfast has just made
+    init_classes: list[str] | None
+    image_size: int | None
 
 
-def gather_parts(
-    method: MethodSource,
-    source: DataSource | None,
-    backbone: str | nn.Module | None,
-    image_size: int | None,
-    *,
-    pretrained: bool,
-    init: str | Path | None,
-    metadata: str | Path | None,
-) -> Parts:
-    kind = method_class(method)
+def gather_parts(request: Request) -> Parts:
+    method, source, backbone, image_size = request.method, request.data, request.backbone, request.image_size
+    init, metadata, pretrained = request.init, request.metadata, request.pretrained is not False
+    kind, init_classes = method_class(method), None
     if issubclass(kind, ZeroShot) != (metadata is not None):
         raise InputError("zeroshot needs --metadata FILE, a vector for each class, and no other method takes it.")
     if init is not None:
-        config = read_config(Path(init))
-        backbone, data = load_backbone(Path(init), backbone), load_like_run(source, config, image_size)
+        backbone, config = load_backbone(Path(init), backbone)
+        data = load_like_run(source, config, image_size, skip_broken=request.skip_broken)
+        init_classes = sorted(config.seen_classes())
     else:
         if backbone is None and not isinstance(method, Method):
             backbone = _default_backbone(kind, stores_embeddings(source))
-            image_size = image_size or (MANN_IMAGE_SIZE if kind is MANN else None)
+            image_size = MANN_IMAGE_SIZE if kind is MANN and image_size is None else image_size
         backbone = from_library(backbone, pretrained=pretrained)
-        data = load_data(source, image_size, backbone.decoding if isinstance(backbone, LibraryModel) else None)
+        decoding = backbone.decoding if isinstance(backbone, LibraryModel) else None
+        data = load_data(source, image_size, decoding, skip_broken=request.skip_broken)
     if metadata is not None:
         data = with_metadata(data, Path(metadata))
     from_a_library = isinstance(backbone, LibraryModel)
     is_random = init is None and (not pretrained if from_a_library else backbone in ("conv4", "resnet12"))
-    return Parts(data, backbone, from_a_library and pretrained, is_random)
+    return Parts(data, backbone, from_a_library and pretrained, is_random, init_classes, image_size)
 
 
 def _default_backbone(kind: type[Method], on_embeddings: bool) -> str:

@@ -1,5 +1,6 @@
 """One optimiser step, from drawing the episode to moving the weights."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,6 +15,7 @@ from fsl_fast.errors import InputError
 from fsl_fast.hardware import choose_precision
 from fsl_fast.methods.base import Method, evaluating
 from fsl_fast.randomness import stream_key
+from fsl_fast.team import ALONE, Team
 from fsl_fast.training.recipes import OPTIMIZERS, SCHEDULES, Recipe
 
 
@@ -25,12 +27,19 @@ class Step:
     """
 
     def __init__(
-        self, model: Method, images: ImageSet, recipe: Recipe, *, seed: int = 0, rank: int = 0, precision: str = "auto"
+        self,
+        model: Method,
+        images: ImageSet,
+        recipe: Recipe,
+        *,
+        seed: int = 0,
+        team: Team = ALONE,
+        precision: str = "auto",
     ) -> None:
         self.device = images.images.device
-        self.recipe = recipe
+        self.recipe, self.team = recipe, team
         self.precision = choose_precision(precision, self.device)
-        self.sampler = EpisodeSampler(images, recipe.way, recipe.shot, recipe.query, seed=seed, rank=rank)
+        self.sampler = EpisodeSampler(images, recipe.way, recipe.shot, recipe.query, seed=seed, rank=team.rank)
         self.model = model.to(self.device).train()
         if recipe.freeze:
             model.backbone.eval()
@@ -38,7 +47,7 @@ class Step:
         self.lr = torch.tensor(recipe.lr, dtype=torch.float32, device=self.device)
         self.optimizer = self._build_optimizer()
         self._in_batch = torch.arange(recipe.batch, device=self.device)
-        self._augment_key = stream_key("augment", seed, rank)
+        self._augment_key = stream_key("augment", seed, team.rank)
 
     def __call__(self) -> Tensor:
         episodes = self._episodes()
@@ -51,10 +60,29 @@ class Step:
         with self._autocast():
             loss = self.model.loss(episodes)
         loss.backward()
+        loss = loss.detach()
+        if self.team.size > 1:
+            self.team.average_([loss, *self._differing_between_processes()])
         self.lr.copy_(self.recipe.lr * SCHEDULES[self.recipe.schedule](self.number, self.recipe.episodes))
         self.optimizer.step()
         self.number += 1
-        return loss.detach()
+        return loss
+
+    def optimizer_tensors(self) -> dict[str, Tensor]:
+        state = self.optimizer.state_dict()["state"]
+        return {f"optimizer.{index}.{name}": x for index, own in state.items() for name, x in own.items()}
+
+    def restore(self, number: int, tensors: dict[str, Tensor]) -> None:
+        state: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        for key, tensor in tensors.items():
+            if key.startswith("optimizer."):
+                _, index, name = key.split(".")
+                # A fused update takes a moment to be laid out as its weight is, which may be channels-last.
+                like = tensor if name == "step" else weights[int(index)]
+                state[int(index)][name] = torch.empty_like(like, device=self.device).copy_(tensor)
+        self.optimizer.state.update({weights[index]: own for index, own in state.items()})
+        self.number.fill_(number)
 
     def accuracy(self) -> float:
         """On the episode that comes next. It is measured apart, so that a method's loss need not supply it."""
@@ -78,6 +106,17 @@ class Step:
 
     def _episodes(self) -> Episodes:
         return self.sampler.sample(self.number * self.recipe.batch + self._in_batch)
+
+    def _differing_between_processes(self) -> list[Tensor]:
+        """Gradients, and batch norm's running statistics. A weight that only some processes used counts as 0."""
+        weights = [weight for weight in self.model.parameters() if weight.requires_grad]
+        gradients = []
+        for weight, is_used in zip(weights, self.team.any(*(x.grad is not None for x in weights)), strict=True):
+            if is_used:
+                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+                gradients.append(weight.grad)
+        norms = [part for part in self.model.modules() if part.training and getattr(part, "track_running_stats", False)]
+        return gradients + [x for norm in norms for x in norm.buffers() if x.is_floating_point()]
 
     def _state(self) -> list[Tensor]:
         moments = [tensor for state in self.optimizer.state.values() for tensor in state.values()]

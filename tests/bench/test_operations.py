@@ -79,7 +79,7 @@ def test_a_peer_that_fails_or_cannot_fit_costs_only_its_row():
 
 def test_a_case_that_cannot_fit_is_refused_before_it_allocates():
     with pytest.raises(InputError, match="Lower --support-size"):
-        Trial(replace(SMALL, support_size=10**13), CPU)
+        Trial(replace(SMALL, support_size=2 * 10**9, dim=10**4), CPU)
 
 
 @pytest.mark.parametrize("op", OPERATIONS)

@@ -1,25 +1,19 @@
 import io
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from rich.console import Console
 
-ROOT = Path(__file__).parents[2]
+from tests.cli.processes import python
+
 QUICK = "--episodes 2 --way 5 --image-size 8"
 
 
-def python(*arguments, cwd, **variables):
-    path = os.pathsep.join(str(ROOT / folder) for folder in (".", "kernels", "cli"))
-    environment = os.environ | {"PYTHONPATH": path, "FSLFAST_OFFLINE": "1"} | variables
-    return subprocess.run([sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, text=True)
-
-
-@pytest.mark.parametrize("command", [[], ["train"], ["eval"], ["bench"], ["doctor"], ["reproduce"]])
+@pytest.mark.parametrize(
+    "command", [[], ["train"], ["eval"], ["predict"], ["fit"], ["embed"], ["bench"], ["reproduce"]]
+)
 def test_help_does_not_import_torch(command, tmp_path):
     result = python("-X", "importtime", "-m", "fsl_cli", *command, "--help", cwd=tmp_path)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
@@ -115,7 +109,7 @@ def test_a_terminal_gets_a_bar(fslfast, monkeypatch):
         ("train proto --data omniglot", "put them in"),
         ("train proto --data nowhere", "Unknown data set"),
         ("train proto --data glyphs --way 99", "Use --way 32"),
-        ("train proto --data glyphs --shot 19", "at 20 or less"),
+        ("train proto --data glyphs --shot 20", "at 20 or less"),
         ("train proto --data glyphs --episodes 0", "episodes must be"),
         ("train proto --data glyphs --episodes 100000000000000000000", "episodes must be at most"),
         ("train proto --data glyphs --lr nan", "lr must be"),

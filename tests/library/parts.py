@@ -60,3 +60,29 @@ def write_classes(root, classes, each):
         for number in range(each):
             photo(1000 * index + number).save(root / name / f"{number}.png")
     return root
+
+
+def look_alike(kind, number, noise=25, size=(24, 24)):
+    """A picture of its class's pattern, with noise of its own."""
+    pattern = np.random.default_rng(list(kind.encode())).integers(256, size=(4, 4, 3), dtype=np.uint8)
+    pixels = np.asarray(Image.fromarray(pattern).resize(size, Image.Resampling.NEAREST))
+    noisy = pixels + noise * np.random.default_rng([number, *kind.encode()]).standard_normal(pixels.shape)
+    return Image.fromarray(noisy.clip(0, 255).astype(np.uint8))
+
+
+def write_look_alikes(root, classes, numbers, flat=False):
+    """Class folders, or one flat folder in which each file's name starts with its class's."""
+    for name in classes:
+        folder = root if flat else root / name
+        folder.mkdir(parents=True, exist_ok=True)
+        for number in numbers:
+            look_alike(name, number).save(folder / f"{name.rpartition('/')[2] * flat}{number}.png")
+    return root
+
+
+def clusters(classes, each, width=32, noise=1.0, seed=0, draw=0):
+    """Embeddings and string labels. `seed` decides the classes, and `draw` the examples."""
+    centres = np.random.default_rng(seed).standard_normal((classes, width))
+    labels = np.tile(np.arange(classes), each)
+    rows = centres[labels] + noise * np.random.default_rng([seed, draw, 1]).standard_normal((len(labels), width))
+    return rows.astype(np.float32), np.array([f"c{label}" for label in labels])

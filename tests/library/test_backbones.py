@@ -22,17 +22,6 @@ def as_network_input(model):
     return (images - model.mean) / model.std
 
 
-@pytest.fixture
-def transformer(tmp_path):
-    """A tiny ViT classifier in a folder. Like the published ones, it has no pooler."""
-    transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
-    network = transformers.ViTForImageClassification(transformers.ViTConfig(image_size=16, patch_size=8, **sizes))
-    network.save_pretrained(tmp_path / "vit")
-    transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(tmp_path / "vit")
-    return network.eval(), tmp_path / "vit"
-
-
 @pytest.mark.parametrize("shape", [(3, 32, 32), (1, 5, 9)])
 def test_resnet12(shape):
     network = ResNet12(shape)
@@ -92,10 +81,9 @@ def test_what_cannot_be_built_is_explained(monkeypatch, tmp_path):
     def offline(*_, **__):
         raise OSError("no route to host")
 
-    monkeypatch.setitem(sys.modules, "transformers", None)
     monkeypatch.setattr(models._api.WeightsEnum, "get_state_dict", offline)
     for backbone, message in (
-        ("hf:any/model", "pip install transformers"),
+        (f"hf:{tmp_path}", "cannot make|cannot be fetched"),
         ("timm:resnet19", "timm cannot make 'resnet19'"),
         ("torchvision:vgg", "It has: vgg11, "),
         ("torchvision:squeezenet1_1", "cannot be fetched.*no route"),

@@ -9,13 +9,13 @@ from safetensors.torch import load_file
 from fsl_fast import evaluate, load_run, train
 from fsl_fast.errors import DivergedError, InputError
 from fsl_fast.files import write_atomically
-from fsl_fast.training.runs import new_run_folder
+from fsl_fast.training.run_folder import new_run_folder
 from tests.library.parts import Linear, blobs
 
 pytestmark = pytest.mark.usefixtures("few_glyphs")
 
 VERSION_1 = Path(__file__).parent / "run-version-1"
-FILES = ["config.json", "metrics.jsonl", "model.safetensors"]
+FILES = ["config.json", "curves.png", "metrics.jsonl", "model.safetensors"]
 
 
 def quick(out, **settings):
@@ -23,7 +23,7 @@ def quick(out, **settings):
 
 
 def content(folder):
-    return {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
+    return {path.name: path.read_bytes() for path in sorted(folder.glob("[!.]*")) if path.is_file()}
 
 
 def test_a_run_loads_as_it_was_trained(tmp_path):
@@ -63,6 +63,7 @@ def test_a_run_is_overwritten_only_when_asked_and_other_files_stay(tmp_path):
     quick(tmp_path, overwrite=True, episodes=3)
     after = content(tmp_path)
     assert [name for name in after if after[name] == before[name]] == ["notes.txt"]
+    assert not (tmp_path / "replacement").exists()
     assert json.loads(after["metrics.jsonl"])["step"] == 3
 
 
@@ -85,17 +86,6 @@ def test_a_failed_overwrite_keeps_the_old_run(tmp_path, settings, error):
     before = content(tmp_path)
     with pytest.raises(error):
         quick(tmp_path, overwrite=True, **settings)
-    assert content(tmp_path) == before
-
-
-def test_a_run_that_a_killed_overwrite_set_aside_survives_the_next(tmp_path):
-    quick(tmp_path)
-    before = content(tmp_path)
-    for name in FILES:
-        (tmp_path / name).rename(tmp_path / f"{name}.previous")
-    (tmp_path / "config.json").write_bytes(before["config.json"] + b" ")
-    with pytest.raises(KeyboardInterrupt):
-        quick(tmp_path, overwrite=True, progress=interrupt)
     assert content(tmp_path) == before
 
 

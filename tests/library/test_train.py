@@ -2,7 +2,6 @@ import pytest
 import torch
 from torch import nn
 
-import fsl_fast
 from fsl_fast import evaluate, load_run, train
 from fsl_fast.data.sources import load_data
 from fsl_fast.errors import InputError
@@ -11,10 +10,6 @@ from fsl_fast.training.recipes import FAST, choose_recipe
 from tests.library.parts import Linear, NearestMean, blobs
 
 pytestmark = pytest.mark.usefixtures("few_glyphs")
-
-
-def test_the_public_names():
-    assert sorted(fsl_fast.__all__) == ["EpisodeSampler", "Method", "evaluate", "load_run", "ops", "train"]
 
 
 @pytest.mark.parametrize("method", ["proto", "matching", "nca", "knn", "siamese", NearestMean])

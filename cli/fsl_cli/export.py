@@ -1,0 +1,38 @@
+"""`fslfast export`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fsl_cli import options
+from fsl_cli.console import say
+
+
+def export(
+    classifier: Annotated[Path, Argument(metavar="FILE", help="What 'fslfast fit' saved.")],
+    onnx: Annotated[Path, Option(metavar="OUT", help="The ONNX file.")],
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
+) -> None:
+    """Write a classifier as one ONNX graph: all but the resize."""
+    from fsl_fast.classifying.encoder import Choices
+    from fsl_fast.classifying.onnx_graph import export_onnx
+    from fsl_fast.classifying.saving import load_classifier
+    from fsl_fast.errors import listed
+    from fsl_fast.files import check_destination
+
+    check_destination(onnx, "--onnx", overwrite=overwrite)
+    interface = export_onnx(load_classifier(classifier, Choices(device="cpu")), onnx)
+    if as_json:
+        print(json.dumps({"onnx": str(onnx), **interface}))
+        return
+    shape = ", ".join(map(str, interface["shape"]))
+    say(
+        f"Wrote {onnx}",
+        f"Input:   {interface['input']}, float32 [{shape}]" + ", from 0 to 1" * bool(interface["decoding"]),
+    )
+    if interface["decoding"]:
+        say(f"Resize:  {json.dumps(interface['decoding'])}")
+    say(f"Outputs: {', '.join(interface['outputs'])}", f"Classes: {listed(list(map(str, interface['classes'])))}")

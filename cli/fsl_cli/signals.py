@@ -1,0 +1,42 @@
+"""Ctrl-C and SIGTERM let a training save a checkpoint. A second one ends the process at once."""
+
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from fsl_cli.console import notice
+
+
+@contextmanager
+def stopping_gently(how_to_go_on: str) -> Iterator[Callable[[], bool]]:
+    """Yields `train`'s `stop`."""
+    from fsl_fast.errors import StoppedError
+
+    received: list[int] = []
+    has_begun = False
+
+    def stop() -> bool:
+        nonlocal has_begun
+        has_begun = True
+        return bool(received)
+
+    def receive(number: int, _: FrameType | None) -> None:
+        if received or not has_begun:  # before the first step there is nothing to save
+            sys.exit(128 + number)
+        received.append(number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, receive) for number in numbers}
+    try:
+        yield stop
+    except StoppedError as error:
+        notice(f"{error} A checkpoint is saved. {how_to_go_on}")
+        sys.exit(128 + (received or [signal.SIGTERM])[0])
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    if received:  # during the last step, which has ended with the run saved
+        sys.exit(128 + received[0])

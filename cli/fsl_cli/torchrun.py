@@ -1,0 +1,73 @@
+"""Joins the other processes of a `torchrun` job. Only the first prints, but any may report an error."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from pathlib import Path
+
+from fsl_cli.console import stderr
+
+COMMANDS = ("train", "eval", "embed")
+
+
+def is_shared() -> bool:
+    return int(os.environ.get("WORLD_SIZE", "1")) > 1 and "LOCAL_RANK" in os.environ
+
+
+def leads() -> bool:
+    return not is_shared() or os.environ["RANK"] == "0"
+
+
+@contextmanager
+def joining() -> Iterator[Callable[[], bool]]:
+    """Yields a function that tells whether this process is the first to have an error to report."""
+    if not is_shared():
+        yield lambda: True
+        return
+    import torch
+    from torch import distributed
+
+    store, rank, size = next(distributed.rendezvous("env://"))
+    store = distributed.PrefixStore(f"fslfast {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+    has_cards = torch.cuda.is_available() and distributed.is_nccl_available()
+    distributed.init_process_group(
+        "cpu:gloo,cuda:nccl" if has_cards else "gloo", store=store, rank=rank, world_size=size
+    )
+
+    def is_first() -> bool:
+        with suppress(RuntimeError):  # the store's own machine may be what has died
+            return store.add("errors", 1) == 1
+        return True
+
+    stderr.quiet = rank > 0
+    try:
+        if rank == 0:
+            yield is_first
+        else:
+            with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
+                yield is_first
+    finally:
+        distributed.destroy_process_group()
+
+
+def own_device(device: str) -> str:
+    """Each process takes the card of its local rank."""
+    import torch
+
+    from fsl_fast.errors import InputError
+    from fsl_fast.hardware import choose_device
+
+    if not is_shared() or choose_device(device).type == "cpu":
+        return device
+    if ":" in device:
+        raise InputError("Under torchrun each process takes its own card. Use --device cuda, and CUDA_VISIBLE_DEVICES.")
+    device = f"cuda:{os.environ['LOCAL_RANK']}"
+    torch.cuda.set_device(choose_device(device))
+    return device
+
+
+def refuse_if_shared(what: str) -> None:
+    if is_shared():
+        from fsl_fast.errors import InputError
+
+        raise InputError(f"{what} runs in one process. Under torchrun, use {', '.join(COMMANDS)}.")

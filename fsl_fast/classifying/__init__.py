@@ -1,0 +1,1 @@
+"""Classifying a user's own images: what `predict`, `fit`, `embed` and `FewShotClassifier` share."""

@@ -1,0 +1,168 @@
+"""From what the user hands over to images or embeddings, with their labels if they have any."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePath
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from fsl_fast.classifying.sorting import folder_name
+from fsl_fast.data import listings
+from fsl_fast.data.embedding_files import as_rows, embedding_files, read_embeddings
+from fsl_fast.data.embeddings import Embeddings, Label, Part
+from fsl_fast.data.folders import open_tree
+from fsl_fast.data.layouts import find_classes
+from fsl_fast.data.pictures import Picture, is_image_name
+from fsl_fast.errors import InputError, NoClassesError
+
+
+@dataclass(frozen=True)
+class Photos:
+    pictures: Sequence[Picture]
+    labels: Sequence[Label] | None = None
+    splits: Sequence[str] | None = None
+
+
+Examples: TypeAlias = Photos | Embeddings
+
+
+def read_labelled(paths: Sequence[str | os.PathLike], known: Sequence[Label] = ()) -> list[Examples]:
+    """Each path is a folder or a zip of class folders, a CSV file, or stored embeddings."""
+    several = [_labelled(_existing(path)) for path in paths]
+    names = [classes_of([some]) for some in several]
+    return [
+        _with_known_names(some, set(known).union(*names[:place], *names[place + 1 :]))
+        for place, some in enumerate(several)
+    ]
+
+
+def classes_of(several: Sequence[Examples]) -> list[Label]:
+    return list({x for some in several for x in (some.classes if isinstance(some, Embeddings) else some.labels or ())})
+
+
+def read_unlabelled(paths: Sequence[str | os.PathLike]) -> list[Examples]:
+    """Each path may also be an image, or a folder of images in any arrangement."""
+    several: list[Examples] = []
+    pictures: list[Picture] = []
+    for path in map(_existing, paths):
+        if files := embedding_files(path):
+            several += [Photos(pictures), read_embeddings(files, labelled=False)]
+            pictures = []
+        else:
+            pictures += _pictures(path)
+    return [some for some in (*several, Photos(pictures)) if isinstance(some, Embeddings) or some.pictures]
+
+
+def read_with_any_labels(path: Path) -> list[Examples]:
+    try:
+        return read_unlabelled([path]) if is_image_name(path.name) or embedding_files(path) else read_labelled([path])
+    except NoClassesError:
+        return read_unlabelled([path])
+
+
+def read_given(examples: Any, labels: Any = None, *, labelled: bool, known: Sequence[Label] = ()) -> list[Examples]:
+    """From Python: as above, or a sequence of images or of their paths, or a 2-d array of embeddings."""
+    if hasattr(examples, "to_numpy"):  # pandas
+        examples = examples.to_numpy()
+    if isinstance(examples, str | os.PathLike | Image.Image):
+        examples = [examples]
+    elif not isinstance(examples, Tensor | np.ndarray):
+        examples = list(examples)
+    if not len(examples):
+        raise InputError("There are no examples.")
+    are_paths = isinstance(examples[0], str | os.PathLike) and all(isinstance(x, str | os.PathLike) for x in examples)
+    if labels is None and are_paths:
+        return read_labelled(examples, known) if labelled else read_unlabelled(examples)
+    if labels is None and labelled:
+        raise InputError("Give a label for each example, or the path of a folder of class folders.")
+    labels = None if labels is None else _checked_labels(labels, len(examples))
+    if not isinstance(examples[0], str | os.PathLike | Image.Image) and np.ndim(examples[0]) < 2:
+        return [_embeddings(examples, labels)]
+    return [Photos([_picture(example, place) for place, example in enumerate(examples)], labels)]
+
+
+def _existing(typed: str | os.PathLike) -> Path:
+    path = Path(typed).expanduser()
+    if not (path.exists() or embedding_files(path)):
+        raise InputError(f"{path} does not exist.")
+    return path
+
+
+def _labelled(path: Path) -> Examples:
+    if files := embedding_files(path):
+        return read_embeddings(files, labelled=True)
+    if path.is_file() and path.suffix.lower() in listings.SUFFIXES:
+        pictures, labels = zip(*listings.read_listing(path), strict=True)
+        return Photos(pictures, labels)
+    if path.is_file() and path.suffix.lower() != ".zip":
+        raise InputError(f"{path} has no labels. Give a folder or a zip of class folders, a CSV file or embeddings.")
+    classes = sorted(find_classes(open_tree(path)).items(), key=lambda item: (item[0][1], item[0][0] or ""))
+    entries = [(picture, label, split) for (split, label), members in classes for picture in members]
+    pictures, labels, splits = zip(*entries, strict=True)
+    return Photos(pictures, labels, splits if all(splits) else None)
+
+
+def _pictures(path: Path) -> list[Picture]:
+    if path.is_file() and path.suffix.lower() in listings.SUFFIXES:
+        return [picture for picture, _ in listings.read_listing(path, labelled=False)]
+    if not path.is_dir() and path.suffix.lower() != ".zip":
+        return [Picture.of_file(path)]
+    tree = open_tree(path)
+    if pictures := [Picture.in_tree(tree, name) for name in tree.names if is_image_name(name)]:
+        return pictures
+    raise InputError(f"{path} holds no images.")
+
+
+def _with_known_names(some: Examples, known: set[Label]) -> Examples:
+    """A folder that `--sort-into` made names a class in its own way, and loses a parent that all its classes share."""
+    if isinstance(some, Embeddings) or some.labels is None or not known:
+        return some
+    by_folder = {PurePath(folder_name(label)).parts: label for label in known}
+
+    def name(picture: Picture, label: Label) -> Label:
+        parts, own = PurePath(picture.path).parent.parts, PurePath(str(label)).parts
+        if label in known or parts[-len(own) :] != own:
+            return label
+        endings = (parts[-length:] for length in range(len(own), len(parts) + 1))
+        return next((by_folder[ending] for ending in endings if ending in by_folder), label)
+
+    return replace(some, labels=list(map(name, some.pictures, some.labels)))
+
+
+def _checked_labels(labels: Any, count: int) -> Any:
+    labels = labels.cpu().numpy() if isinstance(labels, Tensor) else np.asarray(labels)
+    if labels.shape not in ((count,), (count, 1)):
+        raise InputError(f"{count:,} examples need as many labels, not an array of shape {labels.shape}.")
+    if labels.dtype == object:
+        for place, label in enumerate(labels.flat):
+            if label is None or label != label:
+                raise InputError(f"Label {place} is {label}. Give each example a label.")
+        labels = np.array(labels.tolist())
+    return labels.reshape(-1)
+
+
+def _embeddings(rows: Any, labels: Any) -> Embeddings:
+    if np.ndim(rows[0]) == 0:
+        raise InputError("Embeddings must have shape [rows, width]. Give a single one as [embedding].")
+    if isinstance(rows, list):
+        for place, row in enumerate(rows):
+            if np.shape(row) != np.shape(rows[0]):
+                raise InputError(f"Row {place} has shape {tuple(np.shape(row))}, and row 0 {tuple(np.shape(rows[0]))}.")
+        rows = torch.stack(rows) if isinstance(rows[0], Tensor) else np.array(rows)
+    rows = as_rows(rows.detach().cpu() if isinstance(rows, Tensor) else rows, "the array")
+    embeddings = Embeddings.of(Part.of(rows, source="the array"), labels)
+    embeddings.check_finite()
+    if embeddings.fits_in_memory:  # so that the caller may go on to change theirs
+        return replace(embeddings, parts=(embeddings.parts[0]._replace(rows=rows.clone()),))
+    return embeddings
+
+
+def _picture(example: Any, place: int) -> Picture:
+    if isinstance(example, str | os.PathLike):
+        return Picture.of_file(Path(example).expanduser())
+    return Picture.in_memory(f"image {place}", example)

@@ -1,0 +1,99 @@
+"""A classifier's answers, and the files that hold them."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsl_fast.classifying.fitted import Fitted
+from fsl_fast.classifying.sorting import sort_into
+from fsl_fast.data.embeddings import Embeddings, Label, numbered
+from fsl_fast.data.tables import table_bytes
+from fsl_fast.errors import InputError, check_count
+from fsl_fast.files import write_atomically
+
+SUFFIXES = (".csv", ".json")
+
+
+@dataclass(frozen=True)
+class Predictions:
+    queries: Embeddings
+    classes: Sequence[Label]
+    places: Tensor  # [N, top], among `classes`, best first
+    probabilities: Tensor  # [N, top]
+    familiarity: Tensor  # [N]
+    is_unknown: Tensor
+    is_unsure: Tensor
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        columns = (self.places, self.probabilities, self.is_unknown, self.is_unsure)
+        for row, (places, probabilities, is_unknown, is_unsure) in enumerate(
+            zip(*(x.tolist() for x in columns), strict=True)
+        ):
+            top = [
+                {"label": str(self.classes[c]), "probability": p} for c, p in zip(places, probabilities, strict=True)
+            ]
+            yield {
+                "path": self.queries.path(row),
+                "label": None if is_unknown else top[0]["label"],
+                "probability": probabilities[0],
+                "status": "unknown" if is_unknown else "review" if is_unsure else "ok",
+                "top": top,
+            }
+
+    def write(self, path: Path) -> None:
+        if path.suffix.lower() == ".json":
+            write_atomically(path, (json.dumps({"predictions": list(self)}, indent=1) + "\n").encode())
+            return
+        ranks = range(1, self.places.shape[1] + 1)
+        header = [
+            "path",
+            "label",
+            "probability",
+            "status",
+            *(f"top_{n}{end}" for n in ranks for end in ("", "_probability")),
+        ]
+        cells = ([*list(x.values())[:4], *(cell for entry in x["top"] for cell in entry.values())] for x in self)
+        rows = ([round(cell, 6) if isinstance(cell, float) else cell for cell in row] for row in cells)
+        write_atomically(path, table_bytes([header, *rows]))
+
+
+def probabilities(fitted: Fitted, queries: Embeddings) -> Iterator[tuple[Tensor, Tensor]]:
+    """Block by block, with the queries' familiarity."""
+    for _, rows in queries.blocks(most=fitted.scorer.batch):
+        log_probs, familiarity = fitted.scorer.score(rows)
+        yield fitted.calibration.probabilities(log_probs), familiarity
+
+
+def predict(
+    fitted: Fitted, queries: Embeddings, *, top: int = 1, min_confidence: float | None = None, parent: bool = False
+) -> Predictions:
+    """With `parent`, the classes of one folder count as one, with the sum of their probabilities."""
+    check_count("top", top)
+    if not 0 <= (min_confidence or 0) <= 1:
+        raise InputError(f"min_confidence must be a fraction from 0 to 1, such as 0.9, not {min_confidence}.")
+    classes, merged = fitted.support.classes, None
+    if parent:
+        merged, classes = numbered([str(label).rpartition("/")[0] or str(label) for label in classes])
+    parts = []
+    for shares, familiarity in probabilities(fitted, queries):
+        if merged is not None:
+            shares = shares.new_zeros(len(shares), len(classes)).index_add_(1, merged, shares).clamp_(max=1)
+        best, places = shares.sort(dim=1, descending=True, stable=True)
+        parts.append((places[:, :top].clone(), best[:, :top].clone(), familiarity))
+    places, best, familiarity = (torch.cat(part) for part in zip(*parts, strict=True))
+    is_unknown, is_unsure = familiarity < fitted.threshold, best[:, 0] < (min_confidence or 0)
+    return Predictions(queries, classes, places, best, familiarity, is_unknown, is_unsure)
+
+
+def sort_photos(fitted: Fitted, predictions: Predictions, folder: Path) -> dict[str, int]:
+    photos = [(fitted.embedder.picture(x["path"]), x["label"] if x["status"] == "ok" else None) for x in predictions]
+    known = fitted.embedder.pictures or {}
+    for picture, _ in photos:
+        if not (picture.is_file and (picture.path in known or Path(picture.path).is_file())):
+            raise InputError(f"--sort-into copies image files, and {picture.path} is none.")
+    return dict(sort_into(folder, photos))

@@ -1,0 +1,110 @@
+"""A classifier as one safetensors file; docs/formats.md describes it."""
+
+import warnings
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fsl_fast.blueprint import Blueprint, check_given, load_weights, stored_weights
+from fsl_fast.classifying.calibration import Calibration
+from fsl_fast.classifying.embedder import Embedder
+from fsl_fast.classifying.encoder import Choices, Encoder
+from fsl_fast.classifying.fitted import Fitted, choose_head
+from fsl_fast.confidence import Prior
+from fsl_fast.data.decoding import Decoding
+from fsl_fast.data.embeddings import Embeddings, Part
+from fsl_fast.errors import InputError
+from fsl_fast.hardware import choose_device
+from fsl_fast.methods import MethodSource, method_class
+from fsl_fast.storage import Format, read_tensors, write_tensors
+
+FORMAT = Format("fslfast-classifier", 1)
+
+
+def save_classifier(fitted: Fitted, path: Path) -> None:
+    encoder, calibration = _encoder_to_keep(fitted), fitted.calibration
+    tensors = {"known": calibration.known} | (stored_weights(encoder.model) if encoder else {})
+    header = FORMAT.stamp() | {
+        "encoder": encoder and _described(encoder),
+        **{key: value for key, value in fitted.summary().items() if key not in ("classes", "encoder")},
+        "options": fitted.head.options,
+        "head_is_on_encoder": bool(encoder and fitted.head.backbone is encoder.model.backbone),
+        "prior": fitted.prior,
+        "seed": fitted.embedder.choices.seed,
+    }
+    for name, examples in (("support", fitted.support), ("real", fitted.real)):
+        if examples is not None:
+            tensors[f"{name}.labels"] = examples.labels.int()
+            for number, part in enumerate(examples.parts):
+                tensors |= {f"{name}.{number}.embeddings": part.rows, f"{name}.{number}.paths": part.paths}
+            sources = [part.source for part in examples.parts]
+            header[name] = {"classes": list(examples.classes), "sources": sources, "encoder": examples.encoder}
+    write_tensors(path, tensors, header)
+
+
+def load_classifier(
+    path: Path, choices: Choices, *, method: MethodSource | None = None, backbone: str | nn.Module | None = None
+) -> Fitted:
+    """`choices` say only how to compute. `method` and `backbone` are the user's own parts."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder, and a classifier is a file. Give a run as --model.")
+    tensors, header = read_tensors(path, FORMAT)
+    if "crc32" not in header:
+        raise InputError(f"{path} is damaged: its checksum is gone. Restore it, or fit it again.")
+    check_given("method", method, header["method"], path)
+    encoder = None
+    if stored := header["encoder"]:
+        blueprint = Blueprint(**stored["blueprint"])
+        model = blueprint.build(path, method if blueprint.method.startswith("custom:") else None, backbone)
+        load_weights(model, tensors, path)
+        decoding = Decoding(**stored["decoding"]) if stored["decoding"] else None
+        flags = {key: stored[key] for key in ("is_run", "is_tuned")}
+        encoder = Encoder(
+            model.eval(), stored["name"], decoding, blueprint.image_shape, choose_device(choices.device), **flags
+        )
+    choices = replace(choices, seed=header["seed"])
+    support, real = (_examples(name, tensors, header) for name in ("support", "real"))
+    assert support is not None
+    kind = method_class(method if method and header["method"].startswith("custom:") else header["method"])
+    head, _ = choose_head(
+        encoder if header["head_is_on_encoder"] else None,
+        support,
+        replace(choices, method=kind, options=header["options"]),
+    )
+    calibration = Calibration(header["scale"], tensors["known"], header["calibrated_on"])
+    return Fitted(
+        Embedder(choices, encoder), head, Prior(*header["prior"]), support, real, header["unknown"], calibration
+    )
+
+
+def _encoder_to_keep(fitted: Fitted) -> Encoder | None:
+    """That of stored embeddings may not have been needed so far."""
+    if fitted.embedder.encoder is None and fitted.support.encoder:
+        try:
+            fitted.embedder.load_encoder([], [fitted.support])
+        except InputError as error:
+            warnings.warn(f"The saved classifier takes only embeddings. {error}", stacklevel=3)
+    return fitted.embedder.encoder
+
+
+def _described(encoder: Encoder) -> dict[str, Any]:
+    return {
+        "name": encoder.name,
+        "blueprint": asdict(Blueprint.of(encoder.model, encoder.image_shape)),
+        "decoding": asdict(encoder.decoding) if encoder.decoding else None,
+        "is_run": encoder.is_run,
+        "is_tuned": encoder.is_tuned,
+    }
+
+
+def _examples(name: str, tensors: dict[str, Tensor], header: dict[str, Any]) -> Embeddings | None:
+    if (stored := header.get(name)) is None:
+        return None
+    parts = tuple(
+        Part(tensors[f"{name}.{number}.embeddings"], tensors[f"{name}.{number}.paths"], source)
+        for number, source in enumerate(stored["sources"])
+    )
+    return Embeddings(parts, tensors[f"{name}.labels"].to(torch.int64), stored["classes"], stored["encoder"])

@@ -1,0 +1,1 @@
+"""One HTML page, which needs no network, to look at a result."""

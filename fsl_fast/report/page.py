@@ -1,0 +1,104 @@
+"""The page: each query beside its nearest support images, the confusion matrix and the reliability curve."""
+
+import base64
+import io
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+
+from fsl_fast.confidence import Reliability
+from fsl_fast.confusion import Confusion
+from fsl_fast.errors import UnreadableImageError
+from fsl_fast.files import write_atomically
+
+SUFFIXES = (".html", ".htm")
+NEIGHBOURS = 3
+MOST_QUERIES, MOST_CLASSES = 20_000, 30
+THUMBNAIL = 96  # pixels
+
+
+@dataclass(frozen=True, eq=False)
+class Shown:
+    name: str
+    label: str | None  # the true one
+    open: Callable[[int], Image.Image] | None  # takes the least size that will do
+
+
+@dataclass(frozen=True)
+class Query:
+    image: Shown
+    answer: str
+    probability: float
+    status: str  # "unknown", "review" or ""
+    neighbours: Sequence[tuple[Shown, float]]  # with their cosines
+
+
+@dataclass
+class Page:
+    title: str
+    summary: Sequence[str]
+    notes: Sequence[str]
+    queries: Sequence[Query]  # least sure first
+    confusion: Confusion | None = None
+    reliability: Reliability | None = None
+    measured_on: str = ""  # what those two are of
+
+    def write(self, path: Path) -> None:
+        import jinja2
+
+        template = files(__package__).joinpath("page.html").read_text("utf-8")
+        environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+        text = environment.from_string(template).render(page=self, data=self._data(), matrix=self._matrix())
+        write_atomically(path, text.encode(errors="replace"))
+
+    def _data(self) -> dict[str, Any]:
+        """Each image is held once, and the page's script builds only the cards that are in view."""
+        shown = (image for query in self.queries for image in (query.image, *(x for x, _ in query.neighbours)))
+        places = {image: place for place, image in enumerate(dict.fromkeys(shown))}
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            thumbnails = list(pool.map(_thumbnail, places))
+        return {
+            "images": [[image.name, image.label, small] for image, small in zip(places, thumbnails, strict=True)],
+            "queries": [
+                [
+                    places[query.image],
+                    query.answer,
+                    round(query.probability, 4),
+                    query.status,
+                    [[places[image], round(cosine, 2)] for image, cosine in query.neighbours],
+                ]
+                for query in self.queries
+            ],
+        }
+
+    def _matrix(self) -> dict[str, Any] | None:
+        """Of many classes, those with the most mistakes."""
+        if self.confusion is None:
+            return None
+        counts, totals = self.confusion.counts, self.confusion.totals
+        mistakes = Counter(dict.fromkeys(sorted({name for pair in counts for name in pair}), 0))
+        for (label, answer), count in counts.items():
+            mistakes.update(dict.fromkeys((label, answer), count * (label != answer)))
+        names = sorted(name for name, _ in mistakes.most_common(MOST_CLASSES))
+        rows = [(label, totals[label], [counts[label, answer] for answer in names]) for label in names]
+        return {"names": names, "rows": rows, "classes": len(mistakes)}
+
+
+def _thumbnail(image: Shown) -> str | None:
+    try:
+        picture = image.open(THUMBNAIL) if image.open else None
+    except UnreadableImageError:  # stored embeddings may have outlived their images
+        picture = None
+    if picture is None:
+        return None
+    picture.thumbnail((THUMBNAIL, THUMBNAIL))
+    file = io.BytesIO()
+    picture.save(file, "WEBP", quality=75, method=2)
+    return base64.b64encode(file.getvalue()).decode()

@@ -1,0 +1,88 @@
+"""What a training was asked to be, and how a run that is resumed fills in the rest."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from fsl_fast.blueprint import check_given
+from fsl_fast.data.sources import DataSource
+from fsl_fast.errors import InputError
+from fsl_fast.methods import MethodSource, method_name
+from fsl_fast.methods.base import Method
+from fsl_fast.training.config import CIRCUMSTANCES, RunConfig
+
+CONSEQUENCES = ("width", "num_classes", "image_size", "trained_on", "class_splits", "backbone_config", "data_checksum")
+
+
+@dataclass(frozen=True)
+class Request:
+    """None is whatever was not given."""
+
+    method: MethodSource
+    options: dict[str, Any]
+    data: DataSource | None
+    backbone: str | nn.Module | None
+    pretrained: bool | None
+    init: str | Path | None
+    metadata: str | Path | None
+    image_size: int | None
+    skip_broken: bool
+    recipe: str | None
+    settings: dict[str, Any]  # those that replace the recipe's
+    seed: int | None
+    precision: str
+
+    def inheriting(self, run: RunConfig, folder: Path) -> "Request":
+        if method_name(self.method) != run.method:
+            raise _refusal(folder, [f"method is {run.method}, not {method_name(self.method)}"])
+        is_whole = isinstance(self.method, Method)
+        if not is_whole:
+            check_given("backbone", self.backbone, run.backbone, folder)
+        inherited = {
+            "data": run.data_source() if self.data is None else None,
+            "backbone": None if is_whole else run.backbone,
+            "pretrained": _is_pretrained(run),
+            **{key: getattr(run, key) for key in ("init", "metadata", "image_size", "recipe", "seed")},
+        }
+        return replace(
+            self,
+            **{key: value for key, value in inherited.items() if getattr(self, key) is None},
+            options=self.options if is_whole else run.options | self.options,
+            settings=run.settings | self.settings,
+            skip_broken=self.skip_broken or run.skip_broken,
+            precision=run.precision if self.precision == "auto" else self.precision,
+        )
+
+
+def check_same_training(run: RunConfig, asked: RunConfig, folder: Path) -> None:
+    """Names each difference."""
+    then, now = _settings(run), _settings(asked)
+    differences = [
+        f"{key} is {then.get(key)}, not {now.get(key)}" for key in then | now if then.get(key) != now.get(key)
+    ]
+    if not differences and run.data_checksum != asked.data_checksum:
+        differences = [f"data is {run.dataset} as it was then, and {asked.dataset} now holds other images"]
+    if differences:
+        raise _refusal(folder, differences)
+
+
+def _settings(config: RunConfig) -> dict[str, Any]:
+    stored = json.loads(json.dumps(asdict(config)))  # where a tuple is a list
+    values = {key: value for key, value in stored.items() if key not in (*CIRCUMSTANCES, *CONSEQUENCES)}
+    nested = values.pop("options") | values.pop("settings")
+    del values["decoding"], values["init_classes"]  # the first shows in the data's checksum
+    return values | nested | {"pretrained": _is_pretrained(config), "init": config.init and Path(config.init).name}
+
+
+def _is_pretrained(config: RunConfig) -> bool | None:
+    return (config.backbone_config or {}).get("pretrained")
+
+
+def _refusal(folder: Path, differences: list[str]) -> InputError:
+    return InputError(
+        f"{folder} cannot be resumed with other settings: its {'; its '.join(differences)}. "
+        "What you leave out is taken from the run."
+    )

@@ -1,0 +1,55 @@
+"""Operations on a support set that arrives block by block, and so may have any size. They have no gradient.
+
+`query` is `[Q, D]`. A block is `[S, D]` rows with their `[S]` labels, where a negative label is padding.
+"""
+
+from collections.abc import Iterable, Iterator
+from math import inf
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from fsl_kernels import autograd, backends, opaque, reference
+from fsl_kernels.problem import Problem, result_dtype
+
+Blocks: TypeAlias = Iterable[tuple[Tensor, Tensor]]
+
+
+@torch.no_grad()
+def matching_log_probs(
+    query: Tensor, blocks: Blocks, num_classes: int, *, metric: str, scale: float, backend: str = "auto"
+) -> Tensor:
+    # In float64, so that the rounding does not grow with the number of blocks.
+    total = query.new_full((len(query), num_classes), -inf, dtype=torch.float64)
+    for _, problem in _problems(query, blocks, metric, backend):
+        problem = problem._replace(num_classes=num_classes, fixed_scale=scale)
+        lse = reference.class_lse(problem) if problem.backend == "reference" else opaque.forward(problem, "none")[1]
+        torch.logaddexp(total, lse[0], out=total)
+    return reference.normalise(total).to(result_dtype(query))
+
+
+@torch.no_grad()
+def nearest(query: Tensor, blocks: Blocks, k: int, *, metric: str, backend: str = "auto") -> tuple[Tensor, Tensor]:
+    """Where there are fewer than k rows, the rest are `-inf` and −1."""
+    scores = query.new_full((len(query), k), -inf, dtype=result_dtype(query))
+    indices = torch.full_like(scores, -1, dtype=torch.int64)
+    for start, problem in _problems(query, blocks, metric, backend):
+        kept = (problem.labels[0] >= 0).nonzero()[:, 0]
+        if len(kept) < problem.labels.shape[1]:  # the backends' top-k knows padding only in a prepared support set
+            problem = problem._replace(support=problem.support.index_select(1, kept), labels=problem.labels[:, kept])
+        (new_scores,), (rows,) = autograd.nearest(problem, None, min(k, len(kept)))
+        candidates = torch.cat([scores, new_scores], 1), torch.cat([indices, kept[rows] + start], 1)
+        scores, indices = reference.best_first(*candidates, k)
+    return scores, indices
+
+
+def _problems(query: Tensor, blocks: Blocks, metric: str, backend: str) -> Iterator[tuple[int, Problem]]:
+    """Each with the number of rows before it. They share the first one's centre, or their scores would not compare."""
+    start, centre = 0, None
+    for rows, labels in blocks:
+        if len(query) and (labels >= 0).any():
+            chosen = backends.resolve(backend, query.device, result_dtype(query, rows))
+            centre = autograd.centre(rows[None], labels[None], metric, chosen) if centre is None else centre
+            yield start, Problem(query[None], rows[None], labels[None], centre=centre, metric=metric, backend=chosen)
+        start += len(rows)

@@ -1,0 +1,70 @@
+"""A support set that does not fit in memory. Here the limits are lowered, so that a small one counts as that."""
+
+import logging
+
+import numpy as np
+import pytest
+
+from fsl_fast import FewShotClassifier, storage
+from fsl_fast.classifying import held_out
+from fsl_fast.data import embedding_files, embeddings
+from fsl_fast.data.embeddings import Embeddings
+from tests.library.parts import clusters
+
+ROWS, LABELS = clusters(7, 300, 16, noise=2)
+ROWS = (ROWS + 3).astype(np.float16)
+QUERIES = clusters(7, 5, 16, noise=2, draw=1)[0] + 3
+
+
+def lower_the_limits(monkeypatch):
+    monkeypatch.setattr(embeddings, "MOST_IN_MEMORY", 10_000)
+    monkeypatch.setattr(embeddings, "BLOCK", 16 * 190)
+    for module in (storage, embedding_files):
+        monkeypatch.setattr(module, "MOST_COPIED", 100)
+    take = Embeddings.take
+
+    def take_few(self, indices):
+        assert len(indices) <= held_out.SAMPLE
+        return take(self, indices)
+
+    monkeypatch.setattr(Embeddings, "take", take_few)
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        {},
+        {"method": "proto"},
+        {"method": "proto", "metric": "mahalanobis"},
+        {"method": "matching"},
+        {"method": "matching", "metric": "sqeuclidean"},
+        {"method": "knn", "k": 7},
+    ],
+)
+def test_many_files_read_by_blocks_give_the_result_in_memory(head, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(held_out, "MOST_CHECKED", 100)
+    expected = FewShotClassifier(**head, unknown=0.1).fit(ROWS, LABELS)
+    (tmp_path / "store").mkdir()
+    np.savez(tmp_path / "store/a.npz", embeddings=ROWS[:3], labels=LABELS[:3])
+    np.savez(tmp_path / "store/b.npz", embeddings=ROWS[3:900], labels=LABELS[3:900])
+    np.save(tmp_path / "store/c.npy", ROWS[900:])
+    np.save(tmp_path / "store/c_labels.npy", LABELS[900:])
+    probabilities = expected.predict_proba(QUERIES)
+    lower_the_limits(monkeypatch)
+    with caplog.at_level(logging.INFO, "fsl_fast"):
+        model = FewShotClassifier(**head, unknown=0.1).fit(tmp_path / "store")
+    assert "seeded sample" in caplog.text and model.advice()["is_sample"]
+    model.save(tmp_path / "file")
+    for each in (model, FewShotClassifier.load(tmp_path / "file")):
+        assert (each.scale_, each.threshold_) == pytest.approx((expected.scale_, expected.threshold_), rel=1e-4)
+        np.testing.assert_allclose(each.predict_proba(QUERIES), probabilities, atol=1e-4)
+
+
+def test_a_class_is_removed_from_a_large_store(monkeypatch):
+    monkeypatch.setattr(held_out, "MOST_CHECKED", 100)
+    kept = LABELS != "c3"
+    expected = FewShotClassifier().fit(ROWS[kept], LABELS[kept]).predict_proba(QUERIES)
+    lower_the_limits(monkeypatch)
+    np.testing.assert_allclose(
+        FewShotClassifier().fit(ROWS, LABELS).remove("c3").predict_proba(QUERIES), expected, atol=1e-4
+    )
