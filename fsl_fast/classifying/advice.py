@@ -42,7 +42,9 @@ class Advice:
         if self.suspects:
             said.append("Most likely to be mislabelled, worst first:")
             said += [
-                "  {path} is {label}, but looks like {looks_like} ({probability:.0%})".format(**x)
+                "  {path} is {label}, but looks like {looks_like} ({probability:.0%} against {own_probability:.0%})".format(
+                    **x
+                )
                 for x in self.suspects[:MOST_SAID]
             ]
         return said
@@ -70,7 +72,7 @@ def advise(fitted: Fitted) -> Advice:
     confusion = Confusion.of(names, held_out.targets, answers)
     margins = held_out.log_probs.gather(1, held_out.targets[:, None])[:, 0] - best
     worst = [place for place in margins.argsort(stable=True)[:MOST_LISTED].tolist() if margins[place] < 0]
-    shares = fitted.calibration.probabilities(held_out.log_probs[torch.tensor(worst, dtype=torch.int64)]).amax(1)
+    shares = fitted.calibration.probabilities(held_out.log_probs[torch.tensor(worst, dtype=torch.int64)])
     counts = dict(zip(names, support.counts.tolist(), strict=True))
     largest = max(counts, key=counts.__getitem__)
     small = {name: n for name, n in sorted(counts.items(), key=lambda item: item[1]) if UNEVEN * n <= counts[largest]}
@@ -85,7 +87,12 @@ def advise(fitted: Fitted) -> Advice:
         duplicates=[list(map(example, group)) for group in held_out.duplicates],
         uneven={largest: counts[largest]} | small if small else {},
         suspects=[
-            example(int(held_out.rows[place])) | {"looks_like": names[answers[place]], "probability": share}
-            for place, share in zip(worst, shares.tolist(), strict=True)
+            example(int(held_out.rows[place]))
+            | {
+                "looks_like": names[answers[place]],
+                "probability": max(own),
+                "own_probability": own[held_out.targets[place]],
+            }
+            for place, own in zip(worst, shares.tolist(), strict=True)
         ],
     )

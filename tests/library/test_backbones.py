@@ -12,6 +12,7 @@ from fsl_fast import evaluate, load_run, train
 from fsl_fast.backbones import from_library
 from fsl_fast.backbones.resnet12 import ResNet12
 from fsl_fast.errors import InputError
+from fsl_kernels.blocked import products
 from tests.library.parts import write_classes
 
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(256, size=(37, 53, 3), dtype=np.uint8)).resize((431, 300))
@@ -93,3 +94,14 @@ def test_what_cannot_be_built_is_explained(monkeypatch, tmp_path):
             train("proto", write_classes(tmp_path, 2, 2), backbone=backbone)
     with pytest.raises(InputError, match="Its own --image-size is 224"):
         train("proto", tmp_path, backbone="timm:vit_tiny_patch16_224", pretrained=False, image_size=16)
+
+
+@pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this PyTorch has no oneDNN")
+def test_linear_layers_through_onednn_give_the_same_embeddings(transformer, monkeypatch):
+    model, images = from_library(f"hf:{transformer[1]}").eval(), torch.rand(3, 3, 16, 16)
+    monkeypatch.setattr(products, "PREFERS_ONEDNN", True)
+    monkeypatch.setattr(products, "LEAST_PRODUCTS", 0)
+    expected = model(images)  # with a gradient, and so without oneDNN
+    with torch.no_grad(), torch.autograd.profiler.profile() as profile:
+        torch.testing.assert_close(model(images), expected)
+    assert "mkldnn::_linear_pointwise" in {event.name for event in profile.function_events}
