@@ -1,9 +1,8 @@
 """`FewShotClassifier`: scikit-learn's interface to what `fslfast predict` and `fslfast fit` do."""
 
-import copy
 import os
 from collections.abc import Iterable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,7 +21,7 @@ from fsl_fast.classifying.examples import Examples, read_given, read_with_any_la
 from fsl_fast.classifying.fitted import Fitted, fit
 from fsl_fast.classifying.onnx_graph import export_onnx
 from fsl_fast.classifying.pages import assessment_page, prediction_page
-from fsl_fast.classifying.predictions import predict, probabilities, sort_photos
+from fsl_fast.classifying.predictions import predict, probabilities
 from fsl_fast.classifying.saving import load_classifier, save_classifier
 from fsl_fast.classifying.tuning import Tuning
 from fsl_fast.data.embeddings import Embeddings, Label
@@ -70,9 +69,9 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         """A zero-shot model takes `metadata` in place of examples."""
         if (examples is None) == (metadata is None):
             raise InputError("Give examples, or for a zero-shot model metadata.")
-        support = read_given(examples, labels, labelled=True) if metadata is None else Path(metadata)
-        tuning = Tuning.asked(self.finetune, self.finetune_steps, self.finetune_lr)
-        return self._become(fit(self._choices(), support, unknown=self.unknown, tuning=tuning))
+        support = read_given(examples, labels, labelled=True) if metadata is None else _path(metadata)
+        tuning = Tuning.asked(*map(self._plain, ("finetune", "finetune_steps", "finetune_lr")))
+        return self._become(fit(self._choices(), support, unknown=self._plain("unknown"), tuning=tuning))
 
     def predict(self, examples: Any, *, parent: bool = False) -> np.ndarray:
         """The labels. With `unknown` set, an array of objects, in which None is unknown."""
@@ -92,7 +91,9 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     def score(self, examples: Any, labels: Any = None, sample_weight: Any = None) -> float:
         """Accuracy. "Unknown" is right for a label that is none of the classes, and wrong otherwise."""
         fitted = self._fitted()
-        test = fitted.embed(self._labelled(examples, labels))
+        test = fitted.embedder.embed(
+            self._labelled(examples, labels), fitted.support, skip_broken=sample_weight is None
+        )
         answers = predict(fitted, test)
         is_right = answers.places[:, 0].masked_fill(answers.is_unknown, -1) == test.labels_among(answers.classes)
         return float(np.average(is_right.numpy(), weights=sample_weight))
@@ -101,15 +102,14 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         """Further examples, of old or new classes. Only they are embedded."""
         return self._become(self._fitted().with_further(self._labelled(examples, labels)))
 
-    def remove(self, labels: Label | Iterable[Label] = (), *, examples: Any = ()) -> Self:
-        """Whole classes, and single `examples` by their path or by their place in the support set."""
+    def remove(self, classes: Label | Iterable[Label] = (), *, examples: Any = ()) -> Self:
+        """Whole classes, and single `examples` by their path, by their place in the support set, or by a mask."""
         fitted = self._fitted()
         support = fitted.support
-        names = list(map(str, support.classes))
-        unwanted = list(map(str, _several(labels)))
-        if missing := [name for name in unwanted if name not in names]:
+        unwanted = _several(classes)
+        if missing := [str(label) for label in unwanted if label not in support.classes]:
             raise InputError(f"These are none of the classes: {listed(missing)}.")
-        kept = torch.tensor([name not in unwanted for name in names])[support.labels]
+        kept = torch.tensor([label not in unwanted for label in support.classes])[support.labels]
         kept[support.places_of(_several(examples))] = False
         if not kept.any():
             raise InputError("That would remove every example.")
@@ -125,24 +125,24 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
 
     def evaluate(self, examples: Any, labels: Any = None, *, report: str | Path | None = None) -> dict[str, Any]:
         """What `fslfast eval --test` gives."""
-        fitted = self._fitted(for_showing=True)
+        fitted = self._fitted()
         assessment = assess(fitted, fitted.embed(self._labelled(examples, labels)))
         if report is not None:
-            assessment_page(fitted, assessment).write(Path(report))
+            assessment_page(fitted, assessment).write(_path(report))
         return assessment.result
 
     def report(self, examples: Any, path: str | Path, *, min_confidence: float | None = None) -> None:
-        fitted = self._fitted(for_showing=True)
+        fitted = self._fitted()
         answers = predict(fitted, fitted.embed(read_given(examples, labelled=False)), min_confidence=min_confidence)
-        prediction_page(fitted, answers).write(Path(path))
+        prediction_page(fitted, answers).write(_path(path))
 
     def sort_into(
         self, examples: Any, folder: str | Path, *, min_confidence: float | None = None, parent: bool = False
     ) -> dict[str, int]:
         """Copies each image file into a folder for its label, or into `_review`."""
-        fitted = self._fitted(for_showing=True)
+        fitted = self._fitted()
         queries = fitted.embed(read_given(examples, labelled=False))
-        return sort_photos(fitted, predict(fitted, queries, min_confidence=min_confidence, parent=parent), Path(folder))
+        return predict(fitted, queries, min_confidence=min_confidence, parent=parent).sort_into(_path(folder))
 
     def embed(self, examples: Any) -> np.ndarray:
         """`[images, width]`. It needs no fit."""
@@ -151,10 +151,12 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
 
     def save_embeddings(self, images: str | Path, path: str | Path, *, dtype: str = "float32") -> None:
         """What `fslfast embed` writes. It needs no fit."""
-        write_embedded(self._embedder(), read_with_any_labels(Path(images))[0], Path(path), dtype=dtype, overwrite=True)
+        write_embedded(
+            self._embedder(), read_with_any_labels(_path(images))[0], _path(path), dtype=dtype, overwrite=True
+        )
 
     def save(self, path: str | Path) -> None:
-        save_classifier(self._fitted(), Path(path))
+        save_classifier(self._fitted(), _path(path))
 
     @classmethod
     def load(
@@ -167,14 +169,14 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         backend: str = "auto",
     ) -> Self:
         """Pass `method` or `backbone` again if they were your own."""
-        fitted = load_classifier(Path(path), Choices(device=device, backend=backend), method=method, backbone=backbone)
+        fitted = load_classifier(_path(path), Choices(device=device, backend=backend), method=method, backbone=backbone)
         encoder, options = fitted.embedder.encoder, fitted.head.options
         parameters: dict[str, Any] = {key: options.get(key) for key in OPTIONS}
-        if encoder:  # so that a clone is fitted in the same way
-            parameters["model" if encoder.is_run else "backbone"] = (
-                encoder.name if encoder.is_run else backbone or encoder.name
-            )
-            parameters["finetune"] = encoder.is_tuned
+        # So that a clone is fitted in the same way. Fine-tuning is not repeated.
+        if encoder and encoder.is_run:
+            parameters["model"] = encoder.model
+        elif encoder:
+            parameters["backbone"] = encoder.model.backbone
         if encoder and encoder.decoding:
             parameters |= {
                 "pad": encoder.decoding.fit == "pad",
@@ -184,29 +186,29 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         return cls(**parameters, unknown=fitted.unknown, device=device, backend=backend)._become(fitted)
 
     def export_onnx(self, path: str | Path) -> None:
-        export_onnx(self._fitted(), Path(path))
+        export_onnx(self._fitted(), _path(path))
 
     def _choices(self) -> Choices:
-        values = {key: getattr(self, key) for key in OPTIONS}
-        options = {key: x.item() if isinstance(x, np.generic) else x for key, x in values.items() if x is not None}
+        options = {key: self._plain(key) for key in OPTIONS if getattr(self, key) is not None}
         shared = ("model", "backbone", "method", "image_size", "pad", "skip_broken", "seed", "device", "backend")
-        return Choices(options=options, **{key: getattr(self, key) for key in shared})
+        return Choices(options=options, **{key: self._plain(key) for key in shared})
+
+    def _plain(self, parameter: str) -> Any:
+        """A parameter grid gives NumPy's numbers."""
+        value = getattr(self, parameter)
+        return value.item() if isinstance(value, np.generic) else value
 
     def _become(self, fitted: Fitted) -> Self:
         self.scale_, self.threshold_ = fitted.calibration.scale, fitted.threshold
         self.classes_, self._state = np.array(fitted.support.classes), fitted
         return self
 
-    def _fitted(self, *, for_showing: bool = False) -> Fitted:
+    def _fitted(self) -> Fitted:
         if not hasattr(self, "_state"):
             raise NotFittedError("This FewShotClassifier has not been fitted. Call fit or load first.")
-        if self.unknown != self._state.unknown:
-            self._become(self._state.with_unknown(self.unknown))
-        if not for_showing:
-            return self._state
-        twin = copy.copy(self._state)  # which keeps the images that it embeds; a long-lived classifier must not
-        twin.embedder = replace(twin.embedder, pictures={})
-        return twin
+        if (share := self._plain("unknown")) != self._state.unknown:
+            self._become(self._state.with_unknown(share))
+        return self._state
 
     def _embedder(self) -> Embedder:
         return self._state.embedder if hasattr(self, "_state") else Embedder(self._choices())
@@ -219,5 +221,10 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         return self._state.embedder.embed(read_given(examples, labelled=False), self._state.support, skip_broken=False)
 
 
+def _path(path: str | Path) -> Path:
+    return Path(path).expanduser()
+
+
 def _several(given: Any) -> list[Any]:
+    given = given.tolist() if hasattr(given, "tolist") else given
     return [given] if isinstance(given, str | os.PathLike) or not isinstance(given, Iterable) else list(given)

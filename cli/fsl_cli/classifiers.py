@@ -1,6 +1,5 @@
 """What `predict`, `fit` and `eval --test` share: from their flags to a classifier."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,11 +31,10 @@ def obtain_classifier(
     if classifier is None:
         examples = metadata or read_labelled(support or [])
         real = read_labelled(calibrate or [], [] if isinstance(examples, Path) else classes_of(examples))
-        return fit(choices, examples, real=real, unknown=unknown, tuning=tuning, pictures={})
+        return fit(choices, examples, real=real, unknown=unknown, tuning=tuning)
     if choices.names_encoder or choices.method or choices.options or choices.pad or choices.image_size or tuning:
         raise InputError("A saved classifier has its own encoder and head. Leave out --classifier, or those flags.")
     fitted = load_classifier(classifier, choices)
-    fitted.embedder = replace(fitted.embedder, pictures={})
     if support:
         fitted = fitted.with_further(read_labelled(support, fitted.support.classes))
     if calibrate:

@@ -81,7 +81,7 @@ def predict(
 
     if out:
         answers.write(out)
-    counts = predictions.sort_photos(fitted, answers, sort_into) if sort_into else None
+    counts = answers.sort_into(sort_into) if sort_into else None
     if report:
         prediction_page(fitted, answers).write(report)
         notice(f"Wrote {report}")

@@ -11,6 +11,7 @@ from fsl_fast.errors import listed
 
 UNEVEN = 5  # times
 MOST_LISTED, MOST_SAID = 20, 5
+SUSPECT = "  {path} is {label}, but looks like {looks_like} ({probability:.0%} against {own_probability:.0%})"
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,7 @@ class Advice:
             said.append(f"There are {len(self.duplicates) - MOST_SAID:,} more groups of duplicates.")
         if self.suspects:
             said.append("Most likely to be mislabelled, worst first:")
-            said += [
-                "  {path} is {label}, but looks like {looks_like} ({probability:.0%} against {own_probability:.0%})".format(
-                    **x
-                )
-                for x in self.suspects[:MOST_SAID]
-            ]
+            said += [SUSPECT.format(**suspect) for suspect in self.suspects[:MOST_SAID]]
         return said
 
     def _accuracy(self) -> str:

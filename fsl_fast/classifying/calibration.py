@@ -33,8 +33,8 @@ class Calibration:
             else:
                 needed = math.ceil(1 / share - 1e-9) - 1
                 cause = (
-                    f"The support set is too small to tell what is unknown: a share of {share:g} needs "
+                    f"The {'calibration' if self.source == 'real' else 'support'} set is too small to tell what is unknown: a share of {share:g} needs "
                     f"{needed:,} held-out examples, and there are {len(self.known):,}"
                 )
-            warnings.warn(f"{cause}. Nothing is turned away. Add photos, or give --calibrate.", stacklevel=2)
+            warnings.warn(f"{cause}. Nothing is turned away. Add photos, to it or with --calibrate.", stacklevel=2)
         return float(self.known[rank - 1]) if rank else -math.inf

@@ -23,7 +23,6 @@ from fsl_fast.methods.zeroshot import ZeroShot
 class Embedder:
     choices: Choices
     encoder: Encoder | None = None  # loaded when it is first needed, which stored embeddings alone never do
-    pictures: dict[str, Picture] | None = None  # if given, it keeps the images there by path, to be shown or copied
     _inputs: dict[str, Any] | None = None  # the maker of the rows that a run on embeddings was given
 
     def embed(
@@ -42,9 +41,6 @@ class Embedder:
         if like is not None:
             check_comparable(like, embeddings)
         return embeddings
-
-    def picture(self, path: str) -> Picture:
-        return (self.pictures or {}).get(path) or Picture.of_file(Path(path))
 
     def load_encoder(self, pictures: Sequence[Picture], stored: Sequence[Embeddings]) -> Encoder:
         encoder = self.encoder
@@ -72,13 +68,12 @@ class Embedder:
         kept = [place for place in range(len(photos.pictures)) if place not in faults]
         if not kept:
             return None
-        paths = [photos.pictures[place].path for place in kept]
+        pictures = [photos.pictures[place] for place in kept]
         labels = None if photos.labels is None else [photos.labels[place] for place in kept]
         if photos.labels is not None and (lost := set(photos.labels) - set(labels or ())):
             warnings.warn(f"These classes have no image left: {', '.join(sorted(map(str, lost)))}.", stacklevel=2)
-        if self.pictures is not None:
-            self.pictures |= {picture.path: picture for picture in photos.pictures}
-        return Embeddings.of(Part.of(rows, paths, "the images"), labels, self.encoder.record)
+        part = Part.of(rows, [picture.path for picture in pictures], "the images")._replace(pictures=pictures)
+        return Embeddings.of(part, labels, self.encoder.record)
 
     def of_metadata(self, path: Path) -> Embeddings:
         """A zero-shot model's support set."""

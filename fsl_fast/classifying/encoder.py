@@ -147,12 +147,12 @@ def _of_backbone(
     warn_if_random(backbone)
     network = from_library(backbone)
     if isinstance(network, LibraryModel):
-        decoding = replace(network.decoding, size=choices.image_size or network.decoding.size)
+        decoding = network.decoding
     elif stored or pictures:
-        decoding = stored or suited_decoding(_readable_sample(pictures), choices.image_size)
+        decoding = stored or suited_decoding(_readable_sample(pictures))
     else:
         raise InputError("Embeddings are used as they are. Leave out --backbone, or give images.")
-    device = choose_device(choices.device)
+    decoding, device = replace(decoding, size=choices.image_size or decoding.size), choose_device(choices.device)
     blank = ImageSet(torch.zeros(1, *decoding.shape, device=device), [""], [1])
     model = build_model("proto", blank, backbone=network, seed=choices.seed, normalise=True)
     return Encoder(model, backbone_name(model.backbone), decoding, list(decoding.shape), device, is_run=False)

@@ -67,12 +67,7 @@ def read_with_any_labels(path: Path) -> list[Examples]:
 
 def read_given(examples: Any, labels: Any = None, *, labelled: bool, known: Sequence[Label] = ()) -> list[Examples]:
     """From Python: as above, or a sequence of images or of their paths, or a 2-d array of embeddings."""
-    if hasattr(examples, "to_numpy"):  # pandas
-        examples = examples.to_numpy()
-    if isinstance(examples, str | os.PathLike | Image.Image):
-        examples = [examples]
-    elif not isinstance(examples, Tensor | np.ndarray):
-        examples = list(examples)
+    examples = _as_sequence(examples, has_labels=labels is not None)
     if not len(examples):
         raise InputError("There are no examples.")
     are_paths = isinstance(examples[0], str | os.PathLike) and all(isinstance(x, str | os.PathLike) for x in examples)
@@ -84,6 +79,24 @@ def read_given(examples: Any, labels: Any = None, *, labelled: bool, known: Sequ
     if not isinstance(examples[0], str | os.PathLike | Image.Image) and np.ndim(examples[0]) < 2:
         return [_embeddings(examples, labels)]
     return [Photos([_picture(example, place) for place, example in enumerate(examples)], labels)]
+
+
+def _as_sequence(examples: Any, *, has_labels: bool) -> Any:
+    if hasattr(examples, "toarray"):  # a sparse matrix
+        return examples.toarray()
+    if isinstance(examples, str | os.PathLike | Image.Image):
+        return [examples]
+    examples = examples.to_numpy() if hasattr(examples, "to_numpy") else examples  # pandas
+    if not isinstance(examples, Tensor | np.ndarray):
+        return list(examples)
+    if examples.ndim == 2 and isinstance(examples, np.ndarray) and examples.dtype.kind in "OU":
+        is_column = examples.shape[1] == 1 and isinstance(examples.flat[0], str | os.PathLike | Image.Image)
+        return examples[:, 0] if is_column else examples.astype(np.float32)
+    if examples.ndim == 3 and examples.shape[2] <= 4 < len(examples):
+        return [examples]
+    if examples.ndim == 3 and len(examples) == 3 and not has_labels:
+        raise InputError(f"Shape {tuple(examples.shape)} may be one image or three. Give [image], or list(images).")
+    return examples
 
 
 def _existing(typed: str | os.PathLike) -> Path:
@@ -135,15 +148,20 @@ def _with_known_names(some: Examples, known: set[Label]) -> Examples:
 
 
 def _checked_labels(labels: Any, count: int) -> Any:
-    labels = labels.cpu().numpy() if isinstance(labels, Tensor) else np.asarray(labels)
+    # As objects, or NumPy would turn a NaN among strings into "nan".
+    labels = np.array(labels, dtype=object) if isinstance(labels, list | tuple) else np.asarray(_on_host(labels))
     if labels.shape not in ((count,), (count, 1)):
         raise InputError(f"{count:,} examples need as many labels, not an array of shape {labels.shape}.")
     if labels.dtype == object:
         for place, label in enumerate(labels.flat):
-            if label is None or label != label:
+            if label is None or str(label != label) != "False":  # pandas' NA is neither equal nor unequal
                 raise InputError(f"Label {place} is {label}. Give each example a label.")
-        labels = np.array(labels.tolist())
+        labels = np.array([np.asarray(label).item() for label in labels.flat])
     return labels.reshape(-1)
+
+
+def _on_host(values: Any) -> Any:
+    return values.detach().cpu() if isinstance(values, Tensor) else values
 
 
 def _embeddings(rows: Any, labels: Any) -> Embeddings:
@@ -154,7 +172,7 @@ def _embeddings(rows: Any, labels: Any) -> Embeddings:
             if np.shape(row) != np.shape(rows[0]):
                 raise InputError(f"Row {place} has shape {tuple(np.shape(row))}, and row 0 {tuple(np.shape(rows[0]))}.")
         rows = torch.stack(rows) if isinstance(rows[0], Tensor) else np.array(rows)
-    rows = as_rows(rows.detach().cpu() if isinstance(rows, Tensor) else rows, "the array")
+    rows = as_rows(_on_host(rows), "the array")
     embeddings = Embeddings.of(Part.of(rows, source="the array"), labels)
     embeddings.check_finite()
     if embeddings.fits_in_memory:  # so that the caller may go on to change theirs

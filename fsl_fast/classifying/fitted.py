@@ -18,12 +18,11 @@ from fsl_fast.classifying.calibration import Calibration
 from fsl_fast.classifying.embedder import Embedder
 from fsl_fast.classifying.encoder import Choices, Encoder
 from fsl_fast.classifying.examples import Examples, Photos
-from fsl_fast.classifying.held_out import HeldOut, answer_others, count_in_support, hold_out
+from fsl_fast.classifying.held_out import MOST_CHECKED, HeldOut, answer_others, count_in_support, hold_out
 from fsl_fast.classifying.scorer import Scorer
 from fsl_fast.classifying.tuning import Tuning, tuned_encoder
 from fsl_fast.confidence import Prior
 from fsl_fast.data.embeddings import Embeddings
-from fsl_fast.data.pictures import Picture
 from fsl_fast.errors import InputError, check_share, listed
 from fsl_fast.hardware import choose_device
 from fsl_fast.methods import method_class, method_name
@@ -34,6 +33,7 @@ from fsl_fast.methods.zeroshot import ZeroShot
 from fsl_kernels import backends
 
 DEFAULT_HEAD = "whitened"
+SAME_ROW = 1e-3  # of its length; float16 rounds by less
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +93,16 @@ class Fitted:
         return replace(self, support=support, kept=self.kept if self.is_tuned and self.real is None else None)
 
     def with_further(self, several: Sequence[Examples]) -> "Fitted":
-        return self.with_support(Embeddings.joined([self.support, self.embed(several)]))
+        """An example that is given again takes the old one's place, since its label may have been corrected."""
+        further, kept = self.embed(several), torch.ones(len(self.support), dtype=torch.bool)
+        if len(further) <= MOST_CHECKED:
+            rows = further.take(torch.arange(len(further)))
+            nearest = self.scorer.nearest(rows, 1, "support")[1][:, 0]
+            kept[nearest[(self.support.take(nearest) - rows).norm(dim=1) <= SAME_ROW * rows.norm(dim=1)]] = False
+        if kept.all():
+            return self.with_support(Embeddings.joined([self.support, further]))
+        logger.info("%s examples were there already, and take their new labels", f"{int((~kept).sum()):,}")
+        return self.with_support(Embeddings.joined([self.support.only(kept), further]) if kept.any() else further)
 
     def with_unknown(self, share: float | None) -> "Fitted":
         return replace(self, unknown=share, kept=self.calibration)
@@ -121,6 +130,15 @@ class Fitted:
             "threshold": self.threshold if math.isfinite(self.threshold) else None,
         }
 
+    def encoder_to_keep(self) -> Encoder | None:
+        """For a file. That of stored embeddings may not have been needed so far."""
+        if self.embedder.encoder is None and self.support.encoder:
+            try:
+                self.embedder.load_encoder([], [self.support])
+            except InputError as error:
+                warnings.warn(f"The classifier takes only embeddings. {error}", stacklevel=3)
+        return self.embedder.encoder
+
     def warn_if_seen(self, examples: Embeddings, purpose: str) -> None:
         if count := count_in_support(self.scorer, examples):
             warnings.warn(
@@ -144,7 +162,6 @@ def fit(
     real: Sequence[Examples] = (),
     unknown: float | None = None,
     tuning: Tuning | None = None,
-    pictures: dict[str, Picture] | None = None,
 ) -> Fitted:
     """A `support` that is a path is a zero-shot model's metadata."""
     check_share("unknown", unknown)
@@ -152,7 +169,9 @@ def fit(
     method_class(choices.method or DEFAULT_HEAD)
     if tuning and (isinstance(support, Path) or not all(isinstance(some, Photos) for some in support)):
         raise InputError("--finetune needs support images. Stored embeddings and metadata are none.")
-    embedder = Embedder(choices, pictures=pictures)
+    if not isinstance(support, Path) and any(isinstance(some, Photos) and some.splits for some in support):
+        warnings.warn("The support set has splits, and all are used. To use one, name its folder.", stacklevel=2)
+    embedder = Embedder(choices)
     if isinstance(support, Path):
         rows = embedder.of_metadata(support)
     elif choices.model is not None and isinstance(embedder.load_encoder([], []).model, ZeroShot):
@@ -166,7 +185,7 @@ def fit(
     if tuning:
         assert embedder.encoder is not None and not isinstance(support, Path)
         before = fitted.calibration
-        tuned = Embedder(choices, tuned_encoder(embedder.encoder, support, rows, tuning, choices), pictures)
+        tuned = Embedder(choices, tuned_encoder(embedder.encoder, rows, tuning, choices))
         rows = tuned.embed(support)
         kept = Calibration(before.scale, torch.empty(0), "prior" if before.source == "prior" else "untuned")
         fitted = Fitted(tuned, *choose_head(tuned.encoder, rows, choices), rows, unknown=unknown, kept=kept)

@@ -42,7 +42,7 @@ class _Graph(nn.Module):
 
 def export_onnx(fitted: Fitted, path: Path) -> dict[str, Any]:
     """Returns what a caller must know, which the file's metadata holds too."""
-    encoder, support = fitted.embedder.encoder, fitted.support
+    encoder, support = fitted.encoder_to_keep(), fitted.support
     if not (support.fits_in_memory or (isinstance(fitted.head, Proto) and fitted.head.prototypes == 1)):
         raise InputError("The graph would have to hold every support row. Fit with the default head, or with proto.")
     model, head = copy.deepcopy((encoder.model if encoder else None, fitted.head))

@@ -8,6 +8,7 @@ from fsl_fast.classifying.fitted import Fitted
 from fsl_fast.classifying.predictions import Predictions
 from fsl_fast.confidence import Reliability
 from fsl_fast.confusion import Confusion
+from fsl_fast.data.embeddings import Embeddings
 from fsl_fast.methods import method_name
 from fsl_fast.report.page import MOST_QUERIES, NEIGHBOURS, Page, Query, Shown
 
@@ -35,10 +36,10 @@ def _page(fitted: Fitted, predictions: Predictions, title: str, results: Sequenc
     support, queries = fitted.support, predictions.queries
     order = (predictions.probabilities[:, 0] - predictions.is_unknown.float()).argsort(stable=True)[:MOST_QUERIES]
     cosines, neighbours = fitted.scorer.nearest(queries.take(order), NEIGHBOURS)
-    examples = {row: _shown(fitted, support.path(row), support.label(row)) for row in neighbours.unique().tolist()}
+    examples = {row: _shown(support, row) for row in neighbours.unique().tolist()}
     cards = [
         Query(
-            _shown(fitted, queries.path(row), queries.label(row) if has_truth else None),
+            _shown(queries, row, with_label=has_truth),
             str(predictions.classes[int(predictions.places[row, 0])]),
             float(predictions.probabilities[row, 0]),
             "unknown" if predictions.is_unknown[row] else "review" if predictions.is_unsure[row] else "",
@@ -54,5 +55,5 @@ def _page(fitted: Fitted, predictions: Predictions, title: str, results: Sequenc
     return Page(title, [*results, setting], advise(fitted).sentences(), cards)
 
 
-def _shown(fitted: Fitted, path: str, label: object) -> Shown:
-    return Shown(path, None if label is None else str(label), fitted.embedder.picture(path).open)
+def _shown(examples: Embeddings, row: int, *, with_label: bool = True) -> Shown:
+    return Shown(examples.path(row), str(examples.label(row)) if with_label else None, examples.picture(row).open)

@@ -45,6 +45,16 @@ class Predictions:
                 "top": top,
             }
 
+    def sort_into(self, folder: Path) -> dict[str, int]:
+        photos = [
+            (self.queries.picture(row), x["label"] if x["status"] == "ok" else None) for row, x in enumerate(self)
+        ]
+        are_stored = not all(part.pictures for part in self.queries.parts)
+        for picture, _ in photos:
+            if not picture.is_file or (are_stored and not Path(picture.path).is_file()):
+                raise InputError(f"--sort-into copies image files, and {picture.path} is none.")
+        return dict(sort_into(folder, photos))
+
     def write(self, path: Path) -> None:
         if path.suffix.lower() == ".json":
             write_atomically(path, (json.dumps({"predictions": list(self)}, indent=1) + "\n").encode())
@@ -88,12 +98,3 @@ def predict(
     places, best, familiarity = (torch.cat(part) for part in zip(*parts, strict=True))
     is_unknown, is_unsure = familiarity < fitted.threshold, best[:, 0] < (min_confidence or 0)
     return Predictions(queries, classes, places, best, familiarity, is_unknown, is_unsure)
-
-
-def sort_photos(fitted: Fitted, predictions: Predictions, folder: Path) -> dict[str, int]:
-    photos = [(fitted.embedder.picture(x["path"]), x["label"] if x["status"] == "ok" else None) for x in predictions]
-    known = fitted.embedder.pictures or {}
-    for picture, _ in photos:
-        if not (picture.is_file and (picture.path in known or Path(picture.path).is_file())):
-            raise InputError(f"--sort-into copies image files, and {picture.path} is none.")
-    return dict(sort_into(folder, photos))

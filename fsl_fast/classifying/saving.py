@@ -1,6 +1,6 @@
 """A classifier as one safetensors file; docs/formats.md describes it."""
 
-import warnings
+import copy
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -20,12 +20,13 @@ from fsl_fast.errors import InputError
 from fsl_fast.hardware import choose_device
 from fsl_fast.methods import MethodSource, method_class
 from fsl_fast.storage import Format, read_tensors, write_tensors
+from fsl_fast.training.config import RunConfig
 
 FORMAT = Format("fslfast-classifier", 1)
 
 
 def save_classifier(fitted: Fitted, path: Path) -> None:
-    encoder, calibration = _encoder_to_keep(fitted), fitted.calibration
+    encoder, calibration = fitted.encoder_to_keep(), fitted.calibration
     tensors = {"known": calibration.known} | (stored_weights(encoder.model) if encoder else {})
     header = FORMAT.stamp() | {
         "encoder": encoder and _described(encoder),
@@ -58,10 +59,13 @@ def load_classifier(
     encoder = None
     if stored := header["encoder"]:
         blueprint = Blueprint(**stored["blueprint"])
-        model = blueprint.build(path, method if blueprint.method.startswith("custom:") else None, backbone)
+        model = blueprint.build(
+            path, method if blueprint.method.startswith("custom:") else None, copy.deepcopy(backbone)
+        )
         load_weights(model, tensors, path)
         decoding = Decoding(**stored["decoding"]) if stored["decoding"] else None
-        flags = {key: stored[key] for key in ("is_run", "is_tuned")}
+        model.run_config = RunConfig(**stored["run"]) if stored["run"] else None
+        flags = {"is_run": bool(stored["run"]), "is_tuned": stored["is_tuned"]}
         encoder = Encoder(
             model.eval(), stored["name"], decoding, blueprint.image_shape, choose_device(choices.device), **flags
         )
@@ -80,22 +84,12 @@ def load_classifier(
     )
 
 
-def _encoder_to_keep(fitted: Fitted) -> Encoder | None:
-    """That of stored embeddings may not have been needed so far."""
-    if fitted.embedder.encoder is None and fitted.support.encoder:
-        try:
-            fitted.embedder.load_encoder([], [fitted.support])
-        except InputError as error:
-            warnings.warn(f"The saved classifier takes only embeddings. {error}", stacklevel=3)
-    return fitted.embedder.encoder
-
-
 def _described(encoder: Encoder) -> dict[str, Any]:
     return {
         "name": encoder.name,
         "blueprint": asdict(Blueprint.of(encoder.model, encoder.image_shape)),
         "decoding": asdict(encoder.decoding) if encoder.decoding else None,
-        "is_run": encoder.is_run,
+        "run": asdict(encoder.model.run_config) if encoder.model.run_config else None,
         "is_tuned": encoder.is_tuned,
     }
 

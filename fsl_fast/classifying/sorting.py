@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from itertools import count
 from pathlib import Path, PurePath
 
@@ -23,23 +23,24 @@ def folder_name(label: Label) -> str:
     return "/".join(_shortened(UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", part)) for part in parts)
 
 
-def sort_into(folder: Path, photos: Iterable[tuple[Picture, Label | None]]) -> Counter[str]:
+def sort_into(folder: Path, photos: Sequence[tuple[Picture, Label | None]]) -> Counter[str]:
     """A label of None goes to review. Counts the photos that were `sorted`, left for `review`, or `already` there.
 
-    One that lies anywhere in `folder` is not copied again, since the user may have moved it to correct its label.
+    One that has a copy in any class of `folder` is not copied again, since the user may have moved it to correct its label.
     """
-    present = defaultdict(list)
+    sources, present = {Path(picture.path).resolve() for picture, _ in photos}, defaultdict(list)
     for path in folder.rglob("*"):
-        if path.is_file():
+        if path.is_file() and path.resolve() not in sources:
             present[path.stat().st_size].append(path)
     counts = Counter({"sorted": 0, "review": 0, "already": 0})
     for picture, label in photos:
         content = picture.content()
         alike = [x for x in present[len(content)] if label is None or x.parent != folder / REVIEW]
-        if any(path.read_bytes() == content for path in alike):
+        own = folder / (REVIEW if label is None else folder_name(label))
+        if Path(picture.path).parent.resolve() == own.resolve() or any(x.read_bytes() == content for x in alike):
             counts["already"] += 1
         else:
-            _write_new(folder / (REVIEW if label is None else folder_name(label)), PurePath(picture.path), content)
+            _write_new(own, PurePath(picture.path), content)
             counts["review" if label is None else "sorted"] += 1
     return counts
 

@@ -2,7 +2,6 @@
 
 import copy
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,9 +9,9 @@ import torch
 
 from fsl_fast.backbones.library import LibraryModel
 from fsl_fast.classifying.encoder import Choices, Encoder
-from fsl_fast.classifying.examples import Examples, Photos
 from fsl_fast.data.embeddings import Embeddings
 from fsl_fast.data.images import ImageSet
+from fsl_fast.data.pictures import Picture
 from fsl_fast.errors import DivergedError, InputError, check_count, check_rate
 from fsl_fast.methods.baseline import Baseline
 from fsl_fast.methods.fine_tuned import DEFAULT_LR, freeze_statistics
@@ -41,9 +40,7 @@ class Tuning:
         return cls(steps, lr) if finetune else None
 
 
-def tuned_encoder(
-    encoder: Encoder, support: Sequence[Examples], rows: Embeddings, tuning: Tuning, choices: Choices
-) -> Encoder:
+def tuned_encoder(encoder: Encoder, rows: Embeddings, tuning: Tuning, choices: Choices) -> Encoder:
     """Trained on augmented one-shot episodes of the support images that became `rows`."""
     model = copy.deepcopy(encoder.model).requires_grad_()
     if isinstance(model, MANN) or not list(model.backbone.parameters()) or len(rows.classes) < 2:
@@ -63,7 +60,7 @@ def tuned_encoder(
         photos=not encoder.decoding.ink,
     )
     with seeded_torch(choices.seed, encoder.device), torch.enable_grad():
-        step = Step(learner, _images(encoder, support, rows).to(encoder.device), recipe, seed=choices.seed)
+        step = Step(learner, _images(encoder, rows).to(encoder.device), recipe, seed=choices.seed)
         freeze_statistics(learner)
         for done in range(recipe.episodes):
             if not step().isfinite():
@@ -74,16 +71,12 @@ def tuned_encoder(
     return replace(encoder, model=model.eval(), is_tuned=True)
 
 
-def _images(encoder: Encoder, support: Sequence[Examples], rows: Embeddings) -> ImageSet:
+def _images(encoder: Encoder, rows: Embeddings) -> ImageSet:
     """A class's only image is taken twice: two augmented views make an episode."""
     assert encoder.decoding is not None
-    readable = {rows.path(row) for row in range(len(rows))}
-    classes: dict[str, list] = {}
-    for photos in support:
-        assert isinstance(photos, Photos) and photos.labels is not None
-        for picture, label in zip(photos.pictures, photos.labels, strict=True):
-            if picture.path in readable:
-                classes.setdefault(str(label), []).append(picture)
+    classes: dict[str, list[Picture]] = {}
+    for row in range(len(rows)):
+        classes.setdefault(str(rows.label(row)), []).append(rows.picture(row))
     most = max(2, MOST_PIXELS // math.prod(encoder.image_shape) // len(classes))
     groups = [members[:: -(-len(members) // most)] * (1 + (len(members) == 1)) for members in classes.values()]
     pixels = np.stack([encoder.decoding.pixels(picture.open()) for members in groups for picture in members])

@@ -4,12 +4,14 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fsl_fast.data.pictures import Picture
 from fsl_fast.errors import InputError
 from fsl_kernels.cache import cache_dir
 
@@ -22,6 +24,10 @@ class Part(NamedTuple):
     rows: Tensor  # [N, D], of any float type, and perhaps backed by a file
     paths: Tensor  # [N, longest]: their bytes, filled up with zeros
     source: str  # names the rows that have no path
+    pictures: Sequence[Picture] = ()  # if they were embedded just now: to be shown or copied
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Part, (self.rows, self.paths, self.source)  # an open zip cannot be pickled
 
     @classmethod
     def of(cls, rows: Tensor, paths: Sequence[str] = (), source: str = "row") -> "Part":
@@ -94,15 +100,23 @@ class Embeddings:
         return rows
 
     def path(self, index: int) -> str:
-        start, part = next((start, part) for start, part in self._placed() if index < start + len(part.rows))
+        start, part = self._holding(index)
         text = part.paths[index - start].numpy().tobytes().rstrip(b"\0")
         return os.fsdecode(text) or f"{part.source}:{index - start}"
+
+    def picture(self, index: int) -> Picture:
+        start, part = self._holding(index)
+        return part.pictures[index - start] if part.pictures else Picture.of_file(Path(self.path(index)))
 
     def label(self, index: int) -> Label:
         return self.classes[int(self.labels[index])]
 
     def places_of(self, examples: Sequence[Any]) -> list[int]:
-        """Of rows that are given by their path or their place."""
+        """Of rows that are given by their path or their place, or by a mask."""
+        if examples and all(isinstance(example, bool) for example in examples):
+            if len(examples) != len(self):
+                raise InputError(f"A mask needs {len(self):,} values, not {len(examples):,}.")
+            return [row for row, is_set in enumerate(examples) if is_set]
         paths: dict[str, list[int]] = {}
         if any(isinstance(example, str | os.PathLike) for example in examples):
             for row in range(len(self)):
@@ -128,7 +142,8 @@ class Embeddings:
             if len(indices) == len(part.rows):
                 parts.append(part)
             elif len(indices):
-                parts.append(Part(_copied(part.rows, indices), _copied(part.paths, indices), part.source))
+                pictures = [part.pictures[index] for index in indices.tolist()] if part.pictures else ()
+                parts.append(Part(_copied(part.rows, indices), _copied(part.paths, indices), part.source, pictures))
         rest = replace(self, parts=tuple(parts), labels=self.labels[kept])
         classes = [label for label, count in zip(self.classes, rest.counts.tolist(), strict=True) if count]
         return replace(rest, labels=rest.labels_among(classes), classes=classes)
@@ -140,6 +155,9 @@ class Embeddings:
                     f"Row {span.start + int(broken[0])} of {self.parts[0].source} holds NaN or infinity. "
                     "Rows count from 0."
                 )
+
+    def _holding(self, index: int) -> tuple[int, Part]:
+        return next((start, part) for start, part in self._placed() if index < start + len(part.rows))
 
     def _placed(self) -> Iterator[tuple[int, Part]]:
         start = 0

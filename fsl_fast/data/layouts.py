@@ -22,6 +22,8 @@ def find_classes(tree: Tree) -> Classes:
     for layout in (_pickles, _file_lists, _class_lists, _cub, _class_folders):
         if classes := layout(tree):
             return classes
+    if _images(tree) and all(REVIEW in name.split("/") for name in _images(tree)):
+        raise NoClassesError(f"Every image of {tree.root} is still in {REVIEW}. Move them into class folders first.")
     archives = [name for name in tree.names if name.lower().endswith((".zip", ".tar", ".tgz", ".gz"))]
     fix = f"Name one zip, or unpack: {listed(archives)}." if archives else "Put each class's images in a folder."
     raise NoClassesError(f"{tree.root} holds no folders of images. {fix}")

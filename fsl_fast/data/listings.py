@@ -2,11 +2,13 @@
 
 import re
 import warnings
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from fsl_fast.data.pictures import Picture, is_image_name
 from fsl_fast.data.tables import as_typed, read_table
-from fsl_fast.errors import InputError, NoClassesError, listed
+from fsl_fast.errors import InputError, NoClassesError, UnreadableImageError, listed
 
 SUFFIXES = (".csv", ".tsv", ".txt")
 PATH_HEADERS = ("path", "filepath", "imagepath", "filename", "file", "image", "imagefile", "photo", "img")
@@ -21,11 +23,8 @@ def read_listing(path: Path, *, labelled: bool = True) -> list[tuple[Picture, st
             continue
         places = [folder / Path(file).expanduser() for folder in (path.parent, path.parent / "images", Path())]
         place = next((place for place in places if place.is_file()), None)
-        if place is None:
-            raise InputError(
-                f"Line {line} of {path} lists {file}, which is neither beside that file nor in the current folder."
-            )
-        found.append((Picture.of_file(place), label))
+        missing = f"Line {line} of {path} lists {file}, which is neither beside that file nor in the current folder."
+        found.append((Picture.of_file(place) if place else Picture(file, partial(_refuse, missing)), label))
     if not found:
         raise NoClassesError(f"No row of {path} has a label.")
     if unlabelled:
@@ -46,6 +45,11 @@ def files_and_labels(content: bytes, name: str) -> list[tuple[int, str, str]]:
         columns = _headed_columns(table[header])
     if not rows:
         raise InputError(f"{name} has no rows below its header.")
+    status = None if header is None else _column(table[header], ["status"])
+    if unsure := [str(line) for line, row in rows.items() if status and row[status : status + 1] == ["review"]]:
+        warnings.warn(
+            f"These lines of {name} are marked for review, and are taken as they are: {listed(unsure)}.", stacklevel=3
+        )
     width = max(columns) + 1 if header is None else len(table[header])
     found = []
     for line, row in rows.items():
@@ -58,21 +62,32 @@ def files_and_labels(content: bytes, name: str) -> list[tuple[int, str, str]]:
     return found
 
 
+def _refuse(message: str) -> bytes:
+    raise UnreadableImageError(message)
+
+
 def _files(content: bytes, name: str) -> list[tuple[int, str, str]]:
     """Of a list of queries, which needs no labels."""
     table = read_table(content, name)
     first = next((line for line, row in table.items() if _image_columns(row)), None)
     if first is None:
         raise InputError(f"{name} lists no image files.")
-    column = _image_columns(table[first])[0]
+    headed = [_column(row, PATH_HEADERS) for line, row in table.items() if line < first]
+    column = next((column for column in headed if column is not None), None)
+    if column is None or column not in _image_columns(table[first]):
+        column = _image_columns(table[first])[0]
     cells = {line: "".join(row[column : column + 1]) for line, row in table.items() if line >= first}
     return [(line, as_typed(cell).replace("\\", "/"), "") for line, cell in cells.items()]
 
 
 def _headed_columns(row: list[str]) -> list[int]:
+    path, label = _column(row, PATH_HEADERS), _column(row, LABEL_HEADERS)
+    return [] if path is None or label is None else [path, label]
+
+
+def _column(row: list[str], headers: Sequence[str]) -> int | None:
     words = [re.sub(r"[\W_]", "", cell.lower()) for cell in row]
-    columns = [[words.index(word) for word in known if word in words] for known in (PATH_HEADERS, LABEL_HEADERS)]
-    return [choices[0] for choices in columns] if all(columns) else []
+    return next((words.index(header) for header in headers if header in words), None)
 
 
 def _image_columns(row: list[str]) -> list[int]:

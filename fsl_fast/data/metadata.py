@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,8 @@ from fsl_fast.errors import InputError, listed
 
 CUB_ATTRIBUTES = "class_attribute_labels_continuous.txt"
 NAME_HEADERS = ("class", "classname", "name", "label")
+ID_HEADERS = ("id", "index", "class id", "#")
+TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 Vectors = list[tuple[str, list[float]]]
 
 
@@ -64,6 +67,8 @@ def _read_csv(path: Path) -> Vectors:
         (line for line, row in table.items() if _name_column(row) is not None and sum(map(bool, row)) > 1), None
     )
     first = min(numeric, default=math.inf)
+    if header is None and numeric and _numbers_columns(numeric[min(numeric)]):
+        header = min(numeric)
     if header is not None and header <= first:
         first = header + 1
     rows = {line: row for line, row in table.items() if line >= first and (header is None or row != table[header])}
@@ -73,8 +78,13 @@ def _read_csv(path: Path) -> Vectors:
     named = _name_column(table[header]) if header is not None and header < first else None
     if named is not None and not table[header or 0][0]:
         used = [column for column in used if column]  # a spreadsheet's row numbers
+    if named is not None:
+        used = [column for column in used if _plain("".join(table[header or 0][column : column + 1])) not in ID_HEADERS]
     name_column = used[0] if named is None else named
     cells = {line: dict(enumerate(row)) for line, row in rows.items()}
+    if _plain(cells[max(cells)].get(name_column, "")) == "total":
+        warnings.warn(f"Line {max(cells)} of {path} is taken for a sum, and left out.", stacklevel=2)
+        del cells[max(cells)]
     # A column with no number at all holds notes.
     columns = [c for c in used if c != name_column and any(_is_number(row.get(c, "")) for row in cells.values())]
     if not columns:
@@ -82,6 +92,12 @@ def _read_csv(path: Path) -> Vectors:
     values = {line: [row.get(column, "") for column in columns] for line, row in cells.items()}
     _check_commas(values, path)
     return [(cells[line].get(name_column, ""), _numbers(row, line, path)) for line, row in values.items()]
+
+
+def _numbers_columns(row: list[str]) -> bool:
+    """Whether it is a header such as pandas writes for columns with no names."""
+    counts = any(row[1:] == [str(start + place) for place in range(len(row) - 1)] for start in (0, 1))
+    return counts and (not row[0] or len(row) > 3)
 
 
 def _check_commas(values: dict[int, list[str]], path: Path) -> None:
@@ -102,11 +118,11 @@ def _numbers(cells: list[str], line: int, path: Path) -> list[float]:
     for cell in cells:
         if not _is_number(cell):
             raise InputError(f"Line {line} of {path} has {repr(cell) if cell else 'nothing'} where a number belongs.")
-    return [float(cell.replace(",", ".").replace("−", "-")) for cell in cells]
+    return [float(TRUTH.get(cell.lower(), cell).replace(",", ".").replace("−", "-")) for cell in cells]
 
 
 def _is_number(cell: str) -> bool:
-    return bool(re.fullmatch(r"[-+−]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", cell))
+    return cell.lower() in TRUTH or bool(re.fullmatch(r"[-+−]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", cell))
 
 
 def _lines(path: Path) -> list[str]:

@@ -62,6 +62,7 @@ def _as_file(image: Any, name: str) -> bytes:
 
 
 def _from_array(image: Any, name: str) -> Image.Image:
+    image = image.float() if isinstance(image, Tensor) and image.is_floating_point() else image
     pixels = image.detach().cpu().numpy() if isinstance(image, Tensor) else np.asarray(image)
     if pixels.ndim == 3 and len(pixels) <= 4 < pixels.shape[2]:
         pixels = pixels.transpose(1, 2, 0)

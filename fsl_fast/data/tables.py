@@ -16,7 +16,9 @@ FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 
 def read_text(content: bytes, name: str) -> str:
-    match = charset_normalizer.from_bytes(content, cp_isolation=ENCODINGS, threshold=1.0).best()
+    matches = charset_normalizer.from_bytes(content, cp_isolation=ENCODINGS, threshold=1.0)
+    # It ranks by how much a text looks like prose, which a table does not. Bytes are hardly ever valid UTF-8 by chance.
+    match = min(matches, key=lambda x: ("\0" in str(x), "utf_8" not in x.could_be_from_charset), default=None)
     if match is None or "\0" in str(match):
         raise InputError(f"{name} is not text. Save it as CSV in UTF-8.")
     return str(match)

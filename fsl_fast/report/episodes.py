@@ -42,7 +42,9 @@ def episodes_page(examiner: Examiner, count: int, reliability: Reliability) -> P
         with evaluating(episodes.model):
             labels, probabilities = examiner.answers(support_rows, query_rows)
         k = min(NEIGHBOURS, support_rows.shape[1])
-        cosines, places = ops.nearest(episodes.query[query_rows], episodes.support[support_rows], k)
+        cosines, places = ops.nearest(
+            episodes.query[query_rows], episodes.support[support_rows], k, backend=episodes.model.backend
+        )
         neighbours = support_rows.gather(1, places.flatten(1)).view_as(places)
         targets.append(classes[:, episodes.targets])
         answers.append(classes.gather(1, labels))

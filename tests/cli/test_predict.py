@@ -202,3 +202,7 @@ def test_bad_input_is_explained(fslfast, line, message):
     np.save("rows.npy", np.ones((2, 5)))
     status, out, err = fslfast(line)
     assert status and not out and message in err and Path("taken.csv").read_text() == "mine"
+
+
+def test_photos_may_lie_inside_the_folder_that_they_are_sorted_into(fslfast):
+    assert result(fslfast, f"predict new {PIXELS} --sort-into new")["copied"]["sorted"] == 3

@@ -111,8 +111,8 @@ def test_adding_and_removing_embed_only_what_is_new_and_equal_a_new_fit(transfor
     rest = clone(model).fit(IMAGES[1:4] + IMAGES[8:11], LABELS[1:4] + LABELS[8:11])
     np.testing.assert_allclose(model.predict_proba(QUERIES), rest.predict_proba(QUERIES), atol=1e-4)
     for removal, message in (
-        ({"labels": "cat"}, "two classes"),
-        ({"labels": "cow"}, "cow"),
+        ({"classes": "cat"}, "two classes"),
+        ({"classes": "cow"}, "cow"),
         ({"examples": 6}, "none of"),
     ):
         with pytest.raises(InputError, match=message):
@@ -248,6 +248,7 @@ def test_embeddings_of_another_encoder_are_refused_naming_both(transformer, tmp_
         (np.ones((3, 2)), None, "Give a label"),
         (np.ones((3, 2)), ["a", "b"], "3 examples need as many labels"),
         (np.ones((2, 2)), ["a", None], "Label 1 is None"),
+        (np.ones((2, 2)), ["a", np.nan], "Label 1 is nan"),
         (np.ones((2, 2)), ["a", "a"], "needs two classes"),
         (np.ones(2), ["a", "b"], r"\[rows, width\]"),
         ([[1.0, 2.0], [1.0]], ["a", "b"], "Row 1 has shape"),
@@ -272,3 +273,26 @@ def test_bad_queries_are_explained_and_never_skipped(tmp_path):
         FewShotClassifier(backbone="pixels", skip_broken=True).fit(IMAGES, LABELS).predict(
             [tmp_path / "empty.png", QUERIES[0]]
         )
+
+
+def test_one_array_is_one_image_and_a_doubtful_one_is_refused():
+    model = FewShotClassifier(backbone="pixels").fit(IMAGES, LABELS)
+    assert list(model.predict(np.asarray(QUERIES[1]))) == ["dog"]
+    with pytest.raises(InputError, match="one image or three"):
+        model.predict(np.asarray(QUERIES[1]).transpose(2, 0, 1))
+
+
+def test_a_mask_removes_and_an_example_given_again_takes_its_new_label():
+    rows, labels = clusters(3, 4)
+    model = FewShotClassifier().fit(rows, labels).remove(examples=labels == "c1")
+    assert list(model.classes_) == ["c0", "c2"]
+    model.add(rows[labels == "c2"], ["new"] * 4)
+    assert list(model.classes_) == ["c0", "new"] and model.advice()["examples"] == 8
+
+
+def test_a_clone_of_a_loaded_classifier_needs_no_other_file(tmp_path):
+    run = train("proto", write_look_alikes(tmp_path / "photos", ["a", "b"], range(3)), episodes=1, image_size=16)
+    for model in (FewShotClassifier(model=run, seed=np.int64(1)), FewShotClassifier(backbone="linear", image_size=4)):
+        model.fit(IMAGES, LABELS).save(tmp_path / "file")
+        again = clone(FewShotClassifier.load(tmp_path / "file")).fit(IMAGES, LABELS)
+        np.testing.assert_allclose(again.predict_proba(QUERIES), model.predict_proba(QUERIES), atol=1e-5)

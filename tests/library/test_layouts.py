@@ -13,6 +13,7 @@ import torch
 from fsl_fast import evaluate, train
 from fsl_fast.data.metadata import read_metadata, with_metadata
 from fsl_fast.data.sources import load_data
+from fsl_fast.data.tables import read_text
 from fsl_fast.errors import InputError
 from tests.library.parts import photo, write_classes
 
@@ -191,3 +192,24 @@ def test_cubs_two_attribute_files_agree_once_joined_by_name():
     assert [name for name, _ in text] != [name for name, _ in mat] and len(text) == 200
     cosines = torch.cosine_similarity(*(torch.tensor([row for _, row in sorted(vectors)]) for vectors in (text, mat)))
     assert cosines.min() > 0.999
+
+
+@pytest.mark.parametrize("label", ["猫", "犬", "€5", "größe", "−0.5"])
+def test_utf_8_is_never_taken_for_windows_1252(label):
+    for rows in range(1, 40):
+        text = "path,label\n" + "".join(f"photos/{number}.png,{label}\n" for number in range(rows))
+        assert read_text(text.encode(), "list") == text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",0,1,2\ncat,1,0,2\ndog,0,1,3\n",
+        "animal,1,2,3\ncat,1,0,2\ndog,0,1,3\n",
+        "id,class,a,b,c\n7,cat,1,0,2\n8,dog,0,1,3\n",
+        "class,a,b,c\ncat,True,no,2\ndog,FALSE,yes,3\n",
+    ],
+)
+def test_metadata_as_programs_export_it(text, tmp_path):
+    (tmp_path / "vectors.csv").write_text(text)
+    assert read_metadata(tmp_path / "vectors.csv") == [("cat", [1, 0, 2]), ("dog", [0, 1, 3])]

@@ -43,7 +43,7 @@ def test_queries_stand_beside_their_neighbours_least_sure_first_and_labels_stay_
     assert result == "4,true,fslfast: Predictions"
     cards = re.findall("<article>.*?</article>", document)
     shares = [float(re.search(r"([\d.]+)% ", card)[1]) for card in cards]
-    assert shares == sorted(shares) and "cow" in cards[0] and cards[-1].count("<img") > 1
+    assert shares == sorted(shares) and "cow" in cards[0] and cards[-1].count("<img") == 4
     assert "&lt;b&gt;x&lt;/script&gt;" in document and "<circle" in document and "<td" in document
     assert not re.search("https?:", (tmp_path / "page.html").read_text())
 
