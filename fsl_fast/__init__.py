@@ -3,8 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 from fsl_fast.data.episodes import EpisodeSampler
+from fsl_fast.errors import StoppedError
 from fsl_fast.evaluation import evaluate
-from fsl_fast.methods.base import Method
+from fsl_fast.methods.base import Info, Method
 from fsl_fast.training.runs import load_run
 from fsl_fast.training.train import train
 from fsl_kernels import ops
@@ -12,7 +13,17 @@ from fsl_kernels import ops
 if TYPE_CHECKING:
     from fsl_fast.classifier import FewShotClassifier
 
-__all__ = ["EpisodeSampler", "FewShotClassifier", "Method", "evaluate", "load_run", "ops", "train"]
+__all__ = [
+    "EpisodeSampler",
+    "FewShotClassifier",
+    "Info",
+    "Method",
+    "StoppedError",
+    "evaluate",
+    "load_run",
+    "ops",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -54,9 +54,7 @@ def check_given(kind: str, given: object, name: str, owner: Path) -> None:
 
 
 def stored_weights(model: Method) -> dict[str, Tensor]:
-    """The model's very tensors, so they follow its training."""
-    state = model.state_dict(keep_vars=True)
-    return {key if key.startswith("backbone.") else f"head.{key}": value for key, value in state.items()}
+    return {key if key.startswith("backbone.") else f"head.{key}": value for key, value in model.state_dict().items()}
 
 
 def load_weights(module: nn.Module, tensors: dict[str, Tensor], path: Path, *, backbone_only: bool = False) -> None:

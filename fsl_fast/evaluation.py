@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from fsl_fast.backbones import DEFAULT_ENCODER, backbone_name, from_library, warn_if_random
+from fsl_fast.building import build_model
 from fsl_fast.confidence import Prior
 from fsl_fast.data.augment import augment, augment_photos
 from fsl_fast.data.images import Data, ImageSet
@@ -27,7 +28,6 @@ from fsl_fast.randomness import seeded_torch, stream_key
 from fsl_fast.report.episodes import episodes_page
 from fsl_fast.scoring import DEFAULT_WAY, EmbeddedEpisodes, evaluation_sampler
 from fsl_fast.team import Team
-from fsl_fast.training.setup import build_model
 from fsl_kernels import backends
 
 logger = logging.getLogger(__name__)
@@ -70,6 +70,7 @@ class Evaluation:
         details += ["fine-tuned"] * self.finetune
         head = self.method + (f" ({', '.join(details)})" if details else "")
         encoder = self.backbone + (f" at {self.image_size} px" if self.image_size else "")
+        encoder = "stored embeddings" if encoder == "pixels" else encoder
         training = f"trained on {self.training_dataset} ({self.trained_on} split)" if self.trained_on else "no run"
         scale = "the scale fitted to each support set" if self.fit_scale else "the head's own scale"
         open_set = "" if self.auroc is None else f"; open-set AUROC {self.auroc:.3f}"

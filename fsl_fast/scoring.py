@@ -96,7 +96,8 @@ class EmbeddedEpisodes:
     def batches(self, episodes: int) -> Sequence[Tensor]:
         """The numbers of the first `episodes` episodes, as many at a time as suit the device."""
         rows, queries, width, device = len(self.labels), len(self.targets), self.support.shape[1], self.sampler.device
-        values = self.sampler.draws + (rows + queries) * (width + self.sampler.way)
+        counts = self.sampler.data.counts  # the sampler draws a number for each class, and each image of those chosen
+        values = len(counts) + self.sampler.way * max(counts) + (rows + queries) * (width + self.sampler.way)
         if self.model.copies_support:
             values += queries * max(rows * width, COPIED_VALUES)
         return torch.arange(episodes, device=device).split(max(1, VALUES_PER_CALL[device.type] // values))

@@ -64,19 +64,21 @@ def read_tensors(
     path: Path, kind: Format | None = None, *, or_foreign: bool = False
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Another program's file has no checksum, and its metadata need not be JSON."""
-    with path.open("rb") as file:
+    with path.open("rb") as file:  # once, since another process may replace it meanwhile
         try:
-            with safe_open(path, "numpy") as checked:
-                metadata = dict(checked.metadata() or {})
+            with safe_open(path, "numpy"):  # which checks the layout
+                pass
         except SafetensorError as error:
             raise InputError(f"{path} is damaged, or is no safetensors file ({error}).") from error
-        header = {key: _parsed(value) for key, value in metadata.items()}
-        if kind and (header.get("format") == kind.name or not or_foreign):
-            kind.check(header, path)
         # safetensors maps a file writably, which the system refuses if it is larger than memory.
         length = int.from_bytes(file.read(8), "little")
-        entries = {key: entry for key, entry in json.loads(file.read(length)).items() if key != "__metadata__"}
+        entries = json.loads(file.read(length))
         content = np.memmap(file, mode="r")[8 + length :]
+    metadata = entries.pop("__metadata__", None) or {}
+    header = {key: _parsed(value) for key, value in metadata.items()}
+    if kind and (header.get("format") == kind.name or not or_foreign):
+        kind.check(header, path)
+        metadata.setdefault("crc32", "lost")
     tensors = {key: _tensor(content, entry, path) for key, entry in entries.items()}
     if (stored := metadata.pop("crc32", None)) and stored != _checksum(tensors, metadata):
         raise InputError(f"{path} is damaged: it has changed since it was written. Restore it, or make it again.")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
@@ -27,7 +28,7 @@ class Team:
         if not distributed.is_initialized():
             raise InputError("distributed=True needs torch.distributed.init_process_group() first.")
         with _contact():
-            return cls(distributed.get_rank(), distributed.get_world_size(), distributed.new_group(backend="gloo"))
+            return cls(distributed.get_rank(), distributed.get_world_size(), _hosts(distributed.group.WORLD))
 
     @property
     def leads(self) -> bool:
@@ -75,6 +76,11 @@ class Team:
 
 
 ALONE = Team()
+
+
+@lru_cache(maxsize=1)
+def _hosts(world: Any) -> Any:
+    return distributed.new_group(backend="gloo")
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import ast
 import inspect
 import json
 import re
+from dataclasses import fields
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -13,6 +14,11 @@ from torch.distributed.run import get_args_parser
 
 import fsl_fast
 from fsl_cli.main import app
+from fsl_fast.classifying.advice import Advice
+from fsl_fast.data.episodes import Episodes
+from fsl_fast.evaluation import Evaluation
+from fsl_fast.methods.proto import Proto
+from fsl_fast.training.loop import Progress
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = {"fsl_kernels": ROOT / "kernels", "fsl_fast": ROOT, "fsl_cli": ROOT / "cli"}
@@ -78,11 +84,15 @@ def interface():
     exported |= {f"ops.{name}": getattr(fsl_fast.ops, name) for name in fsl_fast.ops.__all__}
     found = {name: " ".join(flags) for name, flags in commands()}
     for name, thing in exported.items():
-        found[name] = "made by ops.prepare" if name == "ops.SupportSet" else signature(thing)
+        found[name] = "made by fslfast" if name in ("ops.SupportSet", "StoppedError") else signature(thing)
         for key, member in vars(thing).items() if inspect.isclass(thing) else ():
-            if not key.startswith(("_", "set_")):  # scikit-learn adds the set_…_request methods
+            if not key.startswith(("_", "set_")) and (
+                inspect.isroutine(member) or isinstance(member, property)
+            ):  # scikit-learn adds the set_…_request methods
                 found[f"{name}.{key}"] = "property" if isinstance(member, property) else signature(getattr(thing, key))
-    return found
+    for record in (Evaluation, Progress, Episodes, Advice):
+        found[f"fields of {record.__name__}"] = " ".join(field.name for field in fields(record))
+    return found | {"as_linear": signature(Proto.as_linear)}
 
 
 def test_the_public_names_and_flags():

@@ -91,9 +91,10 @@ def operations(
     else:
         cases = [found for name in names for size in support_size or [500] for found in both_passes(shape(name, size))]
     if plot:
-        from fsl_fast.bench.plot import check_destination, plot_sweep
+        from fsl_fast.bench.plot import SUFFIXES, plot_sweep
+        from fsl_fast.files import check_destination
 
-        check_destination(plot)
+        check_destination(plot, "--plot", SUFFIXES, overwrite=True)
     tune_process()  # for every contender alike
     machine, rows = describe_machine(where), []
     if not as_json:

@@ -13,7 +13,7 @@ from fsl_cli.console import stderr
 if TYPE_CHECKING:
     from fsl_fast.training.loop import Progress as Report
 
-QUIET_SECONDS = 5  # between plain lines about other work
+QUIET_SECONDS = 5  # between plain lines about other work, at first
 
 
 class TrainingDisplay:
@@ -54,12 +54,13 @@ def work_display() -> Iterator[Callable[[str, int, int], None]]:
     """Yields a function of what is being done, how much, and of how much."""
     columns = (TextColumn("{task.description}"), BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn())
     bar = Progress(*columns, console=stderr, transient=True, refresh_per_second=4)
-    task, last_line = bar.add_task(""), time.monotonic()
+    task, started = bar.add_task(""), time.monotonic()
+    last_line = started
 
     def show(what: str, done: int, total: int) -> None:
         nonlocal last_line
         if not stderr.is_interactive:
-            if time.monotonic() - last_line > QUIET_SECONDS:
+            if time.monotonic() - last_line > max(QUIET_SECONDS, (last_line - started) / 4):
                 stderr.print(f"{what} {done:,}/{total:,}")
                 last_line = time.monotonic()
         elif done == total:

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM let a training save a checkpoint. A second one ends the process at once."""
+"""Ctrl-C and SIGTERM let a training save a checkpoint. A second Ctrl-C ends the process at once."""
 
 import signal
 import sys
@@ -24,7 +24,8 @@ def stopping_gently(how_to_go_on: str) -> Iterator[Callable[[], bool]]:
         return bool(received)
 
     def receive(number: int, _: FrameType | None) -> None:
-        if received or not has_begun:  # before the first step there is nothing to save
+        # Before the first step there is nothing to save. A scheduler's SIGTERM also arrives through torchrun.
+        if not has_begun or (received and number == signal.SIGINT):
             sys.exit(128 + number)
         received.append(number)
 

@@ -46,8 +46,10 @@ def joining() -> Iterator[Callable[[], bool]]:
         else:
             with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
                 yield is_first
-    finally:
-        distributed.destroy_process_group()
+    except SystemExit as end:  # which is how Typer ends a success too
+        if not end.code:  # after a failure, NCCL could wait here for a process that has died
+            distributed.destroy_process_group()
+        raise
 
 
 def own_device(device: str) -> str:

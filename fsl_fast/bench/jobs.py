@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fsl_fast.bench.contenders import timed_backends
 from fsl_fast.bench.timing import Timing, time_calls, time_interleaved
+from fsl_fast.building import build_model
 from fsl_fast.data.images import Data
 from fsl_fast.errors import DivergedError, check_count
 from fsl_fast.measures import Examiner
@@ -16,7 +17,6 @@ from fsl_fast.scoring import EmbeddedEpisodes, embed_images, evaluation_sampler
 from fsl_fast.team import ALONE
 from fsl_fast.training.graph import graphed
 from fsl_fast.training.recipes import choose_recipe
-from fsl_fast.training.setup import build_model
 from fsl_fast.training.step import Step
 
 WARM_UP_STEPS = 5

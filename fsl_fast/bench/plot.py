@@ -9,7 +9,7 @@ from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator
 
 from fsl_fast.bench.cases import Case
 from fsl_fast.bench.operations import Row
-from fsl_fast.errors import InputError
+from fsl_fast.files import writing_atomically
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = {
@@ -25,14 +25,7 @@ COLOURS = {
     "keops": "#000000",
     "reference": "#D55E00",
 }
-
-
-def check_destination(path: Path) -> None:
-    """Before the run, so that its minutes are not lost to a mistyped name."""
-    if path.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg", ".jpeg"):
-        raise InputError(f"Cannot tell a picture format from {path}. End the name with .png, .svg or .pdf.")
-    if not path.parent.is_dir() or path.is_dir():
-        raise InputError(f"Cannot write {path}. Give --plot a file in a folder that exists.")
+SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 
 
 def plot_sweep(rows: Sequence[Row], machine: str, path: Path) -> None:
@@ -51,7 +44,8 @@ def plot_sweep(rows: Sequence[Row], machine: str, path: Path) -> None:
     lines = {line.get_label(): line for axes in grid.flat for line in axes.get_lines()}
     figure.legend(list(lines.values()), list(lines), loc="outside lower center", ncols=len(lines) or 1, frameon=False)
     figure.suptitle(f"{_shape(rows[0].case)} on {machine}. Lower is better.")
-    figure.savefig(path, dpi=120)
+    with writing_atomically(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=120)
 
 
 def _draw(axes: Axes, rows: list[Row], title: str, *, memory: bool) -> None:

@@ -1,5 +1,6 @@
 """Writes the embeddings of a folder. Each process of a team writes a shard."""
 
+import uuid
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -30,7 +31,6 @@ def write_embedded(
     for path in (out, *older):
         check_destination(path, "--out", WRITTEN_SUFFIXES, overwrite=overwrite)
     embedder.load_encoder(examples.pictures, [])  # by all the images, so that every process reads them alike
-    team.any(False)  # nobody writes before everybody has looked
     own = Photos(*(None if x is None else team.share(x) for x in (examples.pictures, examples.labels, examples.splits)))  # type: ignore[arg-type]
     with warnings.catch_warnings(record=True, action="always") as caught:
         embeddings = embedder.embed([own])
@@ -43,7 +43,8 @@ def write_embedded(
     by_path = dict(zip((picture.path for picture in own.pictures), own.splits or (), strict=False))
     splits = [by_path[embeddings.path(row)] for row in range(len(embeddings))] if by_path else None
     path = shard_path(out, team.rank, team.size)
-    write_embeddings(path, embeddings, splits)
+    job = team.gather(uuid.uuid4().hex)[0] if team.size > 1 else None  # and so nobody writes before all have embedded
+    write_embeddings(path, embeddings, splits, job)
 
     paths, counts, classes, notices = zip(
         *team.gather((path, len(embeddings), embeddings.classes, [str(x.message) for x in caught or ()])), strict=True

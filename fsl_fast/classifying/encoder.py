@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from fsl_fast.backbones import DEFAULT_ENCODER, backbone_name, from_library, warn_if_random
 from fsl_fast.backbones.library import LibraryModel
+from fsl_fast.building import build_model
 from fsl_fast.data.decoding import Decoding, check_image_size, suited_decoding
 from fsl_fast.data.folders import spread_sample
 from fsl_fast.data.images import ImageSet, as_float
@@ -29,7 +30,6 @@ from fsl_fast.randomness import seeded_torch
 from fsl_fast.scoring import check_embeddings
 from fsl_fast.storage import checksum
 from fsl_fast.training.runs import load_run
-from fsl_fast.training.setup import build_model
 
 logger = logging.getLogger(__name__)
 

@@ -53,8 +53,6 @@ def load_classifier(
     if path.is_dir():
         raise InputError(f"{path} is a folder, and a classifier is a file. Give a run as --model.")
     tensors, header = read_tensors(path, FORMAT)
-    if "crc32" not in header:
-        raise InputError(f"{path} is damaged: its checksum is gone. Restore it, or fit it again.")
     check_given("method", method, header["method"], path)
     encoder = None
     if stored := header["encoder"]:

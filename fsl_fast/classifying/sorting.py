@@ -26,7 +26,7 @@ def folder_name(label: Label) -> str:
 def sort_into(folder: Path, photos: Sequence[tuple[Picture, Label | None]]) -> Counter[str]:
     """A label of None goes to review. Counts the photos that were `sorted`, left for `review`, or `already` there.
 
-    One that has a copy in any class of `folder` is not copied again, since the user may have moved it to correct its label.
+    One that has a copy in any class of `folder` is not copied again: the user may have moved it there.
     """
     sources, present = {Path(picture.path).resolve() for picture, _ in photos}, defaultdict(list)
     for path in folder.rglob("*"):

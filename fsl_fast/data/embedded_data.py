@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from fsl_fast.data.cache import file_signature
-from fsl_fast.data.embedding_files import read_file
+from fsl_fast.data.embedding_files import read_files
 from fsl_fast.data.embeddings import Embeddings, numbered
 from fsl_fast.data.images import Data, ImageSet, labelled_data
 from fsl_fast.data.splits import SPLIT_WORDS
@@ -14,7 +14,7 @@ from fsl_fast.errors import InputError
 
 
 def load_embeddings(path: Path, files: list[Path], name: str) -> Data:
-    several, splits = zip(*(read_file(file, labelled=True) for file in files), strict=True)
+    several, splits, _ = zip(*read_files(files, labelled=True), strict=True)
     stored = Embeddings.joined(several)
     if any(some is None for some in splits):
         row_splits = [""] * len(stored)

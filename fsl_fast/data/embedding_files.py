@@ -7,7 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,7 +23,14 @@ from fsl_fast.storage import MOST_COPIED, Format, read_only, read_tensors, write
 FORMAT = Format("fslfast-embeddings", 1)
 WRITTEN_SUFFIXES = (".safetensors", ".npz")
 SUFFIXES = (*WRITTEN_SUFFIXES, ".npy", ".mat")
+SPLIT_NAMES = ("train", "val", "test")
 SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})")
+
+
+class Stored(NamedTuple):
+    embeddings: Embeddings
+    splits: Any  # each row's, or None
+    job: str | None  # which the shards of one `embed` share
 
 
 def shard_path(path: Path, rank: int, ranks: int) -> Path:
@@ -56,11 +63,18 @@ def embedding_files(path: Path) -> list[Path]:
 
 
 def read_embeddings(files: list[Path], *, labelled: bool) -> Embeddings:
-    return Embeddings.joined([read_file(file, labelled=labelled)[0] for file in files])
+    return Embeddings.joined([stored.embeddings for stored in read_files(files, labelled=labelled)])
 
 
-def read_file(path: Path, *, labelled: bool) -> tuple[Embeddings, Any]:
-    """And each row's split, or None."""
+def read_files(files: list[Path], *, labelled: bool) -> list[Stored]:
+    several, jobs = [_read_file(file, labelled) for file in files], dict[str, str | None]()
+    for file, stored in zip(files, several, strict=True):
+        if (match := SHARD.fullmatch(file.stem)) and jobs.setdefault(match[1], stored.job) != stored.job:
+            raise InputError(f"{file} is of another job than the shards before it: one was cut short. Embed it again.")
+    return several
+
+
+def _read_file(path: Path, labelled: bool) -> Stored:
     try:
         fields = _fields(path)
     except InputError:
@@ -85,16 +99,21 @@ def read_file(path: Path, *, labelled: bool) -> tuple[Embeddings, Any]:
     else:
         embeddings = Embeddings.of(part, labels, encoder)
     embeddings.check_finite()
-    return embeddings, splits
+    if isinstance(splits, Tensor) and fields.get("format") == FORMAT.name:
+        splits = np.array(SPLIT_NAMES, dtype=bytes)[splits.numpy()]
+    return Stored(embeddings, splits, fields.get("job"))
 
 
-def write_embeddings(path: Path, embeddings: Embeddings, splits: list[str] | None = None) -> None:
+def write_embeddings(
+    path: Path, embeddings: Embeddings, splits: list[str] | None = None, job: str | None = None
+) -> None:
     (part,) = embeddings.parts
-    header = FORMAT.stamp() | {"encoder": embeddings.encoder}
+    header = FORMAT.stamp() | {"encoder": embeddings.encoder, "job": job}
     if path.suffix.lower() == ".safetensors":
         tensors = {"embeddings": part.rows, "paths": part.paths}
         tensors |= {"labels": embeddings.labels.int()} if embeddings.classes else {}
-        write_tensors(path, tensors, header | {"classes": list(embeddings.classes), "splits": splits})
+        tensors |= {"splits": torch.tensor(list(map(SPLIT_NAMES.index, splits)), dtype=torch.uint8)} if splits else {}
+        write_tensors(path, tensors, header | {"classes": list(embeddings.classes)})
         return
     arrays: dict[str, Any] = {"embeddings": part.rows.numpy(), "header": json.dumps(header)}
     arrays["paths"] = [embeddings.path(row) for row in range(len(embeddings))]

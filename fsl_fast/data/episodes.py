@@ -72,14 +72,10 @@ class EpisodeSampler:
         self._key = stream_key("episodes", seed, rank)
         self._seeds_key = stream_key("methods", seed, rank)
         self._largest = max(data.counts)
+        self._draws = len(usable) + way * self._largest  # random numbers for an episode
         self._classes = torch.tensor(usable, device=self.device)
         self._starts = torch.tensor(data.starts, device=self.device)
         self._counts = torch.tensor(data.counts, device=self.device)
-
-    @property
-    def draws(self) -> int:
-        """How many random numbers an episode takes."""
-        return len(self._classes) + self.way * self._largest
 
     def sample(self, numbers: int | range | Tensor) -> Episodes:
         """The episodes with these numbers. Given a tensor on the device, it never waits for the host."""
@@ -93,7 +89,7 @@ class EpisodeSampler:
         """Rows of `data.images`, `[episodes, way, shot + query]`, and class ids, `[episodes, way]`."""
         numbers = torch.as_tensor(numbers, dtype=torch.int64, device=self.device).reshape(-1)
         # The k smallest of n random values are a uniform draw without replacement, with static shapes.
-        bits = random_bits(self._key, numbers, self.draws)
+        bits = random_bits(self._key, numbers, self._draws)
         class_bits, image_bits = bits.tensor_split([len(self._classes)], dim=1)
         classes = self._classes[class_bits.topk(self.way, largest=False).indices]
         absent = torch.arange(self._largest, device=self.device) >= self._counts[classes].unsqueeze(-1)

@@ -6,7 +6,7 @@ import logging
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -24,7 +24,7 @@ from fsl_fast.reproduction import report
 from fsl_fast.reproduction.tables import DRAWING_SHAPES, GROUPS, PHOTO_SHAPES, TABLES, Row, Shape, Training
 from fsl_fast.training.config import CONFIG
 from fsl_fast.training.recipes import Recipe, choose_recipe
-from fsl_fast.training.runs import WEIGHTS, load_run, read_metrics
+from fsl_fast.training.runs import WEIGHTS, load_run, read_weights
 from fsl_fast.training.train import train
 
 QUICK_IMAGES = 50_000  # of each training
@@ -101,7 +101,7 @@ class Runner:
         cells = [self._tested(row, model, folder, shape) | {"published": papers.get(shape)} for shape in shapes]
         training = None
         if folder and model and model.run_config:
-            last = read_metrics(folder)[-1]
+            last = read_weights(folder / WEIGHTS, model.run_config)[1]["last_report"]
             training = {"recipe": self.recipe, "settings": model.run_config.settings}
             training |= {"images": last["images"], "seconds": last["seconds"]}
         return {"name": row.name, "run": folder and folder.name, "training": training, "cells": cells}
@@ -159,12 +159,14 @@ class Runner:
             episodes = min(episodes, EPISODES["quick"])
         settings = {**row.test, "way": shape[0], "shot": shape[1], "episodes": episodes}
         path = self.out / "cells" / f"{self._digest(settings, folder and folder.name)}.json"
-        if not path.exists():
-            logger.info("Testing %s, %d-way %d-shot", row.name, *shape)
-            started = time.perf_counter()
-            result = evaluate(model, self.source, fit_scale=False, **self._computing, **settings)
-            write_atomically(path, json.dumps(result.as_json() | {"seconds": time.perf_counter() - started}).encode())
-        return json.loads(path.read_text())
+        with suppress(FileNotFoundError, ValueError):
+            return json.loads(path.read_text())
+        logger.info("Testing %s, %d-way %d-shot", row.name, *shape)
+        started = time.perf_counter()
+        result = evaluate(model, self.source, fit_scale=False, **self._computing, **settings)
+        cell = result.as_json() | {"seconds": time.perf_counter() - started}
+        write_atomically(path, json.dumps(cell).encode())
+        return cell
 
     def _digest(self, *settings: object) -> str:
         images, files = self.data.images, [self.data.signature] * self.data.is_path

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fsl_fast.blueprint import stored_weights
 from fsl_fast.data.episodes import EpisodeSampler
 from fsl_fast.errors import DivergedError, StoppedError
 from fsl_fast.randomness import seed_torch, stream_key
@@ -44,7 +45,7 @@ class Progress:
 @dataclass
 class Loop:
     step: Step
-    weights: dict[str, Tensor]  # the whole model's, of which a frozen step holds only the head
+    first_weights: dict[str, Tensor]  # for those of a frozen encoder, which the step's model may lack
     validation: EpisodeSampler | None
     writer: RunWriter | None  # of a team, only the leader has one
     checkpoint_every: int | None  # steps; None goes by the clock
@@ -120,11 +121,12 @@ class Loop:
 
     def _save(self, seconds: float) -> None:
         began, losses = time.perf_counter(), self._checked_losses()
-        if not all(weight.isfinite().all() for weight in self.step.model.parameters()):
-            raise self._diverged("The weights are no longer finite")
+        if not self.step.is_sound():  # the loss is from before the last update
+            raise self._diverged("The model was no longer finite")
         if self.writer:
             position = {"step": self._done, "seconds": seconds, "losses": losses}
-            self.writer.checkpoint(self.weights | self.step.optimizer_tensors(), position)
+            weights = self.first_weights | stored_weights(self.step.model)
+            self.writer.checkpoint(weights | self.step.optimizer_tensors(), position)
         self._next_save = time.perf_counter() + max(LEAST_PAUSE, PAUSE_PER_SAVE * (time.perf_counter() - began))
 
     def _checked_losses(self) -> float:
@@ -133,5 +135,5 @@ class Loop:
         return losses
 
     def _diverged(self, what: str) -> DivergedError:
-        kept = " The last good checkpoint is kept." if self.writer and self.writer.has_checkpoint else ""
+        kept = " The last good checkpoint is kept, for --init." if self.writer and self.writer.has_checkpoint else ""
         return DivergedError(f"{what} by step {self._done}. Try a lower --lr than {self.step.recipe.lr:g}.{kept}")

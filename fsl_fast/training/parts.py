@@ -38,7 +38,10 @@ def gather_parts(request: Request) -> Parts:
     kind, init_classes = method_class(method), None
     if issubclass(kind, ZeroShot) != (metadata is not None):
         raise InputError("zeroshot needs --metadata FILE, a vector for each class, and no other method takes it.")
-    if init is not None:
+    if run := request.checkpointed:  # so it needs neither its --init nor a download
+        backbone, init_classes = run.blueprint.build_backbone(Path(), None), run.init_classes
+        data = load_like_run(source, run, image_size, skip_broken=request.skip_broken)
+    elif init is not None:
         backbone, config = load_backbone(Path(init), backbone)
         data = load_like_run(source, config, image_size, skip_broken=request.skip_broken)
         init_classes = sorted(config.seen_classes())
@@ -52,7 +55,7 @@ def gather_parts(request: Request) -> Parts:
     if metadata is not None:
         data = with_metadata(data, Path(metadata))
     from_a_library = isinstance(backbone, LibraryModel)
-    is_random = init is None and (not pretrained if from_a_library else backbone in ("conv4", "resnet12"))
+    is_random = not (init or run) and (not pretrained if from_a_library else backbone in ("conv4", "resnet12"))
     return Parts(data, backbone, from_a_library and pretrained, is_random, init_classes, image_size)
 
 

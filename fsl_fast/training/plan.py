@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fsl_fast.blueprint import Blueprint
+from fsl_fast.building import build_model
 from fsl_fast.data.images import Data, ImageSet
 from fsl_fast.data.splits import record_splits
 from fsl_fast.hardware import choose_precision
@@ -19,7 +20,6 @@ from fsl_fast.training.config import RunConfig
 from fsl_fast.training.parts import gather_parts
 from fsl_fast.training.recipes import Recipe, choose_recipe
 from fsl_fast.training.request import Request
-from fsl_fast.training.setup import build_model
 from fsl_kernels import backends
 
 logger = logging.getLogger(__name__)

@@ -9,10 +9,11 @@ from torch import nn
 
 from fsl_fast.blueprint import check_given
 from fsl_fast.data.sources import DataSource
-from fsl_fast.errors import InputError
+from fsl_fast.errors import InputError, listed
 from fsl_fast.methods import MethodSource, method_name
 from fsl_fast.methods.base import Method
-from fsl_fast.training.config import CIRCUMSTANCES, RunConfig
+from fsl_fast.training.config import CIRCUMSTANCES, CONFIG, RunConfig
+from fsl_fast.training.recipes import Recipe
 
 CONSEQUENCES = ("width", "num_classes", "image_size", "trained_on", "class_splits", "backbone_config", "data_checksum")
 
@@ -34,13 +35,19 @@ class Request:
     settings: dict[str, Any]  # those that replace the recipe's
     seed: int | None
     precision: str
+    checkpointed: RunConfig | None = None  # the run, if its checkpoint holds the encoder that is asked for
 
-    def inheriting(self, run: RunConfig, folder: Path) -> "Request":
+    def inheriting(self, run: RunConfig, folder: Path, *, has_weights: bool) -> "Request":
         if method_name(self.method) != run.method:
             raise _refusal(folder, [f"method is {run.method}, not {method_name(self.method)}"])
         is_whole = isinstance(self.method, Method)
         if not is_whole:
             check_given("backbone", self.backbone, run.backbone, folder)
+        try:
+            settings = asdict(Recipe(**run.settings))
+        except TypeError as error:
+            raise InputError(f"The settings in {folder / CONFIG} are damaged: {error}.") from error
+        is_same = self.backbone in (None, run.backbone) and self.pretrained in (None, _is_pretrained(run))
         inherited = {
             "data": run.data_source() if self.data is None else None,
             "backbone": None if is_whole else run.backbone,
@@ -51,7 +58,8 @@ class Request:
             self,
             **{key: value for key, value in inherited.items() if getattr(self, key) is None},
             options=self.options if is_whole else run.options | self.options,
-            settings=run.settings | self.settings,
+            settings=settings | self.settings,
+            checkpointed=run if has_weights and is_same and not is_whole else None,
             skip_broken=self.skip_broken or run.skip_broken,
             precision=run.precision if self.precision == "auto" else self.precision,
         )
@@ -65,6 +73,11 @@ def check_same_training(run: RunConfig, asked: RunConfig, folder: Path) -> None:
     ]
     if not differences and run.data_checksum != asked.data_checksum:
         differences = [f"data is {run.dataset} as it was then, and {asked.dataset} now holds other images"]
+    if not differences and run.class_splits != asked.class_splits:
+        old, new = (
+            {(split, x) for split, names in (each.class_splits or {}).items() for x in names} for each in (run, asked)
+        )
+        differences = [f"classes have been moved or renamed: {listed(sorted({name for _, name in old ^ new}))}"]
     if differences:
         raise _refusal(folder, differences)
 
@@ -72,7 +85,8 @@ def check_same_training(run: RunConfig, asked: RunConfig, folder: Path) -> None:
 def _settings(config: RunConfig) -> dict[str, Any]:
     stored = json.loads(json.dumps(asdict(config)))  # where a tuple is a list
     values = {key: value for key, value in stored.items() if key not in (*CIRCUMSTANCES, *CONSEQUENCES)}
-    nested = values.pop("options") | values.pop("settings")
+    nested = asdict(Recipe(**values.pop("settings")))
+    nested |= {f"option {key}": value for key, value in values.pop("options").items()}
     del values["decoding"], values["init_classes"]  # the first shows in the data's checksum
     return values | nested | {"pretrained": _is_pretrained(config), "init": config.init and Path(config.init).name}
 

@@ -32,7 +32,7 @@ def check_free(folder: Path, *, overwrite: bool = False, resume: bool = False) -
     check_writable(folder)
     for place in (folder, folder / REPLACEMENT):
         taken = [name for name in FILES if (place / name).exists()]
-        if taken and not is_run(place):
+        if taken and not is_run(place if (place / CONFIG).exists() else folder):
             raise InputError(
                 f"{place} holds a {taken[0]} that is damaged or not an fslfast run's. Choose another --out."
             )
@@ -61,11 +61,7 @@ def claiming(folder: Path, *, overwrite: bool, resume: bool) -> Iterator[None]:
             remove_partials(folder)
             remove_partials(folder / REPLACEMENT)
             _move_in(folder)
-            try:
-                yield
-            finally:
-                if not any((folder / REPLACEMENT / name).exists() for name in (CHECKPOINT, WEIGHTS)):
-                    _remove_run(folder / REPLACEMENT)
+            yield
     finally:
         if is_new and {path.name for path in folder.iterdir()} <= {LOCK}:
             shutil.rmtree(folder, ignore_errors=True)
@@ -98,8 +94,12 @@ class RunWriter:
         return (self.place / CHECKPOINT).exists()
 
     def report(self, metrics: dict[str, Any]) -> None:
-        with (self.place / METRICS).open("ab") as file:
-            file.write(_as_lines([metrics]))
+        try:
+            with (self.place / METRICS).open("ab") as file:
+                file.write(_as_lines([metrics]))
+        except OSError as error:
+            error.filename = str(self.place / METRICS)
+            raise
 
     def checkpoint(self, tensors: dict[str, Tensor], position: dict[str, Any]) -> None:
         write_tensors(self.place / CHECKPOINT, tensors, self._header() | position)
@@ -136,12 +136,15 @@ def _move_in(folder: Path) -> None:
     new = folder / REPLACEMENT
     if not (new / WEIGHTS).exists():
         return
+    if (new / CONFIG).exists():
+        (folder / CHECKPOINT).unlink(missing_ok=True)
+        for name in (CONFIG, METRICS, CURVES):
+            if (new / name).exists():
+                write_atomically(folder / name, (new / name).read_bytes())
+            else:
+                (folder / name).unlink(missing_ok=True)
     for name in (CONFIG, METRICS, CURVES, CHECKPOINT):
-        if (new / name).exists() and name != CHECKPOINT:
-            write_atomically(folder / name, (new / name).read_bytes())
-        else:
-            (folder / name).unlink(missing_ok=True)
-    (new / CHECKPOINT).unlink(missing_ok=True)
+        (new / name).unlink(missing_ok=True)
     (new / WEIGHTS).replace(folder / WEIGHTS)
     _remove_run(new)
 

@@ -46,9 +46,9 @@ def load_backbone(folder: Path, backbone: str | nn.Module | None = None) -> tupl
 
 
 def read_weights(path: Path, config: RunConfig) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    tensors, header = read_tensors(path, FORMAT, or_foreign=True)
+    tensors, header = read_tensors(path, FORMAT)
     now = config.checksums()
-    if changed := [key for key, then in header.get("config", {}).items() if now.get(key, then) != then]:
+    if changed := [key for key, then in header["config"].items() if now.get(key, then) != then]:
         raise InputError(
             f"{path.with_name(CONFIG)} has been changed since {path.name} was saved: {', '.join(changed)}. Restore it."
         )
@@ -60,7 +60,8 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     lines = []
     with suppress(FileNotFoundError, ValueError):
         for line in (folder / METRICS).read_bytes().splitlines():
-            if not isinstance(values := json.loads(line), dict) or not isinstance(values.get("step"), int):
+            values = json.loads(line)
+            if not isinstance(values, dict) or not isinstance(values.get("step"), int) or "val_shot" not in values:
                 break
             lines.append(values)
     return lines
@@ -68,13 +69,13 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
 
 def _read_run(folder: Path) -> tuple[Path, RunConfig, dict[str, Tensor]]:
     place = folder / REPLACEMENT if (folder / REPLACEMENT / WEIGHTS).exists() else folder  # killed while moving in
-    config = read_config(place)
+    config = read_config(place if (place / CONFIG).exists() else folder)
     path = next((place / name for name in (WEIGHTS, CHECKPOINT) if (place / name).is_file()), None)
     if path is None:
         raise InputError(f"{folder} has no {WEIGHTS}: its training has not finished. Go on with it: train --resume")
     tensors, header = read_weights(path, config)
     if path.name == CHECKPOINT:
-        steps = f"{header.get('step')} of {config.settings.get('episodes')}"
+        steps = f"{header['step']} of {config.settings.get('episodes')}"
         warnings.warn(
             f"The training of {folder} has not finished. This is its checkpoint at step {steps}.", stacklevel=3
         )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fsl_fast.data.augment import augment, augment_photos
 from fsl_fast.data.episodes import Episodes, EpisodeSampler
-from fsl_fast.data.images import ImageSet
+from fsl_fast.data.images import ImageSet, as_float
 from fsl_fast.errors import InputError
 from fsl_fast.hardware import choose_precision
 from fsl_fast.methods.base import Method, evaluating
@@ -89,6 +89,12 @@ class Step:
         episodes = self._episodes()
         with evaluating(self.model), self._autocast():
             return (self.model.classify(episodes).argmax(-1) == episodes.targets).float().mean().item()
+
+    def is_sound(self) -> bool:
+        """Whether the weights, and the embeddings of a few images, are finite."""
+        with evaluating(self.model):
+            rows = self.model.embed(as_float(next(iter(self.sampler.data.images.split(4)))), "query")
+        return all(tensor.isfinite().all() for tensor in (rows, *self.model.parameters()))
 
     @contextmanager
     def rehearsal(self) -> Iterator[None]:

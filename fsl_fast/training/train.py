@@ -120,7 +120,7 @@ def train(
             stack.enter_context(claiming(folder, overwrite=overwrite, resume=resume))
             earlier = _find_earlier(folder) if resume else None
         if earlier := team.gather(earlier)[0]:
-            request = request.inheriting(earlier.config, earlier.place)
+            request = request.inheriting(earlier.config, earlier.place, has_weights=bool(earlier.tensors))
         stack.enter_context(seeded_torch(request.seed or 0, device))
         plan = make_plan(request, device, backend, team.size)
         model, config = plan.model, plan.config
@@ -134,7 +134,8 @@ def train(
         model.run_config = config
         if earlier and earlier.is_finished:
             logger.info("%s has finished already", folder)
-            if progress and (last := earlier.header.get("last_report")):
+            if progress:
+                last = earlier.header["last_report"]
                 progress(Progress(**last | {"resumed_from": last["step"]}))
             return model.eval()
 
@@ -166,7 +167,10 @@ def _find_earlier(folder: Path) -> Earlier | None:
         return None
     config = read_config(place)
     path = next((place / name for name in (WEIGHTS, CHECKPOINT) if (place / name).exists()), None)
-    tensors, header = read_weights(path, config) if path else ({}, {})
+    try:
+        tensors, header = read_weights(path, config) if path else ({}, {})
+    except InputError as error:
+        raise InputError(f"{error} --overwrite starts the run again.") from error
     return Earlier(place, config, tensors, header, is_finished=path == place / WEIGHTS)
 
 

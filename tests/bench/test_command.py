@@ -67,7 +67,7 @@ def test_a_wrong_backend_fails_the_command(run, monkeypatch):
         (["--way", 5, "train"], "--way"),
         (["--prepared", "--op", "nca_loss"], "prepared support set"),
         (["--plot", "sweep.txt"], ".png"),
-        (["--plot", "no/such/folder.png"], "folder that exists"),
+        (["--plot", f"{__file__}/plot.png"], "not a folder"),
         (["--backend", "triton", "--device", "cpu"], "TRITON_INTERPRET"),
     ],
 )

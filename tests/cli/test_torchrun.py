@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from fsl_fast import FewShotClassifier
+from fsl_fast.data.embedding_files import read_embeddings, write_embeddings
 from tests.cli.processes import python, start
 from tests.library.parts import write_look_alikes
 
@@ -69,7 +70,10 @@ def test_embed_writes_shards_that_read_as_one_store(fslfast):
         FewShotClassifier().fit(name).predict_proba("photos/a") for name in ("rows.safetensors", "whole.safetensors")
     )
     np.testing.assert_allclose(shards, whole, atol=1e-6)
-    Path("rows-00001-of-00002.safetensors").unlink()
+    second = Path("rows-00001-of-00002.safetensors")
+    write_embeddings(second, read_embeddings([second], labelled=True), job="an earlier one")
+    assert "is of another job" in fslfast("predict photos/a --support rows.safetensors")[2]
+    second.unlink()
     assert "lacks some of its 2 shards" in fslfast("predict photos/a --support rows.safetensors")[2]
 
 

@@ -16,7 +16,8 @@ rank, drawn, loss, train = os.environ["RANK"], [], MetricMethod.loss, fsl_fast.t
 def noting_loss(self, episodes):
     drawn.append(episodes.classes.tolist())
     if rank == "1" and len(drawn) == 5 and os.environ.get("SIGNAL"):
-        os.kill(os.getpid(), getattr(signal, os.environ["SIGNAL"]))
+        for _ in range(2):  # a scheduler's arrives directly, and through torchrun
+            os.kill(os.getpid(), getattr(signal, os.environ["SIGNAL"]))
     return loss(self, episodes)
 
 

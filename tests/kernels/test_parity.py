@@ -168,3 +168,9 @@ def test_at_one_shot_proto_is_matching(metric, plain_backend):
     arguments = (query, support, torch.tensor([3, 0, 4, 1, 2], device=DEVICE), 5)
     options = {"metric": metric, "backend": plain_backend}
     assert_near(ops.proto_log_probs(*arguments, **options), ops.matching_log_probs(*arguments, **options))
+
+
+@pytest.mark.card_check
+def test_several_episodes_of_many_classes_share_a_launch(plain_backend):
+    case = make_case(episodes=3, queries=3, rows=90, width=8, classes=70)
+    assert_matches_truth("matching_log_probs", case, plain_backend, "cosine")

@@ -6,7 +6,7 @@ from torch import nn
 
 from fsl_fast import EpisodeSampler, Method
 from fsl_fast.backbones.conv4 import Conv4
-from fsl_fast.training.setup import build_model
+from fsl_fast.building import build_model
 from tests.library.parts import noise_images
 
 IMAGES = noise_images([6] * 5)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 from fsl_fast import load_run, train
@@ -79,7 +80,7 @@ def test_other_settings_are_refused_by_name(tmp_path):
     for settings, message in (
         ({"way": 4, "lr": 0.1}, "way is 3, not 4; its lr is 0.005, not 0.1"),
         ({"seed": 1}, "seed is 0, not 1"),
-        ({"metric": "cosine"}, "metric is sqeuclidean, not cosine"),
+        ({"metric": "cosine"}, "option metric is sqeuclidean, not cosine"),
         ({"image_size": 9}, r"image_shape is \[3, 8, 8\]"),
         ({"backbone": "resnet12"}, "backbone is conv4, not resnet12"),
         ({"method": "nca"}, "method is proto, not nca"),
@@ -133,3 +134,60 @@ def test_a_version_1_checkpoint_still_resumes(tmp_path):
     data = Path(__file__).parent / "embeddings-version-1.npz"
     train("matching", data, out=run, resume=True, progress=reports.append)
     assert (reports[-1].resumed_from, reports[-1].step) == (3, 6)
+
+
+class Centred(Linear):
+    """It rebinds a buffer, where batch norm changes one in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(8))
+
+    def forward(self, images):
+        rows = super().forward(images)
+        if self.training:
+            self.centre = self.centre.lerp(rows.detach().mean(0), 0.1)
+        return rows - self.centre
+
+
+def test_a_checkpoint_has_the_latest_buffers(tmp_path):
+    settings = {"episodes": 8, "device": "cpu"}
+    stopped(4, "matching", blobs(), backbone=Centred(), out=tmp_path, **settings)
+    resumed = train("matching", blobs(), backbone=Centred(), out=tmp_path, resume=True, device="cpu")
+    assert_same(resumed, train("matching", blobs(), backbone=Centred(), **settings))
+
+
+def test_a_run_resumes_without_the_one_that_it_started_from(tmp_path):
+    train("proto", "glyphs", out=tmp_path / "base", **SMALL | {"episodes": 1})
+    alone = train("nca", "glyphs", init=tmp_path / "base", **SMALL)
+    stopped(3, "nca", "glyphs", init=tmp_path / "base", out=tmp_path / "run", **SMALL)
+    shutil.rmtree(tmp_path / "base")
+    assert_same(train("nca", out=tmp_path / "run", resume=True, device="cpu"), alone)
+
+
+def test_a_class_that_has_changed_its_split_is_named(tmp_path):
+    write_classes(tmp_path / "photos/train", ["a", "b", "c"], 3)
+    write_classes(tmp_path / "photos/test", ["d", "e", "f"], 3)
+    stopped(1, "proto", tmp_path / "photos", out=tmp_path / "run", **SMALL)
+    (tmp_path / "photos/test/d").rename(tmp_path / "photos/train/d")
+    with pytest.raises(InputError, match="moved or renamed: d"):
+        train("proto", out=tmp_path / "run", resume=True)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "checkpoint.safetensors"])
+def test_weights_that_were_saved_over_are_refused(name, tmp_path):
+    stopped(1, "proto", "glyphs", out=tmp_path, **SMALL)
+    save_file({key: 2 * x for key, x in load_file(tmp_path / "checkpoint.safetensors").items()}, tmp_path / name)
+    with pytest.raises(InputError, match=r"damaged.*--overwrite starts"):
+        train("proto", out=tmp_path, resume=True)
+
+
+@pytest.mark.parametrize("gone", [[], ["config.json"], ["config.json", "metrics.jsonl", "curves.png"]])
+def test_an_overwrite_that_was_killed_while_moving_in_is_the_new_run(gone, tmp_path):
+    new = train("nca", "glyphs", out=tmp_path / "new", **SMALL | {"episodes": 1})
+    train("proto", "glyphs", out=tmp_path / "run", **SMALL | {"episodes": 1})
+    shutil.copytree(tmp_path / "new", tmp_path / "run/replacement", ignore=shutil.ignore_patterns(".*", *gone))
+    shutil.copy(tmp_path / "new/config.json", tmp_path / "run")
+    assert_same(load_run(tmp_path / "run", device="cpu"), new)
+    assert_same(train("nca", out=tmp_path / "run", resume=True, device="cpu"), new)
+    assert not (tmp_path / "run/replacement").exists()

@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from fsl_fast.building import build_model
 from fsl_fast.hardware import choose_precision
 from fsl_fast.methods import METHODS
 from fsl_fast.methods.proto import Proto
@@ -14,7 +15,6 @@ from fsl_fast.randomness import seeded_torch
 from fsl_fast.team import Team
 from fsl_fast.training.graph import graphed
 from fsl_fast.training.recipes import OPTIMIZERS, Recipe, halving, one_cycle
-from fsl_fast.training.setup import build_model
 from fsl_fast.training.step import Step
 from tests.library.parts import noise_images
 
