@@ -146,7 +146,7 @@ class Centred(Linear):
     def forward(self, images):
         rows = super().forward(images)
         if self.training:
-            self.centre = self.centre.lerp(rows.detach().mean(0), 0.1)
+            self.centre = self.centre.lerp(rows.detach().float().mean(0), 0.1)
         return rows - self.centre
 
 

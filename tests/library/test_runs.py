@@ -110,7 +110,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_saves_no_weights(tmp_path):
         ("config.json", lambda old: old[:50], "damaged"),
         ("config.json", lambda old: b"[]", "damaged"),
         ("config.json", lambda old: old.replace(b'"width"', b'"wide"'), "no 'width'"),
-        ("config.json", lambda old: old.replace(b'"matching"', b'"os.system"'), "Unknown method"),
+        ("config.json", lambda old: old.replace(b'"matching"', b'"os.system"'), "has been changed since"),
         ("config.json", lambda old: old.replace(b'"matching"', b"null"), "method has a value that no run has"),
         ("model.safetensors", lambda old: old[:-8], "damaged"),
     ],
