@@ -3,6 +3,7 @@
 import json
 import warnings
 import zlib
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,9 +48,10 @@ class Format:
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
     """Each value of `header` is stored as JSON."""
-    # Copies, since safetensors takes neither channels-last nor tied tensors.
+    # safetensors takes neither channels-last nor tied tensors. Others are not copied: they may exceed memory.
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
     plain = {
-        key: tensor.detach().to("cpu", copy=tensor.nbytes <= MOST_COPIED).contiguous()
+        key: tensor.detach().to("cpu", copy=users[tensor.untyped_storage().data_ptr()] > 1).contiguous()
         for key, tensor in tensors.items()
     }
     metadata = {key: value if key == "format" else json.dumps(value) for key, value in header.items()}
@@ -61,9 +63,9 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str
 
 
 def read_tensors(
-    path: Path, kind: Format | None = None, *, or_foreign: bool = False
+    path: Path, kind: Format | None = None, *, or_foreign: bool = False, mapped: bool = False
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Another program's file has no checksum, and its metadata need not be JSON."""
+    """A small file is copied unless `mapped`. Another program's has no checksum, and its metadata need not be JSON."""
     with path.open("rb") as file:  # once, since another process may replace it meanwhile
         try:
             with safe_open(path, "numpy"):  # which checks the layout
@@ -73,16 +75,27 @@ def read_tensors(
         # safetensors maps a file writably, which the system refuses if it is larger than memory.
         length = int.from_bytes(file.read(8), "little")
         entries = json.loads(file.read(length))
-        content = np.memmap(file, mode="r")[8 + length :]
+        whole = np.memmap(file, mode="r")
+    content = (without_open_file(whole) if mapped else whole)[8 + length :]
+    is_copied = not mapped and len(content) <= MOST_COPIED
     metadata = entries.pop("__metadata__", None) or {}
     header = {key: _parsed(value) for key, value in metadata.items()}
     if kind and (header.get("format") == kind.name or not or_foreign):
         kind.check(header, path)
         metadata.setdefault("crc32", "lost")
-    tensors = {key: _tensor(content, entry, path) for key, entry in entries.items()}
+    tensors = {key: _tensor(content, entry, path, is_copied) for key, entry in entries.items()}
     if (stored := metadata.pop("crc32", None)) and stored != _checksum(tensors, metadata):
         raise InputError(f"{path} is damaged: it has changed since it was written. Restore it, or make it again.")
     return tensors, header
+
+
+def without_open_file(array: np.memmap) -> np.ndarray:
+    """NumPy's map keeps its file open, and a store may have more files than a process may open."""
+    path = Path(str(array.filename))
+    if path.stat().st_size > MOST_COPIED:  # PyTorch maps writably too; of such files there are few
+        return array
+    whole = torch.from_file(str(path), shared=False, size=path.stat().st_size, dtype=torch.uint8)
+    return np.ndarray(array.shape, array.dtype, whole.numpy(), array.offset, array.strides)
 
 
 def read_only(array: np.ndarray) -> Tensor:
@@ -102,13 +115,13 @@ def _checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str
     return f"{total:08x}"
 
 
-def _tensor(content: np.ndarray, entry: dict[str, Any], path: Path) -> Tensor:
+def _tensor(content: np.ndarray, entry: dict[str, Any], path: Path, is_copied: bool) -> Tensor:
     if entry["dtype"] not in DTYPES:
         raise InputError(f"{path} holds values of type {entry['dtype']}, which fslfast cannot read.")
     raw, dtype = content[slice(*entry["data_offsets"])], DTYPES[entry["dtype"]]
     if not len(raw):
         return torch.empty(entry["shape"], dtype=dtype)
-    return read_only(np.array(raw) if len(content) <= MOST_COPIED else raw).view(dtype).view(entry["shape"])
+    return read_only(np.array(raw) if is_copied else raw).view(dtype).view(entry["shape"])
 
 
 def _parsed(text: str) -> Any:

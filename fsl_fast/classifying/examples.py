@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fsl_fast.classifying.sorting import folder_name
 from fsl_fast.data import listings
-from fsl_fast.data.embedding_files import as_rows, embedding_files, read_embeddings
+from fsl_fast.data.embedding_files import are_large, as_rows, embedding_files, read_embeddings
 from fsl_fast.data.embeddings import Embeddings, Label, Part
 from fsl_fast.data.folders import open_tree
 from fsl_fast.data.layouts import find_classes
@@ -33,7 +33,9 @@ Examples: TypeAlias = Photos | Embeddings
 
 def read_labelled(paths: Sequence[str | os.PathLike], known: Sequence[Label] = ()) -> list[Examples]:
     """Each path is a folder or a zip of class folders, a CSV file, or stored embeddings."""
-    several = [_labelled(_existing(path)) for path in paths]
+    found = list(map(_existing, paths))
+    mapped = are_large([file for path in found for file in embedding_files(path)])
+    several = [_labelled(path, mapped) for path in found]
     names = [classes_of([some]) for some in several]
     return [
         _with_known_names(some, set(known).union(*names[:place], *names[place + 1 :]))
@@ -106,9 +108,9 @@ def _existing(typed: str | os.PathLike) -> Path:
     return path
 
 
-def _labelled(path: Path) -> Examples:
+def _labelled(path: Path, mapped: bool) -> Examples:
     if files := embedding_files(path):
-        return read_embeddings(files, labelled=True)
+        return read_embeddings(files, labelled=True, mapped=mapped)
     if path.is_file() and path.suffix.lower() in listings.SUFFIXES:
         pictures, labels = zip(*listings.read_listing(path), strict=True)
         return Photos(pictures, labels)

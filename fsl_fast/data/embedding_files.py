@@ -18,7 +18,7 @@ from fsl_fast.data.matlab import read_xlsa
 from fsl_fast.data.trees import check_expansion
 from fsl_fast.errors import InputError, listed
 from fsl_fast.files import writing_atomically
-from fsl_fast.storage import MOST_COPIED, Format, read_only, read_tensors, write_tensors
+from fsl_fast.storage import MOST_COPIED, Format, read_only, read_tensors, without_open_file, write_tensors
 
 FORMAT = Format("fslfast-embeddings", 1)
 WRITTEN_SUFFIXES = (".safetensors", ".npz")
@@ -62,21 +62,27 @@ def embedding_files(path: Path) -> list[Path]:
     return files
 
 
-def read_embeddings(files: list[Path], *, labelled: bool) -> Embeddings:
-    return Embeddings.joined([stored.embeddings for stored in read_files(files, labelled=labelled)])
+def are_large(files: list[Path]) -> bool:
+    """Whether all must be mapped, however small each is."""
+    return sum(file.stat().st_size for file in files) > MOST_COPIED
 
 
-def read_files(files: list[Path], *, labelled: bool) -> list[Stored]:
-    several, jobs = [_read_file(file, labelled) for file in files], dict[str, str | None]()
+def read_embeddings(files: list[Path], *, labelled: bool, mapped: bool = False) -> Embeddings:
+    return Embeddings.joined([stored.embeddings for stored in read_files(files, labelled=labelled, mapped=mapped)])
+
+
+def read_files(files: list[Path], *, labelled: bool, mapped: bool = False) -> list[Stored]:
+    mapped = mapped or are_large(files)
+    several, jobs = [_read_file(file, labelled, mapped) for file in files], dict[str, str | None]()
     for file, stored in zip(files, several, strict=True):
         if (match := SHARD.fullmatch(file.stem)) and jobs.setdefault(match[1], stored.job) != stored.job:
             raise InputError(f"{file} is of another job than the shards before it: one was cut short. Embed it again.")
     return several
 
 
-def _read_file(path: Path, labelled: bool) -> Stored:
+def _read_file(path: Path, labelled: bool, mapped: bool) -> Stored:
     try:
-        fields = _fields(path)
+        fields = _fields(path, mapped)
     except InputError:
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
@@ -132,36 +138,36 @@ def _check_shards(files: list[Path]) -> None:
             raise InputError(f"{whole} lacks some of its {ranks} shards: {listed(missing)}. Embed it again.")
 
 
-def _fields(path: Path) -> Mapping[str, Any]:
+def _fields(path: Path, mapped: bool) -> Mapping[str, Any]:
     suffix, fields = path.suffix.lower(), dict[str, Any]()
     if suffix == ".mat":
         return read_xlsa(path)
     if suffix == ".npy":
         beside = [file for file in _label_files(path) if file.exists()]
-        return {"embeddings": _npy(path), "labels": _npy(beside[0]) if beside else None}
+        return {"embeddings": _npy(path, mapped), "labels": _npy(beside[0], mapped) if beside else None}
     if suffix == ".safetensors":
-        tensors, header = read_tensors(path, FORMAT, or_foreign=True)
+        tensors, header = read_tensors(path, FORMAT, or_foreign=True, mapped=mapped)
         fields = header | tensors
     else:
         with zipfile.ZipFile(path) as archive:
             check_expansion(path, [member for member in archive.infolist() if member.compress_type])
             members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
-            fields = {member.filename.removesuffix(".npy"): _member(archive, member) for member in members}
+            fields = {member.filename.removesuffix(".npy"): _member(archive, member, mapped) for member in members}
         fields |= json.loads(str(fields.pop("header"))) if "header" in fields else {}
     if fields.get("format") == FORMAT.name:
         FORMAT.check(fields, path)
     return fields
 
 
-def _npy(path: Path) -> np.ndarray:
+def _npy(path: Path, mapped: bool) -> np.ndarray:
     array = np.lib.format.open_memmap(path, mode="r")
-    return np.array(array) if array.nbytes <= MOST_COPIED else array
+    return without_open_file(array) if mapped else np.array(array)
 
 
-def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
+def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, mapped: bool) -> np.ndarray:
     """NumPy maps no member of an .npz, though one that is not compressed lies in the file as it is."""
     with archive.open(member) as file:
-        if member.compress_type or member.file_size <= MOST_COPIED or np.lib.format.read_magic(file) != (1, 0):
+        if member.compress_type or not mapped or np.lib.format.read_magic(file) != (1, 0):
             file.seek(0)
             return np.lib.format.read_array(file)
         shape, by_column, dtype = np.lib.format.read_array_header_1_0(file)
@@ -173,7 +179,7 @@ def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
     with Path(str(archive.filename)).open("rb") as whole:
         whole.seek(member.header_offset + 26)  # to the lengths of the two fields that end the member's own header
         offset += member.header_offset + 30 + sum(struct.unpack("<HH", whole.read(4)))
-        return np.memmap(whole, dtype, "r", offset, shape, "F" if by_column else "C")
+        return without_open_file(np.memmap(whole, dtype, "r", offset, shape, "F" if by_column else "C"))
 
 
 def as_rows(rows: Tensor | np.ndarray, path: Path | str) -> Tensor:

@@ -1,9 +1,11 @@
 """A support set that does not fit in memory. Here the limits are lowered, so that a small one counts as that."""
 
 import logging
+from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from fsl_fast import FewShotClassifier, storage
 from fsl_fast.classifying import held_out
@@ -58,6 +60,29 @@ def test_many_files_read_by_blocks_give_the_result_in_memory(head, tmp_path, mon
     for each in (model, FewShotClassifier.load(tmp_path / "file")):
         assert (each.scale_, each.threshold_) == pytest.approx((expected.scale_, expected.threshold_), rel=1e-4)
         np.testing.assert_allclose(each.predict_proba(QUERIES), probabilities, atol=1e-4)
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux's list of a process's maps")
+@pytest.mark.parametrize("suffix", [".safetensors", ".npz", ".npy"])
+@pytest.mark.parametrize("as_folder", [True, False])
+def test_a_large_store_of_small_files_is_mapped_and_none_stays_open(suffix, as_folder, tmp_path, monkeypatch):
+    labels, files = np.unique(LABELS, return_inverse=True)[1], [tmp_path / f"{n:02d}{suffix}" for n in range(30)]
+    for file, rows, own in zip(files, np.split(ROWS, 30), np.split(labels, 30), strict=True):
+        if suffix == ".npy":
+            np.save(file, np.asfortranarray(rows))
+            np.save(file.with_stem(f"{file.stem}_labels"), own)
+        elif suffix == ".npz":
+            np.savez(file, embeddings=rows, labels=own)
+        else:
+            save_file({"embeddings": rows, "labels": own}, file)
+    expected = FewShotClassifier().fit(ROWS, labels).predict_proba(QUERIES)
+    for module in (storage, embedding_files):
+        monkeypatch.setattr(module, "MOST_COPIED", ROWS.nbytes // 2)
+    model = FewShotClassifier().fit(tmp_path if as_folder else files)
+    maps = Path("/proc/self/maps").read_text()
+    assert all(str(file) in maps for file in files)
+    assert not {link.resolve() for link in Path("/proc/self/fd").iterdir()} & set(files)
+    np.testing.assert_allclose(model.predict_proba(QUERIES), expected, atol=1e-5)
 
 
 def test_a_class_is_removed_from_a_large_store(monkeypatch):
