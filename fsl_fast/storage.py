@@ -1,6 +1,7 @@
 """Safetensors files with a versioned header and a checksum. Large tensors are read through a memory map."""
 
 import json
+import os
 import warnings
 import zlib
 from collections import Counter
@@ -76,7 +77,7 @@ def read_tensors(
         length = int.from_bytes(file.read(8), "little")
         entries = json.loads(file.read(length))
         whole = np.memmap(file, mode="r")
-    content = (without_open_file(whole) if mapped else whole)[8 + length :]
+    content = (without_open_file(whole, path) if mapped else whole)[8 + length :]
     is_copied = not mapped and len(content) <= MOST_COPIED
     metadata = entries.pop("__metadata__", None) or {}
     header = {key: _parsed(value) for key, value in metadata.items()}
@@ -89,12 +90,12 @@ def read_tensors(
     return tensors, header
 
 
-def without_open_file(array: np.memmap) -> np.ndarray:
+def without_open_file(array: np.memmap, path: Path) -> np.ndarray:
     """NumPy's map keeps its file open, and a store may have more files than a process may open."""
-    path = Path(str(array.filename))
     if path.stat().st_size > MOST_COPIED:  # PyTorch maps writably too; of such files there are few
         return array
-    whole = torch.from_file(str(path), shared=False, size=path.stat().st_size, dtype=torch.uint8)
+    name: Any = os.fsencode(path)  # as text, PyTorch takes only UTF-8
+    whole = torch.from_file(name, shared=False, size=path.stat().st_size, dtype=torch.uint8)
     return np.ndarray(array.shape, array.dtype, whole.numpy(), array.offset, array.strides)
 
 

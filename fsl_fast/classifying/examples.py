@@ -33,8 +33,7 @@ Examples: TypeAlias = Photos | Embeddings
 
 def read_labelled(paths: Sequence[str | os.PathLike], known: Sequence[Label] = ()) -> list[Examples]:
     """Each path is a folder or a zip of class folders, a CSV file, or stored embeddings."""
-    found = list(map(_existing, paths))
-    mapped = are_large([file for path in found for file in embedding_files(path)])
+    found, mapped = _found(paths)
     several = [_labelled(path, mapped) for path in found]
     names = [classes_of([some]) for some in several]
     return [
@@ -51,9 +50,10 @@ def read_unlabelled(paths: Sequence[str | os.PathLike]) -> list[Examples]:
     """Each path may also be an image, or a folder of images in any arrangement."""
     several: list[Examples] = []
     pictures: list[Picture] = []
-    for path in map(_existing, paths):
+    found, mapped = _found(paths)
+    for path in found:
         if files := embedding_files(path):
-            several += [Photos(pictures), read_embeddings(files, labelled=False)]
+            several += [Photos(pictures), read_embeddings(files, labelled=False, mapped=mapped)]
             pictures = []
         else:
             pictures += _pictures(path)
@@ -99,6 +99,12 @@ def _as_sequence(examples: Any, *, has_labels: bool) -> Any:
     if examples.ndim == 3 and len(examples) == 3 and not has_labels:
         raise InputError(f"Shape {tuple(examples.shape)} may be one image or three. Give [image], or list(images).")
     return examples
+
+
+def _found(paths: Sequence[str | os.PathLike]) -> tuple[list[Path], bool]:
+    """The paths, and whether their stored embeddings are together too large to copy."""
+    found = list(map(_existing, paths))
+    return found, are_large([file for path in found for file in embedding_files(path)])
 
 
 def _existing(typed: str | os.PathLike) -> Path:

@@ -161,7 +161,7 @@ def _fields(path: Path, mapped: bool) -> Mapping[str, Any]:
 
 def _npy(path: Path, mapped: bool) -> np.ndarray:
     array = np.lib.format.open_memmap(path, mode="r")
-    return without_open_file(array) if mapped else np.array(array)
+    return without_open_file(array, path) if mapped else np.array(array)
 
 
 def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, mapped: bool) -> np.ndarray:
@@ -176,10 +176,11 @@ def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, mapped: bool) -> 
             pass
     if dtype.hasobject:
         raise ValueError("it needs pickle")
-    with Path(str(archive.filename)).open("rb") as whole:
+    path = Path(str(archive.filename))
+    with path.open("rb") as whole:
         whole.seek(member.header_offset + 26)  # to the lengths of the two fields that end the member's own header
         offset += member.header_offset + 30 + sum(struct.unpack("<HH", whole.read(4)))
-        return without_open_file(np.memmap(whole, dtype, "r", offset, shape, "F" if by_column else "C"))
+        return without_open_file(np.memmap(whole, dtype, "r", offset, shape, "F" if by_column else "C"), path)
 
 
 def as_rows(rows: Tensor | np.ndarray, path: Path | str) -> Tensor:

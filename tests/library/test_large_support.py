@@ -1,6 +1,7 @@
 """A support set that does not fit in memory. Here the limits are lowered, so that a small one counts as that."""
 
 import logging
+import os
 from pathlib import Path
 
 import numpy as np
@@ -83,6 +84,19 @@ def test_a_large_store_of_small_files_is_mapped_and_none_stays_open(suffix, as_f
     assert all(str(file) in maps for file in files)
     assert not {link.resolve() for link in Path("/proc/self/fd").iterdir()} & set(files)
     np.testing.assert_allclose(model.predict_proba(QUERIES), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["link/../store", os.fsdecode(b"real/caf\xe9")])
+def test_a_mapped_store_is_the_one_that_its_path_names(name, tmp_path, monkeypatch):
+    (tmp_path / "real/inner").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("real/inner")
+    (tmp_path / name).mkdir()
+    for start in range(3):
+        np.savez(tmp_path / name / f"{start}.npz", embeddings=ROWS[start::3], labels=LABELS[start::3])
+    expected = FewShotClassifier().fit(tmp_path / name).predict_proba(QUERIES)
+    for module in (storage, embedding_files):
+        monkeypatch.setattr(module, "MOST_COPIED", ROWS.nbytes)
+    np.testing.assert_allclose(FewShotClassifier().fit(tmp_path / name).predict_proba(QUERIES), expected, atol=1e-6)
 
 
 def test_a_class_is_removed_from_a_large_store(monkeypatch):
