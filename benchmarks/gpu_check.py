@@ -124,6 +124,10 @@ def main() -> None:
     options = parser.parse_args()
     sys.path[1:1] = SOURCES
     if options.sweep_tiles:
+        import torch
+
+        if not torch.cuda.is_available():
+            os.environ["TRITON_INTERPRET"] = "1"  # before fslfast is imported, which imports Triton
         import tile_sweep
 
         del sys.argv[1:]  # the flags were this script's

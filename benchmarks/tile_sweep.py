@@ -85,7 +85,6 @@ def main() -> int:
     device = choose_device()
     rehearse = device.type != "cuda"
     if rehearse:
-        os.environ["TRITON_INTERPRET"] = "1"
         print("# PyTorch sees no CUDA card. This is a rehearsal in the interpreter, and its rows mean nothing.")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     from fsl_kernels.fused import tiles
@@ -103,4 +102,5 @@ def main() -> int:
                 if row.note:
                     print(f"{kernel}, {precision}, {size}, {row.impl}: {row.status} ({row.note})", file=sys.stderr)
             wrong |= any(row.status == "mismatch" for row in rows)
+            wrong |= not any(row.timing for row in rows)
     return int(wrong)
