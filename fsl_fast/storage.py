@@ -92,10 +92,11 @@ def read_tensors(
 
 def without_open_file(array: np.memmap, path: Path) -> np.ndarray:
     """NumPy's map keeps its file open, and a store may have more files than a process may open."""
-    if path.stat().st_size > MOST_COPIED:  # PyTorch maps writably too; of such files there are few
+    size = path.stat().st_size
+    if size > MOST_COPIED:  # PyTorch maps writably too; of such files there are few
         return array
     name: Any = os.fsencode(path)  # as text, PyTorch takes only UTF-8
-    whole = torch.from_file(name, shared=False, size=path.stat().st_size, dtype=torch.uint8)
+    whole = torch.from_file(name, shared=False, size=size, dtype=torch.uint8)
     return np.ndarray(array.shape, array.dtype, whole.numpy(), array.offset, array.strides)
 
 

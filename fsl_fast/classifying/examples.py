@@ -34,7 +34,7 @@ Examples: TypeAlias = Photos | Embeddings
 def read_labelled(paths: Sequence[str | os.PathLike], known: Sequence[Label] = ()) -> list[Examples]:
     """Each path is a folder or a zip of class folders, a CSV file, or stored embeddings."""
     found, mapped = _found(paths)
-    several = [_labelled(path, mapped) for path in found]
+    several = [_labelled(path, files, mapped) for path, files in found]
     names = [classes_of([some]) for some in several]
     return [
         _with_known_names(some, set(known).union(*names[:place], *names[place + 1 :]))
@@ -51,8 +51,8 @@ def read_unlabelled(paths: Sequence[str | os.PathLike]) -> list[Examples]:
     several: list[Examples] = []
     pictures: list[Picture] = []
     found, mapped = _found(paths)
-    for path in found:
-        if files := embedding_files(path):
+    for path, files in found:
+        if files:
             several += [Photos(pictures), read_embeddings(files, labelled=False, mapped=mapped)]
             pictures = []
         else:
@@ -101,10 +101,10 @@ def _as_sequence(examples: Any, *, has_labels: bool) -> Any:
     return examples
 
 
-def _found(paths: Sequence[str | os.PathLike]) -> tuple[list[Path], bool]:
-    """The paths, and whether their stored embeddings are together too large to copy."""
-    found = list(map(_existing, paths))
-    return found, are_large([file for path in found for file in embedding_files(path)])
+def _found(paths: Sequence[str | os.PathLike]) -> tuple[list[tuple[Path, list[Path]]], bool]:
+    """Each path with its files of embeddings, and whether those are together too large to copy."""
+    found = [(path, embedding_files(path)) for path in map(_existing, paths)]
+    return found, are_large([file for _, files in found for file in files])
 
 
 def _existing(typed: str | os.PathLike) -> Path:
@@ -114,8 +114,8 @@ def _existing(typed: str | os.PathLike) -> Path:
     return path
 
 
-def _labelled(path: Path, mapped: bool) -> Examples:
-    if files := embedding_files(path):
+def _labelled(path: Path, files: list[Path], mapped: bool) -> Examples:
+    if files:
         return read_embeddings(files, labelled=True, mapped=mapped)
     if path.is_file() and path.suffix.lower() in listings.SUFFIXES:
         pictures, labels = zip(*listings.read_listing(path), strict=True)
