@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
+import torch
 from safetensors.numpy import save_file
 
 from fsl_fast import FewShotClassifier, storage
@@ -97,6 +99,15 @@ def test_a_mapped_store_is_the_one_that_its_path_names(name, tmp_path, monkeypat
     for module in (storage, embedding_files):
         monkeypatch.setattr(module, "MOST_COPIED", ROWS.nbytes)
     np.testing.assert_allclose(FewShotClassifier().fit(tmp_path / name).predict_proba(QUERIES), expected, atol=1e-6)
+
+
+def test_saving_copies_only_tied_tensors(tmp_path, monkeypatch):
+    rows, tied, written = torch.ones(4, 2), torch.ones(3), {}
+    save = safetensors.torch.save_file
+    monkeypatch.setattr(safetensors.torch, "save_file", lambda some, *rest: (written.update(some), save(some, *rest)))
+    storage.write_tensors(tmp_path / "file", {"rows": rows, "first": tied, "second": tied}, {})
+    assert written["rows"].data_ptr() == rows.data_ptr()
+    assert storage.read_tensors(tmp_path / "file")[0]["second"].equal(tied)
 
 
 def test_a_class_is_removed_from_a_large_store(monkeypatch):
