@@ -10,6 +10,7 @@ import typer
 class BackendName(StrEnum):
     auto = "auto"
     triton = "triton"
+    native = "native"
     blocked = "blocked"
     reference = "reference"
 

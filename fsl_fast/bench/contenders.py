@@ -30,7 +30,12 @@ def contenders(case: Case, device: torch.device, backend: str = "auto", *, slow_
     rows = 4 * case.episodes * (4 * (case.queries + case.support_size) * case.dim + 8 * case.queries * case.way)
     lean = copies * (rows + 64 * case.episodes * case.support_size)
     matrix, table = 4 * copies * case.scores, 4 * case.support_size * case.way
-    extra = {"reference": 12 * matrix, "blocked": min(8 * matrix, 2**29), "triton": min(8 * matrix, 2**29)}
+    extra = {
+        "reference": 12 * matrix,
+        "blocked": min(8 * matrix, 2**29),
+        "triton": min(8 * matrix, 2**29),
+        "native": 2**26,
+    }
     found = [
         Contender(name, "fslfast", partial(fslfast, backend=name), lean + extra[name])
         for name in timed_backends(device, backend)
@@ -68,7 +73,7 @@ def contenders(case: Case, device: torch.device, backend: str = "auto", *, slow_
 def timed_backends(device: torch.device, backend: str) -> list[str]:
     """With "auto", all that really run on the device, starting with the one that it chooses."""
     chosen = backends.resolve(backend, device)
-    if chosen == "triton" and backends.module("triton").INTERPRETED:
+    if chosen == "triton" and backends.is_interpreted():
         raise InputError(
             "Triton is in its interpreter, whose timings say nothing about speed. "
             "Unset TRITON_INTERPRET and use a GPU, or use --backend blocked."

@@ -47,7 +47,7 @@ def check_pair(query: Tensor, support: Tensor) -> None:
         )
 
 
-def check_labels(name: str, labels: Tensor, rows_name: str, rows: Tensor) -> None:
+def check_labels(name: str, labels: Tensor | None, rows_name: str, rows: Tensor) -> None:
     """One label a row. A batch of episodes may share one list of them."""
     if not isinstance(labels, Tensor):
         raise TypeError(f"{name} must be a tensor of integers, not {type(labels).__name__}")

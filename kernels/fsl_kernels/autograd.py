@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsl_kernels import blocked, opaque, reference
+from fsl_kernels import backends, blocked, opaque, reference
 from fsl_kernels.centre import find_centre
 from fsl_kernels.problem import Problem
 
@@ -16,7 +16,7 @@ DIFFERENTIABLE = [Problem._fields.index(name) for name in ("query", "support", "
 
 def solve(problem: Problem, reduction: str = "none") -> Tensor:
     """Log-probabilities `[E, Q, C]`, or with targets the loss."""
-    if problem.backend == "reference" or 0 in problem.sizes:
+    if backends.TABLE[problem.backend].is_reference or 0 in problem.sizes:
         return _specified(problem, reduction)
     return _Solve.apply(*problem[:TENSORS], tuple(problem[TENSORS + 1 :]), reduction, *problem.groups)
 
@@ -24,14 +24,14 @@ def solve(problem: Problem, reduction: str = "none") -> Tensor:
 def centre(support: Tensor, labels: Tensor, metric: str, backend: str) -> Tensor | None:
     if metric != "sqeuclidean":
         return None
-    if backend == "reference" or support.numel() == 0:
+    if backends.TABLE[backend].is_reference or support.numel() == 0:
         return find_centre(support, labels)
     return opaque.centre(support.detach(), labels, backend)[0]
 
 
 def prototypes(support: Tensor, labels: Tensor, num_classes: int, backend: str) -> tuple[Tensor, Tensor, Tensor]:
     """The class means, their labels, and a centre for them."""
-    if backend == "reference" or support.numel() == 0:
+    if backends.TABLE[backend].is_reference or support.numel() == 0:
         means, counts = reference.prototypes(support, labels, num_classes)
         classes = reference.class_labels(counts)
         return means, classes, find_centre(means, classes)
@@ -41,7 +41,7 @@ def prototypes(support: Tensor, labels: Tensor, num_classes: int, backend: str) 
 def nearest(problem: Problem, order: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
     query = problem.query.detach()
     problem = problem._replace(query=query, support=problem.support.detach())
-    if problem.backend == "reference" or 0 in problem.sizes:
+    if backends.TABLE[problem.backend].is_reference or 0 in problem.sizes:
         with opaque.without_autocast(query):
             scores, indices = reference.nearest(problem, order, k)
     else:

@@ -1,43 +1,90 @@
-"""Chooses the backend for a call."""
+"""The table of backends, and the choice of one for a call."""
 
 import warnings
+from collections.abc import Callable
 from functools import cache
-from types import ModuleType
+from typing import NamedTuple, Protocol
 
 import torch
+from torch import Tensor
 
-from fsl_kernels import blocked
+from fsl_kernels import blocked, native
 from fsl_kernels.arguments import check_choice
+from fsl_kernels.problem import Gradients, Needs, Prepared, Problem, Saved
 
-BACKENDS = ("auto", "triton", "blocked", "reference")
 OLDEST_CARD = (7, 5)
 
 _warned: set[torch.device] = set()
 
 
 class BackendError(RuntimeError):
-    """The Triton backend was asked for by name, and cannot run."""
+    """A backend was asked for by name, and cannot run."""
+
+
+class Kernels(Protocol):
+    """What a backend's package defines. Its tensors have an axis of episodes, and no axis is empty."""
+
+    def centre(self, support: Tensor, labels: Tensor, /) -> Tensor: ...
+    def log_probs(self, problem: Problem, /) -> tuple[Tensor, Saved]: ...
+    def loss(self, problem: Problem, reduction: str, /) -> tuple[Tensor, Saved]: ...
+    def gradients(self, problem: Problem, saved: Saved, upstream: Tensor, needs: Needs, /) -> Gradients: ...
+    def prototypes(self, support: Tensor, labels: Tensor, num_classes: int, /) -> tuple[Tensor, ...]: ...
+    def prototypes_gradient(
+        self, upstream: Tensor, labels: Tensor, counts: Tensor, dtype: torch.dtype, /
+    ) -> Tensor: ...
+    def nearest(self, problem: Problem, order: Tensor | None, k: int, /) -> tuple[Tensor, Tensor]: ...
+    def prepare(
+        self, support: Tensor, labels: Tensor, classes: int, metric: str, centre: Tensor | None, /
+    ) -> Prepared: ...
+
+
+class Backend(NamedTuple):
+    kernels: Callable[[], Kernels]
+    why_not: Callable[[torch.device, torch.dtype], str | None] = lambda device, dtype: None
+    is_reference: bool = False  # plain autograd over reference.py; its kernels only prepare a support set
+    is_one_call: bool = False  # it takes a whole task, centre and means included, in one call a pass
+    saves_terms: bool = False  # its forward pass keeps each row's factor or bias, and its centre has the rows' dtype
+
+
+def _fused() -> Kernels:
+    from fsl_kernels import fused  # imports Triton, which may be absent
+
+    return fused
+
+
+def _why_not_checked_triton(device: torch.device, dtype: torch.dtype) -> str | None:
+    return why_not_triton(device, dtype) or (_failed_first_use(device) if device.type == "cuda" else None)
+
+
+TABLE = {
+    "triton": Backend(_fused, _why_not_checked_triton, saves_terms=True),
+    "native": Backend(lambda: native, native.why_not, is_one_call=True),
+    "blocked": Backend(lambda: blocked),
+    "reference": Backend(lambda: blocked, is_reference=True),
+}
+BACKENDS = ("auto", *TABLE)
+FASTEST = {"cuda": "triton", "cpu": "native"}  # by device type
+FALLBACK = "blocked"
 
 
 @torch.compiler.assume_constant_result
 def resolve(backend: str, device: torch.device, dtype: torch.dtype = torch.float32) -> str:
-    """The backend that will run: `"triton"`, `"blocked"` or `"reference"`."""
+    """The name of the backend that will run."""
     check_choice("backend", backend, BACKENDS)
-    if backend in ("blocked", "reference"):
-        return backend
-    if backend == "auto" and device.type != "cuda":
-        return "blocked"
-    reason = why_not_triton(device, dtype)
-    if reason is None and device.type == "cuda":
-        reason = _failed_first_use(device)
-        if reason is not None and backend == "auto" and device not in _warned:
-            _warned.add(device)
-            warnings.warn(f"Using the blocked backend, which is as exact but slower: {reason}", stacklevel=3)
+    name = FASTEST.get(device.type, FALLBACK) if backend == "auto" else backend
+    reason = TABLE[name].why_not(device, dtype)
     if reason is None:
-        return "triton"
-    if backend == "triton":
-        raise BackendError(f'backend="triton" cannot run: {reason}')
-    return "blocked"
+        return name
+    if backend != "auto":
+        raise BackendError(f'backend="{backend}" cannot run: {reason}')
+    if device.type == "cuda" and device not in _warned and not why_not_triton(device, dtype):  # they failed their check
+        _warned.add(device)
+        warnings.warn(f"Using the {FALLBACK} backend, which is as exact but slower: {reason}", stacklevel=3)
+    return FALLBACK
+
+
+def module(backend: str) -> Kernels:
+    return TABLE[backend].kernels()
 
 
 def why_not_triton(device: torch.device, dtype: torch.dtype = torch.float32) -> str | None:
@@ -47,7 +94,7 @@ def why_not_triton(device: torch.device, dtype: torch.dtype = torch.float32) -> 
     if _import_failure():
         return f"Triton cannot be imported ({_import_failure()}); it is made for Linux only"
     if device.type != "cuda":
-        if device.type == "cpu" and module("triton").INTERPRETED:
+        if device.type == "cpu" and is_interpreted():
             return None
         return (
             f"the tensors are on {device}, and the kernels need an NVIDIA GPU. To run them slowly on a CPU, "
@@ -56,18 +103,16 @@ def why_not_triton(device: torch.device, dtype: torch.dtype = torch.float32) -> 
     return _unsupported_card(device)
 
 
-def module(backend: str) -> ModuleType:
-    if backend == "blocked":
-        return blocked
-    from fsl_kernels import fused  # imports Triton, which may be absent
+def is_interpreted() -> bool:
+    from fsl_kernels.fused import INTERPRETED
 
-    return fused
+    return INTERPRETED
 
 
 @cache
 def _import_failure() -> str | None:
     try:
-        module("triton")
+        _fused()
     except ImportError as error:
         return str(error)
     return None

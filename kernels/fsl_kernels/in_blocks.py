@@ -24,7 +24,8 @@ def matching_log_probs(
     total = query.new_full((len(query), num_classes), -inf, dtype=torch.float64)
     for _, problem in _problems(query, blocks, metric, backend):
         problem = problem._replace(num_classes=num_classes, fixed_scale=scale)
-        lse = reference.class_lse(problem) if problem.backend == "reference" else opaque.forward(problem, "none")[1]
+        is_reference = backends.TABLE[problem.backend].is_reference
+        lse = reference.class_lse(problem) if is_reference else opaque.forward(problem, "none")[1]
         torch.logaddexp(total, lse[0], out=total)
     return reference.normalise(total).to(result_dtype(query))
 

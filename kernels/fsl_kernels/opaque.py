@@ -65,9 +65,9 @@ def _forward_shapes(problem: Problem, reduction: str) -> list[Tensor]:
     lse = (episodes, queries, problem.num_classes if problem.targets is None else 2)
     result = lse if problem.targets is None else (episodes, queries) if reduction == "none" else ()
     divisor = (0,) if problem.targets is None else ()
-    fused = problem.backend == "triton"
-    query_terms = (episodes, queries) if fused and problem.metric == "cosine" else (0,)
-    support_terms = (episodes, rows) if fused and problem.metric != "dot" and not problem.groups else (0,)
+    terms = backends.TABLE[problem.backend].saves_terms
+    query_terms = (episodes, queries) if terms and problem.metric == "cosine" else (0,)
+    support_terms = (episodes, rows) if terms and problem.metric != "dot" and not problem.groups else (0,)
     shapes = (result, lse, divisor, query_terms, support_terms)
     return [problem.query.new_empty(shape, dtype=problem.result_dtype) for shape in shapes]
 
@@ -93,7 +93,7 @@ def backward(problem: Problem, saved: list[Tensor], upstream: Tensor, needs: lis
 
 
 def _centre_shapes(support: Tensor, labels: Tensor, backend: str) -> list[Tensor]:
-    dtype = support.dtype if backend == "triton" else result_dtype(support)
+    dtype = support.dtype if backends.TABLE[backend].saves_terms else result_dtype(support)
     return [support.new_empty(support.shape[0], support.shape[2], dtype=dtype)]
 
 

@@ -5,15 +5,16 @@ labels, targets  One integer a row. A negative label is padding, and a negative 
 metric           `"cosine"`, `"sqeuclidean"` (minus the squared distance) or `"dot"`.
 scale            Multiplies the scores: a float, or a 0-d tensor that receives a gradient.
 reduction        `"mean"` over the counted rows of all episodes, `"sum"` or `"none"`.
-backend          `"triton"`, `"blocked"`, `"reference"`, or `"auto"`: Triton on CUDA and blocked elsewhere.
+backend          `"triton"`, `"native"`, `"blocked"`, `"reference"`, or `"auto"`: Triton on CUDA, native on a CPU.
 
 Results are float32, or float64 for float64. A class with no support has log-probability `-inf` and no gradient.
 """
 
+import torch
 from torch import Tensor
 
-from fsl_kernels import arguments, autograd, backends, episode_loss
-from fsl_kernels.problem import Problem, Task, result_dtype
+from fsl_kernels import arguments, autograd, backends, tasks
+from fsl_kernels.problem import Task, result_dtype
 from fsl_kernels.support_set import SupportSet
 
 __all__ = [
@@ -40,9 +41,8 @@ def matching_log_probs(
     backend: str = "auto",
 ) -> Tensor:
     """A Matching Network's log-probabilities `[..., Q, num_classes]`: a softmax over the rows, summed by label."""
-    _check_episodes(query, support, labels, metric)
-    problem = _with_classes(_problem(query, support, labels, metric, scale, backend), num_classes)
-    return autograd.solve(_centred(problem)).view(*query.shape[:-1], problem.num_classes)
+    task = Task(labels, None, metric, "none", arguments.check_count("num_classes", num_classes))
+    return _log_probs(query, support, scale, task, backend)
 
 
 def matching_loss(
@@ -60,10 +60,10 @@ def matching_loss(
     return _loss(query, support, scale, Task(labels, targets, metric, reduction), backend)
 
 
-def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> Tensor:
+def prototypes(support: Tensor, labels: Tensor, num_classes: int, *, backend: str = "auto") -> Tensor:
     """The mean of each class, `[..., num_classes, D]`. A class with no rows gets zeros."""
     rows, labels, num_classes = _labelled_rows(support, labels, num_classes)
-    means, _, _ = autograd.prototypes(rows, labels, num_classes, backends.resolve("auto", rows.device, rows.dtype))
+    means, _, _ = autograd.prototypes(rows, labels, num_classes, backends.resolve(backend, rows.device, rows.dtype))
     return means if support.ndim == 3 else means[0]
 
 
@@ -78,9 +78,8 @@ def proto_log_probs(
     backend: str = "auto",
 ) -> Tensor:
     """A Prototypical Network's log-probabilities `[..., Q, num_classes]`: a softmax over the class means."""
-    _check_episodes(query, support, labels, metric)
-    problem = _with_classes(_problem(query, support, labels, metric, scale, backend), num_classes)
-    return autograd.solve(_on_prototypes(problem)).view(*query.shape[:-1], problem.num_classes)
+    task = Task(labels, None, metric, "none", arguments.check_count("num_classes", num_classes), prototypes=True)
+    return _log_probs(query, support, scale, task, backend)
 
 
 def proto_loss(
@@ -96,7 +95,7 @@ def proto_loss(
     backend: str = "auto",
 ) -> Tensor:
     """Minus `proto_log_probs` at the targets."""
-    task = Task(labels, targets, metric, reduction, prototypes=arguments.check_count("num_classes", num_classes))
+    task = Task(labels, targets, metric, reduction, arguments.check_count("num_classes", num_classes), prototypes=True)
     return _loss(query, support, scale, task, backend)
 
 
@@ -113,7 +112,9 @@ def nca_loss(
     arguments.check_rows("embeddings", embeddings)
     arguments.check_labels("labels", labels, "embeddings", embeddings)
     task = Task(labels, labels, metric, reduction, leave_out_self=True)
-    return _loss(embeddings.view_as(embeddings), embeddings, scale, task, backend)
+    # torch.compile refuses an autograd function that is given one tensor twice.
+    query = embeddings.view_as(embeddings) if torch.compiler.is_compiling() else embeddings
+    return _loss(query, embeddings, scale, task, backend)
 
 
 def nearest(
@@ -126,9 +127,10 @@ def nearest(
     arguments.check_rows("support", support)
     labels = arguments.no_padding(support)
     _check_episodes(query, support, labels, metric)
-    problem = _problem(query, support, labels, metric, 1.0, backend)
+    backend = backends.resolve(backend, query.device, result_dtype(query, support))
+    problem = tasks.problem_of(query, support, labels, metric, 1.0, backend)
     k = arguments.check_k(k, support)
-    scores, indices = autograd.nearest(_centred(problem), None, k)
+    scores, indices = autograd.nearest(tasks.centred(problem), None, k)
     return scores.view(*query.shape[:-1], k), indices.view(*query.shape[:-1], k)
 
 
@@ -154,58 +156,13 @@ def _check_episodes(query: Tensor, support: Tensor, labels: Tensor, metric: str)
     arguments.check_choice("metric", metric, arguments.METRICS)
 
 
-def _problem(
-    query: Tensor, support: Tensor, labels: Tensor, metric: str, scale: float | Tensor, backend: str
-) -> Problem:
-    dtype = result_dtype(query, support)
-    learned_scale, fixed_scale = arguments.split_scale(scale, query.device, dtype)
-    support, labels = arguments.batch_support(support, labels)
-    return Problem(
-        arguments.batch_queries(query, support.shape[0]),
-        support,
-        labels,
-        learned_scale=learned_scale,
-        fixed_scale=fixed_scale,
-        metric=metric,
-        backend=backends.resolve(backend, query.device, dtype),
-    )
-
-
-def _with_classes(problem: Problem, num_classes: int) -> Problem:
-    num_classes = arguments.check_count("num_classes", num_classes)
-    arguments.check_range("labels", problem.labels, num_classes)
-    return problem._replace(num_classes=num_classes)
-
-
-def _centred(problem: Problem) -> Problem:
-    return problem._replace(centre=autograd.centre(problem.support, problem.labels, problem.metric, problem.backend))
-
-
-def _on_prototypes(problem: Problem) -> Problem:
-    support = problem.support.double() if problem.query.dtype.itemsize == 8 else problem.support
-    means, classes, centre = autograd.prototypes(support, problem.labels, problem.num_classes, problem.backend)
-    return problem._replace(
-        support=means, labels=classes, centre=centre if problem.metric == "sqeuclidean" else None, rows_are_classes=True
-    )
+def _log_probs(query: Tensor, support: Tensor, scale: float | Tensor, task: Task, backend: str) -> Tensor:
+    _check_episodes(query, support, task.labels, task.metric)
+    return tasks.solve(query, support, scale, task, backend)
 
 
 def _loss(query: Tensor, support: Tensor, scale: float | Tensor, task: Task, backend: str) -> Tensor:
     _check_episodes(query, support, task.labels, task.metric)
     arguments.check_labels("targets", task.targets, "query", query)
     arguments.check_choice("reduction", task.reduction, arguments.REDUCTIONS)
-    if backend in ("auto", "blocked"):
-        loss = episode_loss.attempt(query, support, scale, task, _any_loss)
-        if loss is not None:
-            return loss
-    return _any_loss(query, support, scale, task, backend)
-
-
-def _any_loss(query: Tensor, support: Tensor, scale: float | Tensor, task: Task, backend: str) -> Tensor:
-    problem = _problem(query, support, task.labels, task.metric, scale, backend)
-    targets = arguments.batch_targets(task.targets, query, problem.query)
-    problem = problem._replace(targets=targets, leave_out_self=task.leave_out_self)
-    if task.prototypes:
-        problem = _with_classes(problem, task.prototypes)
-        arguments.check_range("targets", targets, task.prototypes)
-    loss = autograd.solve(_on_prototypes(problem) if task.prototypes else _centred(problem), task.reduction)
-    return loss.view(query.shape[:-1]) if task.reduction == "none" else loss
+    return tasks.solve(query, support, scale, task, backend)

@@ -8,13 +8,14 @@ from torch import Tensor
 
 
 class Task(NamedTuple):
-    """Which loss is asked for, with the labels as the caller gave them."""
+    """What is asked for, with the labels as the caller gave them."""
 
     labels: Tensor
-    targets: Tensor
+    targets: Tensor | None  # None for log-probabilities
     metric: str
-    reduction: str
-    prototypes: int = 0  # their number, or 0 to score the support rows themselves
+    reduction: str = "none"
+    num_classes: int = 0  # 0 where labels may have any value
+    prototypes: bool = False  # whether to score the class means
     leave_out_self: bool = False
 
 
@@ -88,7 +89,10 @@ class Prepared(NamedTuple):
 
 
 def result_dtype(*tensors: Tensor) -> torch.dtype:
-    return torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
+    for tensor in tensors:  # a generator would cost a twentieth of an episode
+        if tensor.dtype is torch.float64:
+            return torch.float64
+    return torch.float32
 
 
 def slices(length: int, step: int) -> Iterator[slice]:

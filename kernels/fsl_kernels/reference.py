@@ -67,14 +67,22 @@ def log_probs(problem: Problem) -> Tensor:
 def reduce_loss(problem: Problem, lse: Tensor, reduction: str) -> tuple[Tensor, Tensor]:
     """The loss, from each query's log-sum-exps of its target and of the rest; and what it was divided by."""
     assert problem.targets is not None
-    counted = problem.targets >= 0
-    if problem.leave_out_self:
-        counted = counted & (lse[..., 0] != -inf)
+    counted = counted_queries(problem, lse)
     losses = (0 - normalise(lse)[..., 0]).where(counted, 0)
     if problem.num_classes:
         losses = losses.where(problem.targets < problem.num_classes, nan)
-    divisor = counted.sum().clamp(min=1).to(lse.dtype) if reduction == "mean" else lse.new_ones(())
+    divisor = loss_divisor(counted, reduction, lse.dtype)
     return (losses if reduction == "none" else losses.sum() / divisor), divisor
+
+
+def counted_queries(problem: Problem, lse: Tensor) -> Tensor:
+    assert problem.targets is not None
+    counted = problem.targets >= 0
+    return counted & (lse[..., 0] != -inf) if problem.leave_out_self else counted
+
+
+def loss_divisor(counted: Tensor, reduction: str, dtype: torch.dtype) -> Tensor:
+    return counted.sum().clamp(min=1).to(dtype) if reduction == "mean" else counted.new_ones((), dtype=dtype)
 
 
 def loss(problem: Problem, reduction: str) -> Tensor:

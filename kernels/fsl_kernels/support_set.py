@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from fsl_kernels import arguments, autograd, backends
-from fsl_kernels.problem import Problem, result_dtype
+from fsl_kernels import arguments, autograd, backends, tasks
+from fsl_kernels.problem import Problem, Task, result_dtype
 
 
 class SupportSet:
@@ -12,28 +12,35 @@ class SupportSet:
     def __init__(self, support: Tensor, labels: Tensor, num_classes: int, metric: str, backend: str) -> None:
         self._num_classes, self._metric, self._asked_backend = num_classes, metric, backend
         self._backend = backends.resolve(backend, support.device, support.dtype)
-        layout = backends.module("triton" if self._backend == "triton" and support.numel() else "blocked")
+        layout = backends.module(self._backend if support.numel() else backends.FALLBACK)
         centre = autograd.centre(support, labels, metric, self._backend)
         self._prepared = layout.prepare(support.detach(), labels, num_classes, metric, centre)
+        self._rows = self._prepared.rows.squeeze(0)  # one episode serves queries of either shape
 
     def log_probs(self, query: Tensor, scale: float | Tensor = 1.0) -> Tensor:
         """As `ops.matching_log_probs`, with gradients for `query` and `scale`."""
-        return autograd.solve(self._problem(query, scale)).view(*query.shape[:-1], self._num_classes)
+        backend, (rows, labels, _, _, centre, _, _) = self._backend_for(query), self._prepared
+        if backend == self._backend and tasks.takes_one_call(backend, query, rows):
+            task = Task(labels, None, self._metric, "none", self._num_classes)
+            return tasks.in_one_call(query, rows, scale, task, centre)
+        return autograd.solve(self._problem(query, scale, backend)).view(*query.shape[:-1], self._num_classes)
 
     def nearest(self, query: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """As `ops.nearest`. Padding is passed over; where it leaves fewer than k rows, the rest are `-inf` and −1."""
         k = arguments.check_k(k, self._prepared.rows)
-        scores, indices = autograd.nearest(self._problem(query, 1.0), self._prepared.order, k)
+        problem = self._problem(query, 1.0, self._backend_for(query))
+        scores, indices = autograd.nearest(problem, self._prepared.order, k)
         return scores.view(*query.shape[:-1], k), indices.view(*query.shape[:-1], k)
 
-    def _problem(self, query: Tensor, scale: float | Tensor) -> Problem:
+    def _backend_for(self, query: Tensor) -> str:
+        arguments.check_pair(query, self._rows)
+        return backends.resolve(self._asked_backend, query.device, result_dtype(query, self._rows))
+
+    def _problem(self, query: Tensor, scale: float | Tensor, backend: str) -> Problem:
         rows, labels, _, shift, centre, terms, groups = self._prepared
-        arguments.check_pair(query, rows[0] if rows.shape[0] == 1 else rows)
-        dtype = result_dtype(query, rows)
-        learned_scale, fixed_scale = arguments.split_scale(scale, query.device, dtype)
+        learned_scale, fixed_scale = arguments.split_scale(scale, query.device, result_dtype(query, rows))
         query = arguments.batch_queries(query, rows.shape[0])
-        backend = backends.resolve(self._asked_backend, query.device, dtype)
-        if backend != self._backend:  # a float64 query on a card: the grouping was made for the kernels
+        if backend != self._backend:  # as for a float64 query: the grouping was made for other kernels
             terms, groups = None, ()
         return Problem(
             query if shift is None else query - shift[:, None],

@@ -3,11 +3,13 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from fsl_kernels import episode_loss
+from fsl_kernels import backends
 from fsl_kernels.blocked import blocks, means, products
+from fsl_kernels.native import library
 from tests.kernels.cases import DEVICE
 
 HAS_TRITON = find_spec("triton") is not None
+NATIVE = [f"native-{variant}" for variant in (*library.instruction_sets(), "steps")]
 collect_ignore = [] if HAS_TRITON else ["test_watch.py", "test_fused.py", "test_first_use.py", "test_compile_audit.py"]
 
 
@@ -57,14 +59,25 @@ def force_onednn(monkeypatch):
     monkeypatch.setattr(products, "LEAST_PRODUCTS", 0)
 
 
+def choose_native(monkeypatch, variant):
+    """An instruction set, or the steps that torch.compile takes."""
+    if DEVICE.type != "cpu":
+        pytest.skip("the native backend is for CPUs")
+    if variant == "steps":
+        monkeypatch.setitem(backends.TABLE, "native", backends.TABLE["native"]._replace(is_one_call=False))
+    elif variant:
+        chosen = library.load(variant)
+        monkeypatch.setattr(library, "current", lambda: chosen)
+
+
 def set_up_backend(name, monkeypatch):
     backend, _, tiling = name.partition("-")
     if backend == "triton" and not HAS_TRITON:
         pytest.skip("Triton is not installed")
     if backend == "triton" and tiling:
         force_small_tiles(monkeypatch, split=tiling == "split")
-    if backend == "blocked" and tiling:
-        monkeypatch.setattr(episode_loss, "MOST_SCORES", 0)
+    if backend == "native":
+        choose_native(monkeypatch, tiling)
     if name in ("blocked-small", "blocked-onednn"):
         force_small_blocks(monkeypatch)
     if name == "blocked-onednn":
@@ -76,7 +89,7 @@ def set_up_backend(name, monkeypatch):
     params=[
         "reference",
         "blocked",
-        "blocked-one",
+        *NATIVE,
         "blocked-small",
         "blocked-onednn",
         "triton",
@@ -89,12 +102,12 @@ def any_tiling(request, monkeypatch):
     return set_up_backend(request.param, monkeypatch)
 
 
-@pytest.fixture(params=["reference", "blocked", "blocked-small", "triton-unsplit", "triton-split"])
+@pytest.fixture(params=["reference", "blocked", "blocked-small", *NATIVE, "triton-unsplit", "triton-split"])
 def backend(request, monkeypatch):
     return set_up_backend(request.param, monkeypatch)
 
 
-@pytest.fixture(params=["reference", "blocked", "triton"])
+@pytest.fixture(params=["reference", "blocked", *NATIVE, "triton"])
 def plain_backend(request, monkeypatch):
     """Each backend as users get it."""
     return set_up_backend(request.param, monkeypatch)

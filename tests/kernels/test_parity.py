@@ -110,9 +110,11 @@ def test_float64(operation, metric, backend):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, *HALVES])
-def test_prototypes(dtype):
+def test_prototypes(dtype, plain_backend):
     case = make_case(classes=30).to(dtype)
-    found = with_gradients(lambda rows: ops.prototypes(rows, case.labels.to(DEVICE), 30), [case.support.to(DEVICE)])
+    found = with_gradients(
+        lambda rows: ops.prototypes(rows, case.labels.to(DEVICE), 30, backend=plain_backend), [case.support.to(DEVICE)]
+    )
     true = with_gradients(
         lambda rows: torch.stack([truth.means(*episode, 30)[0] for episode in zip(rows, case.labels, strict=True)]),
         [case.support.double()],

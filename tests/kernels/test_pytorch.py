@@ -17,7 +17,10 @@ from tests.kernels.cases import DEVICE, OPERATIONS, assert_near, call, make_case
 def every_operation(labels, targets, **options):
     def function(query, support, scale):
         results = [call(name, query, support, labels, targets, 3, scale=scale, **options) for name in OPERATIONS]
-        results += [ops.prototypes(support, labels, 3), ops.nearest(query, support, 2, **options)[0]]
+        results += [
+            ops.prototypes(support, labels, 3, backend=options["backend"]),
+            ops.nearest(query, support, 2, **options)[0],
+        ]
         results += [ops.prepare(support, labels, 3, **options).nearest(query, 2)[0]]
         return torch.cat([result.flatten() for result in results])
 
@@ -55,7 +58,7 @@ def test_inductor_with_changing_shapes():
 
 @pytest.mark.parametrize("metric", ["cosine", "sqeuclidean", "dot"])
 @pytest.mark.parametrize("with_targets", [False, True])
-@pytest.mark.parametrize("backend", ["blocked", "triton"])
+@pytest.mark.parametrize("backend", ["blocked", *["native"] * (DEVICE.type == "cpu"), "triton"])
 def test_the_compiler_is_told_the_true_shapes(backend, with_targets, metric):
     if backend == "triton":
         pytest.importorskip("triton")
@@ -75,6 +78,9 @@ class NoStrayTensors(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("metric", ["cosine", "sqeuclidean"])
+@pytest.mark.parametrize(
+    "backend", ["reference", "blocked", "blocked-small", "triton-unsplit", "triton-split"], indirect=True
+)
 def test_no_host_sync_and_no_stray_cpu_tensor(metric, backend, monkeypatch):
     """The meta device has no values, so whatever would wait for one raises."""
     if backend == "triton":
@@ -116,7 +122,7 @@ def test_parts_of_a_support_set_merge_about_one_centre(plain_backend):
     whole = Problem(query + 50, support + 50, labels, metric="sqeuclidean", num_classes=5, backend=plain_backend)
     whole = whole._replace(centre=find_centre(whole.support, labels))
     primitive = {"reference": reference.class_lse, "blocked": blocked.class_lse}.get(plain_backend)
-    primitive = primitive or (lambda problem: backends.module("triton").log_probs(problem)[1].lse)
+    primitive = primitive or (lambda problem: backends.module(plain_backend).log_probs(problem)[1].lse)
     parts = [
         whole._replace(support=whole.support[:, span], labels=labels[:, span].contiguous())
         for span in (slice(3), slice(3, None))

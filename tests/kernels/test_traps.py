@@ -160,7 +160,6 @@ def test_nan_shows_in_its_own_episode_only(operation, metric, backend):
 @pytest.mark.parametrize("operation", ["matching_log_probs", "proto_log_probs", "proto_loss", "prepared"])
 def test_on_a_card_a_label_out_of_range_makes_its_episode_nan(operation, backend, monkeypatch):
     monkeypatch.setattr(arguments, "check_range", lambda *_: None)  # as on a card
-    monkeypatch.setattr("fsl_kernels.episode_loss.MOST_SCORES", 0)  # which is for CPUs only
     case = make_case(queries=3, rows=18, padding=False)
     case.labels[1, 4] = 2**40
     result, query_gradient, *_ = run(operation, case, backend, "sqeuclidean")
@@ -170,7 +169,6 @@ def test_on_a_card_a_label_out_of_range_makes_its_episode_nan(operation, backend
 
 def test_on_a_card_a_target_out_of_range_is_nan(backend, monkeypatch):
     monkeypatch.setattr(arguments, "check_range", lambda *_: None)
-    monkeypatch.setattr("fsl_kernels.episode_loss.MOST_SCORES", 0)
     case = one_episode(queries=3, padding=False)
     case.targets[0, 1] = 5
     assert run("proto_loss", case, backend, "dot")[0].isnan().tolist() == [[False, True, False]]

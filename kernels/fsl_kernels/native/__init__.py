@@ -1,0 +1,96 @@
+"""The operations in C++, for CPUs. src/ is the source, and calls.py the way into it."""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from fsl_kernels import reference
+from fsl_kernels.native import calls, library
+from fsl_kernels.problem import Gradients, Needs, Prepared, Problem, Saved, Task, take_rows
+
+
+def why_not(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device != calls.CPU and device.type != "cpu":
+        return f"the tensors are on {device}, and it runs on a CPU"
+    if dtype is torch.float64:
+        return "it takes float32, float16 and bfloat16; float64 needs the blocked or the reference backend"
+    # These follow PyTorch's operators, and would miss the compiled code in silence. torch.compile is told about it.
+    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or forward_ad._current_level >= 0:
+        return "a dispatch mode, torch.jit.trace or forward-mode differentiation cannot see inside it"
+    return library.failure()
+
+
+def centre(support: Tensor, labels: Tensor) -> Tensor:
+    found = calls.empty(support.shape[0], support.shape[2])
+    _on_rows("fsl_centre", support, labels, 0, found)
+    return found
+
+
+def log_probs(problem: Problem) -> tuple[Tensor, Saved]:
+    return loss(problem, "none")
+
+
+def loss(problem: Problem, reduction: str) -> tuple[Tensor, Saved]:
+    result, lse, _ = calls.forward(*_arguments(problem, reduction), save=True)
+    assert lse is not None
+    divisor = lse.new_empty(0)
+    if problem.targets is not None:
+        divisor = reference.loss_divisor(reference.counted_queries(problem, lse), reduction, lse.dtype)
+    return result, Saved(lse, divisor, lse.new_empty(0), lse.new_empty(0))
+
+
+def gradients(problem: Problem, saved: Saved, upstream: Tensor, needs: Needs) -> Gradients:
+    if problem.targets is not None:
+        upstream = upstream / saved.divisor
+    arguments = _arguments(problem, "none" if upstream.ndim else "sum")
+    query, support, scale = calls.backward(*arguments, saved.lse, upstream, needs)
+    return (
+        None if query is None else query.to(problem.query.dtype),
+        None if support is None else support.to(problem.support.dtype),
+        scale,
+    )
+
+
+def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    means = calls.empty(support.shape[0], num_classes, support.shape[2])
+    counts = calls.empty(support.shape[0], num_classes, dtype=torch.int64)
+    _on_rows("fsl_prototypes", support, labels, num_classes, means, counts)
+    classes = reference.class_labels(counts)
+    return means, counts, classes, centre(means, classes)
+
+
+def prototypes_gradient(upstream: Tensor, labels: Tensor, counts: Tensor, dtype: torch.dtype) -> Tensor:
+    gradient = calls.empty(*labels.shape, upstream.shape[2])
+    tensors = upstream.contiguous(), counts.contiguous(), gradient
+    _on_rows("fsl_prototypes_gradient", gradient, labels, counts.shape[1], *tensors)
+    return gradient.to(dtype)
+
+
+def nearest(problem: Problem, order: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
+    shape = (*problem.query.shape[:2], k)
+    scores, indices = calls.empty(*shape), calls.empty(*shape, dtype=torch.int64)
+    order = None if order is None else order.contiguous()
+    arguments = _arguments(problem._replace(num_classes=0), "none")
+    calls.call("fsl_nearest", *arguments, calls.address(order), k, scores.data_ptr(), indices.data_ptr())
+    return scores, indices
+
+
+def prepare(support: Tensor, labels: Tensor, num_classes: int, metric: str, centre: Tensor | None) -> Prepared:
+    """Only sorted, and in their own dtype: norms cost nothing beside reading the rows, and half precision reads less."""
+    labels, order = labels.sort(dim=1, stable=True)
+    return Prepared(take_rows(support, order), labels, order, None, centre, None, ())
+
+
+def _arguments(problem: Problem, reduction: str) -> tuple[Tensor, Tensor, float, Task, Tensor | None]:
+    query, origin = problem.query, problem.centre
+    if origin is None and problem.metric == "sqeuclidean":  # or the library would choose one
+        origin = query.new_zeros(query.shape[0], query.shape[2])
+    task = Task(
+        problem.labels, problem.targets, problem.metric, reduction, problem.num_classes, False, problem.leave_out_self
+    )
+    return query, problem.support, float(problem.scale), task, origin
+
+
+def _on_rows(function: str, rows: Tensor, labels: Tensor, num_classes: int, *tensors: Tensor) -> None:
+    task = Task(labels, None, "dot", "none", num_classes)
+    calls.call(function, rows[:, :1], rows, 1.0, task, None, *(tensor.data_ptr() for tensor in tensors))

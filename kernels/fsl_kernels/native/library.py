@@ -1,0 +1,91 @@
+"""Finds or builds the compiled library for this processor, and loads it.
+
+It is plain C behind ctypes and links against nothing of PyTorch's or Python's, so one build serves all their versions.
+"""
+
+import ctypes
+import os
+import warnings
+from collections.abc import Callable
+from ctypes import c_char_p, c_int, c_int64, c_void_p
+from functools import cache
+
+import torch
+
+from fsl_kernels.cache import cache_dir
+from fsl_kernels.native import build
+
+# What follows the packed problem; src/native.cpp has the names.
+ARGUMENTS: dict[str, list[type]] = {
+    "fsl_forward": [c_void_p] * 2,
+    "fsl_backward": [c_void_p] * 5,
+    "fsl_nearest": [c_void_p, c_int64, c_void_p, c_void_p],
+    "fsl_centre": [c_void_p],
+    "fsl_prototypes": [c_void_p] * 2,
+    "fsl_prototypes_gradient": [c_void_p] * 3,
+}
+
+_loaded: list[ctypes.CDLL] = []
+_is_forked = False
+
+
+def instruction_sets() -> list[str]:
+    """Those that this processor has, fastest first. PyTorch is asked, so ATEN_CPU_CAPABILITY limits both alike."""
+    names, best = list(build.INSTRUCTION_SETS), torch.backends.cpu.get_cpu_capability().lower()
+    return names[names.index(best) :] if best in names else ["portable"]
+
+
+@cache
+def current() -> ctypes.CDLL:
+    return load(instruction_sets()[0])
+
+
+@cache
+def failure() -> str | None:
+    """Why there is no library, if there is none."""
+    try:
+        current()
+    except build.NoCompilerError as error:
+        return str(error)
+    except (build.BuildError, OSError) as error:
+        warnings.warn(f"The native backend is not available, and blocked is as exact but slower: {error}", stacklevel=2)
+        return str(error)
+    return None
+
+
+@cache
+def load(instruction_set: str) -> ctypes.CDLL:
+    """The one that was installed, unless the source has changed since or there was no compiler then."""
+    name, folder = build.file_name(instruction_set), cache_dir() / "native"
+    found = [path for path in (build.INSTALLED / name, folder / name) if path.exists()]
+    library = ctypes.CDLL(str(found[0] if found else build.compile_library(instruction_set, folder)))
+    for function, arguments in ARGUMENTS.items():
+        getattr(library, function).argtypes = [c_char_p, *arguments]
+    library.fsl_meter_memory.argtypes, library.fsl_meter_memory.restype = [c_int], c_int64
+    library.fsl_use_openmp.argtypes, library.fsl_use_openmp.restype = [c_void_p], None
+    library.fsl_use_openmp(None if _is_forked else getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None))
+    _loaded.append(library)
+    return library
+
+
+def scratch_bytes(call: Callable[[], object]) -> int:
+    """The most that the library itself holds during a call. PyTorch's profiler cannot see that memory."""
+    for library in _loaded:
+        library.fsl_meter_memory(True)
+    try:
+        call()
+    finally:
+        peaks = [library.fsl_meter_memory(False) for library in _loaded]
+    return sum(peaks)
+
+
+def _leave_openmp() -> None:
+    """A forked child has the parent's pool without its threads, and would wait for them for ever."""
+    global _is_forked
+    _is_forked = True
+    for library in _loaded:
+        library.fsl_use_openmp(None)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_openmp)

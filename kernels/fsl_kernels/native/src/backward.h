@@ -1,0 +1,289 @@
+// Gradients, from the saved log-sum-exps and each block's scores computed again. A score's gradient, its weight, is
+// exp(score − its slot's log-sum-exp) times that log-sum-exp's gradient.
+#pragma once
+
+#include <numeric>
+
+#include "forward.h"
+
+// What one episode's backward pass is given.
+struct Upstream {
+    const float* lse;       // [queries, slots]
+    const float* gradient;  // [queries, classes]; for a loss [queries], or null if each has `share`
+    float share;
+};
+
+// The log-sum-exps of some queries and their gradients, as [slots, lanes]. A slot that gets no gradient has +inf and 0.
+struct SlotTables {
+    const Index stride;
+    Buffer<float> lse, gradients;
+    // A query's weights sum to zero, so taking this off its scores leaves the scale's gradient as it is, and keeps
+    // large scores from magnifying the weights' rounding errors.
+    Buffer<float> baselines;
+
+    SlotTables(const Episode& episode, const Queries& queries, const Upstream& upstream)
+        : stride(queries.lanes + LANES),
+          lse(episode.slots() * stride),
+          gradients(episode.slots() * stride),
+          baselines(queries.lanes) {
+        const Index slots = episode.slots(), first = queries.range.begin, count = queries.range.size();
+        transpose(upstream.lse + first * slots, slots, count, slots, lse, stride, true);
+        if (!episode.targets) transpose(upstream.gradient + first * slots, slots, count, slots, gradients, stride, true);
+        for (Index lane = 0; lane < count; lane += LANES) {
+            const LogSumExp total = LogSumExp::of(lse + lane, slots, stride);
+            constexpr float LARGE = 32;  // more than the logarithm of any number of rows
+            store(baselines + lane, total.peak * total.peak > LARGE * LARGE ? total.peak : Floats{});
+            if (episode.targets) {
+                const Floats share =
+                    upstream.gradient ? load(upstream.gradient + first + lane, count - lane) : splat(upstream.share);
+                through_loss(lane, total, share, load_as<Ints>(queries.targets + lane) != -1);
+            } else {
+                through_normalising(lane, total, slots, first_lanes(std::min<Index>(count - lane, LANES)));
+            }
+        }
+    }
+
+  private:
+    void set(Index at, Ints is_used, Floats gradient) {
+        is_used &= load(lse + at) != -INF;
+        store(gradients + at, is_used ? gradient : Floats{});
+        store(lse + at, is_used ? load(lse + at) : splat(INF));
+    }
+
+    void through_loss(Index lane, const LogSumExp& total, Floats share, Ints has_target) {
+        const Ints is_used = has_target & (load(lse + lane) != -INF);
+        const Floats miss = exp(load(lse + stride + lane) - total.peak) / total.sum * share;
+        set(lane, is_used, -miss);
+        set(stride + lane, is_used, miss);
+    }
+
+    void through_normalising(Index lane, const LogSumExp& total, Index classes, Ints is_query) {
+        Floats sum = {};
+        for (Index at = lane; at < classes * stride; at += stride)
+            sum += load(lse + at) == -INF ? Floats{} : load(gradients + at);
+        sum /= total.sum;
+        for (Index at = lane; at < classes * stride; at += stride)
+            set(at, is_query, load(gradients + at) - exp(load(lse + at) - total.peak) * sum);
+    }
+};
+
+// Where a task writes: [queries, width] and [rows, width], each null if it is not needed.
+struct Gradients {
+    float *query, *support;
+    bool needs_scale;
+};
+
+// The gradients that flow between some queries and a part of the walk.
+class BackwardTask {
+  public:
+    BackwardTask(const Episode& episode, const Upstream& upstream, Range group, const Gradients& out)
+        : episode_(episode),
+          out_(out),
+          scale_(static_cast<float>(episode.problem.scale)),
+          // The scale's gradient needs the unscaled scores, which a scale of zero would wipe out.
+          score_scale_(std::abs(scale_) < 0x1p-80f ? 0x1p-80f : scale_),
+          queries_(episode, group, true),
+          tables_(episode, queries_, upstream),
+          block_(episode, score_scale_),
+          pull_(out.query ? group.size() * episode.pitch : 0),
+          push_(out.support ? std::min(BLOCK_ROWS, episode.length) * episode.pitch : 0) {}
+
+    // Returns the scale's gradient.
+    double run(Range part) {
+        const Index pitch = episode_.pitch, vectors = divide_up(episode_.width, LANES);
+        bool has_pull = false;
+        block_.walk(part, [&] {
+            std::fill_n(row_sums_, block_.count, Floats{});
+            for (Index tile = 0; tile < queries_.lanes; tile += TILE) {
+                const Index lanes = queries_.tile_lanes(tile), count = queries_.tile_queries(tile);
+                block_.score(queries_, tile);
+                weigh(tile);
+                if (pull_)
+                    multiply({block_.scores, 1, lanes, block_.values, pitch, pull_ + tile * pitch, pitch, count,
+                              block_.count, vectors, has_pull});
+                if (push_)
+                    multiply({block_.scores, lanes, 1, queries_.rows + tile * pitch, pitch, push_, pitch, block_.count,
+                              count, vectors, tile > 0});
+            }
+            has_pull = true;
+            if (push_) write_rows();
+        });
+        if (pull_) write_queries(has_pull);
+        return scale_gradient_;
+    }
+
+  private:
+    const Episode& episode_;
+    const Gradients out_;
+    const float scale_, score_scale_;
+    const Queries queries_;
+    const SlotTables tables_;
+    Block block_;
+    Buffer<float> pull_;  // on each query: Σ weight · row
+    Buffer<float> push_;  // on each row of the block: Σ weight · query
+    Floats row_sums_[BLOCK_ROWS];
+    double scale_gradient_ = 0;
+
+    // Turns the block's scores into the gradients of the bare products.
+    void weigh(Index tile) {
+        with_constant<TILE_VECTORS>(queries_.tile_lanes(tile) / LANES, [&](auto n) {
+            if (episode_.targets) weigh<n.value, true>(tile);
+            else weigh<n.value, false>(tile);
+        });
+    }
+
+    template <int VECTORS, bool BY_TARGET>
+    void weigh(Index tile) {
+        const float *lse = tables_.lse + tile, *gradients = tables_.gradients + tile, *baselines = tables_.baselines + tile;
+        const Index stride = tables_.stride, rows = block_.count;
+        const bool needs_scale = out_.needs_scale;
+        const float unscale = 1 / score_scale_, factor = scale_ * (episode_.problem.metric == Metric::sqeuclidean ? 2 : 1);
+        const std::int32_t* targets = queries_.targets;
+        Floats scale_sum = {};
+        for (Index i = 0; i < rows; ++i) {
+            const std::int32_t code = BY_TARGET ? queries_.code(block_.labels[i]) : 0;
+            const Index slot = BY_TARGET ? 0 : block_.labels[i] * stride;
+            const float row_factor = factor * block_.norms[i].inverse;
+            Floats row_sum = row_sums_[i];
+            UNROLL
+            for (int lane = 0; lane < VECTORS * LANES; lane += LANES) {
+                const auto entry = [&](const float* table) {
+                    if constexpr (!BY_TARGET) return load(table + slot + lane);
+                    else return load_as<Ints>(targets + tile + lane) == code ? load(table + lane) : load(table + stride + lane);
+                };
+                float* at = block_.scores + i * VECTORS * LANES + lane;
+                const Floats score = load(at);
+                // No score exceeds its log-sum-exp, but rounding may say otherwise where scores are huge.
+                const Floats weight = exp(smaller(Floats{}, score - entry(lse))) * entry(gradients);
+                if (needs_scale) scale_sum += weight == 0.0f ? Floats{} : weight * ((score - load(baselines + lane)) * unscale);
+                store(at, weight * row_factor);
+                row_sum += weight * row_factor;
+            }
+            row_sums_[i] = row_sum;
+        }
+        if (needs_scale) scale_gradient_ += sum_lanes(scale_sum);
+    }
+
+    // out = (sum − along · row) · factor
+    void write(float* out, const float* sum, float along, const float* row, float factor) const {
+        const Index width = episode_.width;
+        if (episode_.problem.metric == Metric::dot) return void(std::copy_n(sum, width, out));
+        for (Index d = 0; d < width; d += LANES) store(out + d, (load(sum + d) - along * load(row + d)) * factor, width - d);
+    }
+
+    void write_rows() const {
+        const Index width = episode_.width;
+        for (Index i = 0; i < block_.count; ++i) {
+            const float *sum = push_ + i * episode_.pitch, *row = block_.values + i * episode_.pitch;
+            const Norm norm = block_.norms[i];
+            const float along = episode_.problem.metric == Metric::cosine ? dot(sum, row, width) * norm.inverse * norm.inverse
+                                                                          : sum_lanes(row_sums_[i]);
+            write(out_.support + block_.rows[i] * width, sum, along, row, norm.shrink);
+        }
+    }
+
+    void write_queries(bool has_pull) const {
+        const Index width = episode_.width;
+        for (Index i = 0; i < queries_.range.size(); ++i) {
+            const float *sum = pull_ + i * episode_.pitch, *row = queries_.rows + i * episode_.pitch;
+            float* out = out_.query + (queries_.range.begin + i) * width;
+            if (!has_pull || (episode_.targets && queries_.targets[i] == -1)) std::fill_n(out, width, 0.0f);
+            else if (episode_.problem.metric != Metric::cosine) std::copy_n(sum, width, out);
+            else write(out, sum, dot(sum, row, width), row, queries_.inverse_norms[i]);
+        }
+    }
+};
+
+// Groups of queries × splits of the walk. Cutting one side gives the other side's gradient in parts, which are added in
+// order; so both numbers depend on the shape alone.
+struct BackwardPlan {
+    Index groups = 1, splits = 1;
+
+    BackwardPlan(const Episode& episode, const Gradients& out) {
+        constexpr Index MAX_TASKS = 64, MAX_PART_VALUES = 1 << 24, SHORTEST = 512, LONGEST = 1 << 15;
+        const Index queries = episode.queries, length = episode.length, width = episode.width;
+        const Index episodes = episode.problem.episodes;
+        if (episodes >= MAX_TASKS && length <= LONGEST) return;
+        if (Episode::work(queries, length, width) < 5e5) return;
+        const auto parts = [&](Index side, Index shortest, Index other_side) {
+            const Index most = std::min(MAX_TASKS, MAX_PART_VALUES / std::max<Index>(other_side * width, 1));
+            return std::max<Index>(std::min(side / shortest, most) / 2 * 2, 2);
+        };
+        if (length < queries || (!out.support && queries >= 2 * SHORTEST)) {
+            groups = std::min(parts(queries, SHORTEST / 2, out.support ? episode.rows : 0), divide_up(queries, LANES));
+            if (length > 2 * LONGEST) splits = parts(length, LONGEST, queries);  // a longer sum would lose digits
+        } else {
+            splits = parts(length, std::max(SHORTEST, 4 * episode.slots()), out.query ? queries : 0);
+        }
+    }
+};
+
+// The first part is the gradient itself; `others` holds the rest.
+inline void add_parts(float* gradient, const float* others, Index count, Index size, Index threads) {
+    parallel_ranges(divide_up(size, LANES), threads_for(8.0 * double(size * count), threads), [&](Range some) {
+        for (Index at = some.begin * LANES; at < some.end * LANES; at += LANES) {
+            Floats sum = load(gradient + at, size - at);
+            for (Index part = 0; part < count; ++part) sum += load(others + part * size + at, size - at);
+            store(gradient + at, sum, size - at);
+        }
+    });
+}
+
+inline double backward(const Episode& episode, const Upstream& upstream, const Gradients& out) {
+    const BackwardPlan plan(episode, out);
+    const Index width = episode.width, query_size = episode.queries * width, support_size = episode.rows * width;
+    Buffer<float> query_parts(out.query ? (plan.splits - 1) * query_size : 0);
+    Buffer<float> support_parts(out.support ? (plan.groups - 1) * support_size : 0);
+    const auto part = [](float* first, float* others, Index number, Index size) {
+        return first && number ? others + (number - 1) * size : first;
+    };
+    for (Index row = 0; out.support && row < episode.rows; ++row) {  // the walk passes over these
+        const Index label = episode.labels[row], classes = episode.problem.classes;
+        for (Index group = 0; (label < 0 || (classes && label >= classes)) && group < plan.groups; ++group)
+            std::fill_n(part(out.support, support_parts, group, support_size) + row * width, width, 0.0f);
+    }
+
+    const Index tasks = plan.groups * plan.splits, threads = episode.scoring_threads(3);
+    Buffer<double> scale_parts(tasks);
+    parallel_for(tasks, threads, [&](Index task) {
+        const Index group = task % plan.groups, split = task / plan.groups;
+        const Gradients own{part(out.query, query_parts, split, query_size),
+                            part(out.support, support_parts, group, support_size), out.needs_scale};
+        BackwardTask work(episode, upstream, part_of(episode.queries, plan.groups, group, LANES), own);
+        scale_parts[task] = work.run(part_of(episode.length, plan.splits, split, 6));
+    });
+    if (query_parts) add_parts(out.query, query_parts, plan.splits - 1, query_size, threads);
+    if (support_parts) add_parts(out.support, support_parts, plan.groups - 1, support_size, threads);
+    return std::accumulate(&scale_parts[0], scale_parts + tasks, 0.0);
+}
+
+// What a reduced loss hands to each query that counts.
+inline float loss_share(const Problem& problem, const float* lse, float upstream) {
+    if (problem.reduction == Reduction::sum) return upstream;
+    Index counted = 0;
+    for (Index number = 0; number < problem.episodes; ++number)
+        for (Index q = 0; q < problem.queries; ++q, lse += 2)
+            counted += is_counted(problem, problem.targets.of_episode(number)[q], *lse);
+    return upstream / static_cast<float>(std::max<Index>(counted, 1));
+}
+
+inline void gradients(const Problem& problem, const float* lse, const float* upstream, float* query, float* support,
+                      float* scale) {
+    const bool is_loss = problem.targets.data, is_reduced = is_loss && problem.reduction != Reduction::none;
+    const float share = is_reduced ? loss_share(problem, lse, *upstream) : 0;
+    const Index queries = problem.queries, width = problem.width, classes = problem.classes;
+    Buffer<double> scale_parts(problem.episodes);
+    for_each_episode(problem, [&](Index number, Index threads) {
+        const Episode episode(problem, number, threads);
+        const float* own = is_reduced ? nullptr : upstream + number * queries * (is_loss ? 1 : classes);
+        float* rows = support ? support + number * problem.rows * width : nullptr;
+        Buffer<float> means(rows && problem.prototypes ? classes * width : 0);
+        const Gradients out{query ? query + number * queries * width : nullptr, means ? &means[0] : rows, scale != nullptr};
+        scale_parts[number] = backward(episode, {lse + number * queries * episode.slots(), own, share}, out);
+        if (!means) return;
+        const auto count = [&](Index label) { return episode.groups.count(label); };
+        spread_to_rows(means, classes, count, problem.labels.of_episode(number), problem.rows, width, rows,
+                       episode.moving_threads());
+    });
+    if (scale) *scale = static_cast<float>(std::accumulate(&scale_parts[0], scale_parts + problem.episodes, 0.0));
+}

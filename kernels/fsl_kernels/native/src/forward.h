@@ -1,0 +1,193 @@
+// Log-probabilities and losses.
+#pragma once
+
+#include "scores.h"
+
+// Adds a block's scores to their classes. Rows of one class that follow each other share one rescaling.
+template <int VECTORS>
+void add_by_class(const Block& block, LogSumExp* classes, Index stride) {
+    for (Index begin = 0, end; begin < block.count; begin = end) {
+        for (end = begin + 1; end < block.count && block.labels[end] == block.labels[begin];) ++end;
+        LogSumExp* totals = classes + block.labels[begin] * stride;
+        const auto score = [&](Index row, int v) { return load(block.scores + (row * VECTORS + v) * LANES); };
+        Floats peaks[VECTORS], sums[VECTORS] = {};
+        UNROLL
+        for (int v = 0; v < VECTORS; ++v) peaks[v] = totals[v].peak;
+        for (Index row = begin; row < end; ++row) {
+            UNROLL
+            for (int v = 0; v < VECTORS; ++v) peaks[v] = larger(score(row, v), peaks[v]);
+        }
+        for (Index row = begin; row < end; ++row) {
+            UNROLL
+            for (int v = 0; v < VECTORS; ++v) sums[v] += exp(score(row, v) - peaks[v]);
+        }
+        UNROLL
+        for (int v = 0; v < VECTORS; ++v) totals[v].add(peaks[v], sums[v]);
+    }
+}
+
+// Adds one vector of a block's scores to each query's target or to the rest, with one `exp` a score.
+inline void add_by_target(const float* scores, Index stride, const std::int32_t* codes, Index rows, Ints targets,
+                          LogSumExp& target, LogSumExp& rest) {
+    Floats target_peak = target.peak, rest_peak = rest.peak, target_sum = {}, rest_sum = {};
+    for (Index row = 0; row < rows; ++row) {
+        const Floats score = load(scores + row * stride);
+        target_peak = larger(targets == codes[row] ? score : splat(-INF), target_peak);
+        rest_peak = larger(targets == codes[row] ? splat(-INF) : score, rest_peak);
+    }
+    for (Index row = 0; row < rows; ++row) {
+        const Floats term = exp(load(scores + row * stride) - (targets == codes[row] ? target_peak : rest_peak));
+        target_sum += targets == codes[row] ? term : Floats{};
+        rest_sum += targets == codes[row] ? Floats{} : term;
+    }
+    target.add(target_peak, target_sum);
+    rest.add(rest_peak, rest_sum);
+}
+
+// The primitive: each slot's log-sum-exp over a part of the walk, as `lse[slot * stride + query in the group]`.
+inline void log_sum_exps(const Episode& episode, Range group, Range part, float* lse, Index stride) {
+    const Queries queries(episode, group, false);
+    const Index vectors = queries.lanes / LANES, slots = episode.slots();
+    const bool scores_are_lse = episode.problem.prototypes && !episode.targets;
+    Buffer<LogSumExp> totals(scores_are_lse ? 0 : slots * vectors, LogSumExp());
+    if (scores_are_lse)
+        for (Index slot = 0; slot < slots; ++slot)
+            if (episode.labels[slot] < 0) std::fill_n(lse + slot * stride, queries.lanes, -INF);
+
+    Block block(episode, static_cast<float>(episode.problem.scale));
+    block.walk(part, [&] {
+        std::int32_t codes[BLOCK_ROWS];
+        if (episode.targets)
+            for (Index i = 0; i < block.count; ++i) codes[i] = queries.code(block.labels[i]);
+        for (Index tile = 0; tile < queries.lanes; tile += TILE) {
+            const Index lanes = queries.tile_lanes(tile), first = tile / LANES;
+            block.score(queries, tile);
+            if (episode.targets) {
+                for (Index v = 0; v < lanes / LANES; ++v)
+                    add_by_target(block.scores + v * LANES, lanes, codes, block.count,
+                                  load_as<Ints>(queries.targets + tile + v * LANES), totals[first + v],
+                                  totals[vectors + first + v]);
+            } else if (scores_are_lse) {
+                for (Index i = 0; i < block.count; ++i)
+                    std::copy_n(block.scores + i * lanes, lanes, lse + block.labels[i] * stride + tile);
+            } else {
+                with_constant<TILE_VECTORS>(lanes / LANES,
+                                            [&](auto n) { add_by_class<n.value>(block, totals + first, vectors); });
+            }
+        }
+    });
+    if (scores_are_lse) return;
+    for (Index slot = 0; slot < slots; ++slot)
+        for (Index v = 0; v < vectors; ++v) store(lse + slot * stride + v * LANES, totals[slot * vectors + v].value());
+}
+
+// In place, for one vector of queries. A query with no support at all keeps −inf.
+inline void normalise(float* lse, Index classes, Index stride) {
+    const LogSumExp total = LogSumExp::of(lse, classes, stride);
+    const Floats log_sum = total.sum == 0.0f ? Floats{} : log(total.sum);
+    for (Index c = 0; c < classes; ++c) store(lse + c * stride, (load(lse + c * stride) - total.peak) - log_sum);
+}
+
+// log(1 + exp(rest − target)), with the digits of a loss that is near zero.
+inline Floats target_loss(Floats target, Floats rest) {
+    const Floats gap = rest == -INF ? (target == -INF ? splat(INF) : target * 0.0f - INF) : rest - target;
+    const Floats term = exp(gap < 0.0f ? gap : -gap), sum = term + 1.0f;
+    return larger(Floats{}, gap) + (log(sum) + (term - (sum - 1.0f)) / sum);
+}
+
+inline bool is_counted(const Problem& problem, Index target, float target_lse) {
+    return target >= 0 && !(problem.leave_out_self && target_lse == -INF);
+}
+
+// `result` is [queries, classes], or for a loss [queries]. `saved` is [queries, slots]. Either may be null.
+inline void forward(const Episode& episode, float* result, float* saved) {
+    const Index slots = episode.slots();
+    const auto finish = [&](Range group, float* lse, Index stride) {
+        for (Index first = group.begin; first < group.end; first += LANES, lse += LANES) {
+            const Index count = std::min<Index>(LANES, group.end - first);
+            if (saved) transpose(lse, stride, slots, count, saved + first * slots, slots, false);
+            if (!result) continue;
+            if (episode.targets) {
+                store(result + first, target_loss(load(lse), load(lse + stride)), count);
+            } else {
+                normalise(lse, slots, stride);
+                transpose(lse, stride, slots, count, result + first * slots, slots, false);
+            }
+        }
+    };
+
+    const Plan plan(episode, slots);
+    if (plan.splits == 1) {
+        parallel_for(plan.groups, plan.threads, [&](Index number) {
+            const Range group = plan.group(number);
+            const Index lanes = round_up(group.size(), LANES), stride = lanes + LANES;  // not a power of two
+            Buffer<float> lse(slots * stride);
+            log_sum_exps(episode, group, plan.split(0), lse, stride);
+            finish(group, lse, stride);
+        });
+        return;
+    }
+    const Index stride = round_up(episode.queries, LANES) + LANES, part_size = slots * stride;
+    Buffer<float> parts(plan.splits * part_size);
+    parallel_for(plan.groups * plan.splits, plan.threads, [&](Index task) {
+        const Range group = plan.group(task % plan.groups);
+        const Index split = task / plan.groups;
+        log_sum_exps(episode, group, plan.split(split), parts + split * part_size + group.begin, stride);
+    });
+    parallel_for(divide_up(episode.queries, LANES), plan.threads, [&](Index vector) {
+        float* lse = parts + vector * LANES;
+        for (Index slot = 0; slot < slots; ++slot)
+            store(lse + slot * stride, LogSumExp::of(lse + slot * stride, plan.splits, part_size).value());
+        finish({vector * LANES, std::min((vector + 1) * LANES, episode.queries)}, lse, stride);
+    });
+}
+
+// Each of these returns whether it met a label or a target that is out of range.
+inline bool log_probs(const Problem& problem, float* result, float* saved) {
+    std::atomic<bool> out_of_range{false};
+    const Index size = problem.queries * problem.classes;
+    for_each_episode(problem, [&](Index number, Index threads) {
+        const Episode episode(problem, number, threads);
+        float *own_result = result ? result + number * size : nullptr, *own_saved = saved ? saved + number * size : nullptr;
+        forward(episode, own_result, own_saved);
+        if (!episode.out_of_range) return;
+        out_of_range = true;
+        for (float* values : {own_result, own_saved})
+            if (values) std::fill_n(values, size, NOT_A_NUMBER);
+    });
+    return out_of_range;
+}
+
+inline bool loss(const Problem& problem, float* result, float* saved) {
+    std::atomic<bool> out_of_range{false};
+    const Index queries = problem.queries;
+    const bool is_reduced = problem.reduction != Reduction::none;
+    Buffer<std::pair<double, Index>> totals(problem.episodes);  // of the losses, and of the queries that count
+    for_each_episode(problem, [&](Index number, Index threads) {
+        const Episode episode(problem, number, threads);
+        Buffer<float> own_losses(is_reduced ? queries : 0), own_lse(saved ? 0 : 2 * queries);
+        float* losses = is_reduced ? &own_losses[0] : result + number * queries;
+        float* lse = saved ? saved + 2 * number * queries : &own_lse[0];
+        forward(episode, losses, lse);
+        if (episode.out_of_range) {
+            out_of_range = true;
+            std::fill_n(losses, queries, NOT_A_NUMBER);
+            std::fill_n(lse, 2 * queries, NOT_A_NUMBER);
+        }
+        double sum = 0;
+        Index counted = 0;
+        for (Index q = 0; q < queries; ++q) {
+            if (problem.classes && episode.targets[q] >= problem.classes) losses[q] = NOT_A_NUMBER, out_of_range = true;
+            if (is_counted(problem, episode.targets[q], lse[2 * q])) sum += losses[q], ++counted;
+            else losses[q] = 0;
+        }
+        totals[number] = {sum, counted};
+    });
+    if (is_reduced) {
+        double sum = 0;
+        Index counted = 0;
+        for (Index number = 0; number < problem.episodes; ++number) sum += totals[number].first, counted += totals[number].second;
+        *result = static_cast<float>(problem.reduction == Reduction::mean ? sum / double(std::max<Index>(counted, 1)) : sum);
+    }
+    return out_of_range;
+}

@@ -1,0 +1,121 @@
+"""Computes log-probabilities or a loss from checked arguments: in one call a pass, or step by step."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsl_kernels import arguments, autograd, backends
+from fsl_kernels.native import calls
+from fsl_kernels.problem import Problem, Task, result_dtype
+
+
+def solve(query: Tensor, support: Tensor, scale: float | Tensor, task: Task, backend: str) -> Tensor:
+    backend = backends.resolve(backend, query.device, result_dtype(query, support))
+    if takes_one_call(backend, query, support):
+        return in_one_call(query, support, scale, task)
+    return _in_steps(query, support, scale, task, backend)
+
+
+def takes_one_call(backend: str, query: Tensor, support: Tensor) -> bool:
+    """At an episode's size, the steps' views and autograd nodes would take longer than the work."""
+    is_offered = backends.TABLE[backend].is_one_call and not torch.compiler.is_compiling()
+    return is_offered and query.numel() > 0 and support.numel() > 0
+
+
+def in_one_call(
+    query: Tensor, support: Tensor, scale: float | Tensor, task: Task, centre: Tensor | None = None
+) -> Tensor:
+    if query.ndim == 3 and query.shape[0] > 1 and support.shape[:-2] != query.shape[:1]:  # they share the support set
+        shape, targets = query.shape[:-1], task.targets
+        task = task._replace(targets=None if targets is None else targets.expand(shape).flatten())
+        result = in_one_call(query.flatten(0, 1), support, scale, task, centre)
+        return result.unflatten(0, shape) if result.ndim else result
+    learned_scale, fixed_scale = arguments.split_scale(scale, calls.CPU, torch.float32)
+    if torch.is_grad_enabled() and (
+        query.requires_grad or support.requires_grad or (learned_scale is not None and learned_scale.requires_grad)
+    ):
+        return _OneCall.apply(query, support, learned_scale, (fixed_scale, task, centre))
+    return _forward(query, support, learned_scale, fixed_scale, task, centre, save=False)[0]
+
+
+def problem_of(
+    query: Tensor, support: Tensor, labels: Tensor, metric: str, scale: float | Tensor, backend: str
+) -> Problem:
+    learned_scale, fixed_scale = arguments.split_scale(scale, query.device, result_dtype(query, support))
+    support, labels = arguments.batch_support(support, labels)
+    query = arguments.batch_queries(query, support.shape[0])
+    return Problem(
+        query, support, labels, learned_scale=learned_scale, fixed_scale=fixed_scale, metric=metric, backend=backend
+    )
+
+
+def centred(problem: Problem) -> Problem:
+    return problem._replace(centre=autograd.centre(problem.support, problem.labels, problem.metric, problem.backend))
+
+
+def _in_steps(query: Tensor, support: Tensor, scale: float | Tensor, task: Task, backend: str) -> Tensor:
+    _check_ranges(task)
+    problem = problem_of(query, support, task.labels, task.metric, scale, backend)
+    targets = None if task.targets is None else arguments.batch_targets(task.targets, query, problem.query)
+    problem = problem._replace(targets=targets, num_classes=task.num_classes, leave_out_self=task.leave_out_self)
+    result = autograd.solve(_on_prototypes(problem) if task.prototypes else centred(problem), task.reduction)
+    if targets is None:
+        return result.view(*query.shape[:-1], task.num_classes)
+    return result.view(query.shape[:-1]) if task.reduction == "none" else result
+
+
+def _on_prototypes(problem: Problem) -> Problem:
+    support = problem.support.double() if problem.query.dtype.itemsize == 8 else problem.support
+    means, classes, centre = autograd.prototypes(support, problem.labels, problem.num_classes, problem.backend)
+    return problem._replace(
+        support=means, labels=classes, centre=centre if problem.metric == "sqeuclidean" else None, rows_are_classes=True
+    )
+
+
+def _check_ranges(task: Task) -> None:
+    if task.num_classes:
+        arguments.check_range("labels", task.labels, task.num_classes)
+        if task.targets is not None:
+            arguments.check_range("targets", task.targets, task.num_classes)
+
+
+def _forward(
+    query: Tensor,
+    support: Tensor,
+    learned_scale: Tensor | None,
+    fixed_scale: float,
+    task: Task,
+    centre: Tensor | None,
+    *,
+    save: bool,
+) -> tuple[Tensor, Tensor | None]:
+    scale = fixed_scale if learned_scale is None else learned_scale.item()
+    result, lse, is_out_of_range = calls.forward(query, support, scale, task, centre, save=save)
+    if is_out_of_range:
+        _check_ranges(task)
+    return result, lse
+
+
+class _OneCall(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, support: Tensor, learned_scale: Tensor | None, rest: tuple) -> Tensor:
+        fixed_scale, task, centre = ctx.rest = rest
+        result, lse = _forward(query, support, learned_scale, fixed_scale, task, centre, save=True)
+        labels = [x.clone() if x is not None and x.is_inference() else x for x in (task.labels, task.targets)]
+        ctx.save_for_backward(query, support, learned_scale, lse, *labels)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        query, support, learned_scale, lse, labels, targets = ctx.saved_tensors
+        fixed_scale, task, centre = ctx.rest
+        task, needs = Task(labels, targets, *task[2:]), ctx.needs_input_grad[:3]
+        if torch.is_grad_enabled():
+            inputs = (query, support, fixed_scale if learned_scale is None else learned_scale)
+            found = autograd.differentiable_gradients(
+                lambda *x: _in_steps(x[0], x[1], x[2], task, "reference"), inputs, needs, upstream
+            )
+            return *(found.pop(0) if needed else None for needed in needs), None
+        scale = fixed_scale if learned_scale is None else learned_scale.item()
+        return *calls.backward(query, support, scale, task, centre, lse, upstream, needs), None
