@@ -17,6 +17,8 @@ def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
 
 
 def check_count(name: str, value: int) -> int:
+    if type(value) is int and value > 0:
+        return value
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
         raise TypeError(f"{name} must be an int, not {type(value).__name__}")
     if value < 1:
@@ -24,26 +26,27 @@ def check_count(name: str, value: int) -> int:
     return value if isinstance(value, (int, torch.SymInt)) else int(value)
 
 
-def check_rows(name: str, rows: Tensor) -> None:
+def check_rows(name: str, rows: Tensor) -> torch.Size:
+    """Returns the shape. These checks are a tenth of an episode's time, so each reads an attribute once."""
     if not isinstance(rows, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(rows).__name__}")
     if rows.dtype not in FLOATS:
         raise TypeError(f"{name} must be float32, float16, bfloat16 or float64, not {rows.dtype}")
-    if rows.ndim not in (2, 3) or rows.shape[-1] == 0:
-        raise ValueError(f"{name} must have shape [rows, D] or [episodes, rows, D] with D > 0, not {list(rows.shape)}")
+    shape = rows.shape
+    if len(shape) not in (2, 3) or shape[-1] == 0:
+        raise ValueError(f"{name} must have shape [rows, D] or [episodes, rows, D] with D > 0, not {list(shape)}")
+    return shape
 
 
 def check_pair(query: Tensor, support: Tensor) -> None:
-    check_rows("query", query)
-    check_rows("support", support)
+    query_shape, shape = check_rows("query", query), check_rows("support", support)
     if query.device != support.device:
         raise ValueError(f"query is on {query.device} but support is on {support.device}; move them to one device")
-    if query.shape[-1] != support.shape[-1]:
-        raise ValueError(f"query has {query.shape[-1]} values a row but support has {support.shape[-1]}")
-    if support.ndim == 3 and (query.ndim == 2 or support.shape[0] not in (1, query.shape[0])):
+    if query_shape[-1] != shape[-1]:
+        raise ValueError(f"query has {query_shape[-1]} values a row but support has {shape[-1]}")
+    if len(shape) == 3 and (len(query_shape) == 2 or shape[0] not in (1, query_shape[0])):
         raise ValueError(
-            f"support holds {support.shape[0]} episodes, so query must have shape [{support.shape[0]}, Q, D], "
-            f"not {list(query.shape)}"
+            f"support holds {shape[0]} episodes, so query must have shape [{shape[0]}, Q, D], not {list(query_shape)}"
         )
 
 
@@ -55,9 +58,10 @@ def check_labels(name: str, labels: Tensor | None, rows_name: str, rows: Tensor)
         raise TypeError(f"{name} must be integers, not {labels.dtype}")
     if labels.device != rows.device:
         raise ValueError(f"{name} is on {labels.device} but {rows_name} is on {rows.device}; move them to one device")
-    if labels.shape != rows.shape[:-1] and labels.shape != rows.shape[-2:-1]:
+    shape, rows_shape = labels.shape, rows.shape
+    if shape != (rows_shape[-2],) and shape != rows_shape[:-1]:
         raise ValueError(
-            f"{name} must have shape {list(rows.shape[:-1])}, one for each row of {rows_name}, not {list(labels.shape)}"
+            f"{name} must have shape {list(rows_shape[:-1])}, one for each row of {rows_name}, not {list(shape)}"
         )
 
 
@@ -73,6 +77,8 @@ def check_range(name: str, labels: Tensor, num_classes: int) -> None:
 
 def split_scale(scale: float | Tensor, device: torch.device, dtype: torch.dtype) -> tuple[Tensor | None, float]:
     """The scale as `(learned_scale, fixed_scale)`."""
+    if type(scale) is float:
+        return None, scale
     if isinstance(scale, Tensor):
         if scale.ndim != 0:
             raise ValueError(f"scale must be a float or a 0-d tensor, not a tensor of shape {list(scale.shape)}")

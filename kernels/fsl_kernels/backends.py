@@ -70,8 +70,10 @@ FALLBACK = "blocked"
 @torch.compiler.assume_constant_result
 def resolve(backend: str, device: torch.device, dtype: torch.dtype = torch.float32) -> str:
     """The name of the backend that will run."""
-    check_choice("backend", backend, BACKENDS)
-    name = FASTEST.get(device.type, FALLBACK) if backend == "auto" else backend
+    if backend == "auto":
+        name = _fastest(device)
+    else:
+        check_choice("backend", name := backend, BACKENDS)
     reason = TABLE[name].why_not(device, dtype)
     if reason is None:
         return name
@@ -107,6 +109,11 @@ def is_interpreted() -> bool:
     from fsl_kernels.fused import INTERPRETED
 
     return INTERPRETED
+
+
+@cache  # reading a device's type builds a string
+def _fastest(device: torch.device) -> str:
+    return FASTEST.get(device.type, FALLBACK)
 
 
 @cache

@@ -1,5 +1,6 @@
 """Computes log-probabilities or a loss from checked arguments: in one call a pass, or step by step."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from fsl_kernels.problem import Problem, Task, result_dtype
 def solve(query: Tensor, support: Tensor, scale: float | Tensor, task: Task, backend: str) -> Tensor:
     backend = backends.resolve(backend, query.device, result_dtype(query, support))
     if takes_one_call(backend, query, support):
-        return in_one_call(query, support, scale, task)
+        return in_one_call(query, support, scale, task, None)
     return _in_steps(query, support, scale, task, backend)
 
 
@@ -23,20 +24,22 @@ def takes_one_call(backend: str, query: Tensor, support: Tensor) -> bool:
     return is_offered and query.numel() > 0 and support.numel() > 0
 
 
-def in_one_call(
-    query: Tensor, support: Tensor, scale: float | Tensor, task: Task, centre: Tensor | None = None
-) -> Tensor:
+def in_one_call(query: Tensor, support: Tensor, scale: float | Tensor, task: Task, centre: Tensor | None) -> Tensor:
     if query.ndim == 3 and query.shape[0] > 1 and support.shape[:-2] != query.shape[:1]:  # they share the support set
         shape, targets = query.shape[:-1], task.targets
         task = task._replace(targets=None if targets is None else targets.expand(shape).flatten())
         result = in_one_call(query.flatten(0, 1), support, scale, task, centre)
         return result.unflatten(0, shape) if result.ndim else result
-    learned_scale, fixed_scale = arguments.split_scale(scale, calls.CPU, torch.float32)
-    if torch.is_grad_enabled() and (
-        query.requires_grad or support.requires_grad or (learned_scale is not None and learned_scale.requires_grad)
-    ):
-        return _OneCall.apply(query, support, learned_scale, (fixed_scale, task, centre))
-    return _forward(query, support, learned_scale, fixed_scale, task, centre, save=False)[0]
+    learned_scale, value = arguments.split_scale(scale, calls.CPU, calls.FLOAT)
+    is_learned = False
+    if learned_scale is not None:
+        value, is_learned = learned_scale.item(), learned_scale.requires_grad
+    if (query.requires_grad or support.requires_grad or is_learned) and torch.is_grad_enabled():
+        return _OneCall.apply(query, support, learned_scale, (value, task, centre))
+    result, _, is_out_of_range = calls.forward(query, support, value, task, centre, False)
+    if is_out_of_range:
+        _check_ranges(task)
+    return result
 
 
 def problem_of(
@@ -80,42 +83,30 @@ def _check_ranges(task: Task) -> None:
             arguments.check_range("targets", task.targets, task.num_classes)
 
 
-def _forward(
-    query: Tensor,
-    support: Tensor,
-    learned_scale: Tensor | None,
-    fixed_scale: float,
-    task: Task,
-    centre: Tensor | None,
-    *,
-    save: bool,
-) -> tuple[Tensor, Tensor | None]:
-    scale = fixed_scale if learned_scale is None else learned_scale.item()
-    result, lse, is_out_of_range = calls.forward(query, support, scale, task, centre, save=save)
-    if is_out_of_range:
-        _check_ranges(task)
-    return result, lse
-
-
 class _OneCall(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, support: Tensor, learned_scale: Tensor | None, rest: tuple) -> Tensor:
-        fixed_scale, task, centre = ctx.rest = rest
-        result, lse = _forward(query, support, learned_scale, fixed_scale, task, centre, save=True)
-        labels = [x.clone() if x is not None and x.is_inference() else x for x in (task.labels, task.targets)]
-        ctx.save_for_backward(query, support, learned_scale, lse, *labels)
+        scale, task, centre = ctx.rest = rest
+        result, lse, is_out_of_range = calls.forward(query, support, scale, task, centre, True)
+        if is_out_of_range:
+            _check_ranges(task)
+        ctx.save_for_backward(query, support, learned_scale, lse, _savable(task.labels), _savable(task.targets))
         return result
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         query, support, learned_scale, lse, labels, targets = ctx.saved_tensors
-        fixed_scale, task, centre = ctx.rest
-        task, needs = Task(labels, targets, *task[2:]), ctx.needs_input_grad[:3]
-        if torch.is_grad_enabled():
-            inputs = (query, support, fixed_scale if learned_scale is None else learned_scale)
-            found = autograd.differentiable_gradients(
-                lambda *x: _in_steps(x[0], x[1], x[2], task, "reference"), inputs, needs, upstream
-            )
-            return *(found.pop(0) if needed else None for needed in needs), None
-        scale = fixed_scale if learned_scale is None else learned_scale.item()
-        return *calls.backward(query, support, scale, task, centre, lse, upstream, needs), None
+        scale, task, centre = ctx.rest
+        if labels is not task.labels or targets is not task.targets:  # saved-tensor hooks hand back copies
+            task = task._replace(labels=labels, targets=targets)
+        if not torch.is_grad_enabled():
+            return *calls.backward(query, support, scale, task, centre, lse, upstream, ctx.needs_input_grad), None
+        inputs, needs = (query, support, scale if learned_scale is None else learned_scale), ctx.needs_input_grad[:3]
+        specified = partial(_in_steps, task=task, backend="reference")
+        found = autograd.differentiable_gradients(specified, inputs, needs, upstream)
+        return *(found.pop(0) if needed else None for needed in needs), None
+
+
+def _savable(labels: Tensor | None) -> Tensor | None:
+    """Labels may have been made in inference mode, or prepared there."""
+    return labels.clone() if labels is not None and labels.is_inference() else labels

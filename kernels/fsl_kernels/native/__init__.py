@@ -71,7 +71,7 @@ def nearest(problem: Problem, order: Tensor | None, k: int) -> tuple[Tensor, Ten
     scores, indices = calls.empty(*shape), calls.empty(*shape, dtype=torch.int64)
     order = None if order is None else order.contiguous()
     arguments = _arguments(problem._replace(num_classes=0), "none")
-    calls.call("fsl_nearest", *arguments, calls.address(order), k, scores.data_ptr(), indices.data_ptr())
+    calls.call("fsl_nearest", *arguments, calls.operands_of(order, k, scores, indices))
     return scores, indices
 
 
@@ -93,4 +93,4 @@ def _arguments(problem: Problem, reduction: str) -> tuple[Tensor, Tensor, float,
 
 def _on_rows(function: str, rows: Tensor, labels: Tensor, num_classes: int, *tensors: Tensor) -> None:
     task = Task(labels, None, "dot", "none", num_classes)
-    calls.call(function, rows[:, :1], rows, 1.0, task, None, *(tensor.data_ptr() for tensor in tensors))
+    calls.call(function, rows[:, :1], rows, 1.0, task, None, calls.operands_of(*tensors))

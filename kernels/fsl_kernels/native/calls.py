@@ -1,6 +1,7 @@
 """Hands tensors to the library as they are, with or without an axis of episodes.
 
-An episode takes about as long as ten PyTorch calls, so this makes none that it can avoid: not even a view.
+An episode takes about as long as ten PyTorch calls, so this makes none that it can avoid: not even a view. For
+the same reason it is written out flat.
 """
 
 from collections.abc import Sequence
@@ -9,29 +10,32 @@ from struct import Struct
 import torch
 from torch import Tensor
 
-from fsl_kernels.arguments import METRICS, REDUCTIONS
 from fsl_kernels.native import library
 from fsl_kernels.problem import Gradients, Task
 
-PROBLEM = Struct("23qd")  # src/problem.h
+# As in src/problem.h and src/native.cpp.
+PROBLEM, OPERANDS = Struct("23qd"), Struct("5q")
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+METRICS = {"cosine": 0, "sqeuclidean": 1, "dot": 2}
+REDUCTIONS, NO_LOSS = {"mean": 0, "sum": 1, "none": 2}, 3
 OUT_OF_RANGE, OUT_OF_MEMORY, NO_STORAGE = 1, 2, 3
-CPU = torch.device("cpu")
+
+CPU, FLOAT, INDEX = torch.device("cpu"), torch.float32, torch.int64
 
 
 def forward(
-    query: Tensor, support: Tensor, scale: float, task: Task, centre: Tensor | None, *, save: bool
+    query: Tensor, support: Tensor, scale: float, task: Task, centre: Tensor | None, save: bool
 ) -> tuple[Tensor, Tensor | None, bool]:
     """The result, the log-sum-exps if they are to be saved, and whether a label or a target was out of range."""
-    rows = query.shape[:-1]
+    *rows, _ = query.shape
     if task.targets is None:
-        result = empty(*rows, task.num_classes)
-        lse = empty(*rows, task.num_classes) if save else None
+        result = torch.empty(*rows, task.num_classes, dtype=FLOAT, device=CPU)
+        lse = torch.empty_like(result) if save else None
     else:
-        result = empty(*rows) if task.reduction == "none" else empty(())
-        lse = empty(*rows, 2) if save else None
-    status = call("fsl_forward", query, support, scale, task, centre, result.data_ptr(), address(lse))
-    return result, lse, status == OUT_OF_RANGE
+        result = torch.empty(rows if task.reduction == "none" else (), dtype=FLOAT, device=CPU)
+        lse = torch.empty(*rows, 2, dtype=FLOAT, device=CPU) if save else None
+    operands = OPERANDS.pack(result.data_ptr(), 0 if lse is None else lse.data_ptr(), 0, 0, 0)
+    return result, lse, call("fsl_forward", query, support, scale, task, centre, operands) == OUT_OF_RANGE
 
 
 def backward(
@@ -46,47 +50,64 @@ def backward(
 ) -> Gradients:
     """All in float32."""
     lse, upstream = lse.contiguous(), upstream.contiguous()
-    gradients = (
-        empty(*query.shape) if needs[0] else None,
-        empty(*support.shape) if needs[1] else None,
-        empty(()) if needs[2] else None,
+    of_query = torch.empty(*query.shape, dtype=FLOAT, device=CPU) if needs[0] else None
+    of_support = torch.empty(*support.shape, dtype=FLOAT, device=CPU) if needs[1] else None
+    of_scale = torch.empty((), dtype=FLOAT, device=CPU) if needs[2] else None
+    operands = OPERANDS.pack(
+        lse.data_ptr(),
+        upstream.data_ptr(),
+        0 if of_query is None else of_query.data_ptr(),
+        0 if of_support is None else of_support.data_ptr(),
+        0 if of_scale is None else of_scale.data_ptr(),
     )
-    pointers = lse.data_ptr(), upstream.data_ptr(), *map(address, gradients)
-    call("fsl_backward", query, support, scale, task, centre, *pointers)
-    return gradients
+    call("fsl_backward", query, support, scale, task, centre, operands)
+    return of_query, of_support, of_scale
 
 
 def call(
-    function: str, query: Tensor, support: Tensor, scale: float, task: Task, centre: Tensor | None, *rest: int | None
+    function: str, query: Tensor, support: Tensor, scale: float, task: Task, centre: Tensor | None, operands: bytes
 ) -> int:
     """`query` and `support` have the same number of episodes, and no axis is empty."""
     labels, targets, metric, reduction, num_classes, prototypes, leave_out_self = task
-    # The copies, where any are needed, must live until the call returns.
-    query, query_fields = _rows(query)
-    support, support_fields = _rows(support)
-    labels, label_fields = _labels(labels)
-    targets, target_fields = (None, (0, 0)) if targets is None else _labels(targets)
+    query_strides, support_strides, label_strides = query.stride(), support.stride(), labels.stride()
+    target_strides = (1,) if targets is None else targets.stride()
+    if not (
+        query_strides[-1] == support_strides[-1] == label_strides[-1] == target_strides[-1] == 1
+        and labels.dtype is INDEX
+        and (targets is None or targets.dtype is INDEX)
+    ):
+        labels, targets = _dense(labels.long()), None if targets is None else _dense(targets.long())
+        task = task._replace(labels=labels, targets=targets)
+        return call(function, _dense(query), _dense(support), scale, task, centre, operands)
     centre = None if centre is None else centre.float().contiguous()
     shape = query.shape
-    packed = PROBLEM.pack(
-        *query_fields,
-        *support_fields,
-        *label_fields,
-        *target_fields,
+    problem = PROBLEM.pack(
+        query.data_ptr(),
+        DTYPES[query.dtype],
+        query_strides[0],
+        query_strides[-2],
+        support.data_ptr(),
+        DTYPES[support.dtype],
+        support_strides[0],
+        support_strides[-2],
+        labels.data_ptr(),
+        label_strides[0] if len(label_strides) == 2 else 0,
+        0 if targets is None else targets.data_ptr(),
+        target_strides[0] if len(target_strides) == 2 else 0,
         0 if centre is None else centre.data_ptr(),
         shape[0] if len(shape) == 3 else 1,
         shape[-2],
         support.shape[-2],
         shape[-1],
         num_classes,
-        METRICS.index(metric),
-        REDUCTIONS.index(reduction),
+        METRICS[metric],
+        NO_LOSS if targets is None else REDUCTIONS[reduction],
         prototypes,
         leave_out_self,
         torch.get_num_threads(),
         scale,
     )
-    status = getattr(library.current(), function)(packed, *rest)
+    status = getattr(library.current(), function)(problem, operands)
     if status == OUT_OF_MEMORY:
         raise MemoryError("The native backend could not allocate its scratch memory.")
     if status == NO_STORAGE:
@@ -94,28 +115,16 @@ def call(
     return status
 
 
-def empty(*shape: int | tuple[()], dtype: torch.dtype = torch.float32) -> Tensor:
-    return torch.empty(*shape, dtype=dtype, device=CPU)  # type: ignore[arg-type]
+def operands_of(*operands: Tensor | int | None) -> bytes:
+    """The tensors must be contiguous, and live until the call returns."""
+    values = [operand.data_ptr() if isinstance(operand, Tensor) else operand or 0 for operand in operands]
+    return OPERANDS.pack(*values, *[0] * (OPERANDS.size // 8 - len(values)))
 
 
-def address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
+def empty(*shape: int, dtype: torch.dtype = FLOAT) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=CPU)
 
 
-def _rows(rows: Tensor) -> tuple[Tensor, tuple[int, int, int, int]]:
-    strides = rows.stride()
-    if strides[-1] != 1:
-        rows = rows.contiguous()
-        strides = rows.stride()
-    return rows, (rows.data_ptr(), DTYPES[rows.dtype], strides[0] if len(strides) == 3 else 0, strides[-2])
-
-
-def _labels(labels: Tensor) -> tuple[Tensor, tuple[int, int]]:
-    strides = labels.stride()
-    if strides[-1] != 1 or labels.dtype is not torch.int64:
-        labels = labels.long().contiguous()
-        strides = labels.stride()
-    # A null pointer would be taken for no targets.
-    if not (pointer := labels.data_ptr()):
-        raise RuntimeError('The native backend needs labels that hold their own values; use backend="reference".')
-    return labels, (pointer, strides[0] if len(strides) == 2 else 0)
+def _dense(tensor: Tensor) -> Tensor:
+    """With a last stride of 1. `contiguous` would leave that of an axis of length 1 as it is."""
+    return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)

@@ -7,23 +7,13 @@ import ctypes
 import os
 import warnings
 from collections.abc import Callable
-from ctypes import c_char_p, c_int, c_int64, c_void_p
+from ctypes import c_int, c_int64, c_void_p
 from functools import cache
 
 import torch
 
 from fsl_kernels.cache import cache_dir
 from fsl_kernels.native import build
-
-# What follows the packed problem; src/native.cpp has the names.
-ARGUMENTS: dict[str, list[type]] = {
-    "fsl_forward": [c_void_p] * 2,
-    "fsl_backward": [c_void_p] * 5,
-    "fsl_nearest": [c_void_p, c_int64, c_void_p, c_void_p],
-    "fsl_centre": [c_void_p],
-    "fsl_prototypes": [c_void_p] * 2,
-    "fsl_prototypes_gradient": [c_void_p] * 3,
-}
 
 _loaded: list[ctypes.CDLL] = []
 _is_forked = False
@@ -59,8 +49,8 @@ def load(instruction_set: str) -> ctypes.CDLL:
     name, folder = build.file_name(instruction_set), cache_dir() / "native"
     found = [path for path in (build.INSTALLED / name, folder / name) if path.exists()]
     library = ctypes.CDLL(str(found[0] if found else build.compile_library(instruction_set, folder)))
-    for function, arguments in ARGUMENTS.items():
-        getattr(library, function).argtypes = [c_char_p, *arguments]
+    if not library.fsl_self_check():
+        raise build.BuildError(f"{library._name} gives wrong results. Delete it, set CXX to another compiler, and retry")
     library.fsl_meter_memory.argtypes, library.fsl_meter_memory.restype = [c_int], c_int64
     library.fsl_use_openmp.argtypes, library.fsl_use_openmp.restype = [c_void_p], None
     library.fsl_use_openmp(None if _is_forked else getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None))

@@ -28,7 +28,8 @@ struct SlotTables {
           baselines(queries.lanes) {
         const Index slots = episode.slots(), first = queries.range.begin, count = queries.range.size();
         transpose(upstream.lse + first * slots, slots, count, slots, lse, stride, true);
-        if (!episode.targets) transpose(upstream.gradient + first * slots, slots, count, slots, gradients, stride, true);
+        if (!episode.targets)
+            transpose(upstream.gradient + first * slots, slots, count, slots, gradients, stride, true);
         for (Index lane = 0; lane < count; lane += LANES) {
             const LogSumExp total = LogSumExp::of(lse + lane, slots, stride);
             constexpr float LARGE = 32;  // more than the logarithm of any number of rows
@@ -100,10 +101,10 @@ class BackwardTask {
                 weigh(tile);
                 if (pull_)
                     multiply({block_.scores, 1, lanes, block_.values, pitch, pull_ + tile * pitch, pitch, count,
-                              block_.count, vectors, has_pull});
+                              block_.count, vectors, has_pull, &episode_.lookahead});
                 if (push_)
                     multiply({block_.scores, lanes, 1, queries_.rows + tile * pitch, pitch, push_, pitch, block_.count,
-                              count, vectors, tile > 0});
+                              count, vectors, tile > 0, &episode_.lookahead});
             }
             has_pull = true;
             if (push_) write_rows();
@@ -134,10 +135,12 @@ class BackwardTask {
 
     template <int VECTORS, bool BY_TARGET>
     void weigh(Index tile) {
-        const float *lse = tables_.lse + tile, *gradients = tables_.gradients + tile, *baselines = tables_.baselines + tile;
+        const float *lse = tables_.lse + tile, *gradients = tables_.gradients + tile,
+                    *baselines = tables_.baselines + tile;
         const Index stride = tables_.stride, rows = block_.count;
         const bool needs_scale = out_.needs_scale;
-        const float unscale = 1 / score_scale_, factor = scale_ * (episode_.problem.metric == Metric::sqeuclidean ? 2 : 1);
+        const float unscale = 1 / score_scale_,
+                    factor = scale_ * (episode_.problem.metric == Metric::sqeuclidean ? 2 : 1);
         const std::int32_t* targets = queries_.targets;
         Floats scale_sum = {};
         for (Index i = 0; i < rows; ++i) {
@@ -149,13 +152,16 @@ class BackwardTask {
             for (int lane = 0; lane < VECTORS * LANES; lane += LANES) {
                 const auto entry = [&](const float* table) {
                     if constexpr (!BY_TARGET) return load(table + slot + lane);
-                    else return load_as<Ints>(targets + tile + lane) == code ? load(table + lane) : load(table + stride + lane);
+                    else
+                        return load_as<Ints>(targets + tile + lane) == code ? load(table + lane)
+                                                                            : load(table + stride + lane);
                 };
                 float* at = block_.scores + i * VECTORS * LANES + lane;
                 const Floats score = load(at);
                 // No score exceeds its log-sum-exp, but rounding may say otherwise where scores are huge.
                 const Floats weight = exp(smaller(Floats{}, score - entry(lse))) * entry(gradients);
-                if (needs_scale) scale_sum += weight == 0.0f ? Floats{} : weight * ((score - load(baselines + lane)) * unscale);
+                if (needs_scale)
+                    scale_sum += weight == 0.0f ? Floats{} : weight * ((score - load(baselines + lane)) * unscale);
                 store(at, weight * row_factor);
                 row_sum += weight * row_factor;
             }
@@ -168,7 +174,8 @@ class BackwardTask {
     void write(float* out, const float* sum, float along, const float* row, float factor) const {
         const Index width = episode_.width;
         if (episode_.problem.metric == Metric::dot) return void(std::copy_n(sum, width, out));
-        for (Index d = 0; d < width; d += LANES) store(out + d, (load(sum + d) - along * load(row + d)) * factor, width - d);
+        for (Index d = 0; d < width; d += LANES)
+            store(out + d, (load(sum + d) - along * load(row + d)) * factor, width - d);
     }
 
     void write_rows() const {
@@ -176,8 +183,9 @@ class BackwardTask {
         for (Index i = 0; i < block_.count; ++i) {
             const float *sum = push_ + i * episode_.pitch, *row = block_.values + i * episode_.pitch;
             const Norm norm = block_.norms[i];
-            const float along = episode_.problem.metric == Metric::cosine ? dot(sum, row, width) * norm.inverse * norm.inverse
-                                                                          : sum_lanes(row_sums_[i]);
+            const float along = episode_.problem.metric == Metric::cosine
+                                    ? dot(sum, row, width) * norm.inverse * norm.inverse
+                                    : sum_lanes(row_sums_[i]);
             write(out_.support + block_.rows[i] * width, sum, along, row, norm.shrink);
         }
     }
@@ -278,7 +286,8 @@ inline void gradients(const Problem& problem, const float* lse, const float* ups
         const float* own = is_reduced ? nullptr : upstream + number * queries * (is_loss ? 1 : classes);
         float* rows = support ? support + number * problem.rows * width : nullptr;
         Buffer<float> means(rows && problem.prototypes ? classes * width : 0);
-        const Gradients out{query ? query + number * queries * width : nullptr, means ? &means[0] : rows, scale != nullptr};
+        const Gradients out{query ? query + number * queries * width : nullptr, means ? &means[0] : rows,
+                            scale != nullptr};
         scale_parts[number] = backward(episode, {lse + number * queries * episode.slots(), own, share}, out);
         if (!means) return;
         const auto count = [&](Index label) { return episode.groups.count(label); };

@@ -1,6 +1,7 @@
 // Grouping rows by class; the class means, and their gradient.
 #pragma once
 
+#include "lookahead.h"
 #include "problem.h"
 #include "threads.h"
 
@@ -35,38 +36,53 @@ struct Groups {
     Index count(Index label) const { return starts[label + 1] - starts[label]; }
 };
 
-template <class Value>
-INLINE void prefetch_row(const Value* row, Index width) {
-    constexpr Index LINE = 64 / sizeof(Value), ENOUGH = 16 * LINE;  // the processor finds the rest of a long row itself
-    for (Index d = 0; d < std::min(width, ENOUGH); d += LINE) __builtin_prefetch(row + d);
+// The sum of some rows less the centre, in `VECTORS` vectors of the width from `d` on.
+template <int VECTORS, class Value>
+INLINE void sum_rows(const Value* const* rows, Index count, Index d, Index width, const float* centre, float factor,
+                     float* out) {
+    const Index last = width - d - (VECTORS - 1) * LANES;
+    Floats sums[VECTORS] = {};
+    for (Index i = 0; i < count; ++i) {
+        UNROLL
+        for (int v = 0; v < VECTORS; ++v)
+            sums[v] += load(rows[i] + d + v * LANES, v + 1 < VECTORS ? LANES : last) - load(centre + d + v * LANES);
+    }
+    UNROLL
+    for (int v = 0; v < VECTORS; ++v) store(out + d + v * LANES, sums[v] * factor, v + 1 < VECTORS ? LANES : last);
 }
 
 // `means[c]` is the mean of class c less `centre`, and zero for an empty class. `centre` is padded to whole vectors.
 inline void class_means(const Rows& rows, Index width, const Groups& groups, Index classes, const float* centre,
-                        float* means, Index threads) {
-    constexpr Index RUN = 32, AHEAD = 12;  // a float32 sum of more rows than a run would begin to lose digits
-    const Index padded = round_up(width, LANES), length = groups.starts[classes];
+                        float* means, Index threads, Lookahead& lookahead) {
+    constexpr Index RUN = 32;  // a float32 sum of more rows would begin to lose digits
     parallel_ranges(classes, threads, [&](Range some) {
-        Buffer<float> sum(padded);
-        Buffer<double> total(padded);
+        Buffer<double> total;
+        const auto sum_run = [&](Index first, Index count, float factor, float* out) {
+            rows.typed([&](auto* data) {
+                decltype(data) run[RUN];
+                for (Index i = 0; i < count; ++i) run[i] = data + groups.row(first + i) * rows.row_stride;
+                for (Index d = 0; d < width; d += 4 * LANES) {
+                    lookahead.advance(count * LANES / 8);
+                    with_constant<4>(divide_up(width - d, LANES),
+                                     [&](auto n) { sum_rows<n.value>(run, count, d, width, centre, factor, out); });
+                }
+            });
+        };
         for (Index label = some.begin; label < some.end; ++label) {
-            const Index begin = groups.starts[label], end = groups.starts[label + 1];
-            std::fill_n(&total[0], width, 0.0);
-            for (Index first = begin; first < end; first += RUN) {
-                rows.typed([&](auto* data) {
-                    for (Index at = first; at < std::min(first + RUN, end); ++at) {
-                        if (at + AHEAD < length) prefetch_row(data + groups.row(at + AHEAD) * rows.row_stride, width);
-                        const auto* row = data + groups.row(at) * rows.row_stride;
-                        for (Index d = 0; d < width; d += LANES) {
-                            const Floats value = load(row + d, width - d) - load(centre + d);
-                            store(sum + d, at == first ? value : load(sum + d) + value);
-                        }
-                    }
-                });
-                for (Index d = 0; d < width; ++d) total[d] += sum[d];
+            const Index begin = groups.starts[label], count = groups.count(label);
+            float* mean = means + label * width;
+            if (count <= RUN) {
+                sum_run(begin, count, 1 / static_cast<float>(std::max<Index>(count, 1)), mean);
+                continue;
             }
-            const double share = 1.0 / static_cast<double>(std::max<Index>(end - begin, 1));
-            for (Index d = 0; d < width; ++d) means[label * width + d] = static_cast<float>(total[d] * share);
+            if (!total) total.allocate(width);
+            std::fill_n(&total[0], width, 0.0);
+            for (Index done = 0; done < count; done += RUN) {
+                sum_run(begin + done, std::min(RUN, count - done), 1, mean);
+                for (Index d = 0; d < width; ++d) total[d] += mean[d];
+            }
+            const double share = 1 / double(count);
+            for (Index d = 0; d < width; ++d) mean[d] = static_cast<float>(total[d] * share);
         }
     });
 }

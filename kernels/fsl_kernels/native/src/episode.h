@@ -40,6 +40,7 @@ struct Episode {
     Buffer<float> centre;          // zero but for squared distances
     const float* support_centre;   // zero too for class means, which have been centred already
     Groups groups;
+    mutable Lookahead lookahead;                    // empty where threads share the episode
     mutable std::atomic<bool> out_of_range{false};  // a label; the episode's results are then NaN
 
     Episode(const Problem& whole, Index episode, Index thread_count)
@@ -57,6 +58,7 @@ struct Episode {
           length(rows),
           centre(2 * pitch, 0.0f),
           support_centre(centre) {
+        if (threads == 1 && number + 1 < problem.episodes) look_ahead();
         if (problem.metric == Metric::sqeuclidean) {
             if (problem.centre) std::copy_n(problem.centre + number * width, width, &centre[0]);
             else find_centre(support, labels, rows, width, centre);
@@ -84,11 +86,19 @@ struct Episode {
     Buffer<float> means_;
     Buffer<Index> mean_labels_;
 
+    void look_ahead() {
+        constexpr Index CACHED_VALUES = 1 << 16;
+        if ((queries + rows) * width > CACHED_VALUES) return;
+        for (const auto& [side, count] : {std::pair{problem.query, queries}, {problem.support, rows}})
+            if (side.row_stride == width)
+                lookahead.add(side.of_episode(number + 1).data, count * width * side.value_bytes());
+    }
+
     void take_means() {
         rows = length = problem.classes;
         means_.allocate(rows * width);
         mean_labels_.allocate(rows);
-        class_means(support, width, groups, rows, centre, means_, moving_threads());
+        class_means(support, width, groups, rows, centre, means_, moving_threads(), lookahead);
         for (Index label = 0; label < rows; ++label) mean_labels_[label] = groups.count(label) ? label : -1;
         support = {means_, Dtype::float32, 0, width};
         labels = mean_labels_;

@@ -148,7 +148,8 @@ inline bool log_probs(const Problem& problem, float* result, float* saved) {
     const Index size = problem.queries * problem.classes;
     for_each_episode(problem, [&](Index number, Index threads) {
         const Episode episode(problem, number, threads);
-        float *own_result = result ? result + number * size : nullptr, *own_saved = saved ? saved + number * size : nullptr;
+        float *own_result = result ? result + number * size : nullptr,
+              *own_saved = saved ? saved + number * size : nullptr;
         forward(episode, own_result, own_saved);
         if (!episode.out_of_range) return;
         out_of_range = true;
@@ -186,8 +187,10 @@ inline bool loss(const Problem& problem, float* result, float* saved) {
     if (is_reduced) {
         double sum = 0;
         Index counted = 0;
-        for (Index number = 0; number < problem.episodes; ++number) sum += totals[number].first, counted += totals[number].second;
-        *result = static_cast<float>(problem.reduction == Reduction::mean ? sum / double(std::max<Index>(counted, 1)) : sum);
+        for (Index number = 0; number < problem.episodes; ++number)
+            sum += totals[number].first, counted += totals[number].second;
+        *result =
+            static_cast<float>(problem.reduction == Reduction::mean ? sum / double(std::max<Index>(counted, 1)) : sum);
     }
     return out_of_range;
 }

@@ -1,11 +1,11 @@
-// A batch of episodes, as library.py packs it. Every field takes eight bytes.
+// A batch of episodes, as calls.py packs it. Every field takes eight bytes.
 #pragma once
 
 #include "simd.h"
 
 enum class Dtype : Index { float32, float16, bfloat16 };
 enum class Metric : Index { cosine, sqeuclidean, dot };
-enum class Reduction : Index { mean, sum, none };
+enum class Reduction : Index { mean, sum, none, no_loss };
 
 // Strides are in values. Those of one row lie side by side.
 struct Rows {
@@ -13,9 +13,10 @@ struct Rows {
     Dtype dtype;
     Index episode_stride, row_stride;
 
+    Index value_bytes() const { return dtype == Dtype::float32 ? 4 : 2; }
+
     Rows of_episode(Index episode) const {
-        const Index bytes = episode * episode_stride * (dtype == Dtype::float32 ? 4 : 2);
-        return {static_cast<const char*>(data) + bytes, dtype, 0, row_stride};
+        return {static_cast<const char*>(data) + episode * episode_stride * value_bytes(), dtype, 0, row_stride};
     }
 
     // Calls `body` with a pointer of the right type.

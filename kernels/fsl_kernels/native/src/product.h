@@ -2,7 +2,7 @@
 // A sum's order depends only on `depth`, so equal rows get equal scores wherever they lie.
 #pragma once
 
-#include "simd.h"
+#include "lookahead.h"
 
 struct Product {
     const float* left;  // read a value at a time, so either of its axes may be the contiguous one
@@ -13,11 +13,13 @@ struct Product {
     Index out_stride;
     Index rows, depth, vectors;
     bool accumulate;
+    Lookahead* lookahead;
     const float *factors = nullptr, *biases = nullptr;  // for each row of the result
 };
 
 template <int ROWS, int VECTORS>
 INLINE void multiply_tile(const Product& p, Index row) {
+    p.lookahead->advance(PL);
     Floats sums[ROWS][VECTORS] = {};
     const float *left = p.left + row * p.left_row_stride, *right = p.right;
     const Index row_stride = p.left_row_stride, depth_stride = p.left_depth_stride, right_stride = p.right_stride;
@@ -61,7 +63,7 @@ __attribute__((noinline)) void multiply_panel(const Product p) {
 
 // A panel of `right` is at most a tile wide and this deep, and so stays in the first-level cache.
 #ifndef PD
-#define PD 128
+#define PD 64
 #endif
 constexpr Index PANEL_DEPTH = PD * 64 / TILE;
 

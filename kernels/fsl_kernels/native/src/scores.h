@@ -8,7 +8,7 @@
 #include "product.h"
 
 #ifndef AH
-#define AH 1024
+#define AH 2048
 #endif
 #ifndef BR
 #define BR 48
@@ -63,8 +63,8 @@ struct Norm {
 class Queries {
   public:
     const Range range;
-    const Index lanes;  // their number, rounded up to whole vectors
-    Buffer<float> rows;  // [lanes, pitch] if they are kept
+    const Index lanes;    // their number, rounded up to whole vectors
+    Buffer<float> rows;   // [lanes, pitch] if they are kept
     Buffer<float> tiles;  // each is [width, its lanes]
     Buffer<float> inverse_norms;
     Buffer<std::int32_t> targets;  // as `code` gives them
@@ -78,7 +78,9 @@ class Queries {
         for (Index first = 0; first < range.size(); first += LANES) {
             const Index count = std::min<Index>(LANES, range.size() - first), tile = first / TILE * TILE;
             float* copies = rows + (keep_rows ? first * episode.pitch : 0);
+            episode.lookahead.advance(PL / 2);
             copy(episode, first, count, copies);
+            episode.lookahead.advance(PL / 2);
             if (tiles) {
                 float* columns = tiles + tile * episode.width + (first - tile);
                 transpose(copies, episode.pitch, count, episode.width, columns, tile_lanes(tile), true);
@@ -137,7 +139,7 @@ class Block {
     Index count = 0;
     Index rows[BLOCK_ROWS], labels[BLOCK_ROWS];
     Norm norms[BLOCK_ROWS];
-    Buffer<float> values;  // [count, pitch]
+    Buffer<float> values;                         // [count, pitch]
     alignas(64) float scores[BLOCK_ROWS * TILE];  // [count, the tile's lanes]
 
     Block(const Episode& episode, float scale)
@@ -156,7 +158,7 @@ class Block {
         const Index lanes = queries.tile_lanes(tile), width = episode_.width;
         if (queries.tiles) {
             multiply({values, episode_.pitch, 1, queries.tiles + tile * width, lanes, scores, lanes, count, width,
-                      lanes / LANES, false, factors_, biases_});
+                      lanes / LANES, false, &episode_.lookahead, factors_, biases_});
         } else {
             score_few(queries);
         }
@@ -180,7 +182,8 @@ class Block {
         Index kept = 0;
         e.support.typed([&](auto* data) {
             for (Index at = some.begin; at < some.end; ++at) {
-                if (at + ahead < e.length) prefetch_row(data + (order ? order[at + ahead] : at + ahead) * stride, width);
+                if (at + ahead < e.length)
+                    prefetch_row(data + (order ? order[at + ahead] : at + ahead) * stride, width);
                 const Index row = order ? order[at] : at, label = e.labels[row];
                 if (label < 0) continue;
                 if (classes && label >= classes) {

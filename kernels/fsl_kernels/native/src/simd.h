@@ -174,7 +174,8 @@ inline void transpose(const float* from, Index from_stride, Index rows, Index co
             transpose<LANES / 2>(square, EachLane());
             UNROLL
             for (int i = 0; i < LANES; ++i)
-                if (column + i < columns) store(to + (column + i) * to_stride + row, square[i], pad ? LANES : rows - row);
+                if (column + i < columns)
+                    store(to + (column + i) * to_stride + row, square[i], pad ? LANES : rows - row);
         }
     }
 }
@@ -194,7 +195,8 @@ INLINE unsigned not_below(Floats values, Floats bounds) {
 // For x ≤ 0. It is exactly 1 at 0 and exactly 0 below −87.7, and NaN for NaN.
 INLINE Floats exp(Floats x) {
     constexpr float LOG2_E = 1.44269504f;
-    constexpr float ROUNDER = 0x1.8p23f + 127;  // adding it leaves an integer, with an exponent's bias, in the last bits
+    constexpr float ROUNDER =
+        0x1.8p23f + 127;  // adding it leaves an integer, with an exponent's bias, in the last bits
     x = larger(splat(-88.0f), x);
     const Floats rounded = x * LOG2_E + ROUNDER, fraction = x * LOG2_E - (rounded - ROUNDER);
     Floats power = splat(1.53533620e-4f);  // a minimax fit of 2^f on ±½, within 2e-9
