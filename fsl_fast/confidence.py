@@ -82,8 +82,8 @@ class Reliability:
     def of(cls, probabilities: Tensor, correct: Tensor) -> "Reliability":
         stated = probabilities.flatten().cpu().double()
         bins = (stated * BINS).long().clamp_(0, BINS - 1)
-        weights = (None, stated, correct.flatten().cpu().double())
-        return cls(torch.stack([bins.bincount(weight, BINS).double() for weight in weights]))
+        outcomes = bins.add(correct.flatten().cpu(), alpha=BINS).bincount(minlength=2 * BINS).view(2, BINS).double()
+        return cls(torch.stack([outcomes.sum(0), bins.bincount(stated, BINS).double(), outcomes[1]]))
 
     @classmethod
     def pooled(cls, several: Sequence["Reliability"]) -> "Reliability":

@@ -14,6 +14,7 @@ from fsl_fast.methods.base import evaluating
 from fsl_fast.scoring import EmbeddedEpisodes
 from fsl_fast.team import Team
 from fsl_kernels import ops
+from fsl_kernels.native.selection import row_maxima
 
 
 class Measures(NamedTuple):
@@ -47,7 +48,7 @@ class Examiner:
     def answers(self, support_rows: Tensor, query_rows: Tensor) -> tuple[Tensor, Tensor]:
         """Each query's most probable label, `[E, Q]`, and that probability."""
         log_probs = self.episodes.log_probs(support_rows, query_rows)
-        best, answers = log_probs.max(-1)
+        best, answers = row_maxima(log_probs)
         if self.prior is None:
             return answers, best.exp()
         scale = fit_scale(*self._held_out(support_rows), self.prior)
@@ -75,5 +76,6 @@ class Examiner:
         episodes = self.episodes
         support = functional.normalize(episodes.support[support_rows], dim=-1)
         queries = episodes.query[sampler.indices(numbers)[0][..., sampler.shot :].flatten(1)]
-        scores = familiarity(queries, ops.prototypes(support, episodes.labels, episodes.sampler.way))
+        means = ops.prototypes(support, episodes.labels, episodes.sampler.way, backend=episodes.model.backend)
+        scores = familiarity(queries, means)
         return auroc(*scores.chunk(2, -1))

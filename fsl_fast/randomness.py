@@ -11,6 +11,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from fsl_kernels.native import selection
+
 # The generator's unsigned constants as int64, whose products wrap to the same bits.
 INCREMENT = 0x9E3779B97F4A7C15 - 2**64
 FIRST_MULTIPLIER = 0xBF58476D1CE4E5B9 - 2**64
@@ -25,8 +27,23 @@ def stream_key(purpose: str, seed: int, rank: int = 0) -> int:
 
 def random_bits(key: int, steps: Tensor, count: int) -> Tensor:
     """`[*steps.shape, count]` int64 values. Those of one step all differ, so sorting them has no ties."""
-    starts = _mix(steps * INCREMENT + key)
-    return _mix(starts.unsqueeze(-1) + torch.arange(count, device=steps.device) * INCREMENT)
+    return _bits(stream_starts(key, steps), count)
+
+
+def stream_starts(key: int, steps: Tensor) -> Tensor:
+    """Where each step's values begin. Adding `n * INCREMENT` skips n of them."""
+    return _mix(steps * INCREMENT + key)
+
+
+def draw(starts: Tensor, counts: Tensor, largest: int, k: int) -> Tensor:
+    """`[*starts.shape, k]` different numbers, each below its count, which is from k to `largest`.
+
+    The k smallest of n random values are a uniform draw without replacement, with static shapes.
+    """
+    if selection.can_select(starts):
+        return selection.draw(starts, counts, k)
+    absent = torch.arange(largest, device=starts.device) >= counts.unsqueeze(-1)
+    return _bits(starts, largest).masked_fill_(absent, torch.iinfo(torch.int64).max).topk(k, largest=False).indices
 
 
 def random_uniform(key: int, steps: Tensor, count: int) -> Tensor:
@@ -51,6 +68,10 @@ def seed_torch(key: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(key)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(key)
+
+
+def _bits(starts: Tensor, count: int) -> Tensor:
+    return _mix(starts.unsqueeze(-1) + torch.arange(count, device=starts.device) * INCREMENT)
 
 
 def _mix(state: Tensor) -> Tensor:

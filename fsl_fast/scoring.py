@@ -6,7 +6,6 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from fsl_fast.data.episodes import EpisodeSampler, episode_labels, fitting_way
 from fsl_fast.data.images import ImageSet, as_float
@@ -14,6 +13,7 @@ from fsl_fast.data.mapped import MappedImages
 from fsl_fast.errors import DivergedError, InputError, check_count
 from fsl_fast.methods.base import Method, Role, evaluating
 from fsl_fast.team import ALONE, Team
+from fsl_kernels.native.selection import gather
 
 DEFAULT_WAY, DEFAULT_QUERY = 5, 15
 
@@ -109,7 +109,7 @@ class EmbeddedEpisodes:
         return rows[..., :shot].flatten(1) if shot else classes, rows[..., shot:].flatten(1)
 
     def log_probs(self, support_rows: Tensor, query_rows: Tensor, labels: Tensor | None = None) -> Tensor:
-        support, query = functional.embedding(support_rows, self.support), functional.embedding(query_rows, self.query)
+        support, query = gather(self.support, support_rows), gather(self.query, query_rows)
         return self.model.condition(support, self.labels if labels is None else labels, self.sampler.way)(query)
 
     def accuracies(self, episodes: int, team: Team = ALONE) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from fsl_fast.data.images import ImageSet, as_float
 from fsl_fast.data.sources import DataSource, load_data
 from fsl_fast.errors import InputError, check_count, listed
-from fsl_fast.randomness import random_bits, stream_key
+from fsl_fast.randomness import INCREMENT, draw, random_bits, stream_key, stream_starts
 
 INSTEAD = "For a few images of your own, there are 'fslfast predict' and 'fslfast eval --support'."
 
@@ -72,7 +72,9 @@ class EpisodeSampler:
         self._key = stream_key("episodes", seed, rank)
         self._seeds_key = stream_key("methods", seed, rank)
         self._largest = max(data.counts)
-        self._draws = len(usable) + way * self._largest  # random numbers for an episode
+        # An episode's random numbers: one for each class, and then as many for each class chosen as the largest has.
+        self._skips = (len(usable) + torch.arange(way, device=self.device) * self._largest) * INCREMENT
+        self._usable = torch.tensor(len(usable), device=self.device)
         self._classes = torch.tensor(usable, device=self.device)
         self._starts = torch.tensor(data.starts, device=self.device)
         self._counts = torch.tensor(data.counts, device=self.device)
@@ -88,13 +90,9 @@ class EpisodeSampler:
     def indices(self, numbers: int | range | Tensor) -> tuple[Tensor, Tensor]:
         """Rows of `data.images`, `[episodes, way, shot + query]`, and class ids, `[episodes, way]`."""
         numbers = torch.as_tensor(numbers, dtype=torch.int64, device=self.device).reshape(-1)
-        # The k smallest of n random values are a uniform draw without replacement, with static shapes.
-        bits = random_bits(self._key, numbers, self._draws)
-        class_bits, image_bits = bits.tensor_split([len(self._classes)], dim=1)
-        classes = self._classes[class_bits.topk(self.way, largest=False).indices]
-        absent = torch.arange(self._largest, device=self.device) >= self._counts[classes].unsqueeze(-1)
-        image_bits = image_bits.unflatten(1, (self.way, -1)).masked_fill(absent, torch.iinfo(torch.int64).max)
-        members = image_bits.topk(self.shot + self.query, largest=False).indices
+        starts, usable = stream_starts(self._key, numbers), len(self._classes)
+        classes = self._classes[draw(starts, self._usable, usable, self.way)]
+        members = draw(starts.unsqueeze(-1) + self._skips, self._counts[classes], self._largest, self.shot + self.query)
         return self._starts[classes].unsqueeze(-1) + members, classes
 
 

@@ -45,6 +45,25 @@ def nearest(query: Tensor, blocks: Blocks, k: int, *, metric: str, backend: str 
     return scores, indices
 
 
+@torch.no_grad()
+def prototypes(blocks: Blocks, num_classes: int, *, backend: str = "auto") -> Tensor:
+    """`[num_classes, D]` from at least one block. A class with no rows gets zeros."""
+    sums = counts = None
+    for rows, labels in blocks:
+        own = (labels.clamp(min=-1) + 1).bincount(minlength=num_classes + 1)[1:]
+        if sums is None or counts is None:
+            sums, counts = rows.new_zeros(num_classes, rows.shape[1], dtype=torch.float64), torch.zeros_like(own)
+        # Only the block's own classes, since there may be many more in all than it has rows.
+        if len(present := own.nonzero()[:, 0]):
+            renumbered = ((own > 0).cumsum(0) - 1)[labels.clamp(min=0)].masked_fill_(labels < 0, -1)
+            chosen = backends.resolve(backend, rows.device, rows.dtype)
+            means = autograd.prototypes(rows[None], renumbered[None], len(present), chosen)[0][0]
+            sums.index_add_(0, present, means.double() * own[present, None])
+            counts += own
+    assert sums is not None and counts is not None
+    return (sums / counts.clamp(min=1)[:, None]).float()
+
+
 def _problems(query: Tensor, blocks: Blocks, metric: str, backend: str) -> Iterator[tuple[int, Problem]]:
     """Each with the number of rows before it. They share the first one's centre, or their scores would not compare."""
     start, centre = 0, None

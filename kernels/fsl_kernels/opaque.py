@@ -89,7 +89,7 @@ def _backward_shapes(problem: Problem, saved: list[Tensor], upstream: Tensor, ne
 def backward(problem: Problem, saved: list[Tensor], upstream: Tensor, needs: list[bool]) -> list[Tensor]:
     """Those of the query's, the support set's and the scale's gradients that are needed."""
     gradients = backends.module(problem.backend).gradients(problem, Saved(*saved), upstream, Needs(*needs))
-    return [gradient for gradient, needed in zip(gradients, needs, strict=True) if needed]
+    return [gradient for gradient, needed in zip(gradients, needs, strict=True) if needed and gradient is not None]
 
 
 def _centre_shapes(support: Tensor, labels: Tensor, backend: str) -> list[Tensor]:

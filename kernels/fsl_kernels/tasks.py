@@ -108,5 +108,5 @@ class _OneCall(torch.autograd.Function):
 
 
 def _savable(labels: Tensor | None) -> Tensor | None:
-    """Labels may have been made in inference mode, or prepared there."""
+    """Autograd refuses to save a tensor that was made in inference mode."""
     return labels.clone() if labels is not None and labels.is_inference() else labels

@@ -35,3 +35,10 @@ def test_ties_between_blocks_go_to_the_lower_index(plain_backend):
     support = torch.ones(37, 20, device=query.device)
     found = in_blocks.nearest(query.sign(), blocks_of(support, labels), 4, metric="dot", backend=plain_backend)
     assert found[1].tolist() == [[0, 1, 2, 3]] * 2
+
+
+def test_prototypes_of_blocks(plain_backend):
+    _, support, labels = (x[0] for x in make_case(episodes=1).on_device()[:3])
+    labels[:2] = -1
+    found = in_blocks.prototypes(blocks_of(support, labels), 6, backend=plain_backend)
+    assert_near(found.cpu(), truth.means(support.double().cpu(), labels.cpu(), 6)[0])

@@ -1,6 +1,10 @@
+import pytest
 import torch
 
-from fsl_fast.randomness import random_bits, random_uniform, seeded_torch, stream_key
+from fsl_fast import EpisodeSampler
+from fsl_fast.data.images import ImageSet
+from fsl_fast.randomness import draw, random_bits, random_uniform, seeded_torch, stream_key, stream_starts
+from fsl_kernels.native import library, selection
 
 GAMMA = 0x9E3779B97F4A7C15
 
@@ -39,3 +43,24 @@ def test_seeding_torch_repeats_and_leaves_the_callers_state():
             draws.append(torch.rand(4).tolist())
     assert draws[0] == draws[1] != draws[2]
     assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("instruction_set", library.instruction_sets())
+@pytest.mark.parametrize(("largest", "k"), [(1, 1), (20, 20), (20, 3), (600, 1), (1700, 20), (1700, 300), (150, 140)])
+def test_the_compiled_draw_is_pytorchs(instruction_set, largest, k, monkeypatch):
+    """Of 3,000 draws, a few keep too few values at the first try."""
+    monkeypatch.setattr(library, "current", lambda: library.load(instruction_set))
+    starts = stream_starts(7, torch.arange(3000 if k < 100 else 30)).view(-1, 3)
+    counts = torch.tensor([k, (k + largest) // 2, largest])
+    assert selection.can_select(starts)
+    compiled = draw(starts, counts, largest, k)
+    monkeypatch.setattr(selection, "can_select", lambda _: False)
+    assert torch.equal(compiled, draw(starts, counts, largest, k))
+
+
+def test_the_episodes_are_those_of_the_first_release():
+    images = ImageSet(torch.zeros(39, 1), list("abcdef"), [4, 9, 5, 8, 7, 6])
+    assert EpisodeSampler(images, 3, 1, 2, seed=5).indices(range(7, 9))[0].tolist() == [
+        [[22, 24, 19], [14, 15, 13], [3, 1, 0]],
+        [[10, 6, 11], [26, 30, 28], [38, 37, 35]],
+    ]

@@ -76,7 +76,7 @@ def nearest(problem: Problem, order: Tensor | None, k: int) -> tuple[Tensor, Ten
 
 
 def prepare(support: Tensor, labels: Tensor, num_classes: int, metric: str, centre: Tensor | None) -> Prepared:
-    """Only sorted, and in their own dtype: norms cost nothing beside reading the rows, and half precision reads less."""
+    """Only sorted, and in their own dtype: norms cost little beside reading the rows, and halves read less."""
     labels, order = labels.sort(dim=1, stable=True)
     return Prepared(take_rows(support, order), labels, order, None, centre, None, ())
 

@@ -108,6 +108,10 @@ def call(
         scale,
     )
     status = getattr(library.current(), function)(problem, operands)
+    return check(status) if status else status
+
+
+def check(status: int) -> int:
     if status == OUT_OF_MEMORY:
         raise MemoryError("The native backend could not allocate its scratch memory.")
     if status == NO_STORAGE:

@@ -49,8 +49,10 @@ def load(instruction_set: str) -> ctypes.CDLL:
     name, folder = build.file_name(instruction_set), cache_dir() / "native"
     found = [path for path in (build.INSTALLED / name, folder / name) if path.exists()]
     library = ctypes.CDLL(str(found[0] if found else build.compile_library(instruction_set, folder)))
-    if not library.fsl_self_check():
-        raise build.BuildError(f"{library._name} gives wrong results. Delete it, set CXX to another compiler, and retry")
+    if library.fsl_self_check() != 0:
+        raise build.BuildError(
+            f"{library._name} gives wrong results. Delete it, set CXX to another compiler, and retry"
+        )
     library.fsl_meter_memory.argtypes, library.fsl_meter_memory.restype = [c_int], c_int64
     library.fsl_use_openmp.argtypes, library.fsl_use_openmp.restype = [c_void_p], None
     library.fsl_use_openmp(None if _is_forked else getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None))

@@ -1,13 +1,24 @@
-// The functions that calls.py and library.py call. This is the only translation unit, and it is built into one library
+// The functions that Python calls. This is the only translation unit, and it is built into one library
 // for each instruction set. All results are contiguous float32 or int64, in memory that the caller has allocated.
 
 #include "backward.h"
 #include "nearest.h"
+#include "selection.h"
 #include "self_check.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-enum Status : int { DONE, OUT_OF_RANGE, OUT_OF_MEMORY, NO_STORAGE };
+enum Status : int { DONE, OUT_OF_RANGE, OUT_OF_MEMORY, NO_STORAGE, WRONG };
+
+template <class Body>
+static Status guarded(Body body) {
+    [[maybe_unused]] const FlushToZero mode;
+    try {
+        return body();
+    } catch (const std::bad_alloc&) {
+        return OUT_OF_MEMORY;
+    }
+}
 
 // Python packs a function's own operands too, which is quicker than passing each.
 template <class Operands, class Body>
@@ -18,12 +29,7 @@ static Status run(const void* packed_problem, const void* packed_operands, Body 
     std::memcpy(&operands, packed_operands, sizeof operands);
     if (!problem.query.data || !problem.support.data || !problem.labels.data) return NO_STORAGE;
     if (problem.reduction != Reduction::no_loss && !problem.targets.data) return NO_STORAGE;
-    [[maybe_unused]] const FlushToZero mode;
-    try {
-        return body(problem, operands);
-    } catch (const std::bad_alloc&) {
-        return OUT_OF_MEMORY;
-    }
+    return guarded([&] { return body(problem, operands); });
 }
 
 EXPORT Status fsl_forward(const void* packed_problem, const void* packed) {
@@ -112,12 +118,22 @@ EXPORT Status fsl_prototypes_gradient(const void* packed_problem, const void* pa
     });
 }
 
-EXPORT int fsl_self_check() {
-    try {
-        return SelfCheck::passes();
-    } catch (const std::bad_alloc&) {
-        return false;
-    }
+EXPORT Status fsl_draw(const Index* starts, const Index* counts, Index draws, Index k, Index* indices, Index threads) {
+    return guarded([&] { return draw_many(starts, counts, draws, k, indices, threads), DONE; });
+}
+
+EXPORT Status fsl_gather(const float* rows, Index count, Index width, const Index* indices, Index length, float* out,
+                         Index threads) {
+    return guarded([&] { return gather(rows, count, width, indices, length, out, threads) ? DONE : OUT_OF_RANGE; });
+}
+
+EXPORT Status fsl_row_maxima(const float* values, Index rows, Index columns, float* maxima, Index* indices,
+                             Index threads) {
+    return guarded([&] { return row_maxima(values, rows, columns, maxima, indices, threads), DONE; });
+}
+
+EXPORT Status fsl_self_check() {
+    return guarded([] { return SelfCheck::passes() ? DONE : WRONG; });
 }
 
 EXPORT void fsl_use_openmp(OpenMpParallel parallel) { openmp_parallel = parallel; }

@@ -1,0 +1,49 @@
+"""The selections of src/selection.h. Where they cannot run, PyTorch gives the same results."""
+
+from ctypes import c_int64, c_void_p
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fsl_kernels import native
+from fsl_kernels.native import calls, library
+
+
+def can_select(like: Tensor) -> bool:
+    is_plain = type(like) is Tensor and like.is_cpu and not like.requires_grad and not torch.compiler.is_compiling()
+    return is_plain and like.numel() > 0 and native.why_not(calls.CPU, calls.FLOAT) is None
+
+
+def draw(starts: Tensor, counts: Tensor, k: int) -> Tensor:
+    """`[*starts.shape, k]`: where the k smallest of each SplitMix64 stream's first `counts` values lie, in order."""
+    starts, counts = starts.long().contiguous(), counts.long().expand_as(starts).contiguous()
+    if not 0 < k <= counts.min().item():
+        raise ValueError(f"Cannot draw {k} of {counts.min().item()}.")
+    indices = calls.empty(*starts.shape, k, dtype=calls.INDEX)
+    _call("fsl_draw", starts, counts, starts.numel(), k, indices)
+    return indices
+
+
+def gather(rows: Tensor, indices: Tensor) -> Tensor:
+    """`rows[indices]` of `[N, D]` rows."""
+    if rows.dtype is calls.FLOAT and rows.is_contiguous() and can_select(rows) and can_select(indices):
+        found = calls.empty(*indices.shape, rows.shape[1])
+        if not _call("fsl_gather", rows, *rows.shape, indices.long().contiguous(), indices.numel(), found):
+            return found
+    return functional.embedding(indices, rows)  # which also refuses an index that is out of range
+
+
+def row_maxima(values: Tensor) -> tuple[Tensor, Tensor]:
+    """`values.max(-1)`."""
+    if values.dtype is not calls.FLOAT or not can_select(values):
+        return values.max(-1)
+    *rows, columns = values.shape
+    maxima, indices = calls.empty(*rows), calls.empty(*rows, dtype=calls.INDEX)
+    _call("fsl_row_maxima", values.contiguous(), maxima.numel(), columns, maxima, indices)
+    return maxima, indices
+
+
+def _call(function: str, *operands: Tensor | int) -> int:
+    arguments = [c_void_p(x.data_ptr()) if isinstance(x, Tensor) else c_int64(x) for x in operands]
+    return calls.check(getattr(library.current(), function)(*arguments, c_int64(torch.get_num_threads())))

@@ -1,0 +1,303 @@
+"""What only the compiled backend can get wrong: the cuts of a large problem, threads, forks and raw memory."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from math import inf, nan
+
+import pytest
+import torch
+import torch.utils.checkpoint
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from fsl_kernels import backends, ops
+from fsl_kernels.native import calls, library, selection
+from tests.kernels import cases
+from tests.kernels.cases import METRICS, OPERATIONS, assert_matches_truth, assert_near, call, make_case, run
+
+pytestmark = pytest.mark.unwatched
+
+# episodes, queries, rows, width, classes
+LARGE = {
+    "one query, split": (1, 1, 9000, 40, 7),
+    "few queries, split": (1, 3, 9000, 33, 7),
+    "one vector of queries, split": (1, 7, 7000, 64, 5),
+    "sorted and split": (1, 70, 5000, 64, 9),
+    "groups of queries": (1, 1100, 130, 17, 11),
+    "many classes": (1, 40, 900, 16, 300),
+    "wide": (1, 37, 800, 520, 6),
+    "episodes for each thread": (70, 20, 30, 24, 4),
+    "episodes that threads share": (2, 150, 700, 96, 5),
+}
+
+
+@pytest.fixture(autouse=True, params=library.instruction_sets())
+def instruction_set(request, monkeypatch):
+    chosen = library.load(request.param)
+    monkeypatch.setattr(library, "current", lambda: chosen)
+    monkeypatch.setattr(cases, "DEVICE", torch.device("cpu"))
+    return request.param
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def assert_matches_float64(operation, case, metric, found=None):
+    """Against the blocked backend in float64, which the other tests hold to 1e-13; the plain truth would be slow."""
+    found = found or run(operation, case, "native", metric)
+    true = run(operation, case.to(torch.float64), "blocked", metric)
+    for *pair, least in zip(found, true, [1.0, 0.1, 0.1, found[0].numel() ** 0.5], strict=True):
+        assert_near(*pair, least_size=least)
+
+
+@pytest.mark.parametrize("shape", LARGE)
+def test_large_problems_are_exact_and_the_same_on_any_number_of_threads(shape):
+    case = make_case(*LARGE[shape])
+    for turn, operation in enumerate(OPERATIONS):
+        if operation == "nca_loss" and case.support.shape[1] > 1000:
+            continue
+        metric = METRICS[(turn + len(shape)) % 3]
+        with threads(1):
+            alone = run(operation, case, "native", metric)
+        with threads(3):
+            shared = run(operation, case, "native", metric)
+        assert all(torch.equal(*pair) for pair in zip(alone, shared, strict=True)), operation
+        assert_matches_float64(operation, case, metric, alone)
+
+
+def test_both_sides_are_cut_for_the_gradient_of_many_queries_against_a_long_prepared_set():
+    query, support, labels, _ = (x[0] for x in make_case(1, 1030, 66_000, 2, 3).on_device())
+
+    def results(rows, query, backend):
+        prepared = ops.prepare(rows, labels, 3, backend=backend)
+        return cases.with_gradients(
+            lambda x: prepared.log_probs(x, 3.0).exp().square().sum(1), [query], torch.ones(len(query))
+        )
+
+    for found, true in zip(
+        results(support, query, "native"), results(support.double(), query[::103].double(), "blocked"), strict=True
+    ):
+        assert_near(found[::103], true)
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(
+    operation=st.sampled_from(OPERATIONS),
+    metric=st.sampled_from(METRICS),
+    sizes=st.tuples(
+        st.integers(1, 3), st.integers(1, 90), st.integers(1, 120), st.integers(2, 150), st.integers(1, 40)
+    ),
+    dtype=st.sampled_from([torch.float32, torch.float16, torch.bfloat16]),
+)
+def test_any_shape(operation, metric, sizes, dtype):
+    assert_matches_float64(operation, make_case(*sizes).to(dtype), metric)
+
+
+@pytest.mark.parametrize("queries", [1, 9, 70])
+@pytest.mark.parametrize("k", [1, 3, 40])
+def test_ties_go_to_the_lower_index_across_splits_and_sorting(queries, k):
+    generator = torch.Generator().manual_seed(0)
+    query, support = (torch.randint(-1, 2, (n, 32), generator=generator).float() for n in (queries, 21_000))
+    labels = torch.randint(5, (21_000,), generator=generator)
+    true = [x[:, :k] for x in (query @ support.T).sort(descending=True, stable=True)]
+    with threads(3):
+        plain = ops.nearest(query, support, k, metric="dot", backend="native")
+        prepared = ops.prepare(support, labels, 5, metric="dot", backend="native").nearest(query, k)
+    assert all(torch.equal(*pair) for found in (plain, prepared) for pair in zip(found, true, strict=True))
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+def test_a_million_equal_rows_keep_their_digits(queries):
+    query, labels = torch.tensor([[1.0, 0.3]]).repeat(queries, 1), (torch.arange(1_000_001) == 0).long()
+    support = torch.eye(2)[labels]
+    support[1] = query[0]  # the peak, so that the other terms are not 1
+    true = ops.matching_log_probs(query[:1].double(), support, labels, 2, backend="reference").expand(queries, 2)
+    assert_near(ops.matching_log_probs(query, support, labels, 2, backend="native"), true, 2e-7)
+    loss = ops.matching_loss(query, support, labels, torch.ones(queries, dtype=torch.int64), backend="native")
+    assert_near(loss, -true[0, 1], 2e-7)
+
+
+def test_the_mean_of_many_large_rows_keeps_its_digits():
+    rows = torch.full((100_000, 3), 60_000.0, dtype=torch.float16)
+    assert ops.prototypes(rows, torch.zeros(100_000, dtype=torch.int64), 1, backend="native").tolist() == [[60_000] * 3]
+
+
+@pytest.mark.parametrize("operation", ["proto_log_probs", "proto_loss"])
+def test_class_means_are_taken_about_the_centre(operation):
+    case = make_case()
+    assert_matches_truth(
+        operation, replace(case, query=case.query + 1e5, support=case.support + 1e5), "native", "sqeuclidean"
+    )
+
+
+@pytest.mark.parametrize("size", [1e20, 1e-25])
+def test_cosines_of_rows_whose_squares_leave_float32(size):
+    case = make_case()
+    result, query, support, scale = run(
+        "matching_log_probs", replace(case, query=case.query * size, support=case.support * size), "native", "cosine"
+    )
+    assert_matches_float64("matching_log_probs", case, "cosine", [result, query * size, support * size, scale])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_half_precision_value_is_read_exactly(dtype):
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)[None]
+    found = ops.prototypes(values, torch.zeros(1, dtype=torch.int64), 1, backend="native")
+    tiny = torch.finfo(torch.float32).tiny  # what is below it may be flushed to zero
+    torch.testing.assert_close(found, values.float(), rtol=0, atol=tiny, equal_nan=True)
+
+
+def test_exp_and_log_are_within_a_few_last_places():
+    gaps = torch.linspace(-87, 87, 50_001)
+    rows, labels = torch.tensor([[1.0], [0.0]]), torch.arange(2)
+    found = ops.matching_loss(
+        gaps[:, None], rows, labels, labels[1].expand(len(gaps)), metric="dot", reduction="none", backend="native"
+    )
+    true = gaps.double().exp().log1p()
+    # Rounding x · log2(e) moves exp(x) by about |x| last places.
+    assert ((found - true).abs() / true <= (3 + gaps.abs()) * 2**-23).all()
+
+
+def test_rows_more_than_2_to_the_31_values_apart():
+    query, support, labels, _ = (x[0] for x in make_case(1, 20, 3, 8, 2, padding=False).to(torch.float16).on_device())
+    try:  # only the pages that are touched take memory
+        far = torch.empty(2**31 + 16, dtype=torch.float16).as_strided((3, 8), (2**30 + 4, 1)).copy_(support)
+    except RuntimeError:
+        pytest.skip("no address space for 4 GB")
+    assert torch.equal(*(ops.matching_log_probs(query, rows, labels, 2, backend="native") for rows in (far, support)))
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_slices_of_wider_tensors_and_other_defaults(operation):
+    tensors = make_case().on_device()
+    sliced = [torch.cat([x, x], -1)[..., : x.shape[-1]] for x in tensors]
+    expected = call(operation, *tensors, 5, "none", backend="native")
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.device("meta"):
+            assert torch.equal(call(operation, *sliced, 5, "none", backend="native"), expected)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_python_threads_run_it_at_once():
+    several = [make_case(1, 60, 400, 48, seed=seed) for seed in range(4)]
+
+    def results(case):
+        return run("matching_loss", case, "native", "cosine")
+
+    with threads(2), ThreadPoolExecutor(4) as pool:
+        for found, case in zip(pool.map(results, several * 3), several * 3, strict=True):
+            assert all(torch.equal(*pair) for pair in zip(found, results(case), strict=True))
+
+
+def test_it_leaves_subnormal_arithmetic_as_it_found_it():
+    with threads(2):
+        run("matching_loss", make_case(1, 60, 400, 48), "native", "cosine")
+        assert (torch.full((200_000,), 1e-38) * 0.25 > 0).all()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_it_works_after_a_fork(instruction_set):
+    if instruction_set != library.instruction_sets()[0]:
+        pytest.skip("the same code at each instruction set")
+    program = """
+import os, signal, torch
+from fsl_kernels import ops
+torch.set_num_threads(2)
+query, support, labels = torch.randn(200, 64), torch.randn(5000, 64), torch.arange(5000) % 7
+before = ops.matching_log_probs(query, support, labels, 7, backend="native").tolist()
+if os.fork() == 0:
+    signal.alarm(60)
+    os._exit(int(ops.matching_log_probs(query, support, labels, 7, backend="native").tolist() != before))
+raise SystemExit(os.wait()[1] != 0)
+"""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.run([sys.executable, "-c", program], env=environment).returncode == 0
+
+
+def test_a_tracer_gets_pytorchs_operators():
+    """It would record the empty result, and not the call that fills it."""
+    query, support, labels, _ = make_case(episodes=1, padding=False).on_device()
+    traced = make_fx(lambda rows: ops.prototypes(rows, labels.clamp(min=0), 5), _error_on_data_dependent_ops=False)(
+        support
+    )
+    assert_near(traced(support + 1), ops.prototypes(support + 1, labels, 5))
+    with pytest.raises(backends.BackendError, match="dispatch mode"):
+        make_fx(lambda rows: ops.nearest(query, rows, 1, backend="native"))(support)
+
+
+def test_forward_mode_is_not_dropped_in_silence():
+    query, support, labels, _ = make_case().on_device()
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        ops.matching_log_probs(torch.autograd.forward_ad.make_dual(query, query), support, labels, 5)
+
+
+def test_a_tensor_with_no_storage_is_refused():
+    query, support, labels, targets = make_case().on_device()
+    hollow = [torch._efficientzerotensor(x.shape, dtype=x.dtype) for x in (query, support, labels, targets)]
+    for place in range(4):
+        tensors = [query, support, labels, targets]
+        tensors[place] = hollow[place]
+        with pytest.raises(RuntimeError, match="hold their own values"):
+            ops.matching_loss(*tensors, backend="native")
+
+
+def test_checkpointing_and_labels_made_in_inference_mode():
+    query, support, labels, _ = make_case().on_device()
+    with torch.inference_mode():
+        made = labels.clone()
+    found = cases.with_gradients(
+        lambda x: torch.utils.checkpoint.checkpoint(ops.matching_log_probs, x, support, made, 5, use_reentrant=False),
+        [query],
+    )
+    true = cases.with_gradients(lambda x: ops.matching_log_probs(x, support, labels, 5, backend="reference"), [query])
+    for pair in zip(found, true, strict=True):
+        assert_near(*pair)
+
+
+def test_scratch_memory_is_counted_and_bounded():
+    def scratch(rows):
+        query, support, labels, targets = make_case(1, 64, rows, 16).on_device()
+        with threads(1):
+            return library.scratch_bytes(lambda: ops.matching_loss(query, support, labels, targets, backend="native"))
+
+    assert 64 * 16 * 4 < scratch(1000) <= scratch(100_000) < 2 * scratch(1000) + 64 * 2 * 64 * 8
+
+
+def test_an_episode_is_one_call_a_pass(monkeypatch):
+    seen, real = [], calls.call
+    monkeypatch.setattr(calls, "call", lambda function, *rest: seen.append(function) or real(function, *rest))
+    run("proto_loss", make_case(), "auto", "sqeuclidean")
+    assert seen == ["fsl_forward", "fsl_backward"]
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (37, 5), (3, 50, 20), (2100, 33)])
+def test_row_maxima_are_torchs(shape):
+    choices = torch.tensor([-inf, -1.0, 0.0, 0.5, 2.0, inf, nan])
+    values = choices[torch.randint(7, shape, generator=torch.Generator().manual_seed(0))]
+    values[..., ::2, :] = values[..., ::2, :].nan_to_num(-inf, 1.0, -inf)
+    values[..., -1, :] = -inf
+    with threads(3):
+        torch.testing.assert_close(selection.row_maxima(values), tuple(values.max(-1)), rtol=0, atol=0, equal_nan=True)
+
+
+def test_gathered_rows_are_torchs():
+    rows, indices = torch.rand(50, 19), torch.randint(50, (40, 70))
+    with threads(3):
+        assert torch.equal(selection.gather(rows, indices), rows[indices])
+    for wrong in (-1, 50):
+        with pytest.raises(IndexError):
+            selection.gather(rows, torch.tensor([0, wrong]))
