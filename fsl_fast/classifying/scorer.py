@@ -6,7 +6,6 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from fsl_fast.classifying.encoder import has_two_roles
 from fsl_fast.confidence import familiarity
@@ -91,18 +90,15 @@ class Scorer:
         return self._means(normalise=True)
 
     def _blocks(self, *, normalise: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
-        for span, rows in self.support.blocks(self.device):
+        for span, rows in self.support.blocks(self.device, keep_half=self.device.type == "cpu"):
             rows = self.in_role(rows, "support")
-            yield functional.normalize(rows) if normalise else rows, self.labels[span].to(self.device)
+            if normalise:
+                rows = rows.to(torch.float32, copy=True)
+                rows.div_(rows.norm(dim=1, keepdim=True).clamp_(min=1e-12))
+            yield rows, self.labels[span].to(self.device)
 
     def _means(self, *, normalise: bool) -> Tensor:
-        width = self.support.width // (1 + has_two_roles(self.head))
-        sums = torch.zeros(self.num_classes + 1, width, dtype=torch.float64, device=self.device)
-        counts = torch.zeros(self.num_classes + 1, dtype=torch.int64, device=self.device)
-        for rows, labels in self._blocks(normalise=normalise):
-            sums.index_add_(0, labels + 1, rows.double())
-            counts += (labels + 1).bincount(minlength=len(counts))
-        return (sums[1:] / counts[1:, None]).float()
+        return in_blocks.prototypes(self._blocks(normalise=normalise), self.num_classes, backend=self.head.backend)
 
     def _from_moments(self, head: Proto) -> Classifier:
         means = self.unit_means if head.normalise else self._means(normalise=False)

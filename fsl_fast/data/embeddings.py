@@ -85,11 +85,14 @@ class Embeddings:
             self.labels
         ]
 
-    def blocks(self, device: torch.device | str = "cpu", most: int | None = None) -> Iterator[tuple[slice, Tensor]]:
-        """The rows in float32, each block with its place among them."""
+    def blocks(
+        self, device: torch.device | str = "cpu", most: int | None = None, *, keep_half: bool = False
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """The rows in float32, each block with its place among them. The operations read half precision themselves."""
         for start, part in self._placed():
             for rows in part.rows.split(most or max(BLOCK // self.width, 1)):
-                yield slice(start, start + len(rows)), rows.to(device).float()
+                dtype = rows.dtype if keep_half and rows.dtype in (torch.float16, torch.bfloat16) else torch.float32
+                yield slice(start, start + len(rows)), rows.to(device).to(dtype)
                 start += len(rows)
 
     def take(self, indices: Tensor) -> Tensor:

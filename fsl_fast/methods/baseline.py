@@ -9,8 +9,8 @@ from torch.nn import functional
 from fsl_fast.data.episodes import Episodes
 from fsl_fast.errors import check_choice
 from fsl_fast.methods.base import Classifier, Info, Method, in_float32
+from fsl_fast.methods.reuse import attention
 from fsl_fast.methods.scale import INITIAL_SCALES
-from fsl_kernels import ops
 
 FITTING_STEPS = 30
 
@@ -33,10 +33,7 @@ class Baseline(Method):
 
     def condition(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
         if self.head == "cosine":
-            scale = INITIAL_SCALES["cosine"]
-            return lambda query: ops.matching_log_probs(
-                query, support, labels, num_classes, scale=scale, backend=self.backend
-            )
+            return attention(support, labels, num_classes, "cosine", lambda: INITIAL_SCALES["cosine"], self.backend)
         if self.knows_the_episode:
             return lambda query: self.classifier(query).log_softmax(-1)
         weights, biases = fit_softmax(support, labels, num_classes)

@@ -8,7 +8,9 @@ from fsl_kernels import ops
 ROUNDS = 5
 
 
-def cluster_classes(support: Tensor, labels: Tensor, num_classes: int, each: int) -> tuple[Tensor, Tensor]:
+def cluster_classes(
+    support: Tensor, labels: Tensor, num_classes: int, each: int, backend: str = "auto"
+) -> tuple[Tensor, Tensor]:
     """The centres `[E, num_classes · each, D]` and their labels. A centre that has no rows is padding."""
     each = min(each, len(labels))
     in_order, order = labels.sort(stable=True)
@@ -18,10 +20,10 @@ def cluster_classes(support: Tensor, labels: Tensor, num_classes: int, each: int
 
     def centres_of(chosen: Tensor) -> tuple[Tensor, Tensor]:
         used = torch.zeros(len(support), num_classes * each, dtype=torch.bool, device=support.device)
-        return ops.prototypes(support, chosen, num_classes * each), used.scatter(1, chosen, True)
+        return ops.prototypes(support, chosen, num_classes * each, backend=backend), used.scatter(1, chosen, True)
 
     seeds = (labels * each + ranks).where(ranks < each, -1)  # a class's first rows start its centres
-    centres = ops.prototypes(support, seeds, num_classes * each)
+    centres = ops.prototypes(support, seeds, num_classes * each, backend=backend)
     used = centres_of((labels * each + ranks % each).expand(len(support), -1))[1]
     for _ in range(ROUNDS):
         distances = (support[:, :, None] - centres[:, own]).detach().square().sum(-1)

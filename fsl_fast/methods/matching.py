@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from fsl_fast.methods.base import Classifier, Info
 from fsl_fast.methods.metric import MetricMethod
+from fsl_fast.methods.reuse import attention
 from fsl_fast.methods.scale import Scale
 from fsl_kernels import ops
 
@@ -16,9 +17,7 @@ class Matching(MetricMethod):
         self.metric = self.options["metric"] = metric
 
     def classifier(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
-        return lambda query: ops.matching_log_probs(
-            query, support, labels, num_classes, metric=self.metric, scale=self.scale(), backend=self.backend
-        )
+        return attention(support, labels, num_classes, self.metric, self.scale, self.backend)
 
     def fused_loss(self, query: Tensor, support: Tensor, labels: Tensor, targets: Tensor, num_classes: int) -> Tensor:
         return ops.matching_loss(

@@ -10,6 +10,7 @@ from fsl_fast.errors import InputError, check_choice, check_count
 from fsl_fast.methods.base import Classifier, Info
 from fsl_fast.methods.clusters import cluster_classes
 from fsl_fast.methods.metric import MetricMethod
+from fsl_fast.methods.reuse import attention, nearest_mean
 from fsl_fast.methods.scale import INITIAL_SCALES, Scale
 from fsl_fast.methods.whitening import Whitening, unchanged, whitening_of_rows
 from fsl_kernels import ops
@@ -37,17 +38,17 @@ class Proto(MetricMethod):
 
     def classifier(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
         support = self.normalised(support)
-        whiten = whitening_of_rows(support, labels, num_classes) if self.whitens else unchanged
+        whiten = whitening_of_rows(support, labels, num_classes, self.backend) if self.whitens else unchanged
         return self.whitened_classifier(whiten, support, labels, num_classes)
 
     def whitened_classifier(self, whiten: Whitening, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
         """`support` has been normalised, and may be the class means alone."""
-        support, head = whiten(support), ops.proto_log_probs
+        support, head = whiten(support), nearest_mean
         if self.prototypes > 1:
-            support, labels = cluster_classes(support, labels, num_classes, self.prototypes)
-            head = ops.matching_log_probs
-        scoring: dict[str, Any] = {"metric": self.fused_metric, "scale": self.scale(), "backend": self.backend}
-        return lambda query: head(whiten(self.normalised(query)), support, labels, num_classes, **scoring)
+            support, labels = cluster_classes(support, labels, num_classes, self.prototypes, self.backend)
+            head = attention
+        classify = head(support, labels, num_classes, self.fused_metric, self.scale, self.backend)
+        return lambda query: classify(whiten(self.normalised(query)))
 
     def fused_loss(self, query: Tensor, support: Tensor, labels: Tensor, targets: Tensor, num_classes: int) -> Tensor:
         query, support = self.normalised(query), self.normalised(support)
@@ -69,7 +70,7 @@ class Proto(MetricMethod):
             raise InputError("Only one prototype a class, by squared Euclidean distance and without FCE, is linear.")
         if support.ndim != 2:
             raise InputError(f"support must have shape [S, D], not {list(support.shape)}.")
-        means = ops.prototypes(support, labels, num_classes)
+        means = ops.prototypes(support, labels, num_classes, backend=self.backend)
         is_empty = labels[labels >= 0].bincount(minlength=num_classes) == 0
         layer = nn.Linear(means.shape[1], num_classes, device="meta")
         layer.weight = nn.Parameter(2 * means)

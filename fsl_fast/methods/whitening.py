@@ -20,12 +20,12 @@ def unchanged(rows: Tensor) -> Tensor:
     return rows
 
 
-def whitening_of_rows(support: Tensor, labels: Tensor, num_classes: int) -> Whitening:
+def whitening_of_rows(support: Tensor, labels: Tensor, num_classes: int, backend: str = "auto") -> Whitening:
     rows, width = support.shape[1:]
     if rows <= num_classes:
         return unchanged
     with in_float32(support):
-        residuals = (support - ops.prototypes(support, labels, num_classes)[:, labels]).detach()
+        residuals = (support - ops.prototypes(support, labels, num_classes, backend=backend)[:, labels]).detach()
         if rows > width:
             return whitening_of_scatter(residuals.mT @ residuals, rows - num_classes)
         # With fewer rows than dimensions, Sw has only that many directions. The others need no matrix.

@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from fsl_fast import EpisodeSampler, Method
+from fsl_fast import EpisodeSampler, Info, Method, ops
 from fsl_fast.backbones.conv4 import Conv4
 from fsl_fast.building import build_model
+from fsl_fast.methods import method_class
 from tests.library.parts import noise_images
 
 IMAGES = noise_images([6] * 5)
@@ -101,3 +102,20 @@ def test_a_query_does_not_depend_on_the_others(name):
     support, query = model.embed_episodes(batch)
     classifier = model.condition(support, batch.labels, batch.way)
     torch.testing.assert_close(classifier(query[:, 5:6]), classifier(query)[:, 5:6])
+
+
+@pytest.mark.parametrize(
+    ("method", "once"), [("matching", "prepare"), ("baseline", "prepare"), ("proto", "prototypes")]
+)
+def test_a_fitted_head_goes_over_its_support_set_once(method, once, monkeypatch):
+    head = method_class(method)(torch.nn.Identity(), Info(8, 4))
+    support, query, labels = torch.randn(1, 30, 8), torch.randn(1, 5, 8), torch.arange(30) % 3 * 2
+    expected = head.condition(support, labels, 6)(query)  # with gradients, nothing is kept
+    calls, real = [], getattr(ops, once)
+    monkeypatch.setattr(ops, once, lambda *given, **options: calls.append(1) or real(*given, **options))
+    with torch.no_grad():
+        classify = head.condition(support, labels, 6)
+        made = len(calls)
+        support.zero_()
+        torch.testing.assert_close(classify(query), expected)
+    assert len(calls) == made > 0
