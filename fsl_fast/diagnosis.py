@@ -12,6 +12,9 @@ from fsl_fast.data.download import is_offline
 from fsl_fast.hardware import choose_precision
 from fsl_kernels import backends, parity
 from fsl_kernels.cache import cache_dir
+from fsl_kernels.native import library
+
+WITHOUT_NATIVE = "an episode takes 4 to 25 times as long, and a large support set 2 to 3 times"
 
 
 def diagnose(device: torch.device, backend: str = "auto") -> dict[str, Any]:
@@ -49,7 +52,11 @@ def _reason(device: torch.device, asked: str, chosen: str) -> str:
         return "the kernels passed their check on this card"
     if device.type == "cuda":
         return str(backends.why_not_triton(device))
+    if failure := library.failure():
+        cpu = f"the compiled backend is missing, since {failure}. Results are as exact, but {WITHOUT_NATIVE}"
+    else:
+        cpu = f"compiled for {library.instruction_sets()[0]}"
     if torch.cuda.is_available():
-        return "--device asked for the CPU, and the Triton kernels need an NVIDIA GPU"
+        return f"{cpu}. --device asked for the CPU, and the Triton kernels need an NVIDIA GPU"
     build = "" if torch.version.cuda else " (this build of it has no CUDA)"
-    return f"the Triton kernels need an NVIDIA GPU, and PyTorch sees none{build}"
+    return f"{cpu}. The Triton kernels need an NVIDIA GPU, and PyTorch sees none{build}"
