@@ -41,6 +41,7 @@ def operations(options: argparse.Namespace, device: torch.device) -> Iterator[Ro
         slow_peers = options.slow_peers == "all" or (
             options.slow_peers == "targets" and _has_target(options.part, case)
         )
+        slow_peers |= options.slow_peers == "targets" and case.op == "nearest" and device.type == "cpu"  # for FAISS
         slow_peers &= options.part != "memory" or options.slow_peers == "all"  # that target compares with no peer
         if options.rehearse:
             shrunk = {"support_size": min(case.support_size, 2 * case.way), "query_size": min(case.query_size, 8)}

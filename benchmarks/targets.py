@@ -1,7 +1,7 @@
 """The speed targets, and the measured figure for each. Those of a GPU were set for an H100, of a CPU for two cores."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import mean
 from typing import Any
 
@@ -50,30 +50,51 @@ def fastest(rows: Rows, kind: str, prefix: str = "", *, graphed: bool) -> dict[s
     return min(matching, key=lambda row: row["median_ms"], default={})
 
 
-def operation_targets(part: str, rows: Rows, on_card: bool) -> Iterator[Target]:
+def gpu_targets(part: str, rows: Rows) -> Iterator[Target]:
     for case, found in by_case(rows).items():
-        row = ours(found, graphed=on_card)
+        row = ours(found, graphed=True)
         time, subject = row.get("median_ms"), f"{case.title}, {case.pass_name}"
-        product, copy = (fastest(found, "limit", name, graphed=on_card).get("median_ms") for name in ("matmul", "copy"))
+        product, copy = (fastest(found, "limit", name, graphed=True).get("median_ms") for name in ("matmul", "copy"))
         if part == "episode" and case.gradients:
-            yield Target(subject, "× eager", 3 if on_card else 1, row.get("versus_eager"))
-            if on_card:
-                yield Target(subject, "× the best peer", 1.5, row.get("versus_best_peer"))
-        elif part == "large" and not case.gradients and on_card:
+            yield Target(subject, "× eager", 3, row.get("versus_eager"))
+            yield Target(subject, "× the best peer", 1.5, row.get("versus_best_peer"))
+        elif part == "large" and not case.gradients:
             yield Target(subject, "× the best peer", 2, row.get("versus_best_peer"))
             if case.dim == 512:
                 yield Target(subject, "% of cuBLAS's rate", 60, _ratio(product, time, 100))
-        elif part == "large" and not case.gradients:
-            if case.dim == 64:
-                yield Target(subject, "× eager", 2.5, row.get("versus_eager"))
-            yield Target(subject, "× the product's time", 2 if case.dim == 64 else 1.3, _ratio(time, product), True)
-        elif part == "million" and not case.gradients and on_card:
+        elif part == "million" and not case.gradients:
             # A copy reads and writes the rows, and a query only reads them.
             yield Target(subject, "% of copy bandwidth", 70, _ratio(copy, time, 100 / 2))
-        elif part == "million" and not case.gradients:
-            yield Target(subject, "× the product's time", 1.5, _ratio(time, product), True)
         elif part == "memory":
-            yield Target(subject, "MB extra", 256, _ratio(ours(found, graphed=False).get("peak_bytes"), 1e6), True)
+            yield _memory_target(subject, found)
+
+
+def cpu_targets(part: str, rows: Rows) -> Iterator[Target]:
+    cases = by_case(rows)
+    for case, found in cases.items():
+        row = ours(found, graphed=False)
+        time, subject = row.get("median_ms"), f"{case.title}, {case.pass_name}"
+        limits = cases.get(replace(case, gradients=()), [])  # they are timed with the forward pass
+        product, any_read = (fastest(limits, "limit", name, graphed=False).get("median_ms") for name in ("matmul", ""))
+        if part == "memory":
+            yield _memory_target(subject, found)
+        elif case.queries == 1 and not case.gradients:
+            yield Target(subject, "% of read bandwidth", 80, _ratio(any_read, time, 100))
+        elif part == "large" and case.dim == 512:
+            products = 3 if case.gradients else 1  # the scores, the scores again, and the queries' gradient
+            yield Target(subject, "× the bare products' time", 1.15, _ratio(time, product, 1 / products), True)
+        elif part == "large":
+            yield Target(subject, "× eager", 3 if case.gradients else 5, row.get("versus_eager"))
+            if not case.gradients:
+                yield Target(subject, "× the bare product's time", 1.25, _ratio(time, product), True)
+        else:
+            if part == "batch" or (part in ("episode", "heads") and case.dim == 64):
+                yield Target(subject, "× eager", 3 if part == "batch" else 2, row.get("versus_eager"))
+            yield Target(subject, "× the best peer", 1, row.get("versus_best_peer"))
+
+
+def _memory_target(subject: str, rows: Rows) -> Target:
+    return Target(subject, "MB extra", 256, _ratio(ours(rows, graphed=False).get("peak_bytes"), 1e6), True)
 
 
 def job_targets(part: str, rows: Rows, on_card: bool) -> Iterator[Target]:
@@ -84,7 +105,7 @@ def job_targets(part: str, rows: Rows, on_card: bool) -> Iterator[Target]:
         pairs = [("fslfast", "as shipped", goal), ("fslfast, float32", "in a tuned process", goal)]
         pairs.append(("fslfast", "fully tuned", goal))
     else:
-        goals = {"from images": 300, "from features": 30}
+        goals = {"from images": 300, "from features": 30 if on_card else 100}
         forms = ("as shipped", "fully tuned")
         pairs = [(f"fslfast, {source}", f"{form}, {source}", goal) for source, goal in goals.items() for form in forms]
     for our_name, form, goal in pairs:
@@ -106,7 +127,9 @@ def targets(result: dict[str, Any]) -> list[Target]:
     part, rows, on_card = result["part"], result["rows"], result["device_type"] == "cuda"
     if part == "accuracy":
         return list(accuracy_targets(rows, on_card))
-    return list((job_targets if part in ("train", "eval") else operation_targets)(part, rows, on_card))
+    if part in ("train", "eval"):
+        return list(job_targets(part, rows, on_card))
+    return list((gpu_targets if on_card else cpu_targets)(part, rows))
 
 
 def _ratio(numerator: float | None, denominator: float | None, factor: float = 1) -> float | None:

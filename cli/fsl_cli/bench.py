@@ -5,19 +5,14 @@ import os
 import sys
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
 from typer import Argument, BadParameter, Context, Option, Typer
 
+from fsl_cli.bench_tables import describe, hardware, print_case, print_jobs, print_summary
 from fsl_cli.console import stderr
 from fsl_cli.options import DATA_HELP, PANEL, Backend, BackendName, Device, Json, Seed
 from fsl_cli.process import tune_process
-
-if TYPE_CHECKING:
-    from fsl_fast.bench.operations import Row
 
 app = Typer()
 
@@ -25,7 +20,8 @@ SHAPE_FLAGS = ("support_size", "query_size", "dim", "way", "episodes", "op", "pr
 
 MethodName = Annotated[str, Argument(metavar="METHOD", help="proto, matching or nca.")]
 DataName = Annotated[str | None, Option(help=DATA_HELP, show_default="omniglot; glyphs if it cannot be had")]
-Seconds = Annotated[float, Option(min=0.001, max=600, help="About how long to time each row.")]
+SECONDS_HELP = "About how long to time each row."
+Seconds = Annotated[float, Option(min=0.001, max=600, help=SECONDS_HELP)]
 
 
 @app.callback(invoke_without_command=True)
@@ -53,17 +49,20 @@ def operations(
         Option("--prepared", help="Every side prepares its support set first. For matching_log_probs and nearest."),
     ] = False,
     case: Annotated[
-        list[str] | None, Option(help="Named shapes instead: episode, batch, large, million, memory or others.")
+        list[str] | None, Option(help="Named shapes instead: episode, heads, batch, large, million, memory or others.")
     ] = None,
     slow_peers: Annotated[
-        bool, Option("--slow-peers", help="Add torch.compile and KeOps, which start slowly.")
+        bool, Option("--slow-peers", help="Add torch.compile, KeOps and FAISS, which start slowly.")
     ] = False,
-    seconds: Seconds = 0.5,
+    full: Annotated[bool, Option("--full", help="Show every backend, peer and limit, not only the best peer.")] = False,
+    seconds: Annotated[
+        float | None, Option(min=0.001, max=600, help=SECONDS_HELP, show_default="0.2; 0.5 with --full or --json")
+    ] = None,
     plot: Annotated[Path | None, Option(help="Draw time and memory against the support size, to this file.")] = None,
     seed: Seed = 0,
     device: Device = "auto",
     backend: Annotated[
-        BackendName, Option(help="auto times all that really run on the device.", rich_help_panel=PANEL)
+        BackendName, Option(help="With --full, auto times all that run on the device.", rich_help_panel=PANEL)
     ] = BackendName.auto,
     as_json: Json = False,
 ) -> None:
@@ -96,22 +95,26 @@ def operations(
 
         check_destination(plot, "--plot", SUFFIXES, overwrite=True)
     tune_process()  # for every contender alike
-    machine, rows = describe_machine(where), []
-    if not as_json:
-        print(_describe(machine))
+    machine, results, is_brief = describe_machine(where), [], not (full or as_json)
+    if full and not as_json:
+        print(describe(machine))
     for number, current in enumerate(cases, 1):
         with stderr.status(f"{number}/{len(cases)}: {current.title}, {current.pass_name}"):
             entrants = contenders(current, where, backend.value, slow_peers=slow_peers)
-            found_rows = run_case(current, entrants, where, seconds=seconds, seed=seed)
-        rows += found_rows
-        if not as_json:
-            _print_case(found_rows)
+            if is_brief:
+                entrants = [entrants[0], *(entrant for entrant in entrants if entrant.kind == "peer")]
+            results.append(run_case(current, entrants, where, seconds=seconds or (0.2 if is_brief else 0.5), seed=seed))
+        if full and not as_json:
+            print_case(results[-1])
+    rows = [row for result in results for row in result]
     if as_json:
         print(json.dumps(machine | {"rows": [row.as_json() for row in rows]}))
+    elif full:
+        print("\nA ratio above 1 is faster. matmul, copy and read are limits: they do less work.")
     else:
-        print("\nA ratio above 1 is faster. matmul and copy are limits: they do less work.")
+        print_summary(results, machine)
     if plot:
-        plot_sweep(rows, _hardware(machine), plot)
+        plot_sweep(rows, hardware(machine), plot)
         stderr.print(f"Wrote {plot}")
     if any(row.kind == "fslfast" and not row.graphed and row.status in ("mismatch", "failed") for row in rows):
         stderr.print("Error: an fslfast backend failed or gave wrong results. Please report its row.", style="red")
@@ -180,55 +183,8 @@ def _refuse(context: Context, names: tuple[str, ...], fix: str) -> None:
             raise BadParameter(f"{fix}.", param_hint=parameter.opts[0])
 
 
-def _print_case(rows: "list[Row]") -> None:
-    from fsl_fast.bench.memory import format_bytes
-
-    table = _table("ms", "queries/s", "peak memory", "× eager", "× best peer")
-    for row in sorted(rows, key=lambda row: row.graphed):
-        if row.timing:
-            found = row.as_json()
-            ratios = [f"{ratio:.2f}" if ratio else "–" for ratio in (row.versus_eager, row.versus_best_peer)]
-            peak = "–" if row.peak_bytes is None else format_bytes(row.peak_bytes)
-            cells = [_number(found["median_ms"]), _number(found["queries_per_second"]), peak, *ratios]
-            table.add_row(_name(row), *cells, style={"fslfast": "bold", "limit": "dim"}.get(row.kind))
-    print(f"\n{rows[0].case.title}: {rows[0].case.pass_name}")
-    Console(highlight=False).print(table)
-    for row in rows:
-        if not row.timing:
-            print(f" {_name(row)}: {row.status} ({row.note})")
-
-
 def _print_jobs(result: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(result))
-        return
-    table = _table("episodes", "ms", "episodes/s")
-    for row in result["rows"]:
-        table.add_row(
-            row["impl"], f"{row['episodes']:,}", _number(row["median_ms"]), _number(row["episodes_per_second"])
-        )
-    shape = "{way}-way {shot}-shot {query}-query, {precision}".format(**result["rows"][0])
-    print(f"{_describe(result)}\n\n{result['method']} on {result['dataset']}, {shape}")
-    Console(highlight=False).print(table)
-
-
-def _table(*figures: str) -> Table:
-    columns = [Column(name, justify="right", no_wrap=True) for name in figures]
-    return Table(Column("", overflow="fold"), *columns, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
-
-
-def _name(row: "Row") -> str:
-    return ("fslfast " if row.kind == "fslfast" else "") + row.impl + (", graphed" if row.graphed else "")
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
-
-
-def _hardware(machine: dict[str, Any]) -> str:
-    threads = f", {machine['threads']} thread{'s' * (machine['threads'] > 1)}"
-    return machine["device"] + (threads if machine["device_type"] == "cpu" else "")
-
-
-def _describe(machine: dict[str, Any]) -> str:
-    return f"{_hardware(machine)}; torch {machine['versions']['torch']}"
+    else:
+        print_jobs(result)

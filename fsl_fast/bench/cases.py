@@ -9,7 +9,7 @@ from fsl_fast.errors import InputError, check_choice, check_count
 
 OPERATIONS = ("matching_log_probs", "matching_loss", "proto_log_probs", "proto_loss", "nca_loss", "nearest")
 DTYPES = ("float32", "bfloat16", "float16")
-GROUPS = ("episode", "batch", "large", "million", "memory", "others")
+GROUPS = ("episode", "heads", "batch", "large", "million", "memory", "others")
 
 COSINE_SCALE = 8.0  # bare cosines are too flat for a softmax to have peaks
 NEIGHBOURS = 5
@@ -71,10 +71,14 @@ class Case:
         return "forward+backward" if self.gradients else "forward"
 
     @property
-    def title(self) -> str:
+    def shape(self) -> str:
         episodes = f"{self.episodes:,} episodes of " if self.episodes > 1 else ""
-        shape = f"{episodes}{self.queries:,} × {self.support_size:,}, D = {self.dim:,}, {self.way:,}-way"
-        return f"{self.op}, {shape}, {self.dtype}" + (", prepared" if self.prepared else "")
+        sizes = f"{episodes}{self.queries:,} × {self.support_size:,}, D = {self.dim:,}, {self.way:,}-way"
+        return f"{sizes}, {self.dtype}" + (", prepared" if self.prepared else "")
+
+    @property
+    def title(self) -> str:
+        return f"{self.op}, {self.shape}"
 
 
 def default_dtype(device: torch.device) -> str:
@@ -100,6 +104,9 @@ def named_cases(group: str, dtype: str) -> list[Case]:
     if group == "episode":
         shapes = product(losses, (64, 1600), (100, 500))
         return [case for op, dim, size in shapes for case in both_passes(Case(op, size, dim=dim, dtype=dtype))]
+    if group == "heads":
+        shapes = product(("matching_log_probs", "proto_log_probs", "nca_loss"), (64, 1600), (100, 500))
+        return [case for op, dim, size in shapes for case in both_passes(Case(op, size, dim=dim, dtype=dtype))]
     if group == "batch":
         return [case for op in losses for case in both_passes(Case(op, 100, episodes=1000, dtype=dtype))]
     if group == "large":
@@ -110,8 +117,7 @@ def named_cases(group: str, dtype: str) -> list[Case]:
     if group == "memory":
         return [Case("matching_loss", 1_000_000, 1024, way=100, dtype=dtype, gradients=("query",))]
     return [
-        *both_passes(Case("matching_log_probs", 500, dtype=dtype)),
-        *both_passes(Case("proto_log_probs", 500, dtype=dtype)),
+        Case("nearest", 500, dtype=dtype),
         *both_passes(Case("nca_loss", 256, way=128, dtype=dtype)),
         replace(large, prepared=False),
         replace(million, prepared=False),

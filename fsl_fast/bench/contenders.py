@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-from fsl_fast.bench import keops, peers
+from fsl_fast.bench import faiss_index, keops, peers
 from fsl_fast.bench.cases import COSINE_SCALE, Case
 from fsl_fast.bench.inputs import Inputs, Operation
 from fsl_fast.errors import InputError
@@ -22,7 +22,7 @@ class Contender:
     build: Callable[[Inputs], Operation]
     needed_bytes: int  # an estimate from above, of what it keeps and what a call takes
     why_not: str | None = None
-    native: bool = True  # it allocates and launches through PyTorch, which can therefore measure and capture it
+    in_pytorch: bool = True  # so that its memory can be measured, and its launches captured
 
 
 def contenders(case: Case, device: torch.device, backend: str = "auto", *, slow_peers: bool = False) -> list[Contender]:
@@ -30,14 +30,13 @@ def contenders(case: Case, device: torch.device, backend: str = "auto", *, slow_
     rows = 4 * case.episodes * (4 * (case.queries + case.support_size) * case.dim + 8 * case.queries * case.way)
     lean = copies * (rows + 64 * case.episodes * case.support_size)
     matrix, table = 4 * copies * case.scores, 4 * case.support_size * case.way
-    extra = {
-        "reference": 12 * matrix,
-        "blocked": min(8 * matrix, 2**29),
-        "triton": min(8 * matrix, 2**29),
-        "native": 2**26,
-    }
     found = [
-        Contender(name, "fslfast", partial(fslfast, backend=name), lean + extra[name])
+        Contender(
+            name,
+            "fslfast",
+            partial(fslfast, backend=name),
+            lean + (12 * matrix if backends.TABLE[name].is_reference else min(8 * matrix, 2**29)),
+        )
         for name in timed_backends(device, backend)
     ]
 
@@ -60,13 +59,17 @@ def contenders(case: Case, device: torch.device, backend: str = "auto", *, slow_
             peer("compile-masked", peers.compiled_masked, 3 * matrix)
         if case.op != "nca_loss":
             needed = lean + 2 * case.episodes * table
-            found.append(Contender("keops", "peer", keops.build, needed, keops.why_not(case), native=False))
+            found.append(Contender("keops", "peer", keops.build, needed, keops.why_not(case), in_pytorch=False))
+        if case.op == "nearest":
+            why_not = faiss_index.why_not(case, device)
+            found.append(Contender("faiss", "peer", faiss_index.build, lean, why_not, in_pytorch=False))
     if case.is_cosine and not case.gradients:
         found.append(Contender("matmul", "limit", _product, matrix))
         found.append(Contender("matmul-transposed", "limit", partial(_product, transposed=True), matrix))
         if case.episodes == 1 and _takes_onednn(case, device):
             found.append(Contender("matmul-onednn", "limit", _onednn_product, matrix))
         found.append(Contender("copy", "limit", _copy, 4 * case.episodes * case.support_size * case.dim))
+        found.append(Contender("read", "limit", lambda _: lambda _, support: support.sum(), lean))
     return found
 
 
@@ -76,7 +79,7 @@ def timed_backends(device: torch.device, backend: str) -> list[str]:
     if chosen == "triton" and backends.is_interpreted():
         raise InputError(
             "Triton is in its interpreter, whose timings say nothing about speed. "
-            "Unset TRITON_INTERPRET and use a GPU, or use --backend blocked."
+            "Unset TRITON_INTERPRET and use a GPU, or use --backend auto."
         )
     return list(dict.fromkeys([chosen, "blocked", "reference"])) if backend == "auto" else [chosen]
 

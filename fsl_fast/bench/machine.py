@@ -14,7 +14,7 @@ import torch
 def describe_machine(device: torch.device) -> dict[str, Any]:
     on_card = device.type == "cuda"
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    for package in ("fslfast", "triton", "pykeops", "easyfsl"):
+    for package in ("fslfast", "triton", "pykeops", "faiss-cpu", "easyfsl"):
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return {

@@ -11,12 +11,14 @@ from pathlib import Path
 
 import torch
 
+from fsl_kernels.native import library
+
 ASSUMED_FREE = 2**31  # where the system does not say
 CONTAINER_FILES = [("memory.max", "memory.current"), ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes")]
 
 
 def peak_bytes(call: Callable[[], object], device: torch.device) -> int | None:
-    """The most that PyTorch's allocator holds during a call, beyond what it held before. Results count."""
+    """The most that PyTorch and the native backend hold during a call, beyond what they held before. Results count."""
     if device.type == "cuda":
         before = torch.cuda.memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)
@@ -24,11 +26,12 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int | None:
         return torch.cuda.max_memory_allocated(device) - before
     # The process's resident size would not do: it misses whatever malloc serves from memory that it has kept.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        call()
+        scratch = library.scratch_bytes(call)
     if profile.kineto_results is None:
         return None
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    return max(accumulate((event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())), initial=0))
+    changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    return max(accumulate(changes, initial=0)) + scratch
 
 
 def fits(needed: int, device: torch.device) -> bool:

@@ -77,7 +77,7 @@ class Trial:
     def enter(self, contender: Contender) -> list[tuple[Row, Call | None]]:
         """Its rows, each with the warmed-up call to time, or with None and the reason in the row."""
         row, call = self._admit(contender, Row(self.case, contender.name, contender.kind))
-        if call is None or self.device.type != "cuda" or not contender.native:
+        if call is None or self.device.type != "cuda" or not contender.in_pytorch:
             return [(row, call)]
         # A graph keeps its memory between replays, so it has no peak of its own to measure.
         return [(row, call), self._admit(contender, replace(row, graphed=True, error=None, peak_bytes=None), call)]
@@ -97,7 +97,7 @@ class Trial:
             else:
                 call = graphs.capture(ungraphed, self.device)
             row = self._checked(row, call)
-            if row.status == "ok" and contender.native and not row.graphed:
+            if row.status == "ok" and contender.in_pytorch and not row.graphed:
                 row = replace(row, peak_bytes=memory.peak_bytes(call, self.device))
         except torch.OutOfMemoryError:
             return replace(row, status="too large", note="ran out of memory"), None

@@ -14,6 +14,7 @@ from fsl_fast.files import writing_atomically
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = {
     "triton": "#D55E00",
+    "native": "#D55E00",
     "blocked": "#D55E00",
     "eager": "#0072B2",
     "broadcast": "#999999",
@@ -23,6 +24,7 @@ COLOURS = {
     "compile": "#CC79A7",
     "compile-masked": "#882255",
     "keops": "#000000",
+    "faiss": "#332288",
     "reference": "#D55E00",
 }
 SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")

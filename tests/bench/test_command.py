@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -29,7 +30,7 @@ def test_a_sweep_gives_json_and_a_plot(run, tmp_path):
     result = json.loads(out)
     assert code == 0
     assert result["device"] and result["threads"] == torch.get_num_threads() and result["versions"]["torch"]
-    ours = {(row["op"], row["pass"], row["support_size"]) for row in result["rows"] if row["impl"] == "blocked"}
+    ours = {(row["op"], row["pass"], row["support_size"]) for row in result["rows"] if row["impl"] == "native"}
     assert len(ours) == 8
     assert all(row["median_ms"] > 0 and row["peak_bytes"] is not None for row in result["rows"])
     assert "triton" not in {row["impl"] for row in result["rows"]}
@@ -37,22 +38,32 @@ def test_a_sweep_gives_json_and_a_plot(run, tmp_path):
 
 
 def test_the_table_fits_80_columns(run):
-    code, out, _ = run("--support-size", 8, "--op", "matching_log_probs", *TINY)
+    code, out, _ = run("--support-size", 8, "--op", "matching_log_probs", "--full", *TINY)
     assert code == 0
-    assert "fslfast blocked" in out and "forward+backward" in out and "…" not in out
+    assert "fslfast native" in out and "fslfast blocked" in out and "forward+backward" in out and "…" not in out
     assert max(map(len, out.splitlines())) <= 80
+
+
+def test_the_summary_has_a_line_for_each_operation_and_pass(run):
+    code, out, _ = run("--support-size", 8, "--op", "matching_log_probs", "--op", "nearest", *TINY)
+    shape, _, _, *lines, _, machine = out.splitlines()
+    assert (code, shape) == (0, "8 × 8, D = 8, 4-way, float32")
+    assert [line.split()[0] for line in lines] == ["matching_log_probs", "+", "nearest"]
+    for line in lines:
+        ours, _, theirs, ratio = re.search(r"([\d.]+) +([a-z-]+) +([\d.]+) +([\d.]+)×.*B.*B", line).groups()
+        assert float(ratio) == pytest.approx(float(theirs) / float(ours), rel=0.02, abs=0.06)
+    assert machine.endswith("native backend") and "thread" in machine
+    assert max(map(len, lines)) <= 80 and "…" not in out
 
 
 def test_a_wrong_backend_fails_the_command(run, monkeypatch):
     from fsl_kernels import ops
 
     right = ops.proto_loss
-    monkeypatch.setattr(
-        ops, "proto_loss", lambda *rows, backend: right(*rows, backend=backend) + (backend == "blocked")
-    )
+    monkeypatch.setattr(ops, "proto_loss", lambda *rows, backend: right(*rows, backend=backend) + (backend == "native"))
     code, out, _ = run("--support-size", 8, "--op", "proto_loss", *TINY)
     assert code == 1
-    assert "fslfast blocked: mismatch" in out
+    assert "proto_loss, forward, fslfast native: mismatch" in out
 
 
 @pytest.mark.parametrize(

@@ -37,8 +37,16 @@ def altered(change):
 def test_every_contender_agrees(variant):
     for case in both_passes(replace(SMALL, **variant)):
         rows = admitted(case, contenders(case, CPU))
-        assert {"blocked", "reference", "eager", "broadcast"} <= {row.impl for row in rows}
+        assert {"native", "blocked", "reference", "eager", "broadcast"} <= {row.impl for row in rows}
         assert [(row.impl, row.note) for row in rows if row.status != "ok"] == []
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+def test_faiss_agrees(prepared):
+    pytest.importorskip("faiss")
+    case = replace(SMALL, op="nearest", prepared=prepared)
+    entrants = [entrant for entrant in contenders(case, CPU, slow_peers=True) if entrant.name == "faiss"]
+    assert [row.status for row in admitted(case, entrants)] == ["ok"]
 
 
 @pytest.mark.parametrize("op", ["matching_loss", "nca_loss"])
