@@ -113,6 +113,7 @@ def _launch(
         query_out=query_side.out,
         support_out=support_side.out,
         scale_out=scale_parts,
+        width=width,
         first_row=first_row,
         upstream_stride=given.stride,
         query_programs=query_side.programs,

@@ -77,7 +77,7 @@ def _side_gradient(
     LEAVE_OUT_SELF: tl.constexpr,
 ) -> None:
     query, support, centre, query_terms, support_terms, labels, targets, stored_dots, scale = inputs
-    queries, rows, first_row = sizes
+    queries, rows, width, first_row = sizes
     own_count, other_count = (queries, rows) if OF_QUERY else (rows, queries)
     STRIPS: tl.constexpr = (DIM + WIDTH - 1) // WIDTH
     DOT_DTYPE: tl.constexpr = query.dtype.element_ty if query.dtype == support.dtype else tl.float32
@@ -106,7 +106,7 @@ def _side_gradient(
 
         if stored_dots is None:
             dots, query_term, support_term = dot_tile(
-                query_side, side, centre, episode, METRIC, DIM, STEP, PRECISION, False
+                query_side, side, centre, episode, METRIC, DIM, STEP, PRECISION, False, width
             )
         else:
             dots = tl.load(stored_dots + query_rows[:, None] * rows + j[None, :], mask=live, other=0.0)
@@ -168,6 +168,7 @@ def _side_gradient(
     do_not_specialize=[
         "queries",
         "rows",
+        "width",
         "first_row",
         "upstream_stride",
         "query_programs",
@@ -197,6 +198,7 @@ def gradient_kernel(
     scale_out: tl.tensor,
     queries: tl.tensor,
     rows: tl.tensor,
+    width: tl.tensor,  # equals DIM: see `dot_tile`
     first_row: tl.tensor,  # where `support` starts, if it is a piece of an episode
     upstream_stride: tl.tensor,  # from one query to the next
     query_programs: tl.tensor,
@@ -216,7 +218,7 @@ def gradient_kernel(
     scale = load_scale(learned_scale, fixed_scale)
     inputs = (query, support, centre, query_terms, support_terms, labels, targets, stored_dots, scale)
     saved = (lse, upstream, peaks, divisor, upstream_stride)
-    sizes = (queries, rows, first_row)
+    sizes = (queries, rows, width, first_row)
     program = tl.program_id(0)
     # fmt: off
     if query_out is not None:  # noqa: SIM102 (decided when it is compiled; the next test, when it runs)

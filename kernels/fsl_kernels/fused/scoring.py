@@ -93,12 +93,16 @@ def dot_tile(
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
     MEASURE: tl.constexpr,
+    width: tl.tensor = None,
 ) -> tl.tuple:
-    """The dot products `[queries, rows]` and both sides' terms, which are loaded, or with `MEASURE` computed here."""
+    """The dot products `[queries, rows]` and both sides' terms, which are loaded, or with `MEASURE` computed here.
+
+    `width` is `DIM` as a run-time value. It keeps ptxas from unrolling the loop, for callers short of registers.
+    """
     dots = tl.zeros((queries[2].shape[0], support[2].shape[0]), tl.float32)
     query_terms = tl.zeros(queries[2].shape, tl.float32)
     support_terms = tl.zeros(support[2].shape, tl.float32)
-    for start in range(0, DIM, STEP):
+    for start in range(0, DIM if width is None or DIM <= STEP else width, STEP):
         dims = start + tl.arange(0, STEP)
         query_rows = load_rows(queries, centre, episode, dims, DIM, False)
         support_rows = load_rows(support, centre, episode, dims, DIM, True)
