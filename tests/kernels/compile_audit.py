@@ -68,6 +68,13 @@ def run(operation, size, dtype, width, metric):
     return result.sum().backward()
 
 
+def half_tiles_loaded(ttgir):
+    """For each outermost loop, how many tiles of half-precision rows one pass of it loads from global memory."""
+    loops = re.finditer(r"^( +)\S.*scf\.for .*\n(\1 .*\n)+", ttgir, re.MULTILINE)
+    load = r"(tt\.load|async_copy_global_to_local) .*tensor<\d+x\d+x!tt\.ptr<b?f16>"
+    return [len(re.findall(load, loop[0])) for loop in loops]
+
+
 def resources(compiled):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
@@ -79,6 +86,7 @@ def resources(compiled):
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "tensor_cores": next((name for name in ("wgmma", "mma.sync") if name in compiled.asm["ptx"]), None),
         "has_atomics": bool(re.search(r"\b(atom|red)\.", compiled.asm["ptx"])),
+        "half_tiles_loaded": half_tiles_loaded(compiled.asm["ttgir"]),
     }
 
 
@@ -100,6 +108,7 @@ def main(capability, full):
         tile = [arguments.get(name) for name in ("QUERIES", "ROWS", "num_warps", "num_stages")]
         dtypes = {str(arguments[name].dtype) for name in ("query", "support") if "query" in arguments}
         report = {"case": list(map(str, case)), "kernel": compiled.name, "tile": tile, "dtypes": sorted(dtypes)}
+        report["one_step"] = "query" in arguments and arguments["DIM"] <= arguments["STEP"]
         print(json.dumps({**report, **built[compiled.hash]}), flush=True)
 
     card.launch = compile_only

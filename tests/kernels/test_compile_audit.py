@@ -24,6 +24,10 @@ def launches(capability):
     return [json.loads(line) for line in audit.stdout.splitlines()]
 
 
+def in_half_precision(capability):
+    return [launch for launch in launches(capability) if launch["dtypes"] in (["torch.bfloat16"], ["torch.float16"])]
+
+
 @pytest.mark.parametrize("capability", CARDS)
 def test_every_kernel_builds_and_fits(capability):
     built = launches(capability)
@@ -34,7 +38,7 @@ def test_every_kernel_builds_and_fits(capability):
 
 @pytest.mark.parametrize("capability", CARDS[1:])
 def test_half_precision_uses_tensor_cores(capability):
-    half = [launch for launch in launches(capability) if launch["dtypes"] in (["torch.bfloat16"], ["torch.float16"])]
+    half = in_half_precision(capability)
     assert len({launch["kernel"] for launch in half}) == 6
     assert [launch for launch in half if not launch["tensor_cores"]] == []
     if capability == 90:
@@ -44,3 +48,11 @@ def test_half_precision_uses_tensor_cores(capability):
 @pytest.mark.parametrize("capability", CARDS[1:])
 def test_no_tile_spills_registers(capability):
     assert [launch for launch in launches(capability) if launch["spilled"]] == []
+
+
+@pytest.mark.parametrize("capability", CARDS)
+def test_a_program_keeps_its_own_rows_if_one_step_takes_them_whole(capability):
+    """Each pass then loads one tile, the other side's. The gradient kernel relies on the compiler for this."""
+    walks = [launch for launch in in_half_precision(capability) if launch["one_step"] and launch["half_tiles_loaded"]]
+    assert len({launch["kernel"] for launch in walks}) == 5
+    assert [launch for launch in walks if set(launch["half_tiles_loaded"]) != {1}] == []

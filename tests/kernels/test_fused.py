@@ -1,16 +1,32 @@
 """What is particular to the Triton backend: its launches, its offsets and its centre."""
 
+from collections import Counter, defaultdict
+
 import numpy as np
 import pytest
 import torch
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from fsl_kernels import centre, fused
+from fsl_kernels import centre, fused, ops
 from fsl_kernels.fused import card, centres, columns, means, tiles
+from tests.kernels import watch
 from tests.kernels.cases import DEVICE, assert_matches_truth, assert_near, call, expected, make_case
 
-interpreted = pytest.mark.skipif(not card.INTERPRETED, reason="counts the interpreter's launches")
+interpreted = pytest.mark.skipif(not card.INTERPRETED, reason="counts the interpreter's launches and loads")
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """For each name of a kernel's argument, how many loads each program has made from it."""
+    counts, touch = defaultdict(Counter), watch.Region.touch
+
+    def counted(region, addresses, program, is_store):
+        counts[region.name][program] += not is_store
+        touch(region, addresses, program, is_store)
+
+    monkeypatch.setattr(watch.Region, "touch", counted)
+    return counts
 
 
 @interpreted
@@ -50,6 +66,20 @@ def test_an_episode_takes_few_launches_and_no_pytorch_arithmetic(
         "aten::sort",
         "aten::div",
     }
+
+
+@interpreted
+@pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 32), (torch.bfloat16, 128)])
+@pytest.mark.parametrize("operation", ["matching_loss", "matching_log_probs", "prepared", "nearest"])
+def test_the_queries_are_loaded_once_if_one_step_takes_them_whole(operation, dtype, width, loads, monkeypatch):
+    monkeypatch.setattr(tiles, "split", lambda steps, *_: (1, steps))
+    query, support, labels, targets = make_case(1, 3, 140, width, 20).to(dtype).on_device()
+    if operation == "nearest":
+        ops.nearest(query, support, 2, backend="triton")
+    else:
+        call(operation, query, support, labels, targets, 20, backend="triton")
+    assert loads["support"][1] > 1
+    assert loads["query"] == {1: 1}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

@@ -13,7 +13,7 @@ from fsl_kernels.fused import card, scoring, tiles
 from fsl_kernels.fused.card import cdiv
 from fsl_kernels.fused.columns import column_length
 from fsl_kernels.fused.numerics import INF, LOWEST, exp, place
-from fsl_kernels.fused.scoring import Terms, load_scale, score_tile
+from fsl_kernels.fused.scoring import Terms, hold_queries, load_scale, score_tile
 from fsl_kernels.problem import Problem
 
 LEAST_STEPS = 4
@@ -48,6 +48,7 @@ def _column_lse_kernel(
     i = tile * QUERIES + tl.arange(0, QUERIES)
     column = piece // splits * ROWS + tl.arange(0, ROWS)
     query_side = (query, query_terms, episode * queries + i, i < queries)
+    held = hold_queries(query_side, centre, episode, DIM, STEP)
     entries = table + episode * 3 * columns + column
     first = tl.load(entries, mask=column < columns, other=0)
     step = tl.load(entries + columns, mask=column < columns, other=0)
@@ -61,7 +62,7 @@ def _column_lse_kernel(
         if order is not None:
             numbers = episode * rows + tl.load(order + numbers, mask=live, other=0)
         side = (support, support_terms, numbers, live)
-        scores = score_tile(query_side, side, centre, episode, tile, member, METRIC, DIM, STEP, PRECISION, False)
+        scores = score_tile(query_side, held, side, centre, episode, tile, member, METRIC, DIM, STEP, PRECISION, False)
         scores = tl.where(live[None, :], scale * scores, -INF)
         # Either the score or the peak is the new peak, so one exp does for both.
         ratio = exp(-tl.abs(scores - peak))

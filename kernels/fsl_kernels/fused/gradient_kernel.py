@@ -106,7 +106,7 @@ def _side_gradient(
 
         if stored_dots is None:
             dots, query_term, support_term = dot_tile(
-                query_side, side, centre, episode, METRIC, DIM, STEP, PRECISION, False, width
+                query_side, None, side, centre, episode, METRIC, DIM, STEP, PRECISION, False, width
             )
         else:
             dots = tl.load(stored_dots + query_rows[:, None] * rows + j[None, :], mask=live, other=0.0)

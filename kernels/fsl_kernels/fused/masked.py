@@ -8,7 +8,7 @@ from torch import Tensor
 from fsl_kernels.fused import card, scoring, tiles
 from fsl_kernels.fused.card import cdiv, power_of_two
 from fsl_kernels.fused.numerics import INF, LOWEST, place, poisoned
-from fsl_kernels.fused.scoring import Terms, load_scale, score_tile
+from fsl_kernels.fused.scoring import Terms, hold_queries, load_scale, score_tile
 from fsl_kernels.problem import Problem
 
 MOST_CLASSES = 64
@@ -42,6 +42,7 @@ def _masked_lse_kernel(
     i = tile * QUERIES + tl.arange(0, QUERIES)
     c = tl.arange(0, CLASSES)
     query_side = (query, query_terms, episode * queries + i, i < queries)
+    held = hold_queries(query_side, centre, episode, DIM, STEP)
     scale = load_scale(learned_scale, fixed_scale)
     SUM_PRECISION: tl.constexpr = "ieee" if PRECISION == "ieee" else "tf32x3"
 
@@ -49,7 +50,7 @@ def _masked_lse_kernel(
     for start in range(split * span, tl.minimum(split * span + span, rows), ROWS):
         j = start + tl.arange(0, ROWS)
         side = (support, support_terms, episode * rows + j, j < rows)
-        scores = score_tile(query_side, side, centre, episode, tile, start, METRIC, DIM, STEP, PRECISION, True)
+        scores = score_tile(query_side, held, side, centre, episode, tile, start, METRIC, DIM, STEP, PRECISION, True)
         label = tl.load(labels + episode * rows + j, mask=j < rows, other=-1)
         scores = poisoned(tl.where((label >= 0)[None, :], scale * scores, -INF), (label >= classes)[None, :])
         label = tl.minimum(tl.maximum(label, -1), classes - 1).to(tl.int32)

@@ -39,9 +39,11 @@ def _score_matrix_kernel(
     query_side = (query, query_terms, episode * queries + i, i < queries)
     side = (support, support_terms, episode * rows + j, j < rows)
     if labels is None:
-        values, _, _ = dot_tile(query_side, side, centre, episode, METRIC, DIM, STEP, PRECISION, False)
+        values, _, _ = dot_tile(query_side, None, side, centre, episode, METRIC, DIM, STEP, PRECISION, False)
     else:
-        values = score_tile(query_side, side, centre, episode, tile, row_tile, METRIC, DIM, STEP, PRECISION, MEASURE)
+        values = score_tile(
+            query_side, None, side, centre, episode, tile, row_tile, METRIC, DIM, STEP, PRECISION, MEASURE
+        )
         live = tl.load(labels + episode * rows + j, mask=j < rows, other=-1) >= 0
         values = tl.where(live[None, :], load_scale(learned_scale, fixed_scale) * values, -INF)
     slots = out + (episode * queries + i)[:, None] * rows + j[None, :]

@@ -83,8 +83,20 @@ def store_terms(side: tl.tuple, terms: tl.tensor, is_owner: tl.tensor) -> None:
 
 
 @triton.jit
+def hold_queries(
+    queries: tl.tuple, centre: tl.tensor, episode: tl.tensor, DIM: tl.constexpr, STEP: tl.constexpr
+) -> tl.tensor:
+    """The queries' first step, loaded before the walk over the support rows. It is used only if it is the only step.
+
+    The compiler moves a load out of a loop only if that loop stores nothing, and with `MEASURE` there are stores.
+    """
+    return load_rows(queries, centre, episode, tl.arange(0, STEP), DIM, False)
+
+
+@triton.jit
 def dot_tile(
     queries: tl.tuple,
+    held: tl.tensor,  # from `hold_queries`, or None
     support: tl.tuple,
     centre: tl.tensor,
     episode: tl.tensor,
@@ -104,7 +116,7 @@ def dot_tile(
     support_terms = tl.zeros(support[2].shape, tl.float32)
     for start in range(0, DIM if width is None or DIM <= STEP else width, STEP):
         dims = start + tl.arange(0, STEP)
-        query_rows = load_rows(queries, centre, episode, dims, DIM, False)
+        query_rows = load_rows(queries, centre, episode, dims, DIM, False) if held is None or DIM > STEP else held
         support_rows = load_rows(support, centre, episode, dims, DIM, True)
         dots = multiply(query_rows, tl.trans(support_rows), dots, PRECISION)
         if MEASURE and METRIC == "cosine":
@@ -132,6 +144,7 @@ def unscaled_scores(
 @triton.jit
 def score_tile(
     queries: tl.tuple,
+    held: tl.tensor,
     support: tl.tuple,
     centre: tl.tensor,
     episode: tl.tensor,
@@ -145,7 +158,7 @@ def score_tile(
 ) -> tl.tensor:
     """Unscaled scores. Terms that are measured here are kept for the backward pass, by the first tile to see them."""
     dots, query_terms, support_terms = dot_tile(
-        queries, support, centre, episode, METRIC, DIM, STEP, PRECISION, MEASURE
+        queries, held, support, centre, episode, METRIC, DIM, STEP, PRECISION, MEASURE
     )
     if MEASURE:
         store_terms(queries, query_terms, first_row == 0)

@@ -8,7 +8,7 @@ from torch import Tensor
 from fsl_kernels.fused import card, scoring, tiles
 from fsl_kernels.fused.card import cdiv
 from fsl_kernels.fused.numerics import INF, LOWEST, accumulate, exp, place, poisoned
-from fsl_kernels.fused.scoring import load_scale, score_tile
+from fsl_kernels.fused.scoring import hold_queries, load_scale, score_tile
 from fsl_kernels.problem import Problem, Saved
 
 REDUCED_AT_ONCE = 512
@@ -44,6 +44,7 @@ def _target_lse_kernel(
     i = tile * QUERIES + tl.arange(0, QUERIES)
     query_rows = episode * queries + i
     query_side = (query, query_terms, query_rows, i < queries)
+    held = hold_queries(query_side, centre, episode, DIM, STEP)
     wanted = tl.load(targets + query_rows, mask=i < queries, other=-1)
     scale = load_scale(learned_scale, fixed_scale)
 
@@ -52,7 +53,7 @@ def _target_lse_kernel(
     for start in range(split * span, tl.minimum(split * span + span, rows), ROWS):
         j = start + tl.arange(0, ROWS)
         side = (support, support_terms, episode * rows + j, j < rows)
-        scores = score_tile(query_side, side, centre, episode, tile, start, METRIC, DIM, STEP, PRECISION, MEASURE)
+        scores = score_tile(query_side, held, side, centre, episode, tile, start, METRIC, DIM, STEP, PRECISION, MEASURE)
         classes = tl.load(labels + episode * rows + j, mask=j < rows, other=-1)
         live = (classes >= 0)[None, :]
         if LEAVE_OUT_SELF:

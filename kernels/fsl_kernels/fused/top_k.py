@@ -14,7 +14,7 @@ from torch import Tensor
 from fsl_kernels.fused import card, scoring, tiles
 from fsl_kernels.fused.card import cdiv, power_of_two
 from fsl_kernels.fused.numerics import place
-from fsl_kernels.fused.scoring import Terms, dot_tile, unscaled_scores
+from fsl_kernels.fused.scoring import Terms, dot_tile, hold_queries, unscaled_scores
 from fsl_kernels.problem import Problem
 
 MOST_IN_A_PASS = 64
@@ -59,6 +59,7 @@ def _top_k_kernel(
     i, slot = tile * QUERIES + tl.arange(0, QUERIES), tl.arange(0, SLOTS)
     query_rows = episode * queries + i
     query_side = (query, query_terms, query_rows, i < queries)
+    held = hold_queries(query_side, centre, episode, DIM, STEP)
     in_use = (i < queries)[:, None] & (slot < k)[None, :]
     best = tl.where(in_use, NO_KEY + slot.to(tl.int64)[None, :], -NO_KEY)  # a slot not in use is never the worst
 
@@ -66,7 +67,7 @@ def _top_k_kernel(
         j = start + tl.arange(0, ROWS)
         side = (support, support_terms, episode * rows + j, j < rows)
         dots, query_term, support_term = dot_tile(
-            query_side, side, centre, episode, METRIC, DIM, STEP, PRECISION, MEASURE
+            query_side, held, side, centre, episode, METRIC, DIM, STEP, PRECISION, MEASURE
         )
         indices, live = j, j < rows
         if order is not None:
