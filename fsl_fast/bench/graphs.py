@@ -4,27 +4,19 @@ import torch
 from torch import Tensor
 
 from fsl_fast.bench.inputs import Call
+from fsl_fast.cuda_graphs import capture_graph
 
 WARM_UP_CALLS = 2
 
 
 def capture(call: Call, device: torch.device) -> Call:
     """Raises RuntimeError if `call` cannot be captured. Each replay overwrites the results of the last."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
-    generator = torch.cuda.default_generators[device.index]
-    random_state = generator.clone_state()
-    torch.cuda.synchronize(device)
-    # This outer context restores the caller's stream, which `torch.cuda.graph` does not do when it fails.
-    with torch.cuda.stream(stream):
-        for _ in range(WARM_UP_CALLS):  # libraries allocate a workspace for each stream on first use
+
+    def warm_up() -> None:
+        for _ in range(WARM_UP_CALLS):
             call()
-        try:
-            with torch.cuda.graph(graph, stream=stream):
-                results = call()
-        except RuntimeError:
-            generator.graphsafe_set_state(random_state)  # a failed capture leaves the generator unusable
-            raise
-    torch.cuda.synchronize(device)
+
+    graph, results = capture_graph(call, warm_up, device)
     for result in results:  # or what the warm-up left in that memory could pass for a replay's work
         result.fill_(torch.nan if result.is_floating_point() else 0)
 

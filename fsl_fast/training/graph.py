@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from fsl_fast.cuda_graphs import capture_graph
 from fsl_fast.training.step import Step
 
 WARM_UP_STEPS = 3
@@ -20,33 +21,23 @@ def graphed(step: Step) -> Callable[[], Tensor]:
     try:
         return _capture(step)
     except RuntimeError as error:
-        cause = str(error.__context__ or error).partition("\n")[0]
+        cause = str(error).partition("\n")[0]
         warnings.warn(f"The step cannot be captured as a CUDA graph, so it runs without one: {cause}", stacklevel=2)
         return step
 
 
 def _capture(step: Step) -> Callable[[], Tensor]:
-    graph = torch.cuda.CUDAGraph()
-    stream = torch.cuda.Stream(step.device)
-    generator = torch.cuda.default_generators[step.device.index]
-    torch.cuda.synchronize(step.device)
-    try:
-        # This outer context restores the caller's stream, which `torch.cuda.graph` does not do when it fails.
-        with torch.cuda.device(step.device), torch.cuda.stream(stream):
-            # Kernels compile, cuDNN chooses and the optimiser allocates on first use; none of that can be captured.
-            with step.rehearsal():
-                for _ in range(WARM_UP_STEPS):
-                    step()
-            step.optimizer.zero_grad()
-            random_state = generator.clone_state()
-            try:
-                with _capturable(step.optimizer), torch.cuda.graph(graph, stream=stream):
-                    loss = step()
-            except RuntimeError:
-                generator.graphsafe_set_state(random_state)  # a failed capture leaves the generator unusable
-                raise
-    finally:
-        torch.cuda.synchronize(step.device)
+    def warm_up() -> None:
+        with step.rehearsal():
+            for _ in range(WARM_UP_STEPS):
+                step()
+        step.optimizer.zero_grad()
+
+    def call() -> Tensor:
+        with _capturable(step.optimizer):
+            return step()
+
+    graph, loss = capture_graph(call, warm_up, step.device)
 
     def replay(step: Step = step) -> Tensor:  # the graph holds only addresses, so keep their owner alive
         graph.replay()
