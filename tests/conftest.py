@@ -1,6 +1,7 @@
 import os
 import shutil
 import tempfile
+from contextlib import ExitStack, nullcontext
 
 import pytest
 import torch
@@ -10,10 +11,62 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+def pytest_addoption(parser, pluginmanager):
+    parser.addoption("--simulated-gpu", action="store_true", help="run on the GPU of tests/simulated_gpu.py")
+    parser.addoption("--simulated-auto", choices=["blocked", "triton"], default="blocked", help="its 'auto' backend")
+    parser.addoption("--shard", default="1/1", metavar="K/N", help="run every Nth test, starting with the Kth")
+    # `pytest_configure` would be too late: the conftest of a folder that is named looks for a card before then.
+    config = pluginmanager.get_plugin("pytestconfig")
+    options = parser.parse_known_args(config.invocation_params.args)
+    if options.simulated_gpu:
+        if torch.cuda.is_available():
+            raise pytest.UsageError("--simulated-gpu needs the real one hidden: set CUDA_VISIBLE_DEVICES to nothing.")
+        from tests.simulated_gpu import simulated_gpu  # it imports Triton, and so waits for the variable above
+
+        stack = ExitStack()
+        config.add_cleanup(stack.close)
+        stack.enter_context(simulated_gpu(options.simulated_auto))
+
+
 def pytest_configure(config):
     cache = tempfile.mkdtemp(prefix="fslfast-tests-")
     os.environ["XDG_CACHE_HOME"] = cache
     config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+
+
+@pytest.hookimpl(trylast=True)  # after -m and -k have chosen
+def pytest_collection_modifyitems(config, items):
+    shard, shards = map(int, config.getoption("--shard").split("/"))
+    items[:] = items[shard - 1 :: shards]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def first_use_of_the_card():
+    """Its check runs once a process, and must not run under a test that has patched the tiles or the launches."""
+    if torch.cuda.is_available():
+        from fsl_kernels import backends
+
+        backends.resolve("auto", torch.device("cuda", torch.cuda.current_device()))
+
+
+@pytest.fixture
+def gpu():
+    """The card if there is one, and otherwise a simulated one on which the kernels are interpreted."""
+    from tests.simulated_gpu import simulated_gpu
+
+    with nullcontext(torch.device("cuda", 0)) if torch.cuda.is_available() else simulated_gpu() as device:
+        yield device
+
+
+@pytest.fixture
+def simulated():
+    """For what only the simulated GPU can show or survive."""
+    from tests.simulated_gpu import simulated_gpu
+
+    if torch.cuda.is_available():
+        pytest.skip("a GPU is in use already")
+    with simulated_gpu() as device:
+        yield device
 
 
 @pytest.fixture
