@@ -142,7 +142,8 @@ def test_a_frozen_encoder_does_not_change_and_is_stored(augment, tmp_path):
 
     backbone, calls = network(), []
     backbone.register_forward_hook(lambda *_: calls.append(1))
-    model = train("matching", blobs(), backbone=backbone, freeze=True, augment=augment, episodes=20, out=tmp_path)
+    settings = {"freeze": True, "augment": augment, "cuda_graph": False}  # a graph's replay calls no hook
+    model = train("matching", blobs(), backbone=backbone, episodes=20, out=tmp_path, **settings)
     assert (len(calls) > 20) == augment and model.scale().item() != pytest.approx(10)
     assert model.backbone is backbone and all(weight.requires_grad for weight in backbone.parameters())
     loaded = load_run(tmp_path, backbone=network(), device="cpu")
