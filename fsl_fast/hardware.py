@@ -1,5 +1,9 @@
 """Which device to compute on, and in which precision."""
 
+import threading
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
 import torch
 
 from fsl_fast.errors import InputError, check_choice
@@ -32,3 +36,51 @@ def choose_precision(precision: str, device: torch.device) -> str:
     else:
         native = torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx512_bf16", False)
     return "bfloat16" if native else "float32"
+
+
+def without_tf32(device: torch.device) -> AbstractContextManager:
+    """Keeps cuDNN's convolutions and LSTMs in float32, which by default it rounds to TF32.
+
+    A user who has allowed TF32 to matrix products gets it here too, as in `ops`.
+    """
+    if device.type != "cuda" or torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return nullcontext()
+    return _EXACT_CUDNN
+
+
+class _ExactCudnn(AbstractContextManager):
+    """The switches belong to the process, so the first thread to enter sets them and the last to leave resets them."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._changes = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._set()
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._changes.close()
+
+    def _set(self) -> None:
+        # Not through `allow_tf32` or `cudnn.flags`, which raise once a user has set `fp32_precision`.
+        cudnn: Any = torch.backends.cudnn
+        operations = (cudnn.conv, cudnn.rnn)
+        # An operation's default follows this switch, and cannot be had back once its own switch has been set.
+        if any(operation.fp32_precision == "tf32" for operation in operations):
+            is_inherited = cudnn.fp32_precision == torch.backends.fp32_precision  # type: ignore[attr-defined]
+            self._change(cudnn, afterwards="none" if is_inherited else cudnn.fp32_precision)
+        for operation in operations:
+            if operation.fp32_precision == "tf32":
+                self._change(operation, afterwards="tf32")
+
+    def _change(self, switch: Any, afterwards: str) -> None:
+        switch.fp32_precision = "ieee"
+        self._changes.callback(setattr, switch, "fp32_precision", afterwards)
+
+
+_EXACT_CUDNN = _ExactCudnn()

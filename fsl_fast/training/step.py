@@ -12,7 +12,7 @@ from fsl_fast.data.augment import augment, augment_photos
 from fsl_fast.data.episodes import Episodes, EpisodeSampler
 from fsl_fast.data.images import ImageSet, as_float
 from fsl_fast.errors import InputError
-from fsl_fast.hardware import choose_precision
+from fsl_fast.hardware import choose_precision, without_tf32
 from fsl_fast.methods.base import Method, evaluating
 from fsl_fast.randomness import stream_key
 from fsl_fast.team import ALONE, Team
@@ -57,9 +57,10 @@ class Step:
             images = augment(episodes.images, self._augment_key, self.number, mirror=self.recipe.mirror)
             episodes = replace(episodes, images=images)
         self.optimizer.zero_grad()
-        with self._autocast():
-            loss = self.model.loss(episodes)
-        loss.backward()
+        with without_tf32(self.device):  # in bfloat16 too, where a head's LSTM stays in float32
+            with self._autocast():
+                loss = self.model.loss(episodes)
+            loss.backward()
         loss = loss.detach()
         if self.team.size > 1:
             self.team.average_([loss, *self._differing_between_processes()])
