@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fsl_fast.data.episodes import Episodes
+from fsl_fast.hardware import without_tf32
 from fsl_kernels import opaque, reference
 
 if TYPE_CHECKING:
@@ -94,11 +95,12 @@ def in_float32(like: Tensor) -> AbstractContextManager:
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Evaluation mode without gradients; afterwards each part is in the mode that it was in."""
+    """Evaluation mode without gradients or TF32; afterwards each part is in the mode that it was in."""
+    device = next((weight.device for weight in module.parameters()), torch.device("cpu"))
     modes = [(part, part.training) for part in module.modules()]
     module.eval()
     try:
-        with torch.no_grad():
+        with torch.no_grad(), without_tf32(device):
             yield
     finally:
         for part, training in modes:
