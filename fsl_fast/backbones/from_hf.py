@@ -32,8 +32,7 @@ class _Transformer(LibraryModel):
 def load(name: str, pretrained: bool, config: dict[str, Any] | None) -> LibraryModel:
     try:
         if config is not None and not pretrained:
-            layout = transformers.AutoConfig.for_model(**_without_code(config["model"]))
-            whole = transformers.AutoModel.from_config(layout, trust_remote_code=False)
+            whole = transformers.AutoModel.from_config(_layout(name, config["model"]), trust_remote_code=False)
         else:
             whole, config = _fetch(name, pretrained)
     except InputError:
@@ -57,24 +56,43 @@ def _fetch(name: str, pretrained: bool) -> tuple[Any, dict[str, Any]]:
 
 
 def _published(name: str, pretrained: bool, **options: Any) -> tuple[Any, dict[str, Any]]:
+    layout = _layout(name, _settings(transformers.AutoConfig.from_pretrained(name, **options)))
     if pretrained:
-        whole, report = transformers.AutoModel.from_pretrained(name, output_loading_info=True, **options)
+        # By default it swaps layers for native code from the hub. Older versions do not, and refuse the keyword.
+        own_layers = {"use_kernels": False} if hasattr(transformers.PreTrainedModel, "use_kernels") else {}
+        whole, report = transformers.AutoModel.from_pretrained(
+            name, config=layout, output_loading_info=True, **own_layers, **options
+        )
         missing = report["missing_keys"]
     else:
-        layout = transformers.AutoConfig.from_pretrained(name, **options)
         whole, missing = transformers.AutoModel.from_config(layout, trust_remote_code=False), []
     if not hasattr(whole, "vision_model") and whole.main_input_name != "pixel_values":
         raise InputError(f"hf:{name} is not an image encoder.")
     config = _preprocessing(transformers.AutoImageProcessor.from_pretrained(name, **options))
-    layout = json.loads(whole.config.to_json_string(use_diff=False))
-    config["model"] = {key: value for key, value in layout.items() if key not in ("id2label", "label2id")}
+    config["model"] = _settings(whole.config)
     # A classifier's checkpoint may have no pooler, which then holds random weights.
     config["use_pooler"] = not any("pooler" in key for key in missing)
     return whole, config
 
 
+def _settings(layout: Any) -> dict[str, Any]:
+    settings = json.loads(layout.to_json_string(use_diff=False))
+    return {key: value for key, value in settings.items() if key not in ("id2label", "label2id")}
+
+
+def _layout(name: str, settings: dict[str, Any]) -> Any:
+    """The configuration of a network that fetches no code. Quantised ones do, and some for text as they are built."""
+    if settings.get("quantization_config"):
+        raise InputError(f"hf:{name} is quantised, and fslfast computes in float32. Use the model it was made from.")
+    layout = transformers.AutoConfig.for_model(**_without_code(settings))
+    network = transformers.MODEL_MAPPING.get(type(layout), None)
+    if not hasattr(layout, "vision_config") and getattr(network, "main_input_name", None) != "pixel_values":
+        raise InputError(f"hf:{name} is not an image encoder.")
+    return layout
+
+
 def _without_code(layout: dict[str, Any]) -> dict[str, Any]:
-    """These settings can name code on the hub, and a stored file must run none."""
+    """These settings can name code on the hub, and neither a repository nor a stored file may run any."""
     return {
         key: _without_code(value) if isinstance(value, dict) else value
         for key, value in layout.items()

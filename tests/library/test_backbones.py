@@ -1,3 +1,4 @@
+import json
 import sys
 from functools import partial
 
@@ -54,6 +55,40 @@ def test_a_transformer_gives_its_class_token_and_not_a_random_pooler(transformer
     torch.testing.assert_close(as_network_input(model), theirs["pixel_values"], rtol=0, atol=0.02)  # two levels of 255
     expected = network.vit(theirs["pixel_values"]).last_hidden_state[:, 0]
     torch.testing.assert_close(model.features(theirs["pixel_values"]), expected)
+
+
+def edit_config(folder, **settings):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+
+
+def test_a_transformer_keeps_its_own_layers(transformer, monkeypatch):
+    """With `use_kernels`, each change of mode on a card asks the hub for native code."""
+    asked = []
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda model, **_: asked.append(1), raising=False)
+    model = from_library(f"hf:{transformer[1]}").train()
+    assert not asked and not getattr(model.network, "use_kernels", False)
+
+
+@pytest.mark.parametrize("pretrained", [True, False])
+@pytest.mark.parametrize("setting", ["attn_implementation", "_attn_implementation"])
+def test_a_repository_cannot_choose_the_code_for_attention(transformer, setting, pretrained):
+    edit_config(transformer[1], **{setting: "not a kernel"})
+    assert from_library(f"hf:{transformer[1]}", pretrained=pretrained).network.config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"quantization_config": {"quant_method": "eetq"}}, "quantised"), ({"model_type": "mra"}, "not an image encoder")],
+)
+def test_networks_that_fetch_code_are_refused_before_they_are_built(transformer, monkeypatch, settings, message):
+    stored = from_library(f"hf:{transformer[1]}").config
+    edit_config(transformer[1], **settings)
+    for way in ("from_pretrained", "from_config"):
+        monkeypatch.setattr(f"transformers.AutoModel.{way}", lambda *_, **__: pytest.fail("it was built"))
+    for how in ({}, {"pretrained": False, "config": stored | {"model": stored["model"] | settings}}):
+        with pytest.raises(InputError, match=message):
+            from_library(f"hf:{transformer[1]}", **how)
 
 
 @pytest.mark.parametrize("backbone", ["resnet12", "timm:test_resnet", "torchvision:shufflenet_v2_x0_5", "hf:"])
