@@ -11,6 +11,7 @@ import triton
 from triton.errors import TritonError
 
 from fsl_kernels import parity
+from fsl_kernels.backends import BackendError
 from fsl_kernels.cache import cache_dir
 
 _verdicts: dict[torch.device, str | None] = {}
@@ -29,9 +30,11 @@ def failure(device: torch.device) -> str | None:
 
 
 def check(device: torch.device) -> str | None:
-    """Runs the check now, whatever was remembered."""
+    """Runs the check now, whatever was remembered. Raises `BackendError` if that leaves the card unusable."""
+    torch.cuda.synchronize(device)  # a fault of the caller's own shows here, and is not held against the kernels
+    setting, record = _setting(device), _record(device)
     _verdicts[device] = None  # so that the operations under test reach the kernels
-    lasting = True
+    lasting, crashed = True, False
     try:
         # A thread of its own is free of the caller's autocast, default device, tracing and saved-tensor hooks.
         with ThreadPoolExecutor(1) as thread:
@@ -40,25 +43,41 @@ def check(device: torch.device) -> str | None:
         del _verdicts[device]
         raise
     except Exception as error:  # Triton's compiler, ptxas, the C compiler and the driver each raise their own
-        fault = f"{type(error).__name__}: {str(error).strip()[-500:]}"
+        crashed = _is_lost(device)
+        message = str(error).strip()  # a compiler ends with the cause, and the driver starts with it
+        fault = f"{type(error).__name__}: " + (message.partition("\n")[0] if crashed else message[-500:])
         # A missing C compiler or a full disk may be mended by the next process.
-        lasting = isinstance(error, TritonError)
+        lasting = crashed or isinstance(error, TritonError)
     if fault is not None:
         _verdicts[device] = (
-            f"the kernels failed their check on {_setting(device)}: {fault}\n"
+            f"the kernels failed their check on {setting}: {fault}\n"
             "`fslfast doctor` checks again. If it still fails, please report its output to the fslfast project."
         )
+    advice = "Start it again with --backend blocked"
     with suppress(OSError):  # with a read-only cache, each process checks for itself
-        record = _record(device)
         record.unlink(missing_ok=True)
         if lasting:
             record.parent.mkdir(parents=True, exist_ok=True)
-            record.write_text(json.dumps({"setting": _setting(device), "failure": _verdicts[device]}))
+            record.write_text(json.dumps({"setting": setting, "failure": _verdicts[device]}))
+            advice = "Start it again, and it will take the blocked backend"
+    if crashed:
+        raise BackendError(f"This process can no longer use the card. {advice}, since {_verdicts[device]}")
     return _verdicts[device]
 
 
+def _is_lost(device: torch.device) -> bool:
+    """After an illegal access every CUDA call of the process fails. The error's class depends on who met it first."""
+    try:
+        torch.cuda.synchronize(device)
+    except RuntimeError:
+        return True
+    return False
+
+
 def _setting(device: torch.device) -> str:
-    return f"{torch.cuda.get_device_name(device)} with torch {torch.__version__} and Triton {triton.__version__}"
+    versions = f"torch {torch.__version__} and Triton {triton.__version__}"
+    tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"  # which builds other kernels, checked more loosely
+    return f"{torch.cuda.get_device_name(device)} with {versions}{', in TF32' * tf32}"
 
 
 def _record(device: torch.device) -> Path:

@@ -46,8 +46,10 @@ def _cases(device: torch.device) -> Iterator[Case]:
     yield Case(_matching_log_probs, half)
     yield Case(_nearest, torch.float32)
     if on_card:  # large problems have kernels and tiles of their own, which would take the interpreter too long
-        yield Case(_matching_loss, half, 256, 1100, 200)
-        yield Case(_prepared_log_probs, half, 256, 1100)
+        # Float32 too: on Hopper its large tile feeds wgmma from registers, which ptxas 12.9 can get wrong.
+        for dtype in (half, torch.float32):
+            yield Case(_matching_loss, dtype, 256, 1100, 200)
+            yield Case(_prepared_log_probs, dtype, 256, 1100)
 
 
 def _results(operation: Operation, query: Tensor, support: Tensor, backend: str) -> list[Tensor]:

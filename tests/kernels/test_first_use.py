@@ -1,13 +1,14 @@
 """The check of a card's first use, rehearsed with the interpreter standing in for the card."""
 
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
 from triton.runtime.errors import PTXASError
 
 from fsl_kernels import backends, first_use, fused, parity
-from fsl_kernels.fused import card, scoring
+from fsl_kernels.fused import card, scoring, tiles
 from tests.kernels.cases import DEVICE, kernel_names
 
 CARD = torch.device("cuda", 0)
@@ -23,6 +24,7 @@ def checks(monkeypatch, tmp_path):
     monkeypatch.setattr(backends, "_unsupported_card", lambda device: None)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Test Card")
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device=None: None)
     monkeypatch.setattr(
         parity, "disagreement", lambda backend, device: runs.append(device) or disagreement(backend, DEVICE)
     )
@@ -39,11 +41,12 @@ def test_a_pass_is_remembered_for_that_card_and_version(checks, monkeypatch):
     for owner, name, value in (
         (torch.cuda, "get_device_name", lambda device: "Another"),
         (first_use.triton, "__version__", "99"),
+        (torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision="tf32")),
     ):
         monkeypatch.setattr(owner, name, value)
         first_use._verdicts.clear()
         backends.resolve("auto", CARD)
-    assert len(checks) == 3
+    assert len(checks) == 4
 
 
 def fail_to_compile(monkeypatch):
@@ -86,21 +89,72 @@ def test_a_missing_c_compiler_is_not_held_against_the_next_process(checks, monke
     assert backends.resolve("auto", CARD) == "triton"
 
 
-@pytest.mark.unwatched
-def test_a_cards_cases_pass_and_reach_every_kernel(monkeypatch):
+ILLEGAL_ACCESS = "CUDA error: an illegal memory access was encountered\n" + "Advice on debugging.\n" * 40
+
+
+def lose_the_card(monkeypatch, error=torch.AcceleratorError):
+    def fail(*_):
+        raise torch.AcceleratorError(ILLEGAL_ACCESS)
+
+    monkeypatch.setattr(torch.cuda, "synchronize", fail)
+    return error(ILLEGAL_ACCESS)
+
+
+@pytest.mark.parametrize("error", [torch.AcceleratorError, RuntimeError])  # met by PyTorch, or by Triton's launcher
+def test_an_illegal_access_ends_this_process_and_spares_the_next(checks, monkeypatch, error):
+    def launch(*_, **__):
+        raise lose_the_card(broken, error)
+
+    with monkeypatch.context() as broken:
+        broken.setattr(card, "launch", launch)
+        with pytest.raises(backends.BackendError, match=r"Start it again, and it will.*illegal memory access"):
+            backends.resolve("auto", CARD)
+    first_use._verdicts.clear()
+    with pytest.warns(UserWarning, match="illegal memory access"):
+        assert backends.resolve("auto", CARD) == "blocked"
+    assert len(checks) == 1
+
+
+def test_the_callers_own_illegal_access_is_no_verdict(checks, monkeypatch):
+    lose_the_card(monkeypatch)
+    with pytest.raises(torch.AcceleratorError):
+        backends.resolve("auto", CARD)
+    assert first_use._verdicts == {} and not first_use._record(CARD).exists()
+
+
+@pytest.fixture
+def cases(monkeypatch):
     with monkeypatch.context() as patch:
         if DEVICE.type != "cuda":
             patch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-        cases, launch, seen = list(parity._cases(CARD)), card.launch, set()
+        return list(parity._cases(CARD))
 
-    def watch(kernel, *where, **arguments):
-        seen.add(kernel.__name__)
-        launch(kernel, *where, **arguments)
 
+@pytest.mark.unwatched
+def test_a_cards_cases_pass(cases, monkeypatch):
     monkeypatch.setattr(parity, "_cases", lambda device: cases)
-    monkeypatch.setattr(card, "launch", watch)
+    assert parity.disagreement("blocked", DEVICE) is None  # so the tolerances are fair
+    if DEVICE.type != "cuda":  # the interpreter takes half a minute over the small gradient tiles of these
+        cases[:] = [case for case in cases if case.dtype != torch.float32 or case.rows < 1000]
     assert parity.disagreement("triton", DEVICE) is None
-    assert seen == kernel_names()
+
+
+def test_a_cards_cases_reach_every_kernel_and_the_large_tiles_of_both_precisions(cases, monkeypatch):
+    launched, large, choose = set(), set(), tiles.choose
+
+    def note(kernel, problem):
+        if tiles.size_class(problem) == "large":
+            large.add((kernel, tiles.dot_dtype(problem).itemsize))
+        return choose(kernel, problem)
+
+    monkeypatch.setattr(tiles, "choose", note)
+    monkeypatch.setattr(backends, "why_not_triton", lambda *_: None)
+    monkeypatch.setattr(card, "launch", lambda kernel, *_, **__: launched.add(kernel.__name__))
+    for case in cases:
+        rows = torch.zeros(case.queries + case.rows, case.width, dtype=case.dtype, device="meta")
+        parity._results(case.operation, *rows.split([case.queries, case.rows]), "triton")
+    assert launched == kernel_names()
+    assert large >= {(kernel, size) for kernel in ("loss", "columns", "scores", "gradient") for size in (2, 4)}
 
 
 def test_running_out_of_memory_is_no_verdict(checks, monkeypatch):
