@@ -1,4 +1,4 @@
-"""Checks fslfast on this machine's NVIDIA card in under eight minutes, and writes the outcome as one JSON file.
+"""Checks fslfast on this machine's NVIDIA card in about eight minutes, and writes the outcome as one JSON file.
 
 It runs the kernels' tests, a real training and the benchmark tables. Without a card it rehearses on tiny sizes.
 """
@@ -11,53 +11,73 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 HERE = Path(__file__).resolve().parent
 SOURCES = [str(HERE.parent / folder) for folder in (".", "kernels", "cli")]
 
-# Each part's share of the time. What a part leaves over goes to those after it.
-SHARES = {"tests": 130, "training": 70, "episode": 45, "large": 50, "million": 20, "memory": 25}
+# The tests wait for the compiler, which takes one core, and hardly for the card. So they are shared among processes.
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+TEST_PROCESSES = min(CORES, 8)
+# They need over 200 builds, of about a second each. Some every process needs, and the others are divided.
+TEST_SECONDS = 110 + 240 // TEST_PROCESSES
+
+# Each part's seconds by default. What a part leaves over goes to those after it.
+SHARES = {"tests": TEST_SECONDS, "training": 70, "episode": 45, "large": 50, "million": 20, "memory": 25}
 SLOW_SHARES = {"episode+slow-peers": 70, "large+slow-peers": 50}
 LOG_TAIL = 3000
 LEAST_ACCURACY = 0.9  # at 5-way 1-shot; far under a sound training's, and far over an untrained network's
 
 
-def command(part: str, out: Path, *, rehearse: bool) -> list[str]:
+def commands(part: str, out: Path, *, rehearse: bool) -> list[list[str]]:
     if part == "tests":
-        return ["-m", "pytest", "tests/kernels", "-m", "card_check", "-v", "--tb=short", "-p", "no:cacheprovider"]
+        pytest = ["-m", "pytest", "tests/kernels", "-m", "card_check", "-v", "--tb=short", "-p", "no:cacheprovider"]
+        return [[*pytest, f"--shard={shard + 1}/{TEST_PROCESSES}"] for shard in range(TEST_PROCESSES)]
     name, _, slow_peers = part.partition("+")
     if part == "training":  # two seeds: the first with cold caches, the second with warm ones
         name, flags = "accuracy", ["--seeds", "2"]
     else:
         flags = ["--targets-only", "--slow-peers", "targets" if slow_peers else "none"]
-    return [str(HERE / "parts.py"), name, str(out), *flags, *["--rehearse"] * rehearse]
+    return [[str(HERE / "parts.py"), name, str(out), *flags, *["--rehearse"] * rehearse]]
 
 
-def run(arguments: list[str], seconds: float) -> dict[str, Any]:
-    """In a process of its own, so that a crash or a hang costs one part."""
+def run(programs: list[list[str]], seconds: float) -> dict[str, Any]:
+    """Side by side, each in a process of its own, so that a crash or a hang costs one part. The worst one speaks."""
     paths = os.pathsep.join(filter(None, [*SOURCES, os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": paths, "PYTHONUNBUFFERED": "1"}
-    started = time.monotonic()
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        options: dict[str, Any] = {"cwd": HERE.parent, "env": environment, "stdout": log, "stderr": log}
-        process = subprocess.Popen([sys.executable, *arguments], start_new_session=True, **options)
-        try:
-            status = "passed" if process.wait(seconds) == 0 else "failed"
-        except subprocess.TimeoutExpired:
-            status = "out of time"
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # its own group, which holds the compilers that it started
-            process.wait()
-        log.seek(0)
-        text = log.read()
-    if status == "out of time" and " FAILED " in text:  # pytest had found a failure by then
-        status = "failed"
+    if len(programs) > 1:
+        environment["OMP_NUM_THREADS"] = "1"
+    started, running = time.monotonic(), []
+    with ExitStack() as stack:
+        for arguments in programs:
+            log = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
+            options: dict[str, Any] = {"cwd": HERE.parent, "env": environment, "stdout": log, "stderr": log}
+            process = subprocess.Popen([sys.executable, *arguments], start_new_session=True, **options)
+            stack.callback(end, process)
+            running.append((process, log))
+        outcomes = [outcome_of(process, log, started + seconds) for process, log in running]
+    status, text = min(outcomes, key=lambda outcome: ["failed", "out of time", "passed"].index(outcome[0]))
     return {"status": status, "seconds": round(time.monotonic() - started, 1), "log": text[-LOG_TAIL:]}
+
+
+def outcome_of(process: subprocess.Popen, log: IO[str], deadline: float) -> tuple[str, str]:
+    try:
+        status = "passed" if process.wait(deadline - time.monotonic()) == 0 else "failed"
+    except subprocess.TimeoutExpired:
+        status = "out of time"
+        end(process)
+    log.seek(0)
+    text = log.read()
+    return "failed" if " FAILED " in text else status, text  # pytest may have found a failure before its time ran out
+
+
+def end(process: subprocess.Popen) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)  # its own group, which holds the compilers that it started
+    process.wait()
 
 
 def faults(rows: list[dict[str, Any]], *, rehearse: bool) -> list[str]:
@@ -92,7 +112,7 @@ def check(parts: list[str], out: Path, seconds: float) -> bool:
         allowed = max(0, deadline - time.monotonic()) * shares[part] / sum(shares[name] for name in parts[index:])
         with tempfile.TemporaryDirectory() as folder:
             data = Path(folder, "part.json")
-            outcome = run(command(part, data, rehearse=rehearse), allowed)
+            outcome = run(commands(part, data, rehearse=rehearse), allowed)
             if data.exists():
                 found = json.loads(data.read_text())
                 outcome["targets"] = [asdict(target) | {"verdict": target.verdict} for target in targets(found)]
@@ -115,11 +135,11 @@ def check(parts: list[str], out: Path, seconds: float) -> bool:
 
 
 def main() -> None:
-    parts = [*SHARES, *SLOW_SHARES]
+    parts, seconds = [*SHARES, *SLOW_SHARES], sum((SHARES | SLOW_SHARES).values())
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("gpu_check.json"), help="default: %(default)s")
     parser.add_argument("--part", action="append", choices=parts, help="run only this part; repeatable")
-    parser.add_argument("--seconds", type=float, default=460, help="the time for all parts (default: %(default)s)")
+    parser.add_argument("--seconds", type=float, default=seconds, help="for all parts (default here: %(default)s)")
     parser.add_argument("--sweep-tiles", action="store_true", help="instead, time tile shapes and print the best")
     options = parser.parse_args()
     sys.path[1:1] = SOURCES

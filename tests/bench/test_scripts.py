@@ -1,6 +1,7 @@
 import importlib
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from fsl_fast.bench.timing import Timing
 from fsl_fast.data.episodes import EpisodeSampler
 from fsl_fast.data.images import Data, ImageSet
 from fsl_fast.hardware import choose_device
+from tests import conftest
 
 CPU = torch.device("cpu")
 
@@ -52,13 +54,34 @@ def test_targets_follow_the_rows(script, device, time, measured, verdict):
 def test_the_card_check_goes_on_past_a_failure(script, monkeypatch, tmp_path):
     check = script("gpu_check")
     programs = {"tests": "raise SystemExit('broken')", "memory": "print('fine')"}
-    monkeypatch.setattr(check, "command", lambda part, out, rehearse: ["-c", programs[part]])
+    monkeypatch.setattr(check, "commands", lambda part, out, rehearse: [["-c", programs[part]]])
     assert not check.check(list(programs), tmp_path / "check.json", 100)
     result = json.loads((tmp_path / "check.json").read_text())
     assert result["device"] and result["versions"]["torch"]
     outcomes = [(part["status"], part["log"]) for part in result["parts"].values()]
     assert outcomes == [("failed", "broken\n"), ("passed", "fine\n")]
-    assert check.run(["-c", "import time; time.sleep(100)"], 0.01)["status"] == "out of time"
+
+
+def test_the_card_check_runs_a_parts_processes_together_and_reports_the_worst(script, tmp_path):
+    def status(*programs, seconds=100):
+        outcome = script("gpu_check").run([["-c", program] for program in programs], seconds)
+        return outcome["status"], outcome["log"]
+
+    waits = f"import os, time\nwhile not os.path.exists({str(tmp_path / 'made')!r}): time.sleep(0.01)"
+    assert status(waits, seconds=0.01) == ("out of time", "")
+    assert status(waits, f"open({str(tmp_path / 'made')!r}, 'w')") == ("passed", "")
+    assert status("print('fine')", "raise SystemExit('broken')", "pass") == ("failed", "broken\n")
+
+
+def test_the_card_checks_shards_hold_each_test_once(script, monkeypatch):
+    def shard(option):
+        tests = list(range(100))
+        conftest.pytest_collection_modifyitems(SimpleNamespace(getoption=lambda _: option.partition("=")[2]), tests)
+        return tests
+
+    monkeypatch.setattr(script("gpu_check"), "TEST_PROCESSES", 3)
+    shards = [shard(command[-1]) for command in script("gpu_check").commands("tests", Path(), rehearse=False)]
+    assert sorted(test for tests in shards for test in tests) == list(range(100)) and max(map(len, shards)) == 34
 
 
 def test_the_card_check_finds_faults_in_rows(script):
@@ -101,7 +124,7 @@ def test_the_tile_sweep_tries_each_tile_and_prints_a_row_of_the_table(script, mo
     sweep, seen, launch, choose = script("tile_sweep"), set(), card.launch, tiles.choose
 
     def watch(kernel, *where, **arguments):
-        seen.add((kernel.__name__, arguments["QUERIES"], arguments.get("ROWS")))
+        seen.add((kernel.__name__, arguments.get("QUERIES"), arguments.get("ROWS")))
         launch(kernel, *where, **arguments)
 
     monkeypatch.setattr(card, "launch", watch)
@@ -112,3 +135,16 @@ def test_the_tile_sweep_tries_each_tile_and_prints_a_row_of_the_table(script, mo
     assert tiles.choose is choose
     line = sweep.table_row(("gradient", "hopper", "float32", "episode"), rows)
     assert line.startswith('    ("gradient", "hopper", "float32", "episode", Tile(16, 64, 4, 2, 2)),  # ')
+
+
+def test_the_first_use_is_checked_with_the_tables_tiles_and_not_a_candidate(script, monkeypatch, tmp_path, gpu):
+    pytest.importorskip("triton")
+    from fsl_kernels import first_use, parity
+    from fsl_kernels.fused import tiles
+
+    seen, choose = [], tiles.choose
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(first_use, "_verdicts", {})
+    monkeypatch.setattr(parity, "disagreement", lambda backend, device: seen.append(tiles.choose))
+    script("tile_sweep").sweep("loss", Case("matching_loss", 8, 2, dim=8, way=2), [], gpu)
+    assert seen == [choose]
