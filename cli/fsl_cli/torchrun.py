@@ -63,6 +63,11 @@ def own_device(device: str) -> str:
         return device
     if ":" in device:
         raise InputError("Under torchrun each process takes its own card. Use --device cuda, and CUDA_VISIBLE_DEVICES.")
+    if int(os.environ["LOCAL_RANK"]) >= (cards := torch.cuda.device_count()):
+        raise InputError(
+            f"Under torchrun each process takes its own card, and PyTorch sees {cards}. "
+            "Lower --nproc-per-node, or use --device cpu."
+        )
     device = f"cuda:{os.environ['LOCAL_RANK']}"
     torch.cuda.set_device(choose_device(device))
     return device
