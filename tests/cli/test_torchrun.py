@@ -1,4 +1,4 @@
-"""Two real processes on loopback."""
+"""Two real processes on loopback. They compute on the CPU, since each would need a card of its own."""
 
 import json
 import socket
@@ -6,9 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
+from fsl_cli.torchrun import own_device
 from fsl_fast import FewShotClassifier
 from fsl_fast.data.embedding_files import read_embeddings, write_embeddings
+from fsl_fast.errors import InputError
 from tests.cli.processes import python, start
 from tests.library.parts import write_look_alikes
 
@@ -34,7 +37,7 @@ def torchrun(line, program=("-m", "fsl_cli"), **variables):
         "--master-addr=127.0.0.1",
         f"--master-port={free_port()}",
     ]
-    return python(*launcher, *program, *line.split(), cwd=Path.cwd(), **variables)
+    return python(*launcher, *program, *line.split(), cwd=Path.cwd(), CUDA_VISIBLE_DEVICES="", **variables)
 
 
 def ranks():
@@ -62,9 +65,9 @@ def test_evaluation_gives_the_figure_of_one_process(fslfast):
 
 
 def test_embed_writes_shards_that_read_as_one_store(fslfast):
-    fslfast("embed photos --backbone pixels --out whole.safetensors")
+    fslfast("embed photos --backbone pixels --device cpu --out whole.safetensors")
     Path("photos/u/broken.png").touch()
-    done = torchrun("embed photos --backbone pixels --out rows.safetensors --skip-broken --json")
+    done = torchrun("embed photos --backbone pixels --device cpu --out rows.safetensors --skip-broken --json")
     assert len(json.loads(done.stdout)["files"]) == 2 and done.stderr.count("broken.png") == 1
     shards, whole = (
         FewShotClassifier().fit(name).predict_proba("photos/a") for name in ("rows.safetensors", "whole.safetensors")
@@ -91,3 +94,11 @@ def test_a_rank_that_dies_ends_the_others_with_an_error():
 def test_an_error_is_printed_once():
     done = torchrun(f"{TRAIN} --way 99")
     assert done.returncode and done.stderr.count("Error: 99-way episodes need") == 1
+
+
+def test_more_processes_than_cards_is_explained(monkeypatch, gpu):
+    cards = torch.cuda.device_count()
+    monkeypatch.setenv("WORLD_SIZE", str(cards + 1))
+    monkeypatch.setenv("LOCAL_RANK", str(cards))
+    with pytest.raises(InputError, match=f"sees {cards}. Lower --nproc-per-node, or use --device cpu"):
+        own_device("auto")
