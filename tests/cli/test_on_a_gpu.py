@@ -10,6 +10,7 @@ from fsl_fast import FewShotClassifier
 from tests.library.parts import write_look_alikes
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.filterwarnings("ignore:Conversion of an array with ndim")  # by Triton 3.6's interpreter
 
 SMALL = "--data photos --image-size 8 --way 2 --query 1 --episodes 2"
 
