@@ -21,7 +21,12 @@ from triton.backends.compiler import GPUTarget
 from fsl_kernels import backends, ops
 from fsl_kernels.fused import card
 
-SIZES = {"episode": (100, 500, 20), "few": (1, 1_000_000, 100), "large": (1024, 65_536, 1000)}  # queries, rows, classes
+SIZES = {  # queries, rows, classes
+    "episode": (100, 500, 20),
+    "few": (1, 1_000_000, 100),
+    "large": (1024, 65_536, 1000),
+    "many classes": (1024, 16_384, 20_000),
+}
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
 # Between them, these reach every kernel, each of its compile-time branches, and each row of the tile table at the
@@ -38,6 +43,7 @@ CASES = [
     ("matching_loss", "large", "half", 128, "cosine"),
     ("matching_log_probs", "large", F32, 512, "dot"),
     ("prepared_log_probs", "large", "half", 128, "cosine"),
+    ("prepared_log_probs", "many classes", "half", 128, "cosine"),
     ("prepared_log_probs", "large", "half", 512, "cosine"),
     ("prepared_log_probs", "few", "half", 128, "cosine"),
     ("prepared_log_probs", "few", F32, 128, "sqeuclidean"),

@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from fsl_kernels import centre, fused, ops
-from fsl_kernels.fused import card, centres, columns, means, tiles
+from fsl_kernels.fused import card, centres, columns, means, normalise, tiles
 from tests.kernels import watch
 from tests.kernels.cases import DEVICE, assert_matches_truth, assert_near, call, expected, make_case
 
@@ -122,6 +122,53 @@ def test_columns_hold_each_row_once_and_one_class_each(counts):
     assert max(map(len, members)) <= columns.column_length(len(labels))
     for label, (first, last) in enumerate(zip(first_of_class[0, :-1], first_of_class[0, 1:], strict=True)):
         assert all((labels[column] == label).all() for column in members[first:last])
+
+
+def merge_random_parts(counts, queries, splits):
+    """Checks the merge for episodes whose classes have these numbers of rows."""
+    classes = len(counts[0])
+    labels = torch.stack([torch.arange(classes).repeat_interleave(torch.tensor(each)) for each in counts])
+    groups = columns.group(labels.to(DEVICE), classes)
+    shape = (len(counts), queries, groups.table.shape[2], splits)
+    parts = 3 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    lse, log_probs = (torch.empty(len(counts), queries, classes, device=DEVICE) for _ in range(2))
+    normalise.normalise(parts.to(DEVICE), groups, lse, log_probs)
+    for episode, widths in enumerate(groups.first_of_class.diff().tolist()):
+        of_classes = parts[episode, :, : sum(widths)].double().split(widths, 1)
+        true = torch.stack([some.logsumexp((1, 2)) for some in of_classes], 1)
+        assert_near(lse[episode].cpu(), true)
+        assert_near(log_probs[episode].cpu(), true.log_softmax(1))
+
+
+@pytest.mark.card_check
+def test_large_classes_are_merged_wherever_they_lie():
+    """Of equal size, after an empty class, at either end of a tile of classes, and elsewhere in the next episode."""
+    counts = [20_000, 0, 20_000, *[3] * 124, 9000, 5000, 0, 7, 3000]
+    merge_random_parts([counts, counts[::-1]], queries=3, splits=3)
+
+
+@interpreted
+@pytest.mark.parametrize(
+    ("counts", "splits", "most_steps"),
+    [
+        ([65] * 1000, 1, 8),
+        ([64_537] + [1] * 999, 1, 12),
+        ([8754 // rank for rank in range(1, 1001)], 1, 24),
+        ([10_000] * 100, 15, 20),
+        ([999_901] + [1] * 99, 15, 16),
+    ],
+    ids=["even", "one large", "Zipf", "even, split", "one large, split"],
+)
+def test_the_merge_takes_few_steps_however_skewed_the_classes(counts, splits, most_steps, loads):
+    merge_random_parts([counts], queries=1, splits=splits)
+    assert loads["parts"][1] <= most_steps
+
+
+def test_one_class_with_most_of_the_rows(monkeypatch):
+    monkeypatch.setattr(columns, "SHORTEST", 2)
+    case = make_case(episodes=1, queries=3, rows=120, classes=20)
+    case.labels[:, 20:] = 7
+    assert_matches_truth("prepared", case, "triton", "cosine")
 
 
 def test_tf32_only_where_the_user_allowed_it(monkeypatch):

@@ -7,13 +7,45 @@ from torch import Tensor
 from fsl_kernels.fused import card
 from fsl_kernels.fused.card import cdiv, power_of_two
 from fsl_kernels.fused.columns import Columns
-from fsl_kernels.fused.numerics import INF, LOWEST, accumulate, place, poisoned
+from fsl_kernels.fused.numerics import INF, LOWEST, accumulate, merged, place, poisoned
 
 TILE = 2048  # values that a program holds at once
 MOST_CLASSES = 128
+FEW_STEPS = 8  # a class that needs no more beside the others is not worth merging on its own
 
 
-@triton.jit(do_not_specialize=["queries", "classes", "columns", "splits"])
+@triton.jit
+def _merge_side_by_side(
+    parts: tl.tensor, live: tl.tensor, firsts: tl.tensor, counts: tl.tensor, PARTS: tl.constexpr
+) -> tl.tensor:
+    """`[queries, classes]`. Each step takes `PARTS` parts of every class."""
+    peak = tl.full((live.shape[0], counts.shape[0]), LOWEST, tl.float32)
+    total = tl.zeros_like(peak)
+    class_parts = parts[:, None, None] + firsts[None, :, None]
+    for start in range(0, tl.max(counts), PARTS):
+        k = (start + tl.arange(0, PARTS))[None, None, :]
+        values = tl.load(class_parts + k, mask=live[:, None, None] & (k < counts[None, :, None]), other=-INF)
+        peak, total = accumulate(peak, total, values, 2)
+    return peak + tl.log(total)
+
+
+@triton.jit
+def _merge_one_by_one(
+    class_lse: tl.tensor, parts: tl.tensor, live: tl.tensor, firsts: tl.tensor, counts: tl.tensor, PARTS: tl.constexpr
+) -> tl.tensor:
+    """Replaces in `class_lse` each class whose count is not zero. Each step takes a whole tile of one class's parts."""
+    CLASSES: tl.constexpr = counts.shape[0]
+    count = tl.max(counts)
+    while count > 0:
+        largest = tl.arange(0, CLASSES) == tl.argmax(counts, 0)
+        lse = merged(parts + tl.sum(tl.where(largest, firsts, 0)), live, count, CLASSES * PARTS)
+        class_lse = tl.where(largest[None, :], lse[:, None], class_lse)
+        counts = tl.where(largest, 0, counts)
+        count = tl.max(counts)
+    return class_lse
+
+
+@triton.jit(do_not_specialize=["queries", "classes", "columns", "splits", "most_parts"])
 def _normalise_kernel(
     parts: tl.tensor,  # [E, Q, columns, splits]
     first_of_class: tl.tensor,  # None if each class is one column
@@ -24,6 +56,7 @@ def _normalise_kernel(
     classes: tl.tensor,
     columns: tl.tensor,
     splits: tl.tensor,
+    most_parts: tl.tensor,  # a class with more is merged on its own
     QUERIES: tl.constexpr,
     CLASSES: tl.constexpr,
     PARTS: tl.constexpr,
@@ -31,6 +64,7 @@ def _normalise_kernel(
     episode, _, tile = place(tl.program_id(0), tl.cdiv(queries, QUERIES), 1)
     i = tile * QUERIES + tl.arange(0, QUERIES)
     query_rows = (episode * queries + i)[:, None]
+    query_parts = parts + (episode * queries + i) * columns * splits
 
     peak, total = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
     for start in range(0, classes, CLASSES):
@@ -40,18 +74,14 @@ def _normalise_kernel(
         else:
             first = tl.load(first_of_class + episode * (classes + 1) + c, mask=c < classes, other=0)
             last = tl.load(first_of_class + episode * (classes + 1) + c + 1, mask=c < classes, other=0)
-        counts = (last - first) * splits
-        class_parts = parts + (query_rows * columns + first[None, :]) * splits
-        class_peak, class_total = (
-            tl.full((QUERIES, CLASSES), LOWEST, tl.float32),
-            tl.zeros((QUERIES, CLASSES), tl.float32),
-        )
-        for part in range(0, tl.max(counts), PARTS):
-            k = (part + tl.arange(0, PARTS))[None, None, :]
-            live = (i < queries)[:, None, None] & (k < counts[None, :, None])
-            values = tl.load(class_parts[:, :, None] + k, mask=live, other=-INF)
-            class_peak, class_total = accumulate(class_peak, class_total, values, 2)
-        class_lse = class_peak + tl.log(class_total)
+        firsts, counts = first * splits, (last - first) * splits
+        if first_of_class is None:
+            class_lse = _merge_side_by_side(query_parts, i < queries, firsts, counts, PARTS)
+        else:
+            # Side by side, a class far larger than the others would have one narrow lane, and keep them all waiting.
+            large = tl.where(counts > most_parts, counts, 0)
+            class_lse = _merge_side_by_side(query_parts, i < queries, firsts, counts - large, PARTS)
+            class_lse = _merge_one_by_one(class_lse, query_parts, i < queries, firsts, large, PARTS)
         if largest_label is not None:
             class_lse = poisoned(class_lse, tl.load(largest_label + episode) >= classes)
         tl.store(
@@ -112,7 +142,8 @@ def normalise(parts: Tensor, columns: Columns | None, lse: Tensor, log_probs: Te
     classes = lse.shape[2]
     # Few classes of a large support set have many parts each, and the tile is better spent on those.
     class_tile = _class_tile(classes, least=32 if columns is None else 1)
-    part_tile = min(power_of_two(cdiv(column_count * splits, classes)), TILE // class_tile)
+    mean_parts = cdiv(column_count * splits, classes)
+    part_tile = min(power_of_two(mean_parts), TILE // class_tile)
     query_tile = min(TILE // (class_tile * part_tile), 16)
     card.launch(
         _normalise_kernel,
@@ -127,9 +158,11 @@ def normalise(parts: Tensor, columns: Columns | None, lse: Tensor, log_probs: Te
         classes=classes,
         columns=column_count,
         splits=splits,
+        most_parts=max(2 * mean_parts, FEW_STEPS * part_tile),
         QUERIES=query_tile,
         CLASSES=class_tile,
         PARTS=part_tile,
+        num_warps=4 if columns is None else 8,  # tiles of many classes with one column each spill with four
     )
 
 

@@ -56,6 +56,17 @@ def accumulate(peak: tl.tensor, total: tl.tensor, values: tl.tensor, AXIS: tl.co
 
 
 @triton.jit
+def merged(parts: tl.tensor, live: tl.tensor, count: tl.tensor, AT_ONCE: tl.constexpr) -> tl.tensor:
+    """The log-sum-exp of the `count` values that start at each of the pointers `parts`, in a fixed order."""
+    peak, total = tl.full(live.shape, LOWEST, tl.float32), tl.zeros(live.shape, tl.float32)
+    for start in range(0, count, AT_ONCE):
+        k = start + tl.arange(0, AT_ONCE)
+        values = tl.load(parts[:, None] + k[None, :], mask=live[:, None] & (k < count)[None, :], other=-INF)
+        peak, total = accumulate(peak, total, values, 1)
+    return peak + tl.log(total)
+
+
+@triton.jit
 def place(program: tl.tensor, tiles: tl.tensor, splits: tl.tensor) -> tl.tuple:
     """A program's episode, split and tile. Neighbours walk the same rows, and so share them in the L2 cache.
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fsl_kernels.fused import card, scoring, tiles
 from fsl_kernels.fused.card import cdiv
-from fsl_kernels.fused.numerics import INF, LOWEST, accumulate, exp, place, poisoned
+from fsl_kernels.fused.numerics import INF, LOWEST, exp, merged, place, poisoned
 from fsl_kernels.fused.scoring import hold_queries, load_scale, score_tile
 from fsl_kernels.problem import Problem, Saved
 
@@ -76,16 +76,6 @@ def _target_lse_kernel(
     tl.store(slots + splits, rest_peak + tl.log(rest_total), mask=i < queries)
 
 
-@triton.jit
-def _merged(parts: tl.tensor, live: tl.tensor, splits: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
-    peak, total = tl.full(live.shape, LOWEST, tl.float32), tl.zeros(live.shape, tl.float32)
-    for start in range(0, splits, SPLITS):
-        k = start + tl.arange(0, SPLITS)
-        values = tl.load(parts[:, None] + k[None, :], mask=live[:, None] & (k < splits)[None, :], other=-INF)
-        peak, total = accumulate(peak, total, values, 1)
-    return peak + tl.log(total)
-
-
 @triton.jit(do_not_specialize=["queries", "splits", "classes"])
 def _loss_kernel(
     parts: tl.tensor,
@@ -103,8 +93,8 @@ def _loss_kernel(
 ) -> None:
     program = tl.program_id(0)
     i = program.to(tl.int64) * QUERIES + tl.arange(0, QUERIES)
-    target = _merged(parts + i * 2 * splits, i < queries, splits, SPLITS)
-    rest = _merged(parts + i * 2 * splits + splits, i < queries, splits, SPLITS)
+    target = merged(parts + i * 2 * splits, i < queries, splits, SPLITS)
+    rest = merged(parts + i * 2 * splits + splits, i < queries, splits, SPLITS)
     tl.store(lse + 2 * i, target, mask=i < queries)
     tl.store(lse + 2 * i + 1, rest, mask=i < queries)
 
