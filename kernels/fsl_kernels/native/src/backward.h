@@ -101,10 +101,10 @@ class BackwardTask {
                 weigh(tile);
                 if (pull_)
                     multiply({block_.scores, 1, lanes, block_.values, pitch, pull_ + tile * pitch, pitch, count,
-                              block_.count, vectors, has_pull, &episode_.lookahead});
+                              block_.count, vectors, has_pull, &block_.lookahead});
                 if (push_)
                     multiply({block_.scores, lanes, 1, queries_.rows + tile * pitch, pitch, push_, pitch, block_.count,
-                              count, vectors, tile > 0, &episode_.lookahead});
+                              count, vectors, tile > 0, &block_.lookahead});
             }
             has_pull = true;
             if (push_) write_rows();
@@ -146,7 +146,7 @@ class BackwardTask {
         for (Index i = 0; i < rows; ++i) {
             const std::int32_t code = BY_TARGET ? queries_.code(block_.labels[i]) : 0;
             const Index slot = BY_TARGET ? 0 : block_.labels[i] * stride;
-            const float row_factor = factor * block_.norms[i].inverse;
+            const float row_factor = factor * block_.inverses[i];
             Floats row_sum = row_sums_[i];
             UNROLL
             for (int lane = 0; lane < VECTORS * LANES; lane += LANES) {
@@ -173,7 +173,7 @@ class BackwardTask {
     // out = (sum − along · row) · factor
     void write(float* out, const float* sum, float along, const float* row, float factor) const {
         const Index width = episode_.width;
-        if (episode_.problem.metric == Metric::dot) return void(std::copy_n(sum, width, out));
+        if (episode_.problem.metric == Metric::dot) return copy_values(sum, width, out);
         for (Index d = 0; d < width; d += LANES)
             store(out + d, (load(sum + d) - along * load(row + d)) * factor, width - d);
     }
@@ -182,11 +182,11 @@ class BackwardTask {
         const Index width = episode_.width;
         for (Index i = 0; i < block_.count; ++i) {
             const float *sum = push_ + i * episode_.pitch, *row = block_.values + i * episode_.pitch;
-            const Norm norm = block_.norms[i];
+            const float inverse = block_.inverses[i];
             const float along = episode_.problem.metric == Metric::cosine
-                                    ? dot(sum, row, width) * norm.inverse * norm.inverse
+                                    ? sum_lanes(dot(sum, row, width)) * inverse * inverse
                                     : sum_lanes(row_sums_[i]);
-            write(out_.support + block_.rows[i] * width, sum, along, row, norm.shrink);
+            write(out_.support + block_.rows[i] * width, sum, along, row, block_.shrinks[i]);
         }
     }
 
@@ -196,8 +196,8 @@ class BackwardTask {
             const float *sum = pull_ + i * episode_.pitch, *row = queries_.rows + i * episode_.pitch;
             float* out = out_.query + (queries_.range.begin + i) * width;
             if (!has_pull || (episode_.targets && queries_.targets[i] == -1)) std::fill_n(out, width, 0.0f);
-            else if (episode_.problem.metric != Metric::cosine) std::copy_n(sum, width, out);
-            else write(out, sum, dot(sum, row, width), row, queries_.inverse_norms[i]);
+            else if (episode_.problem.metric != Metric::cosine) copy_values(sum, width, out);
+            else write(out, sum, sum_lanes(dot(sum, row, width)), row, queries_.inverse_norms[i]);
         }
     }
 };

@@ -62,7 +62,7 @@ inline void class_means(const Rows& rows, Index width, const Groups& groups, Ind
                 decltype(data) run[RUN];
                 for (Index i = 0; i < count; ++i) run[i] = data + groups.row(first + i) * rows.row_stride;
                 for (Index d = 0; d < width; d += 4 * LANES) {
-                    lookahead.advance(count * LANES / 8);
+                    lookahead.fetch(count * LANES / 8);
                     with_constant<4>(divide_up(width - d, LANES),
                                      [&](auto n) { sum_rows<n.value>(run, count, d, width, centre, factor, out); });
                 }

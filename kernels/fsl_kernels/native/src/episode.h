@@ -40,6 +40,8 @@ struct Episode {
     Buffer<float> centre;          // zero but for squared distances
     const float* support_centre;   // zero too for class means, which have been centred already
     Groups groups;
+    bool is_grouped = false;  // whether the walk takes class after class, as `groups` has them
+    bool looks_ahead = false;
     mutable Lookahead lookahead;                    // empty where threads share the episode
     mutable std::atomic<bool> out_of_range{false};  // a label; the episode's results are then NaN
 
@@ -59,6 +61,7 @@ struct Episode {
           centre(2 * pitch, 0.0f),
           support_centre(centre) {
         if (threads == 1 && number + 1 < problem.episodes) look_ahead();
+        looks_ahead = !lookahead.is_empty();
         if (problem.metric == Metric::sqeuclidean) {
             if (problem.centre) std::copy_n(problem.centre + number * width, width, &centre[0]);
             else find_centre(support, labels, rows, width, centre);
@@ -68,7 +71,7 @@ struct Episode {
             groups.sort(labels, rows, problem.classes);
             out_of_range = groups.out_of_range;
             if (problem.prototypes) take_means();
-            else order = groups.order, length = groups.starts[problem.classes];
+            else is_grouped = true, order = groups.order, length = groups.starts[problem.classes];
         }
     }
 

@@ -3,26 +3,49 @@
 
 #include "scores.h"
 
-// Adds a block's scores to their classes. Rows of one class that follow each other share one rescaling.
+// Adds a run of a block's rows to `totals`, or with `is_first` starts them there.
 template <int VECTORS>
-void add_by_class(const Block& block, LogSumExp* classes, Index stride) {
+INLINE void add_run(const Block& block, Range run, LogSumExp* totals, bool is_first) {
+    const auto score = [&](Index row, int v) { return load(block.scores + (row * VECTORS + v) * LANES); };
+    Floats peaks[VECTORS], sums[VECTORS] = {};
+    UNROLL
+    for (int v = 0; v < VECTORS; ++v) peaks[v] = is_first ? splat(LOWEST) : totals[v].peak;
+    for (Index row = run.begin; row < run.end; ++row) {
+        UNROLL
+        for (int v = 0; v < VECTORS; ++v) peaks[v] = larger(score(row, v), peaks[v]);
+    }
+    for (Index row = run.begin; row < run.end; ++row) {
+        UNROLL
+        for (int v = 0; v < VECTORS; ++v) sums[v] += exp(score(row, v) - peaks[v]);
+    }
+    UNROLL
+    for (int v = 0; v < VECTORS; ++v) {
+        if (is_first) totals[v] = LogSumExp{peaks[v], sums[v], Floats{}};
+        else totals[v].add(peaks[v], sums[v]);
+    }
+}
+
+// For a walk that takes class after class: only the current one has a running total, and it is written at its end.
+template <int VECTORS>
+void add_grouped(const Block& block, const Groups& groups, Range part, LogSumExp* totals, float* lse, Index stride) {
+    const Index offset = block.positions.begin;
+    for (Index begin = 0, end; begin < block.count; begin = end) {
+        const Index label = block.labels[begin];
+        const Index first = std::max(groups.starts[label], part.begin),
+                    last = std::min(groups.starts[label + 1], part.end);
+        end = std::min(last - offset, block.count);
+        add_run<VECTORS>(block, {begin, end}, totals, offset + begin == first);
+        if (offset + end < last) return;
+        UNROLL
+        for (int v = 0; v < VECTORS; ++v) store(lse + label * stride + v * LANES, totals[v].value());
+    }
+}
+
+// For one vector of queries and rows in any order, with a running total for each class.
+inline void add_ungrouped(const Block& block, LogSumExp* classes) {
     for (Index begin = 0, end; begin < block.count; begin = end) {
         for (end = begin + 1; end < block.count && block.labels[end] == block.labels[begin];) ++end;
-        LogSumExp* totals = classes + block.labels[begin] * stride;
-        const auto score = [&](Index row, int v) { return load(block.scores + (row * VECTORS + v) * LANES); };
-        Floats peaks[VECTORS], sums[VECTORS] = {};
-        UNROLL
-        for (int v = 0; v < VECTORS; ++v) peaks[v] = totals[v].peak;
-        for (Index row = begin; row < end; ++row) {
-            UNROLL
-            for (int v = 0; v < VECTORS; ++v) peaks[v] = larger(score(row, v), peaks[v]);
-        }
-        for (Index row = begin; row < end; ++row) {
-            UNROLL
-            for (int v = 0; v < VECTORS; ++v) sums[v] += exp(score(row, v) - peaks[v]);
-        }
-        UNROLL
-        for (int v = 0; v < VECTORS; ++v) totals[v].add(peaks[v], sums[v]);
+        add_run<1>(block, {begin, end}, classes + block.labels[begin], false);
     }
 }
 
@@ -49,10 +72,14 @@ inline void log_sum_exps(const Episode& episode, Range group, Range part, float*
     const Queries queries(episode, group, false);
     const Index vectors = queries.lanes / LANES, slots = episode.slots();
     const bool scores_are_lse = episode.problem.prototypes && !episode.targets;
-    Buffer<LogSumExp> totals(scores_are_lse ? 0 : slots * vectors, LogSumExp());
-    if (scores_are_lse)
-        for (Index slot = 0; slot < slots; ++slot)
-            if (episode.labels[slot] < 0) std::fill_n(lse + slot * stride, queries.lanes, -INF);
+    const bool keeps_totals = !scores_are_lse && !episode.is_grouped;
+    Buffer<LogSumExp> totals(keeps_totals ? slots * vectors : vectors, LogSumExp());
+    for (Index slot = 0; !keeps_totals && slot < slots; ++slot) {
+        const Index* starts = episode.groups.starts + slot;
+        const bool is_absent = scores_are_lse ? episode.labels[slot] < 0
+                                              : std::max(starts[0], part.begin) >= std::min(starts[1], part.end);
+        if (is_absent) std::fill_n(lse + slot * stride, queries.lanes, -INF);
+    }
 
     Block block(episode, static_cast<float>(episode.problem.scale));
     block.walk(part, [&] {
@@ -69,14 +96,17 @@ inline void log_sum_exps(const Episode& episode, Range group, Range part, float*
                                   totals[vectors + first + v]);
             } else if (scores_are_lse) {
                 for (Index i = 0; i < block.count; ++i)
-                    std::copy_n(block.scores + i * lanes, lanes, lse + block.labels[i] * stride + tile);
+                    copy_values(block.scores + i * lanes, lanes, lse + block.labels[i] * stride + tile);
+            } else if (episode.is_grouped) {
+                with_constant<TILE_VECTORS>(lanes / LANES, [&](auto n) {
+                    add_grouped<n.value>(block, episode.groups, part, totals + first, lse + tile, stride);
+                });
             } else {
-                with_constant<TILE_VECTORS>(lanes / LANES,
-                                            [&](auto n) { add_by_class<n.value>(block, totals + first, vectors); });
+                add_ungrouped(block, totals);
             }
         }
     });
-    if (scores_are_lse) return;
+    if (!keeps_totals) return;
     for (Index slot = 0; slot < slots; ++slot)
         for (Index v = 0; v < vectors; ++v) store(lse + slot * stride + v * LANES, totals[slot * vectors + v].value());
 }
@@ -105,6 +135,7 @@ inline void forward(const Episode& episode, float* result, float* saved) {
     const auto finish = [&](Range group, float* lse, Index stride) {
         for (Index first = group.begin; first < group.end; first += LANES, lse += LANES) {
             const Index count = std::min<Index>(LANES, group.end - first);
+            episode.lookahead.fetch(16);
             if (saved) transpose(lse, stride, slots, count, saved + first * slots, slots, false);
             if (!result) continue;
             if (episode.targets) {

@@ -3,12 +3,6 @@
 
 #include "simd.h"
 
-#ifndef LOC
-#define LOC 2
-#endif
-#ifndef PL
-#define PL 48
-#endif
 constexpr Index CACHE_LINE = 64;
 
 template <class Value>
@@ -17,24 +11,42 @@ INLINE void prefetch_row(const Value* row, Index width) {
     for (Index d = 0; d < std::min(width, ENOUGH); d += LINE) __builtin_prefetch(row + d);
 }
 
-// Fetches the next episode, a few lines at a time between pieces of arithmetic. A small episode takes as long to read
-// as to compute, and a burst of requests would only wait for the memory like any load.
+// Fetches what will be read next, a line at a time between pieces of arithmetic. A burst of requests would wait for
+// the memory like any load, and the arithmetic would then leave the memory idle.
 class Lookahead {
   public:
-    void add(const void* begin, Index bytes) {
-        spans_[count_++] = {static_cast<const char*>(begin), static_cast<const char*>(begin) + bytes};
+    // A loop's share. It calls `next` once a step.
+    struct Share {
+        std::uintptr_t address, step;  // not a pointer, since it may pass the end
+
+        INLINE void next() {
+            __builtin_prefetch(reinterpret_cast<const void*>(address));
+            address += step;
+        }
+    };
+
+    bool is_empty() const { return count_ == 0; }
+    void clear() { count_ = 0; }
+
+    // At most two spans.
+    void add(const void* begin, Index bytes) { spans_[count_++] = {reinterpret_cast<std::uintptr_t>(begin), bytes}; }
+
+    INLINE Share take(Index steps, Index bytes_a_step) {
+        if (!count_) return {reinterpret_cast<std::uintptr_t>(this), 0};
+        auto& [address, left] = spans_[count_ - 1];
+        const Share share{address, std::uintptr_t(bytes_a_step)};
+        address += std::uintptr_t(steps * bytes_a_step);
+        count_ -= (left -= steps * bytes_a_step) <= 0;
+        return share;
     }
 
-    INLINE void advance(Index lines) {
+    INLINE void fetch(Index lines) {
         if (!count_) return;
-        auto [at, end] = spans_[count_ - 1];
-        for (; lines > 0 && at < end; --lines, at += std::min<Index>(CACHE_LINE, end - at))
-            __builtin_prefetch(at, 0, LOC);
-        spans_[count_ - 1].first = at;
-        count_ -= at == end;
+        Share share = take(lines, CACHE_LINE);
+        for (Index line = 0; line < lines; ++line) share.next();
     }
 
   private:
-    std::pair<const char*, const char*> spans_[2];
+    std::pair<std::uintptr_t, Index> spans_[2];
     int count_ = 0;
 };

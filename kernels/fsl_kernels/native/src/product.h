@@ -19,7 +19,7 @@ struct Product {
 
 template <int ROWS, int VECTORS>
 INLINE void multiply_tile(const Product& p, Index row) {
-    p.lookahead->advance(PL);
+    Lookahead::Share ahead = p.lookahead->take(p.depth, CACHE_LINE / 2);
     Floats sums[ROWS][VECTORS] = {};
     const float *left = p.left + row * p.left_row_stride, *right = p.right;
     const Index row_stride = p.left_row_stride, depth_stride = p.left_depth_stride, right_stride = p.right_stride;
@@ -27,6 +27,7 @@ INLINE void multiply_tile(const Product& p, Index row) {
     if (depth < 1) __builtin_unreachable();
 #pragma GCC unroll 2
     for (Index k = 0; k < depth; ++k) {
+        ahead.next();
         Floats columns[VECTORS];
         UNROLL
         for (int v = 0; v < VECTORS; ++v) columns[v] = load(right + k * right_stride + v * LANES);
@@ -62,10 +63,7 @@ __attribute__((noinline)) void multiply_panel(const Product p) {
 }
 
 // A panel of `right` is at most a tile wide and this deep, and so stays in the first-level cache.
-#ifndef PD
-#define PD 64
-#endif
-constexpr Index PANEL_DEPTH = PD * 64 / TILE;
+constexpr Index PANEL_DEPTH = 4096 / TILE;
 
 inline void multiply(const Product& whole) {
     for (Index vector = 0; vector < whole.vectors; vector += TILE_VECTORS) {

@@ -62,8 +62,7 @@ inline bool gather(const float* rows, Index count, Index width, const Index* ind
     parallel_ranges(length, threads_for(16.0 * double(length * width), threads), [&](Range some) {
         for (Index i = some.begin; i < some.end; ++i) {
             if (i + AHEAD < length) prefetch_row(rows + indices[i + AHEAD] * width, width);
-            for (Index d = 0; d < width; d += LANES)
-                store(out + i * width + d, load(rows + indices[i] * width + d, width - d), width - d);
+            copy_values(rows + indices[i] * width, width, out + i * width);
         }
     });
     return true;

@@ -132,6 +132,11 @@ INLINE void store(float* to, Floats values, Index count) {
 #endif
 }
 
+// For short rows, where a call to memcpy would take longer than the copy.
+INLINE void copy_values(const float* from, Index count, float* to) {
+    for (Index i = 0; i < count; i += LANES) store(to + i, load(from + i, count - i), count - i);
+}
+
 // Lanes of `first` are numbered from 0, and those of `second` from LANES.
 template <int... SOURCE>
 INLINE Floats shuffle(Floats first, Floats second) {
@@ -161,21 +166,56 @@ INLINE void transpose(Floats (&square)[LANES], std::integer_sequence<int, LANE..
     if constexpr (STEP > 1) transpose<STEP / 2>(square, lanes);
 }
 
+// Lane i of the result is the sum of vector i's lanes. It takes a third of the instructions of summing each alone.
+template <int STEP, int... LANE>
+INLINE Floats sum_each(Floats (&vectors)[LANES], std::integer_sequence<int, LANE...> lanes) {
+    UNROLL
+    for (int i = 0; i < STEP; ++i) {
+        const Floats upper = vectors[i], lower = vectors[i + STEP];
+        vectors[i] = shuffle<((LANE & STEP) ? LANES + LANE - STEP : LANE)...>(upper, lower) +
+                     shuffle<((LANE & STEP) ? LANES + LANE : LANE + STEP)...>(upper, lower);
+    }
+    if constexpr (STEP > 1) return sum_each<STEP / 2>(vectors, lanes);
+    else return vectors[0];
+}
+INLINE Floats sum_each(const Floats* vectors, Index count) {
+    Floats own[LANES];
+    UNROLL
+    for (int i = 0; i < LANES; ++i) own[i] = i < count ? vectors[i] : Floats{};
+    return sum_each<LANES / 2>(own, EachLane());
+}
+
+INLINE Floats inverse_root(Floats values) {
+#if defined(__AVX512F__)
+    return 1.0f / _mm512_maskz_sqrt_ps(0xffff, values);
+#elif defined(__AVX2__)
+    return 1.0f / _mm256_sqrt_ps(values);
+#else
+    for (int lane = 0; lane < LANES; ++lane) values[lane] = __builtin_sqrtf(values[lane]);
+    return 1.0f / values;
+#endif
+}
+
 // Writes the transpose of `rows` × `columns` values. With `pad`, each row that it writes is filled up to whole
 // vectors with zeros.
 inline void transpose(const float* from, Index from_stride, Index rows, Index columns, float* to, Index to_stride,
                       bool pad) {
     for (Index row = 0; row < rows; row += LANES) {
         for (Index column = 0; column < columns; column += LANES) {
-            Floats square[LANES];
-            UNROLL
-            for (int i = 0; i < LANES; ++i)
-                square[i] = row + i < rows ? load(from + (row + i) * from_stride + column, columns - column) : Floats{};
-            transpose<LANES / 2>(square, EachLane());
-            UNROLL
-            for (int i = 0; i < LANES; ++i)
-                if (column + i < columns)
-                    store(to + (column + i) * to_stride + row, square[i], pad ? LANES : rows - row);
+            const float* source = from + row * from_stride + column;
+            float* target = to + column * to_stride + row;
+            const auto move = [&](Index height, Index length) __attribute__((always_inline)) {
+                Floats square[LANES];
+                UNROLL
+                for (int i = 0; i < LANES; ++i)
+                    square[i] = i < height ? load(source + i * from_stride, length) : Floats{};
+                transpose<LANES / 2>(square, EachLane());
+                UNROLL
+                for (int i = 0; i < LANES; ++i)
+                    if (i < length) store(target + i * to_stride, square[i], pad ? LANES : height);
+            };
+            if (row + LANES <= rows && column + LANES <= columns) move(LANES, LANES);  // with no branches left
+            else move(rows - row, columns - column);
         }
     }
 }
