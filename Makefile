@@ -5,9 +5,14 @@ OLDEST = .venv-triton-3.6
 PYTEST = -m pytest -n auto --maxprocesses 4 --dist loadgroup
 ONE_THREAD = OMP_NUM_THREADS=1
 
-.PHONY: install demo test lint test-triton-3.6
+NATIVE = kernels/fsl_kernels/native
+SANITIZERS = FSLFAST_CXXFLAGS="-O1 -g1 -Werror -fsanitize=address,undefined -fno-sanitize-recover=all"
 
+.PHONY: install demo test lint test-sanitizers test-newest-triton test-triton-3.6
+
+# After an edit to the C++ source, this builds it once and not in each test process. It needs a compiler.
 install: $(VENV)/installed
+	-@$(VENV)/bin/python $(NATIVE)/build.py
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -26,6 +31,23 @@ lint: install
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/clang-format --dry-run -Werror $(NATIVE)/src/*
+	FSLFAST_CXXFLAGS=-Werror $(VENV)/bin/python $(NATIVE)/build.py
+
+# The native backend's tests under AddressSanitizer and UBSan, with GCC on Linux. Python itself frees little at exit.
+test-sanitizers: install
+	$(SANITIZERS) $(VENV)/bin/python $(NATIVE)/build.py
+	$(SANITIZERS) $(ONE_THREAD) ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	$(VENV)/bin/python $(PYTEST) --capture=sys tests/kernels tests/library/test_randomness.py \
+		-k "(native or compiled_draw) and not (native_build or torch_compile or fork)"
+
+# torch pins the Triton of its own day. This lays the newest over it, from a folder that leaves the environment as it is.
+test-newest-triton: install
+	$(VENV)/bin/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/newest-triton triton
+	PYTHONPATH=$(VENV)/newest-triton $(VENV)/bin/python -c "import triton; print('Triton', triton.__version__)"
+	PYTHONPATH=$(abspath $(VENV))/newest-triton $(ONE_THREAD) $(VENV)/bin/python $(PYTEST) tests/kernels \
+		-k "test_compile_audit or test_watch or (test_float32 and triton-split)"
 
 # The oldest versions that fslfast supports. Triton 3.6's interpreter fails on NumPy 2.4.
 $(OLDEST)/installed: pyproject.toml

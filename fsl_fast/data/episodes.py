@@ -91,9 +91,11 @@ class EpisodeSampler:
         """Rows of `data.images`, `[episodes, way, shot + query]`, and class ids, `[episodes, way]`."""
         numbers = torch.as_tensor(numbers, dtype=torch.int64, device=self.device).reshape(-1)
         starts, usable = stream_starts(self._key, numbers), len(self._classes)
-        classes = self._classes[draw(starts, self._usable, usable, self.way)]
-        members = draw(starts.unsqueeze(-1) + self._skips, self._counts[classes], self._largest, self.shot + self.query)
-        return self._starts[classes].unsqueeze(-1) + members, classes
+        classes = self._classes.take(draw(starts, self._usable, usable, self.way))
+        members = draw(
+            starts.unsqueeze(-1) + self._skips, self._counts.take(classes), self._largest, self.shot + self.query
+        )
+        return members.add_(self._starts.take(classes).unsqueeze(-1)), classes
 
 
 def episode_labels(way: int, each: int, device: torch.device) -> Tensor:

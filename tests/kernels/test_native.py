@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from math import inf, nan
 
 import pytest
@@ -259,10 +260,8 @@ def test_checkpointing_and_labels_made_in_inference_mode():
     query, support, labels, _ = make_case().on_device()
     with torch.inference_mode():
         made = labels.clone()
-    found = cases.with_gradients(
-        lambda x: torch.utils.checkpoint.checkpoint(ops.matching_log_probs, x, support, made, 5, use_reentrant=False),
-        [query],
-    )
+    head = partial(ops.matching_log_probs, support=support, labels=made, num_classes=5, backend="native")
+    found = cases.with_gradients(lambda x: torch.utils.checkpoint.checkpoint(head, x, use_reentrant=False), [query])
     true = cases.with_gradients(lambda x: ops.matching_log_probs(x, support, labels, 5, backend="reference"), [query])
     for pair in zip(found, true, strict=True):
         assert_near(*pair)

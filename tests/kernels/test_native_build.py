@@ -23,6 +23,7 @@ def source(monkeypatch, tmp_path):
     monkeypatch.setattr(build, "SOURCE", tmp_path / "src")
     monkeypatch.setattr(build, "INSTALLED", tmp_path / "lib")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.delenv("FSLFAST_CXXFLAGS", raising=False)
     monkeypatch.setattr(library, "_loaded", [])
     for name in ("failure", "current", "load"):
         monkeypatch.setattr(library, name, getattr(library, name).__wrapped__)

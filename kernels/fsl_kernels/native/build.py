@@ -62,8 +62,9 @@ def compile_library(instruction_set: str, folder: Path) -> Path:
 def install() -> list[Path]:
     """Brings the libraries beside this file up to date."""
     libraries = {name: INSTALLED / file_name(name) for name in INSTRUCTION_SETS}
-    for stale in set(INSTALLED.glob("*.so")) - set(libraries.values()):
-        stale.unlink()
+    if not os.environ.get("FSLFAST_CXXFLAGS"):  # a build with flags of its own leaves the usual one in place
+        for stale in set(INSTALLED.glob("*.so")) - set(libraries.values()):
+            stale.unlink()
     missing = [name for name, path in libraries.items() if not path.exists()]
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda name: compile_library(name, INSTALLED), missing))
@@ -84,4 +85,7 @@ def _compiler() -> list[str]:
 
 
 if __name__ == "__main__":
-    install()
+    try:
+        install()
+    except BuildError as error:
+        sys.exit(f"The native backend was not built: {error}")
