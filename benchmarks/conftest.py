@@ -19,7 +19,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         for group in (GROUPS if "all" in groups else groups)
         for case in named_cases(group, default_dtype(device))
         for contender in contenders(case, device, slow_peers=metafunc.config.getoption("slow_peers"))
-        for graphed in ([False, True] if device.type == "cuda" and contender.native else [False])
+        for graphed in ([False, True] if device.type == "cuda" and contender.in_pytorch else [False])
     ]
     metafunc.parametrize(("case", "contender", "graphed"), entries)
 

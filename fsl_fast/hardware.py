@@ -1,7 +1,7 @@
 """Which device to compute on, and in which precision."""
 
 import threading
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -67,8 +67,12 @@ class _ExactCudnn(AbstractContextManager):
                 self._changes.close()
 
     def _set(self) -> None:
-        # Not through `allow_tf32` or `cudnn.flags`, which raise once a user has set `fp32_precision`.
         cudnn: Any = torch.backends.cudnn
+        # The older switch comes first, or reading it, as `cudnn.flags` in a network does, would raise from here on.
+        with suppress(RuntimeError):  # it raises already where the user has set the newer ones
+            if cudnn.allow_tf32:
+                cudnn.allow_tf32 = False
+                self._changes.callback(setattr, cudnn, "allow_tf32", True)
         operations = (cudnn.conv, cudnn.rnn)
         # An operation's default follows this switch, and cannot be had back once its own switch has been set.
         if any(operation.fp32_precision == "tf32" for operation in operations):

@@ -82,13 +82,18 @@ def _settings(layout: Any) -> dict[str, Any]:
 
 def _layout(name: str, settings: dict[str, Any]) -> Any:
     """The configuration of a network that fetches no code. Quantised ones do, and some for text as they are built."""
-    if settings.get("quantization_config"):
+    if _is_quantised(settings):
         raise InputError(f"hf:{name} is quantised, and fslfast computes in float32. Use the model it was made from.")
     layout = transformers.AutoConfig.for_model(**_without_code(settings))
     network = transformers.MODEL_MAPPING.get(type(layout), None)
     if not hasattr(layout, "vision_config") and getattr(network, "main_input_name", None) != "pixel_values":
         raise InputError(f"hf:{name} is not an image encoder.")
     return layout
+
+
+def _is_quantised(settings: dict[str, Any]) -> bool:
+    parts = (value for value in settings.values() if isinstance(value, dict))  # such as one tower of two
+    return bool(settings.get("quantization_config")) or any(map(_is_quantised, parts))
 
 
 def _without_code(layout: dict[str, Any]) -> dict[str, Any]:

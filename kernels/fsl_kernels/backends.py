@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fsl_kernels import blocked, native
 from fsl_kernels.arguments import check_choice
-from fsl_kernels.problem import Gradients, Needs, Prepared, Problem, Saved
+from fsl_kernels.problem import Gradients, Needs, Prepared, Problem, Saved, result_dtype
 
 OLDEST_CARD = (7, 5)
 
@@ -65,6 +65,7 @@ TABLE = {
 BACKENDS = ("auto", *TABLE)
 FASTEST = {"cuda": "triton", "cpu": "native"}  # by device type
 FALLBACK = "blocked"
+PLAIN = (Tensor, torch.nn.Parameter)
 
 
 @torch.compiler.assume_constant_result
@@ -83,6 +84,13 @@ def resolve(backend: str, device: torch.device, dtype: torch.dtype = torch.float
         _warned.add(device)
         warnings.warn(f"Using the {FALLBACK} backend, which is as exact but slower: {reason}", stacklevel=3)
     return FALLBACK
+
+
+def resolve_for(backend: str, query: Tensor, support: Tensor) -> str:
+    """For these rows. A subclass of Tensor follows PyTorch's operators, and so cannot see inside a raw call."""
+    name = resolve(backend, query.device, result_dtype(query, support))
+    is_plain = type(query) in PLAIN and type(support) in PLAIN
+    return name if is_plain or backend != "auto" or not TABLE[name].is_one_call else FALLBACK
 
 
 def module(backend: str) -> Kernels:

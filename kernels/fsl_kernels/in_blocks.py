@@ -57,6 +57,8 @@ def prototypes(blocks: Blocks, num_classes: int, *, backend: str = "auto") -> Te
         if len(present := own.nonzero()[:, 0]):
             renumbered = ((own > 0).cumsum(0) - 1)[labels.clamp(min=0)].masked_fill_(labels < 0, -1)
             chosen = backends.resolve(backend, rows.device, rows.dtype)
+            if not rows.is_cpu:  # a card adds in any order, which float64 keeps out of the result
+                rows, chosen = rows.double(), backends.FALLBACK
             means = autograd.prototypes(rows[None], renumbered[None], len(present), chosen)[0][0]
             sums.index_add_(0, present, means.double() * own[present, None])
             counts += own
@@ -69,7 +71,7 @@ def _problems(query: Tensor, blocks: Blocks, metric: str, backend: str) -> Itera
     start, centre = 0, None
     for rows, labels in blocks:
         if len(query) and (labels >= 0).any():
-            chosen = backends.resolve(backend, query.device, result_dtype(query, rows))
+            chosen = backends.resolve_for(backend, query, rows)
             centre = autograd.centre(rows[None], labels[None], metric, chosen) if centre is None else centre
             yield start, Problem(query[None], rows[None], labels[None], centre=centre, metric=metric, backend=chosen)
         start += len(rows)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fsl_kernels import arguments, autograd, backends, tasks
-from fsl_kernels.problem import Task, result_dtype
+from fsl_kernels.problem import Task
 from fsl_kernels.support_set import SupportSet
 
 __all__ = [
@@ -63,7 +63,7 @@ def matching_loss(
 def prototypes(support: Tensor, labels: Tensor, num_classes: int, *, backend: str = "auto") -> Tensor:
     """The mean of each class, `[..., num_classes, D]`. A class with no rows gets zeros."""
     rows, labels, num_classes = _labelled_rows(support, labels, num_classes)
-    means, _, _ = autograd.prototypes(rows, labels, num_classes, backends.resolve(backend, rows.device, rows.dtype))
+    means, _, _ = autograd.prototypes(rows, labels, num_classes, backends.resolve_for(backend, rows, rows))
     return means if support.ndim == 3 else means[0]
 
 
@@ -127,7 +127,7 @@ def nearest(
     arguments.check_rows("support", support)
     labels = arguments.no_padding(support)
     _check_episodes(query, support, labels, metric)
-    backend = backends.resolve(backend, query.device, result_dtype(query, support))
+    backend = backends.resolve_for(backend, query, support)
     problem = tasks.problem_of(query, support, labels, metric, 1.0, backend)
     k = arguments.check_k(k, support)
     scores, indices = autograd.nearest(tasks.centred(problem), None, k)

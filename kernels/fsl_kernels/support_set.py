@@ -11,11 +11,10 @@ class SupportSet:
 
     def __init__(self, support: Tensor, labels: Tensor, num_classes: int, metric: str, backend: str) -> None:
         self._num_classes, self._metric, self._asked_backend = num_classes, metric, backend
-        self._backend = backends.resolve(backend, support.device, support.dtype)
+        self._backend = backends.resolve_for(backend, support, support)
         layout = backends.module(self._backend if support.numel() else backends.FALLBACK)
         centre = autograd.centre(support, labels, metric, self._backend)
         self._prepared = layout.prepare(support.detach(), labels, num_classes, metric, centre)
-        self._rows = self._prepared.rows.squeeze(0)  # one episode serves queries of either shape
 
     def log_probs(self, query: Tensor, scale: float | Tensor = 1.0) -> Tensor:
         """As `ops.matching_log_probs`, with gradients for `query` and `scale`."""
@@ -33,8 +32,9 @@ class SupportSet:
         return scores.view(*query.shape[:-1], k), indices.view(*query.shape[:-1], k)
 
     def _backend_for(self, query: Tensor) -> str:
-        arguments.check_pair(query, self._rows)
-        return backends.resolve(self._asked_backend, query.device, result_dtype(query, self._rows))
+        rows = self._prepared.rows
+        arguments.check_pair(query, rows[0] if rows.shape[0] == 1 else rows)
+        return backends.resolve_for(self._asked_backend, query, rows)
 
     def _problem(self, query: Tensor, scale: float | Tensor, backend: str) -> Problem:
         rows, labels, _, shift, centre, terms, groups = self._prepared

@@ -12,7 +12,7 @@ from fsl_kernels.problem import Problem, Task, result_dtype
 
 
 def solve(query: Tensor, support: Tensor, scale: float | Tensor, task: Task, backend: str) -> Tensor:
-    backend = backends.resolve(backend, query.device, result_dtype(query, support))
+    backend = backends.resolve_for(backend, query, support)
     if takes_one_call(backend, query, support):
         return in_one_call(query, support, scale, task, None)
     return _in_steps(query, support, scale, task, backend)
@@ -90,14 +90,16 @@ class _OneCall(torch.autograd.Function):
         result, lse, is_out_of_range = calls.forward(query, support, scale, task, centre, True)
         if is_out_of_range:
             _check_ranges(task)
-        ctx.save_for_backward(query, support, learned_scale, lse, _savable(task.labels), _savable(task.targets))
+        ctx.save_for_backward(
+            query, support, learned_scale, lse, _savable(task.labels, support), _savable(task.targets, query)
+        )
         return result
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         query, support, learned_scale, lse, labels, targets = ctx.saved_tensors
         scale, task, centre = ctx.rest
-        if labels is not task.labels or targets is not task.targets:  # saved-tensor hooks hand back copies
+        if labels is not task.labels or targets is not task.targets:
             task = task._replace(labels=labels, targets=targets)
         if not torch.is_grad_enabled():
             return *calls.backward(query, support, scale, task, centre, lse, upstream, ctx.needs_input_grad), None
@@ -107,6 +109,13 @@ class _OneCall(torch.autograd.Function):
         return *(found.pop(0) if needed else None for needed in needs), None
 
 
-def _savable(labels: Tensor | None) -> Tensor | None:
-    """Autograd refuses to save a tensor that was made in inference mode."""
-    return labels.clone() if labels is not None and labels.is_inference() else labels
+def _savable(labels: Tensor | None, rows: Tensor) -> Tensor | None:
+    """The caller's own tensor where the steps would save that too, and else a copy, which no later change can reach."""
+    if labels is None or (
+        labels.dtype is torch.int64
+        and labels.ndim + 1 == rows.ndim
+        and labels.is_contiguous()
+        and not labels.is_inference()
+    ):
+        return labels
+    return labels.to(torch.int64, copy=True)

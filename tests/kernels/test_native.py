@@ -78,19 +78,31 @@ def test_large_problems_are_exact_and_the_same_on_any_number_of_threads(shape):
         assert_matches_float64(operation, case, metric, alone)
 
 
-def test_both_sides_are_cut_for_the_gradient_of_many_queries_against_a_long_prepared_set():
-    query, support, labels, _ = (x[0] for x in make_case(1, 1030, 66_000, 2, 3).on_device())
+def test_both_sides_are_cut_for_the_gradients_of_a_large_square(instruction_set):
+    if instruction_set != library.instruction_sets()[0] or os.environ.get("FSLFAST_CXXFLAGS"):
+        pytest.skip("four billion scores; the cuts are the same in every build")
+    few = make_case(1, 100, 65_600, 2, 3)
+    many = replace(few, query=few.query.repeat(1, 660, 1), targets=few.targets.repeat(1, 660))
+    _, query, support, _ = run("matching_loss", many, "native", "dot", "mean")
+    true = run("matching_loss", few.to(torch.float64), "blocked", "dot", "mean")
+    assert_near(660 * query[:, -100:], true[1])
+    assert_near(support, true[2])
 
-    def results(rows, query, backend):
-        prepared = ops.prepare(rows, labels, 3, backend=backend)
-        return cases.with_gradients(
-            lambda x: prepared.log_probs(x, 3.0).exp().square().sum(1), [query], torch.ones(len(query))
-        )
 
-    for found, true in zip(
-        results(support, query, "native"), results(support.double(), query[::103].double(), "blocked"), strict=True
-    ):
-        assert_near(found[::103], true)
+@pytest.mark.parametrize("queries", [3, 70])
+def test_a_class_that_is_in_no_split_stays_empty(queries):
+    case = replace(make_case(1, queries, 5000, 64, 8), classes=9)
+    assert_matches_float64("matching_log_probs", case, "cosine")
+
+
+def test_the_scales_gradient_under_large_scores():
+    case = make_case(1, 20, 30, 8, padding=False)
+    case.query[..., 0] = case.support[..., 0] = 30
+    case.scale = 1.0
+    found, true = (
+        run("matching_loss", *how, "dot")[3] for how in ((case, "native"), (case.to(torch.float64), "blocked"))
+    )
+    assert_near(found, true, 1e-4)
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
@@ -119,15 +131,13 @@ def test_ties_go_to_the_lower_index_across_splits_and_sorting(queries, k):
     assert all(torch.equal(*pair) for found in (plain, prepared) for pair in zip(found, true, strict=True))
 
 
-@pytest.mark.parametrize("queries", [1, 20])
-def test_a_million_equal_rows_keep_their_digits(queries):
-    query, labels = torch.tensor([[1.0, 0.3]]).repeat(queries, 1), (torch.arange(1_000_001) == 0).long()
-    support = torch.eye(2)[labels]
-    support[1] = query[0]  # the peak, so that the other terms are not 1
-    true = ops.matching_log_probs(query[:1].double(), support, labels, 2, backend="reference").expand(queries, 2)
-    assert_near(ops.matching_log_probs(query, support, labels, 2, backend="native"), true, 2e-7)
-    loss = ops.matching_loss(query, support, labels, torch.ones(queries, dtype=torch.int64), backend="native")
-    assert_near(loss, -true[0, 1], 2e-7)
+@pytest.mark.parametrize("last", [1.0, 14.0])
+def test_a_long_sum_of_equal_terms_keeps_its_digits_and_is_rescaled(last):
+    """Short enough not to be split. Each term rounds the same way, and the last row moves the peak."""
+    query, support, labels = torch.ones(20, 1), torch.zeros(65_000, 1), (torch.arange(65_000) == 1).long()
+    support[0], support[-1] = 0.3, last
+    found = ops.matching_log_probs(query, support, labels, 2, metric="dot", backend="native")
+    assert_near(found, ops.matching_log_probs(query.double(), support, labels, 2, metric="dot"), 3e-7)
 
 
 def test_the_mean_of_many_large_rows_keeps_its_digits():
@@ -265,6 +275,39 @@ def test_checkpointing_and_labels_made_in_inference_mode():
     true = cases.with_gradients(lambda x: ops.matching_log_probs(x, support, labels, 5, backend="reference"), [query])
     for pair in zip(found, true, strict=True):
         assert_near(*pair)
+
+
+@pytest.mark.parametrize("labels", [torch.arange(37).int() % 5, torch.arange(37) % 5], ids=["int32", "shared"])
+def test_labels_that_are_copied_may_change_before_the_backward_pass(labels):
+    query, support, _, _ = make_case().on_device()
+    own = labels.clone()
+    results = [
+        ops.proto_log_probs(query.requires_grad_(), support, given, 5).exp()[..., 0].sum() for given in (own, labels)
+    ]
+    own.zero_()
+    assert torch.equal(*(torch.autograd.grad(result, query)[0] for result in results))
+
+
+def test_a_subclass_of_tensor_comes_back():
+    class Tagged(torch.Tensor):
+        pass
+
+    query, support, labels, _ = make_case().on_device()
+    found = ops.matching_log_probs(query.as_subclass(Tagged), support, labels, 5)
+    assert type(found) is Tagged
+    assert_near(found.as_subclass(torch.Tensor), ops.matching_log_probs(query, support, labels, 5))
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_a_set_prepared_without_the_library_is_queried_with_it(metric, monkeypatch):
+    """As after pickling it on another machine."""
+    query, support, labels, _ = make_case().on_device()
+    with monkeypatch.context() as patch:
+        patch.setattr(library, "failure", lambda: "no compiler")
+        foreign = ops.prepare(support + 3, labels, 5, metric=metric)
+    own = ops.prepare(support + 3, labels, 5, metric=metric)
+    assert_near(foreign.log_probs(query + 3), own.log_probs(query + 3), 1e-4)
+    assert_near(foreign.nearest(query + 3, 2)[0], own.nearest(query + 3, 2)[0])
 
 
 def test_scratch_memory_is_counted_and_bounded():

@@ -128,3 +128,14 @@ def test_parts_of_a_support_set_merge_about_one_centre(plain_backend):
         for span in (slice(3), slice(3, None))
     ]
     assert_near(torch.logaddexp(*map(primitive, parts)), reference.class_lse(whole))
+
+
+def test_an_exported_program_needs_no_compiled_backend():
+    class Head(torch.nn.Module):
+        def forward(self, query, support, labels):
+            return ops.matching_log_probs(query, support, labels, 5)
+
+    inputs = tuple(x.cpu() for x in make_case().on_device()[:3])
+    program = torch.export.export(Head(), inputs, strict=True)
+    assert "'blocked'" in str(program) and "'native'" not in str(program)
+    assert_near(program.module()(*inputs), Head()(*inputs))

@@ -334,3 +334,23 @@ def test_a_long_run_of_equal_rows_keeps_its_digits(queries):
     assert_near(
         found, ops.matching_log_probs(query[:1].double(), support, labels, 2, backend="reference").expand_as(found)
     )
+
+
+@pytest.mark.parametrize("plain_backend", ["blocked", "native", "native-steps"], indirect=True)
+@pytest.mark.parametrize("operation", ["matching_log_probs", "proto_loss", "prepared"])
+def test_lazy_zeros_and_lazy_signs(operation, plain_backend):
+    """Autograd makes the first for `abs` under `create_graph`, and `conj` the second."""
+    query, support, *rest = one_episode(queries=5, rows=12, padding=False).on_device()
+
+    def results(query, support, upstream):
+        result = call(operation, query.requires_grad_(), support, *rest, 5, backend=plain_backend)
+        return result.detach(), torch.autograd.grad(result, query, upstream(result))[0]
+
+    plain = results(query, support, torch.ones_like)
+    lazy = results(
+        torch._neg_view(-query.detach()), torch._neg_view(-support), lambda x: torch._neg_view(-torch.ones_like(x))
+    )
+    for pair in zip(lazy, plain, strict=True):
+        assert_near(*pair)
+    zeros = results(query, support, lambda x: torch._efficientzerotensor(x.shape, dtype=x.dtype, device=x.device))
+    assert not zeros[1].any()

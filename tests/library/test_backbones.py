@@ -79,7 +79,11 @@ def test_a_repository_cannot_choose_the_code_for_attention(transformer, setting,
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"quantization_config": {"quant_method": "eetq"}}, "quantised"), ({"model_type": "mra"}, "not an image encoder")],
+    [
+        ({"quantization_config": {"quant_method": "eetq"}}, "quantised"),
+        ({"text_config": {"quantization_config": {"quant_method": "eetq"}}}, "quantised"),
+        ({"model_type": "mra"}, "not an image encoder"),
+    ],
 )
 def test_networks_that_fetch_code_are_refused_before_they_are_built(transformer, monkeypatch, settings, message):
     stored = from_library(f"hf:{transformer[1]}").config

@@ -113,9 +113,17 @@ def test_a_fitted_head_goes_over_its_support_set_once(method, once, monkeypatch)
     expected = head.condition(support, labels, 6)(query)  # with gradients, nothing is kept
     calls, real = [], getattr(ops, once)
     monkeypatch.setattr(ops, once, lambda *given, **options: calls.append(1) or real(*given, **options))
-    with torch.no_grad():
+    with torch.inference_mode():
         classify = head.condition(support, labels, 6)
-        made = len(calls)
-        support.zero_()
-        torch.testing.assert_close(classify(query), expected)
+    made = len(calls)
+    support.zero_()
+    torch.testing.assert_close(found := classify(query.requires_grad_()), expected)
+    assert torch.autograd.grad(found[..., 0].sum(), query)[0].any()
     assert len(calls) == made > 0
+
+
+def test_a_fitted_head_shows_a_label_out_of_range_where_it_cannot_be_checked(monkeypatch):
+    monkeypatch.setattr("fsl_kernels.arguments.check_range", lambda *_: None)  # as on a card
+    head = method_class("proto")(torch.nn.Identity(), Info(8, 4))
+    with torch.no_grad():
+        assert head.condition(torch.rand(1, 4, 8), torch.tensor([0, 1, 1, 5]), 2)(torch.rand(1, 3, 8)).isnan().all()

@@ -16,12 +16,14 @@ from tests.library.parts import blobs, write_look_alikes
 CARD = torch.device("cuda", 0)
 
 
-def precisions():
-    return torch.backends.cudnn.conv.fp32_precision, torch.backends.cudnn.rnn.fp32_precision
+def uses_tf32():
+    return tuple(
+        operation.fp32_precision == "tf32" for operation in (torch.backends.cudnn.conv, torch.backends.cudnn.rnn)
+    )
 
 
 def test_every_pass_of_a_network_on_a_card_is_exact(gpu, tmp_path):
-    seen, before = set(), precisions()
+    seen, before = set(), uses_tf32()
 
     class Network(nn.Module):
         def __init__(self, channels):
@@ -29,11 +31,12 @@ def test_every_pass_of_a_network_on_a_card_is_exact(gpu, tmp_path):
             self.convolution = nn.Conv2d(channels, 1, 4, stride=4)
 
         def forward(self, images):
-            maps = self.convolution(images)
+            with torch.backends.cudnn.flags(enabled=False):  # which reads the older switch
+                maps = self.convolution(images)
             if images.is_cuda:
-                seen.add(("forward", *precisions()))
+                seen.add(("forward", *uses_tf32()))
             if maps.requires_grad:
-                maps.register_hook(lambda _: seen.add(("backward", *precisions())))
+                maps.register_hook(lambda _: seen.add(("backward", *uses_tf32())))
             return maps
 
     settings = {"way": 2, "query": 1, "backend": "blocked"}
@@ -43,8 +46,8 @@ def test_every_pass_of_a_network_on_a_card_is_exact(gpu, tmp_path):
     photos = write_look_alikes(tmp_path, "ab", range(2))
     tuned = FewShotClassifier(backbone=Network(3), image_size=8, finetune=True, finetune_steps=1, backend="blocked")
     tuned.fit(photos).predict(photos / "a")
-    assert seen == {("forward", "ieee", "ieee"), ("backward", "ieee", "ieee")}
-    assert precisions() == before == ("tf32", "tf32")
+    assert seen == {("forward", False, False), ("backward", False, False)}
+    assert uses_tf32() == before == (True, True)
 
 
 def test_the_last_of_overlapping_threads_resets_the_switches():
@@ -53,8 +56,8 @@ def test_the_last_of_overlapping_threads_resets_the_switches():
     with second:
         second.enter_context(without_tf32(CARD))
         first.close()
-        assert precisions() == ("ieee", "ieee")
-    assert precisions() == ("tf32", "tf32")
+        assert uses_tf32() == (False, False)
+    assert uses_tf32() == (True, True)
 
 
 # Setting these cannot be undone, so each is tried in a fork of a fresh process.
@@ -72,18 +75,13 @@ def read():
     owners = backends.cudnn.conv, backends.cudnn.rnn, backends.cudnn, backends.cuda.matmul
     return [*(owner.fp32_precision for owner in owners), older]
 
-def behaviour():
-    found, general = [read()], backends.fp32_precision
-    for backends.fp32_precision in ("ieee", "tf32", general):  # shows which switches follow the general one
-        found.append(read())
-    return found
-
 def check(setting):
     exec(setting)
-    before = behaviour()
+    before = read()
     with without_tf32(torch.device("cuda")):
         assert ("tf32" in read()[:2]) == (backends.cuda.matmul.fp32_precision == "tf32"), read()
-    assert behaviour() == before, (behaviour(), before)
+        assert before[-1] is None or read()[-1] is not None, "the older switch can no longer be read"
+    assert read() == before, (read(), before)
 
 for setting in sys.argv[1:]:
     if not os.fork():

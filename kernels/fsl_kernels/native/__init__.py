@@ -17,6 +17,8 @@ def why_not(device: torch.device, dtype: torch.dtype) -> str | None:
     # These follow PyTorch's operators, and would miss the compiled code in silence. torch.compile is told about it.
     if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or forward_ad._current_level >= 0:
         return "a dispatch mode, torch.jit.trace or forward-mode differentiation cannot see inside it"
+    if torch.compiler.is_exporting():
+        return "an exported program may run where it is not built"
     return library.failure()
 
 
@@ -61,7 +63,7 @@ def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> tuple[Tenso
 
 def prototypes_gradient(upstream: Tensor, labels: Tensor, counts: Tensor, dtype: torch.dtype) -> Tensor:
     gradient = calls.empty(*labels.shape, upstream.shape[2])
-    tensors = upstream.contiguous(), counts.contiguous(), gradient
+    tensors = calls.materialised(upstream), counts.contiguous(), gradient
     _on_rows("fsl_prototypes_gradient", gradient, labels, counts.shape[1], *tensors)
     return gradient.to(dtype)
 

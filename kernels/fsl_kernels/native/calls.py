@@ -49,7 +49,7 @@ def backward(
     needs: Sequence[bool],
 ) -> Gradients:
     """All in float32."""
-    lse, upstream = lse.contiguous(), upstream.contiguous()
+    lse, upstream = lse.contiguous(), materialised(upstream)
     of_query = torch.empty(*query.shape, dtype=FLOAT, device=CPU) if needs[0] else None
     of_support = torch.empty(*support.shape, dtype=FLOAT, device=CPU) if needs[1] else None
     of_scale = torch.empty((), dtype=FLOAT, device=CPU) if needs[2] else None
@@ -75,6 +75,7 @@ def call(
         query_strides[-1] == support_strides[-1] == label_strides[-1] == target_strides[-1] == 1
         and labels.dtype is INDEX
         and (targets is None or targets.dtype is INDEX)
+        and not (query.is_neg() or support.is_neg())
     ):
         labels, targets = _dense(labels.long()), None if targets is None else _dense(targets.long())
         task = task._replace(labels=labels, targets=targets)
@@ -125,10 +126,17 @@ def operands_of(*operands: Tensor | int | None) -> bytes:
     return OPERANDS.pack(*values, *[0] * (OPERANDS.size // 8 - len(values)))
 
 
+def materialised(gradient: Tensor) -> Tensor:
+    """Autograd may hand over zeros that have no memory, or values whose sign is still to be flipped."""
+    if gradient._is_zerotensor():
+        return torch.zeros(gradient.shape, dtype=FLOAT, device=CPU)
+    return gradient.resolve_neg().contiguous()
+
+
 def empty(*shape: int, dtype: torch.dtype = FLOAT) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=CPU)
 
 
 def _dense(tensor: Tensor) -> Tensor:
     """With a last stride of 1. `contiguous` would leave that of an axis of length 1 as it is."""
-    return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.resolve_neg() if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)

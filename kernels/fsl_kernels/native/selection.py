@@ -11,7 +11,11 @@ from fsl_kernels.native import calls, library
 
 
 def can_select(like: Tensor) -> bool:
-    is_plain = type(like) is Tensor and like.is_cpu and not like.requires_grad and not torch.compiler.is_compiling()
+    is_plain = (
+        type(like) is Tensor
+        and like.is_cpu
+        and not (like.requires_grad or like.is_neg() or torch.compiler.is_compiling())
+    )
     return is_plain and like.numel() > 0 and native.why_not(calls.CPU, calls.FLOAT) is None
 
 
