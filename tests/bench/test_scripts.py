@@ -35,8 +35,8 @@ def million_rows(times, graphed):
 @pytest.mark.parametrize(
     ("device", "time", "measured", "verdict"),
     [
-        ("cpu", 2.8, 1.4, "met"),
-        ("cpu", 4.0, 2.0, "missed"),
+        ("cpu", 2.4, 100 / 1.2, "met"),
+        ("cpu", 4.0, 50, "missed"),
         ("cuda", 2.5, 80, "met"),
         ("cuda", 4.0, 50, "missed"),
         ("cuda", None, None, "not measured"),
