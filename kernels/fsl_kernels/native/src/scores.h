@@ -6,6 +6,7 @@
 #include "queries.h"
 
 constexpr Index BLOCK_ROWS = 48;  // with a tile's scores and a panel of queries, they fill the first-level cache
+constexpr Index SHORT_BLOCK = 8;
 static_assert(BLOCK_ROWS % LANES == 0);
 
 // The next few rows of the walk, without padding, and their scores against one tile of queries.
@@ -28,8 +29,10 @@ class Block {
     // Calls `body` for each block of a part of the walk that has any rows.
     template <class Body>
     void walk(Range part, Body body) {
-        for (Index begin = part.begin; begin < part.end; begin += BLOCK_ROWS) {
-            positions = {begin, std::min(begin + BLOCK_ROWS, part.end)};
+        // With few queries, short blocks keep the requests to memory evenly spread.
+        const Index step = episode_.queries > FEW_QUERIES ? BLOCK_ROWS : SHORT_BLOCK;
+        for (Index begin = part.begin; begin < part.end; begin += step) {
+            positions = {begin, std::min(begin + step, part.end)};
             read();
             if (count) body();
         }
@@ -72,9 +75,11 @@ class Block {
 
         const bool is_stream = !order && stride == width;
         const Index row_bytes = width * e.support.value_bytes(), lines = lines_a_row();
-        next_block_.clear();
+        next_block_.clear();  // a short block is done so soon that the one after the next is fetched
         if (is_stream && end < length)
-            next_block_.add(static_cast<const char*>(e.support.data) + end * row_bytes, BLOCK_ROWS * row_bytes);
+            next_block_.add(static_cast<const char*>(e.support.data) +
+                                std::min(end + (lines ? SHORT_BLOCK : 0), length) * row_bytes,
+                            positions.size() * row_bytes);
         Lookahead::Share ahead = lookahead.take(positions.size() * lines, CACHE_LINE);
         const Index rows_ahead = is_stream || e.looks_ahead ? length : std::max<Index>(2048 / width, 2);
 
