@@ -14,7 +14,7 @@ from fsl_kernels import backends, parity
 from fsl_kernels.cache import cache_dir
 from fsl_kernels.native import library
 
-WITHOUT_NATIVE = "an episode takes 4 to 25 times as long, and a large support set 2 to 3 times"
+WITHOUT_NATIVE = "an episode takes about ten times as long, and a large support set about twice"
 
 
 def diagnose(device: torch.device, backend: str = "auto") -> dict[str, Any]:

@@ -98,7 +98,7 @@ class Scorer:
             yield rows, self.labels[span].to(self.device)
 
     def _means(self, *, normalise: bool) -> Tensor:
-        return in_blocks.prototypes(self._blocks(normalise=normalise), self.num_classes, backend=self.head.backend)
+        return in_blocks.prototypes(self._blocks(), self.num_classes, normalise=normalise, backend=self.head.backend)
 
     def _from_moments(self, head: Proto) -> Classifier:
         means = self.unit_means if head.normalise else self._means(normalise=False)

@@ -68,7 +68,6 @@ FALLBACK = "blocked"
 PLAIN = (Tensor, torch.nn.Parameter)
 
 
-@torch.compiler.assume_constant_result
 def resolve(backend: str, device: torch.device, dtype: torch.dtype = torch.float32) -> str:
     """The name of the backend that will run."""
     if backend == "auto":
@@ -84,6 +83,10 @@ def resolve(backend: str, device: torch.device, dtype: torch.dtype = torch.float
         _warned.add(device)
         warnings.warn(f"Using the {FALLBACK} backend, which is as exact but slower: {reason}", stacklevel=3)
     return FALLBACK
+
+
+# This is all that `torch.compiler.assume_constant_result` does, but for importing the compiler, which takes a second.
+resolve._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def resolve_for(backend: str, query: Tensor, support: Tensor) -> str:

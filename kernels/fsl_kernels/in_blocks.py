@@ -9,8 +9,9 @@ from typing import TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from fsl_kernels import autograd, backends, opaque, reference
+from fsl_kernels import autograd, backends, native, opaque, reference
 from fsl_kernels.problem import Problem, result_dtype
 
 Blocks: TypeAlias = Iterable[tuple[Tensor, Tensor]]
@@ -46,8 +47,8 @@ def nearest(query: Tensor, blocks: Blocks, k: int, *, metric: str, backend: str 
 
 
 @torch.no_grad()
-def prototypes(blocks: Blocks, num_classes: int, *, backend: str = "auto") -> Tensor:
-    """`[num_classes, D]` from at least one block. A class with no rows gets zeros."""
+def prototypes(blocks: Blocks, num_classes: int, *, normalise: bool = False, backend: str = "auto") -> Tensor:
+    """`[num_classes, D]` from at least one block, of unit rows with `normalise`. A class with no rows gets zeros."""
     sums = counts = None
     for rows, labels in blocks:
         own = (labels.clamp(min=-1) + 1).bincount(minlength=num_classes + 1)[1:]
@@ -56,14 +57,21 @@ def prototypes(blocks: Blocks, num_classes: int, *, backend: str = "auto") -> Te
         # Only the block's own classes, since there may be many more in all than it has rows.
         if len(present := own.nonzero()[:, 0]):
             renumbered = ((own > 0).cumsum(0) - 1)[labels.clamp(min=0)].masked_fill_(labels < 0, -1)
-            chosen = backends.resolve(backend, rows.device, rows.dtype)
-            if not rows.is_cpu:  # a card adds in any order, which float64 keeps out of the result
-                rows, chosen = rows.double(), backends.FALLBACK
-            means = autograd.prototypes(rows[None], renumbered[None], len(present), chosen)[0][0]
+            means = _means(rows, renumbered, len(present), normalise, backend)
             sums.index_add_(0, present, means.double() * own[present, None])
             counts += own
     assert sums is not None and counts is not None
     return (sums / counts.clamp(min=1)[:, None]).float()
+
+
+def _means(rows: Tensor, labels: Tensor, num_classes: int, normalise: bool, backend: str) -> Tensor:
+    backend = backends.resolve_for(backend, rows, rows)
+    if normalise and backends.module(backend) is native:
+        return native.unit_prototypes(rows, labels, num_classes)
+    if not rows.is_cpu:  # a card adds in any order, which float64 keeps out of the result
+        rows, backend = rows.double(), backends.FALLBACK
+    rows = functional.normalize(rows.to(result_dtype(rows))) if normalise else rows
+    return autograd.prototypes(rows[None], labels[None], num_classes, backend)[0][0]
 
 
 def _problems(query: Tensor, blocks: Blocks, metric: str, backend: str) -> Iterator[tuple[int, Problem]]:

@@ -37,8 +37,12 @@ def test_ties_between_blocks_go_to_the_lower_index(plain_backend):
     assert found[1].tolist() == [[0, 1, 2, 3]] * 2
 
 
-def test_prototypes_of_blocks(plain_backend):
-    _, support, labels = (x[0] for x in make_case(episodes=1).on_device()[:3])
-    labels[:2] = -1
-    found = in_blocks.prototypes(blocks_of(support, labels), 6, backend=plain_backend)
-    assert_near(found.cpu(), truth.means(support.double().cpu(), labels.cpu(), 6)[0])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("normalise", [False, True])
+def test_prototypes_of_blocks(normalise, dtype, plain_backend):
+    support, labels = (x[0] for x in make_case(episodes=1, rows=370, width=70).to(dtype).on_device()[1:3])
+    labels[:2], support[5] = -1, 0
+    blocks = zip(support.split([2, 300, 68]), labels.split([2, 300, 68]), strict=True)
+    found = in_blocks.prototypes(blocks, 6, normalise=normalise, backend=plain_backend)
+    rows = torch.nn.functional.normalize(support.double()) if normalise else support.double()
+    assert_near(found.cpu(), truth.means(rows.cpu(), labels.cpu(), 6)[0])

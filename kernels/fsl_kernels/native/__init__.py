@@ -61,6 +61,14 @@ def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> tuple[Tenso
     return means, counts, classes, centre(means, classes)
 
 
+def unit_prototypes(support: Tensor, labels: Tensor, num_classes: int) -> Tensor:
+    """The class means of `[S, D]` rows at unit length, with no copy of them."""
+    means, counts = calls.empty(num_classes, support.shape[1]), calls.empty(num_classes, dtype=torch.int64)
+    task = Task(labels, None, "cosine", "none", num_classes)
+    calls.call("fsl_prototypes", support[:1], support, 1.0, task, None, calls.operands_of(means, counts))
+    return means
+
+
 def prototypes_gradient(upstream: Tensor, labels: Tensor, counts: Tensor, dtype: torch.dtype) -> Tensor:
     gradient = calls.empty(*labels.shape, upstream.shape[2])
     tensors = calls.materialised(upstream), counts.contiguous(), gradient

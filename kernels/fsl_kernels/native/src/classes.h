@@ -36,16 +36,17 @@ struct Groups {
     Index count(Index label) const { return starts[label + 1] - starts[label]; }
 };
 
-// The sum of some rows less the centre, in `VECTORS` vectors of the width from `d` on.
+// The sum of some rows, each times its weight if there are any, less the centre; in `VECTORS` vectors from `d` on.
 template <int VECTORS, class Value>
-INLINE void sum_rows(const Value* const* rows, Index count, Index d, Index width, const float* centre, float factor,
-                     float* out) {
+INLINE void sum_rows(const Value* const* rows, const float* weights, Index count, Index d, Index width,
+                     const float* centre, float factor, float* out) {
     const Index last = width - d - (VECTORS - 1) * LANES;
     Floats sums[VECTORS] = {};
     for (Index i = 0; i < count; ++i) {
         UNROLL
         for (int v = 0; v < VECTORS; ++v)
-            sums[v] += load(rows[i] + d + v * LANES, v + 1 < VECTORS ? LANES : last) - load(centre + d + v * LANES);
+            sums[v] += load(rows[i] + d + v * LANES, v + 1 < VECTORS ? LANES : last) * (weights ? weights[i] : 1) -
+                       load(centre + d + v * LANES);
     }
     UNROLL
     for (int v = 0; v < VECTORS; ++v) store(out + d + v * LANES, sums[v] * factor, v + 1 < VECTORS ? LANES : last);
@@ -53,7 +54,7 @@ INLINE void sum_rows(const Value* const* rows, Index count, Index d, Index width
 
 // `means[c]` is the mean of class c less `centre`, and zero for an empty class. `centre` is padded to whole vectors.
 inline void class_means(const Rows& rows, Index width, const Groups& groups, Index classes, const float* centre,
-                        float* means, Index threads, Lookahead& lookahead) {
+                        float* means, Index threads, Lookahead& lookahead, bool unit_length = false) {
     constexpr Index RUN = 32;  // a float32 sum of more rows would begin to lose digits
     parallel_ranges(classes, threads, [&](Range some) {
         Buffer<double> total;
@@ -61,10 +62,20 @@ inline void class_means(const Rows& rows, Index width, const Groups& groups, Ind
             rows.typed([&](auto* data) {
                 decltype(data) run[RUN];
                 for (Index i = 0; i < count; ++i) run[i] = data + groups.row(first + i) * rows.row_stride;
+                float weights[RUN];
+                for (Index i = 0; unit_length && i < count; ++i) {
+                    if (first + i + RUN < groups.starts[classes])
+                        prefetch_row(data + groups.row(first + i + RUN) * rows.row_stride, width);
+                    Floats squares = {};
+                    for (Index d = 0; d < width; d += LANES)
+                        squares += load(run[i] + d, width - d) * load(run[i] + d, width - d);
+                    weights[i] = 1 / std::max(__builtin_sqrtf(sum_lanes(squares)), 1e-12f);  // as PyTorch's `normalize`
+                }
                 for (Index d = 0; d < width; d += 4 * LANES) {
                     lookahead.fetch(count * LANES / 8);
-                    with_constant<4>(divide_up(width - d, LANES),
-                                     [&](auto n) { sum_rows<n.value>(run, count, d, width, centre, factor, out); });
+                    with_constant<4>(divide_up(width - d, LANES), [&](auto n) {
+                        sum_rows<n.value>(run, unit_length ? weights : nullptr, count, d, width, centre, factor, out);
+                    });
                 }
             });
         };

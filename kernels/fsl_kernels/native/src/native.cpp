@@ -76,7 +76,7 @@ EXPORT Status fsl_centre(const void* packed_problem, const void* packed) {
     });
 }
 
-// An episode with a label out of range gets means of NaN.
+// An episode with a label out of range gets means of NaN. For cosines, the rows count at unit length.
 EXPORT Status fsl_prototypes(const void* packed_problem, const void* packed) {
     struct Operands {
         float* means;
@@ -91,7 +91,8 @@ EXPORT Status fsl_prototypes(const void* packed_problem, const void* packed) {
             float* means = x.means + number * classes * width;
             Lookahead none;
             class_means(problem.support.of_episode(number), width, groups, classes, origin, means,
-                        threads_for(Episode::work(0, problem.rows, width), threads), none);
+                        threads_for(Episode::work(0, problem.rows, width), threads), none,
+                        problem.metric == Metric::cosine);
             if (groups.out_of_range) std::fill_n(means, classes * width, NOT_A_NUMBER);
             for (Index label = 0; label < classes; ++label) x.counts[number * classes + label] = groups.count(label);
         });
