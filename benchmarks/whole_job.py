@@ -57,7 +57,7 @@ def training(data: Data, device: torch.device, folder: Path, episodes: int = 100
 def evaluation(
     data: Data, device: torch.device, folder: Path, episodes: int = 100, our_episodes: int = 10_000
 ) -> list[dict[str, Any]]:
-    rounds = 2
+    rounds = 5
     each = episodes if device.type == "cuda" else max(1, episodes // rounds)
     testing = Testing("proto", data, device, way=WAY, shot=TEST_SHOT, query=TEST_QUERY)
     images, sampler, backbone = testing.images, testing.sampler, testing.model.backbone
