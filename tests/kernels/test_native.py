@@ -215,9 +215,14 @@ def test_python_threads_run_it_at_once():
 
 
 def test_it_leaves_subnormal_arithmetic_as_it_found_it():
-    with threads(2):
-        run("matching_loss", make_case(1, 60, 400, 48), "native", "cosine")
-        assert (torch.full((200_000,), 1e-38) * 0.25 > 0).all()
+    query, support, labels, targets = make_case(1, 60, 400, 48).on_device()
+
+    def check():  # in a thread of its own, whose OpenMP pool the library is the first to start
+        ops.matching_loss(query, support, labels, targets, backend="native")
+        return (torch.full((200_000,), 1e-38) * 0.25 > 0).all()
+
+    with threads(2), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(check).result()
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

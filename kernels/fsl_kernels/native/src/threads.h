@@ -15,15 +15,18 @@ inline std::atomic<OpenMpParallel> openmp_parallel{nullptr};
 // `work` is in multiply-adds. OpenMP gets all its threads or one: it would end those that a region left out.
 inline Index threads_for(double work, Index threads) { return work < (openmp_parallel ? 6e5 : 2e7) ? 1 : threads; }
 
-// The weight of a distant row can be subnormal, and each product with one takes an Intel processor 150 cycles.
+// Sets whether this thread flushes subnormal results to zero, while it lives. The weight of a distant row can be
+// subnormal, and each product with one takes an Intel processor over a hundred cycles.
 class FlushToZero {
-#if defined(__x86_64__)
   public:
-    FlushToZero() { _mm_setcsr(_MM_MASK_MASK | _MM_FLUSH_ZERO_ON); }
+#if defined(__x86_64__)
+    explicit FlushToZero(bool is_on = true) { _mm_setcsr(_MM_MASK_MASK | (is_on ? _MM_FLUSH_ZERO_ON : 0)); }
     ~FlushToZero() { _mm_setcsr(before_); }
 
   private:
     const unsigned before_ = _mm_getcsr();
+#else
+    explicit FlushToZero(bool = true) {}
 #endif
 };
 
@@ -40,6 +43,8 @@ inline Range part_of(Index length, Index parts, Index part, Index step = 1) {
 }
 
 inline void run_on_threads(Index threads, void (*work)(void*), void* shared) {
+    // A new thread inherits the mode, and one of OpenMP's would keep it for PyTorch's operators.
+    [[maybe_unused]] const FlushToZero mode(false);
     if (const OpenMpParallel openmp = openmp_parallel) return openmp(work, shared, static_cast<unsigned>(threads), 0);
     std::pair job{work, shared};
     const auto start = [](void* given) -> void* {
