@@ -6,6 +6,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from fsl_fast.classifying.encoder import has_two_roles
 from fsl_fast.confidence import familiarity
@@ -92,10 +93,7 @@ class Scorer:
     def _blocks(self, *, normalise: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
         for span, rows in self.support.blocks(self.device, keep_half=self.device.type == "cpu"):
             rows = self.in_role(rows, "support")
-            if normalise:
-                rows = rows.to(torch.float32, copy=True)
-                rows.div_(rows.norm(dim=1, keepdim=True).clamp_(min=1e-12))
-            yield rows, self.labels[span].to(self.device)
+            yield functional.normalize(rows.float()) if normalise else rows, self.labels[span].to(self.device)
 
     def _means(self, *, normalise: bool) -> Tensor:
         return in_blocks.prototypes(self._blocks(), self.num_classes, normalise=normalise, backend=self.head.backend)
