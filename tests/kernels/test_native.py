@@ -143,6 +143,10 @@ def test_a_long_sum_of_equal_terms_keeps_its_digits_and_is_rescaled(last):
 def test_the_mean_of_many_large_rows_keeps_its_digits():
     rows = torch.full((100_000, 3), 60_000.0, dtype=torch.float16)
     assert ops.prototypes(rows, torch.zeros(100_000, dtype=torch.int64), 1, backend="native").tolist() == [[60_000] * 3]
+    tenths = torch.full((1_000_000, 1), 0.1)  # whose sums, unlike those above, float32 has to round
+    assert_near(
+        ops.prototypes(tenths, torch.zeros(1_000_000, dtype=torch.int64), 1, backend="native"), tenths[:1], 1e-6
+    )
 
 
 @pytest.mark.parametrize("operation", ["proto_log_probs", "proto_loss"])
