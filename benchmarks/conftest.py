@@ -1,9 +1,9 @@
 import pytest
 
 from fsl_cli.process import tune_process
+from fsl_fast._utils.devices import choose_device
 from fsl_fast.bench.cases import GROUPS, Case, default_dtype, named_cases
 from fsl_fast.bench.contenders import contenders
-from fsl_fast.hardware import choose_device
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

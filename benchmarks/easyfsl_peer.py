@@ -18,8 +18,8 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, Sampler
 from torchvision.transforms.functional import to_tensor
 
-from fsl_fast.data.episodes import Episodes, EpisodeSampler
-from fsl_fast.data.images import ImageSet
+from fsl_fast.datasets.episodes import Episodes, EpisodeSampler
+from fsl_fast.datasets.images import ImageSet
 
 Tasks = Iterable[tuple[Tensor, Tensor, Tensor, Tensor, Any]]
 

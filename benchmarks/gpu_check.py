@@ -101,8 +101,8 @@ def check(parts: list[str], out: Path, seconds: float) -> bool:
     from report import markdown
     from targets import targets
 
+    from fsl_fast._utils.devices import choose_device
     from fsl_fast.bench.machine import describe_machine
-    from fsl_fast.hardware import choose_device
 
     rehearse, shares = not torch.cuda.is_available(), SHARES | SLOW_SHARES
     result: dict[str, Any] = {**describe_machine(choose_device()), "rehearsal": rehearse, "parts": {}}

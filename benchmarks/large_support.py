@@ -16,8 +16,8 @@ from torch.nn.functional import normalize
 
 from fsl_fast import ops
 from fsl_fast.bench.machine import describe_machine
-from fsl_fast.data.embedding_files import read_embeddings, shard_path, write_embeddings
-from fsl_fast.data.embeddings import Embeddings, Part
+from fsl_fast.store.embedding_files import read_embeddings, shard_path, write_embeddings
+from fsl_fast.store.embeddings import Embeddings, Part
 
 WIDTH, CLASSES, QUERIES, SHARD = 128, 100, 100, 1_000_000
 CENTRES = torch.randn(CLASSES, WIDTH, generator=torch.Generator().manual_seed(0))

@@ -16,15 +16,15 @@ from targets import PAPER_ACCURACY, Rows
 
 import fsl_fast
 from fsl_cli.process import tune_process
+from fsl_fast._utils.devices import choose_device
+from fsl_fast._utils.errors import InputError
+from fsl_fast._utils.files import write_atomically
 from fsl_fast.bench.cases import GROUPS, Case, default_dtype, named_cases
 from fsl_fast.bench.contenders import contenders
 from fsl_fast.bench.machine import describe_machine
 from fsl_fast.bench.operations import run_case
-from fsl_fast.data.images import Data
-from fsl_fast.data.sources import load_data
-from fsl_fast.errors import InputError
-from fsl_fast.files import write_atomically
-from fsl_fast.hardware import choose_device
+from fsl_fast.datasets.images import Data
+from fsl_fast.datasets.sources import load_data
 from fsl_fast.training.loop import Progress
 from fsl_kernels.backends import BackendError
 

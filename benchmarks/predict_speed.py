@@ -18,11 +18,11 @@ import torch
 from fsl_cli.main import main as fslfast
 from fsl_cli.process import tune_process
 from fsl_fast import FewShotClassifier
-from fsl_fast.backbones import DEFAULT_ENCODER, from_library
+from fsl_fast._utils.devices import choose_device
 from fsl_fast.bench.machine import describe_machine
-from fsl_fast.classifying.examples import read_unlabelled
-from fsl_fast.hardware import choose_device
-from fsl_fast.scoring import batch_size
+from fsl_fast.classifier.examples import read_unlabelled
+from fsl_fast.encoders.backbones import DEFAULT_ENCODER, from_library
+from fsl_fast.inference.episodes import batch_size
 
 
 def seconds(call: Callable[[], object]) -> float:

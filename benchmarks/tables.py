@@ -11,11 +11,11 @@ from pathlib import Path
 
 from report import markdown
 
+from fsl_fast._utils.devices import choose_device
+from fsl_fast._utils.errors import InputError
+from fsl_fast._utils.files import write_atomically
 from fsl_fast.bench.cases import GROUPS
 from fsl_fast.bench.machine import describe_machine
-from fsl_fast.errors import InputError
-from fsl_fast.files import write_atomically
-from fsl_fast.hardware import choose_device
 
 HERE = Path(__file__).resolve().parent
 USUAL_PARTS = (*GROUPS, "train", "eval")

@@ -5,8 +5,8 @@ from functools import lru_cache
 import pytest
 import torch
 
+from fsl_fast._utils.devices import choose_device
 from fsl_fast.bench.operations import Trial
-from fsl_fast.hardware import choose_device
 
 trial_of = lru_cache(maxsize=1)(Trial)  # a case's contenders follow one another, and share its inputs
 

@@ -17,8 +17,8 @@ from torch.nn import functional
 
 from fsl_cli.process import tune_process
 from fsl_fast.bench.jobs import Job, Testing, time_jobs, training_job, training_step
-from fsl_fast.data.episodes import EpisodeSampler
-from fsl_fast.data.images import Data
+from fsl_fast.datasets.episodes import EpisodeSampler
+from fsl_fast.datasets.images import Data
 from fsl_fast.training.step import Step
 
 WAY, TEST_SHOT, TEST_QUERY = 20, 5, 15

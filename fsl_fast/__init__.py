@@ -2,16 +2,16 @@
 
 from typing import TYPE_CHECKING, Any
 
-from fsl_fast.data.episodes import EpisodeSampler
-from fsl_fast.errors import StoppedError
-from fsl_fast.evaluation import evaluate
+from fsl_fast._utils.errors import StoppedError
+from fsl_fast.datasets.episodes import EpisodeSampler
+from fsl_fast.evaluation.evaluate import evaluate
 from fsl_fast.methods.base import Info, Method
-from fsl_fast.training.runs import load_run
+from fsl_fast.runs.reading import load_run
 from fsl_fast.training.train import train
 from fsl_kernels import ops
 
 if TYPE_CHECKING:
-    from fsl_fast.classifier import FewShotClassifier
+    from fsl_fast.classifier.estimator import FewShotClassifier
 
 __all__ = [
     "EpisodeSampler",
@@ -28,7 +28,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name == "FewShotClassifier":  # scikit-learn takes a second to import, and no command needs it
-        from fsl_fast.classifier import FewShotClassifier
+        from fsl_fast.classifier.estimator import FewShotClassifier
 
         return FewShotClassifier
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

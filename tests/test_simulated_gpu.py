@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from fsl_fast.cuda_graphs import capture_graph
+from fsl_fast._utils.cuda_graphs import capture_graph
 from fsl_kernels import ops
 from tests.simulated_gpu import CARD, simulated_gpu
 

@@ -74,11 +74,11 @@ def operations(
         _refuse(context, SHAPE_FLAGS, "--case fixes the shapes and operations, so leave one of the two out")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler, which measures memory, would log each use
 
+    from fsl_fast._utils.devices import choose_device
     from fsl_fast.bench.cases import Case, both_passes, default_dtype, named_cases
     from fsl_fast.bench.contenders import contenders, timed_backends
     from fsl_fast.bench.machine import describe_machine
     from fsl_fast.bench.operations import run_case
-    from fsl_fast.hardware import choose_device
 
     where = choose_device(device)
     timed_backends(where, backend.value)
@@ -90,8 +90,8 @@ def operations(
     else:
         cases = [found for name in names for size in support_size or [500] for found in both_passes(shape(name, size))]
     if plot:
+        from fsl_fast._utils.files import check_destination
         from fsl_fast.bench.plot import SUFFIXES, plot_sweep
-        from fsl_fast.files import check_destination
 
         check_destination(plot, "--plot", SUFFIXES, overwrite=True)
     tune_process()  # for every contender alike
@@ -136,10 +136,10 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Time whole training steps: sampling, augmentation, forward, backward and the optimiser."""
+    from fsl_fast._utils.devices import choose_device
     from fsl_fast.bench.jobs import bench_training, training_step
     from fsl_fast.bench.machine import describe_machine
-    from fsl_fast.data.sources import load_data
-    from fsl_fast.hardware import choose_device
+    from fsl_fast.datasets.sources import load_data
 
     tune_process()
     where, whole = choose_device(device), load_data(data)
@@ -163,10 +163,10 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Time whole evaluations of the test split, from images and from stored features."""
+    from fsl_fast._utils.devices import choose_device
     from fsl_fast.bench.jobs import Testing, time_jobs
     from fsl_fast.bench.machine import describe_machine
-    from fsl_fast.data.sources import load_data
-    from fsl_fast.hardware import choose_device
+    from fsl_fast.datasets.sources import load_data
 
     tune_process()
     where, whole = choose_device(device), load_data(data)

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fsl_fast.classifying.encoder import Choices
-    from fsl_fast.classifying.fitted import Fitted
-    from fsl_fast.classifying.tuning import Tuning
+    from fsl_fast.classifier.tuning import Tuning
+    from fsl_fast.encoders.encoder import Choices
+    from fsl_fast.inference.fitted import Fitted
 
 
 def obtain_classifier(
@@ -19,10 +19,10 @@ def obtain_classifier(
     classifier: Path | None = None,
     tuning: "Tuning | None" = None,
 ) -> "Fitted":
-    from fsl_fast.classifying.examples import classes_of, read_labelled
-    from fsl_fast.classifying.fitted import fit
-    from fsl_fast.classifying.saving import load_classifier
-    from fsl_fast.errors import InputError
+    from fsl_fast._utils.errors import InputError
+    from fsl_fast.classifier.examples import classes_of, read_labelled
+    from fsl_fast.classifier.saving import load_classifier
+    from fsl_fast.inference.fitted import fit
 
     if bool(metadata) == bool(support or classifier):
         raise InputError(

@@ -68,10 +68,10 @@ def explain(error: Exception, command: str) -> str | None:
     """The message for a failure that the user can mend; None for a bug, which keeps its traceback."""
     import torch
 
-    from fsl_fast.errors import DivergedError, InputError, TeamError
+    from fsl_fast._utils.errors import DivergedError, InputError, ProcessGroupError
     from fsl_kernels.backends import BackendError
 
-    if isinstance(error, InputError | DivergedError | BackendError | TeamError):
+    if isinstance(error, InputError | DivergedError | BackendError | ProcessGroupError):
         return str(error)
     if isinstance(error, OSError):
         return f"{error.filename}: {error.strerror}." if error.filename else str(error)

@@ -9,8 +9,8 @@ from fsl_cli.options import Backend, BackendName, Device, Json
 
 def doctor(device: Device = "auto", backend: Backend = BackendName.auto, as_json: Json = False) -> None:
     """Show versions, the device, the backend and where data is looked for, and check the backend's results."""
-    from fsl_fast.diagnosis import diagnose
-    from fsl_fast.hardware import choose_device
+    from fsl_fast._utils.devices import choose_device
+    from fsl_fast.bench.diagnosis import diagnose
 
     found = diagnose(choose_device(device), backend.value)
     print(json.dumps(found) if as_json else _describe(found))

@@ -30,20 +30,20 @@ def embed(
     as_json: Json = False,
 ) -> None:
     """Write the embeddings of images, with their paths, their labels and the encoder that made them."""
-    from fsl_fast.classifying.embedder import Embedder
-    from fsl_fast.classifying.embedding_job import write_embedded
-    from fsl_fast.classifying.encoder import Choices
-    from fsl_fast.classifying.examples import read_unlabelled, read_with_any_labels
-    from fsl_fast.errors import listed
-    from fsl_fast.team import Team
+    from fsl_fast._utils.errors import listed
+    from fsl_fast._utils.process_group import ProcessGroup
+    from fsl_fast.classifier.embedder import Embedder
+    from fsl_fast.classifier.embedding_job import write_embedded
+    from fsl_fast.classifier.examples import read_unlabelled, read_with_any_labels
+    from fsl_fast.encoders.encoder import Choices
 
     tune_process()
     device = torchrun.own_device(device)
     (examples,) = read_with_any_labels(images) if labels else read_unlabelled([images])
     with work_display() as display:
         choices = Choices(model, backbone, None, {}, image_size, pad, skip_broken, seed, device, backend.value, display)
-        team = Team.of(torchrun.is_shared())
-        result = write_embedded(Embedder(choices), examples, out, dtype=dtype, overwrite=overwrite, team=team)
+        group = ProcessGroup.of(torchrun.is_distributed())
+        result = write_embedded(Embedder(choices), examples, out, dtype=dtype, overwrite=overwrite, group=group)
     if as_json:
         print(json.dumps(result))
         return

@@ -14,9 +14,9 @@ from fsl_cli.process import tune_process
 from fsl_cli.progress import work_display
 
 if TYPE_CHECKING:
-    from fsl_fast.classifying.assessment import Assessment
+    from fsl_fast.evaluation.test_set import Assessment
 
-MOST_MISTAKES = 10
+MAX_MISTAKES = 10
 
 
 def _episodes(*flags: str, text: str, default: str | bool = False, **more: Any) -> Any:
@@ -83,8 +83,8 @@ def evaluate(
     if run and model:
         raise BadParameter("is another way to give RUN. Give one.", param_hint="--model")
     import fsl_fast
-    from fsl_fast.data.tables import table_bytes
-    from fsl_fast.files import check_destination, write_atomically
+    from fsl_fast._utils.files import check_destination, write_atomically
+    from fsl_fast.io.tables import table_bytes
     from fsl_fast.report import page
 
     tune_process()
@@ -92,13 +92,13 @@ def evaluate(
     check_destination(save_episodes, "--save-episodes", overwrite=overwrite)
     run, head_options = run or model, options.given(metric=metric, prototypes=prototypes, k=k, head=head)
     if test:
-        from fsl_fast.classifying.assessment import assess
-        from fsl_fast.classifying.encoder import Choices
-        from fsl_fast.classifying.examples import read_labelled
-        from fsl_fast.classifying.pages import assessment_page
-        from fsl_fast.classifying.tuning import Tuning
+        from fsl_fast.classifier.examples import read_labelled
+        from fsl_fast.classifier.pages import assessment_page
+        from fsl_fast.classifier.tuning import Tuning
+        from fsl_fast.encoders.encoder import Choices
+        from fsl_fast.evaluation.test_set import assess
 
-        torchrun.refuse_if_shared("eval --test")
+        torchrun.refuse_if_distributed("eval --test")
         tuning = Tuning.asked(finetune, finetune_steps, finetune_lr)
         with work_display() as display:
             choices = Choices(
@@ -133,12 +133,12 @@ def evaluate(
             seed=seed,
             device=device,
             backend=backend.value,
-            distributed=torchrun.is_shared(),
+            distributed=torchrun.is_distributed(),
             **shape,
             **head_options,
         )
         say(*([json.dumps(result.as_json())] if as_json else str(result).splitlines()))
-        if save_episodes and torchrun.leads():
+        if save_episodes and torchrun.is_main():
             write_atomically(save_episodes, table_bytes([("episode", "accuracy"), *enumerate(result.accuracies)]))
     if report:
         notice(f"Wrote {report}")
@@ -154,7 +154,7 @@ def _print_assessment(assessment: "Assessment", as_json: bool) -> None:
     for mistake in confusion.mistakes:
         taken_for[mistake["label"]].append("{taken_for} ({count})".format(**mistake))
     rows = [
-        [label, f"{recall:.1%} of {totals[label]:,}", ", ".join(taken_for[label][:MOST_MISTAKES])]
+        [label, f"{recall:.1%} of {totals[label]:,}", ", ".join(taken_for[label][:MAX_MISTAKES])]
         for label, recall in recalls
     ]
     print_table(["class", "recall", "taken for"], rows, right=1)

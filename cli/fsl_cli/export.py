@@ -17,11 +17,11 @@ def export(
     as_json: options.Json = False,
 ) -> None:
     """Write a classifier as one ONNX graph: all but the resize."""
-    from fsl_fast.classifying.encoder import Choices
-    from fsl_fast.classifying.onnx_graph import export_onnx
-    from fsl_fast.classifying.saving import load_classifier
-    from fsl_fast.errors import listed
-    from fsl_fast.files import check_destination
+    from fsl_fast._utils.errors import listed
+    from fsl_fast._utils.files import check_destination
+    from fsl_fast.classifier.onnx_graph import export_onnx
+    from fsl_fast.classifier.saving import load_classifier
+    from fsl_fast.encoders.encoder import Choices
 
     check_destination(onnx, "--onnx", overwrite=overwrite)
     interface = export_onnx(load_classifier(classifier, Choices(device="cpu")), onnx)

@@ -42,11 +42,11 @@ def fit(
     as_json: Json = False,
 ) -> None:
     """Save a classifier in one file, for 'predict --classifier'."""
-    from fsl_fast.classifying.advice import advise
-    from fsl_fast.classifying.encoder import Choices
-    from fsl_fast.classifying.saving import save_classifier
-    from fsl_fast.classifying.tuning import Tuning
-    from fsl_fast.files import check_destination
+    from fsl_fast._utils.files import check_destination
+    from fsl_fast.classifier.advice import advise
+    from fsl_fast.classifier.saving import save_classifier
+    from fsl_fast.classifier.tuning import Tuning
+    from fsl_fast.encoders.encoder import Choices
 
     tune_process()
     check_destination(out, "--out", overwrite=overwrite)

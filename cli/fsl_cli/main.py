@@ -39,7 +39,7 @@ app.add_typer(bench.app, name="bench")
 @app.callback()
 def _before_any_command(context: typer.Context) -> None:
     if context.invoked_subcommand not in torchrun.COMMANDS:
-        torchrun.refuse_if_shared(str(context.invoked_subcommand))
+        torchrun.refuse_if_distributed(str(context.invoked_subcommand))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

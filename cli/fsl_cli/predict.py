@@ -15,7 +15,7 @@ from fsl_cli.process import tune_process
 from fsl_cli.progress import work_display
 
 if TYPE_CHECKING:
-    from fsl_fast.classifying.predictions import Predictions
+    from fsl_fast.classifier.predictions import Predictions
 
 
 def predict(
@@ -51,12 +51,12 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Label new photos from a few examples of each class, with no training."""
-    from fsl_fast.classifying import predictions
-    from fsl_fast.classifying.advice import advise
-    from fsl_fast.classifying.encoder import Choices
-    from fsl_fast.classifying.examples import read_unlabelled
-    from fsl_fast.classifying.pages import prediction_page
-    from fsl_fast.files import check_destination, check_writable
+    from fsl_fast._utils.files import check_destination, check_writable
+    from fsl_fast.classifier import predictions
+    from fsl_fast.classifier.advice import advise
+    from fsl_fast.classifier.examples import read_unlabelled
+    from fsl_fast.classifier.pages import prediction_page
+    from fsl_fast.encoders.encoder import Choices
     from fsl_fast.report import page
 
     tune_process()

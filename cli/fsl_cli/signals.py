@@ -13,7 +13,7 @@ from fsl_cli.console import notice
 @contextmanager
 def stopping_gently(how_to_go_on: str) -> Iterator[Callable[[], bool]]:
     """Yields `train`'s `stop`."""
-    from fsl_fast.errors import StoppedError
+    from fsl_fast._utils.errors import StoppedError
 
     received: list[int] = []
     has_begun = False

@@ -10,18 +10,18 @@ from fsl_cli.console import stderr
 COMMANDS = ("train", "eval", "embed")
 
 
-def is_shared() -> bool:
+def is_distributed() -> bool:
     return int(os.environ.get("WORLD_SIZE", "1")) > 1 and "LOCAL_RANK" in os.environ
 
 
-def leads() -> bool:
-    return not is_shared() or os.environ["RANK"] == "0"
+def is_main() -> bool:
+    return not is_distributed() or os.environ["RANK"] == "0"
 
 
 @contextmanager
 def joining() -> Iterator[Callable[[], bool]]:
     """Yields a function that tells whether this process is the first to have an error to report."""
-    if not is_shared():
+    if not is_distributed():
         yield lambda: True
         return
     import torch
@@ -56,10 +56,10 @@ def own_device(device: str) -> str:
     """Each process takes the card of its local rank."""
     import torch
 
-    from fsl_fast.errors import InputError
-    from fsl_fast.hardware import choose_device
+    from fsl_fast._utils.devices import choose_device
+    from fsl_fast._utils.errors import InputError
 
-    if not is_shared() or choose_device(device).type == "cpu":
+    if not is_distributed() or choose_device(device).type == "cpu":
         return device
     if ":" in device:
         raise InputError("Under torchrun each process takes its own card. Use --device cuda, and CUDA_VISIBLE_DEVICES.")
@@ -73,8 +73,8 @@ def own_device(device: str) -> str:
     return device
 
 
-def refuse_if_shared(what: str) -> None:
-    if is_shared():
-        from fsl_fast.errors import InputError
+def refuse_if_distributed(what: str) -> None:
+    if is_distributed():
+        from fsl_fast._utils.errors import InputError
 
         raise InputError(f"{what} runs in one process. Under torchrun, use {', '.join(COMMANDS)}.")

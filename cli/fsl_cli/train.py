@@ -77,15 +77,15 @@ def train(
 ) -> None:
     """Train a method, test it on classes that it has not seen, and keep it in a run folder."""
     import fsl_fast
-    from fsl_fast.errors import InputError
+    from fsl_fast._utils.errors import InputError
     from fsl_fast.methods import method_name
-    from fsl_fast.training.run_folder import new_run_folder
+    from fsl_fast.runs.writing import new_run_folder
 
     tune_process()
-    device, is_shared = torchrun.own_device(device), torchrun.is_shared()
+    device, is_distributed = torchrun.own_device(device), torchrun.is_distributed()
     if resume and not out:
         raise InputError("--resume needs the run's folder. Give it as --out.")
-    is_named = out or not torchrun.leads()  # only the leader writes
+    is_named = out or not torchrun.is_main()  # only the leader writes
     destination = nullcontext(out or Path("runs")) if is_named else new_run_folder(Path("runs"), method_name(method))
     with (
         destination as folder,
@@ -122,7 +122,7 @@ def train(
             backend=backend.value,
             precision=precision,
             cuda_graph=cuda_graph,
-            distributed=is_shared,
+            distributed=is_distributed,
             stop=stop,
             progress=display,
             **options.given(metric=metric, fce=fce, fce_joint=fce_joint, fce_steps=fce_steps),
@@ -134,7 +134,7 @@ def train(
         test = (
             None
             if config.trained_on == "all"
-            else fsl_fast.evaluate(model, backend=backend.value, distributed=is_shared)
+            else fsl_fast.evaluate(model, backend=backend.value, distributed=is_distributed)
         )
     except InputError as error:  # the run is whole all the same
         notice(f"Warning: the run cannot be tested on its own data. {error}", "yellow")
@@ -163,6 +163,6 @@ def train(
     if test is None:
         flags = "--data OTHER_CLASSES --split all"
     else:
-        way = min(20, model.most_way or 20) if test.rotations else test.way
+        way = min(20, model.max_way or 20) if test.rotations else test.way
         flags = f"--way {way}" + (" --shot 5" if test.shot and test.query >= 5 else " --episodes 10000")
     say(f"Next: fslfast eval {shlex.quote(str(folder))} {flags}")

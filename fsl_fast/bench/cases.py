@@ -5,7 +5,7 @@ from itertools import product
 
 import torch
 
-from fsl_fast.errors import InputError, check_choice, check_count
+from fsl_fast._utils.errors import InputError, check_choice, check_count
 
 OPERATIONS = ("matching_log_probs", "matching_loss", "proto_log_probs", "proto_loss", "nca_loss", "nearest")
 DTYPES = ("float32", "bfloat16", "float16")

@@ -11,14 +11,14 @@ from fsl_fast.bench.inputs import Inputs, bind
 
 # Of ‖result − truth‖ / ‖truth‖. The half types' are set by the peers, which round their scores.
 TOLERANCES = {"float32": 3e-4, "float16": 1e-2, "bfloat16": 4e-2}
-MOST_REFERENCE_SCORES = 2**22
+MAX_REFERENCE_SCORES = 2**22
 
 
 def true_results(inputs: Inputs) -> tuple[Tensor, ...]:
     """In float64: from the reference, or in blocks where the whole matrix would be large."""
     upstream = None if inputs.upstream is None else inputs.upstream.double()
     exact = replace(inputs, query=inputs.query.double(), support=inputs.support.double(), upstream=upstream)
-    backend = "reference" if inputs.case.scores <= MOST_REFERENCE_SCORES else "blocked"
+    backend = "reference" if inputs.case.scores <= MAX_REFERENCE_SCORES else "blocked"
     return bind(fslfast(exact, backend), exact)()
 
 

@@ -7,10 +7,10 @@ from typing import Literal
 
 import torch
 
+from fsl_fast._utils.errors import InputError
 from fsl_fast.bench import faiss_index, keops, peers
 from fsl_fast.bench.cases import COSINE_SCALE, Case
 from fsl_fast.bench.inputs import Inputs, Operation
-from fsl_fast.errors import InputError
 from fsl_kernels import backends, ops
 from fsl_kernels.blocked import blocks, products
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from fsl_fast._utils.cuda_graphs import capture_graph
 from fsl_fast.bench.inputs import Call
-from fsl_fast.cuda_graphs import capture_graph
 
 WARM_UP_CALLS = 2
 

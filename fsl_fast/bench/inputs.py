@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from fsl_fast._utils.randomness import stream_key
 from fsl_fast.bench.cases import Case
-from fsl_fast.randomness import stream_key
 
 Operation: TypeAlias = Callable[[Tensor, Tensor], Any]  # of the queries and the support set
 Call: TypeAlias = Callable[[], tuple[Tensor, ...]]  # the results, then the gradients

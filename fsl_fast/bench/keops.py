@@ -11,14 +11,14 @@ from fsl_fast.bench import peers
 from fsl_fast.bench.cases import Case
 from fsl_fast.bench.inputs import Inputs, Operation
 
-MOST_VALUES = 256  # a pair's values live in registers; far beyond this, compiling and running take minutes
+MAX_VALUES = 256  # a pair's values live in registers; far beyond this, compiling and running take minutes
 
 
 def why_not(case: Case) -> str | None:
     if find_spec("pykeops") is None:
         return "not installed: pip install pykeops"
-    if case.dim + (case.way if case.op.endswith("log_probs") else 0) > MOST_VALUES:
-        return f"rows too wide for it: over {MOST_VALUES} values"
+    if case.dim + (case.way if case.op.endswith("log_probs") else 0) > MAX_VALUES:
+        return f"rows too wide for it: over {MAX_VALUES} values"
     return None
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from fsl_fast._utils.errors import InputError
 from fsl_fast.bench import checks, graphs, memory
 from fsl_fast.bench.cases import Case
 from fsl_fast.bench.contenders import Contender
 from fsl_fast.bench.inputs import Call, Inputs, bind, make_inputs
 from fsl_fast.bench.timing import Timing, time_interleaved
-from fsl_fast.errors import InputError
 
 BYTES_PER_VALUE = 40  # an input, its float64 copy and gradient, and their temporaries
 

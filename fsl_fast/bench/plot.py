@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator
 
+from fsl_fast._utils.files import writing_atomically
 from fsl_fast.bench.cases import Case
 from fsl_fast.bench.operations import Row
-from fsl_fast.files import writing_atomically
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = {

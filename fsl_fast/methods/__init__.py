@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from torch import nn
 
-from fsl_fast.errors import InputError, check_choice
+from fsl_fast._utils.errors import InputError, check_choice
 from fsl_fast.methods.base import Info, Method
 from fsl_fast.methods.baseline import Baseline
 from fsl_fast.methods.knn import KNN

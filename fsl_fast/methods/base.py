@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fsl_fast.data.episodes import Episodes
-from fsl_fast.hardware import without_tf32
+from fsl_fast._utils.devices import without_tf32
+from fsl_fast.datasets.episodes import Episodes
 from fsl_kernels import opaque, reference
 
 if TYPE_CHECKING:
-    from fsl_fast.training.config import RunConfig
+    from fsl_fast.runs.config import RunConfig
 
 Role: TypeAlias = Literal["support", "query"]
 Classifier: TypeAlias = Callable[[Tensor], Tensor]
@@ -39,7 +39,7 @@ class Method(nn.Module):
         self.options = options
         self.backend = "auto"  # for `ops`; a choice of this machine, and so not an option
         self.run_config: RunConfig | None = None  # how it was trained
-        self.most_way: int | None = None  # if it cannot tell any number of classes apart
+        self.max_way: int | None = None  # if it cannot tell any number of classes apart
         self.copies_support = False  # whether each query takes the memory of a support set
 
     def embed(self, images: Tensor, role: Role) -> Tensor:

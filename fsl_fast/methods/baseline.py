@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fsl_fast.data.episodes import Episodes
-from fsl_fast.errors import check_choice
+from fsl_fast._utils.errors import check_choice
+from fsl_fast.datasets.episodes import Episodes
 from fsl_fast.methods.base import Classifier, Info, Method, in_float32
 from fsl_fast.methods.reuse import attention
 from fsl_fast.methods.scale import INITIAL_SCALES

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from fsl_fast.errors import check_count
+from fsl_fast._utils.errors import check_count
+from fsl_fast._utils.randomness import shuffled
 from fsl_fast.methods.base import in_float32
-from fsl_fast.randomness import shuffled
 
 DEFAULT_STEPS = 3
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fsl_fast.errors import check_count
+from fsl_fast._utils.errors import check_count
 from fsl_fast.methods.base import Classifier, Info, sum_by_label
 from fsl_fast.methods.matching import Matching
 from fsl_kernels import ops

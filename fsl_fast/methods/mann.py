@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fsl_fast.data.episodes import Episodes, episode_labels
-from fsl_fast.errors import InputError
+from fsl_fast._utils.errors import InputError
+from fsl_fast._utils.randomness import shuffled
+from fsl_fast.datasets.episodes import Episodes, episode_labels
 from fsl_fast.methods.base import Classifier, Info, Method, in_float32
-from fsl_fast.randomness import shuffled
 
 UNITS, SLOTS, SLOT_WIDTH, HEADS = 200, 128, 40, 4
 USAGE_DECAY = 0.95
@@ -36,7 +36,7 @@ class MANN(Method):
         self.heads = nn.Linear(UNITS, HEADS * (2 * SLOT_WIDTH + 1))
         self.log_sharpness = nn.Parameter(torch.tensor(2.0))
         self.output = nn.Linear(UNITS + HEADS * SLOT_WIDTH, info.way)
-        self.most_way, self.copies_support = info.way, True
+        self.max_way, self.copies_support = info.way, True
 
     def loss(self, episodes: Episodes) -> Tensor:
         """Every image of the episode is a query, in a random order, and is then given its label."""

@@ -5,8 +5,8 @@ from abc import abstractmethod
 
 from torch import Tensor, nn
 
-from fsl_fast.data.episodes import Episodes
-from fsl_fast.errors import InputError
+from fsl_fast._utils.errors import InputError
+from fsl_fast.datasets.episodes import Episodes
 from fsl_fast.methods.base import Classifier, Info, Method, Role
 from fsl_fast.methods.context import FullContext, JointContext
 from fsl_fast.methods.scale import Scale

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fsl_fast.errors import InputError, check_choice, check_count
+from fsl_fast._utils.errors import InputError, check_choice, check_count
 from fsl_fast.methods.base import Classifier, Info
 from fsl_fast.methods.clusters import cluster_classes
 from fsl_fast.methods.metric import MetricMethod

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from fsl_fast.errors import check_choice
+from fsl_fast._utils.errors import check_choice
 
 # Cosines lie within ±1, which is too flat for a softmax to train on.
 INITIAL_SCALES = {"cosine": 10.0, "sqeuclidean": 1.0, "dot": 1.0}

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from fsl_fast.data.episodes import Episodes
+from fsl_fast.datasets.episodes import Episodes
 from fsl_fast.methods.base import Classifier, Info, Method, in_float32, sum_by_label
 
 

@@ -3,8 +3,8 @@
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fsl_fast.data.episodes import Episodes
-from fsl_fast.errors import InputError
+from fsl_fast._utils.errors import InputError
+from fsl_fast.datasets.episodes import Episodes
 from fsl_fast.methods.base import Classifier, Info, Method, Role, in_float32
 from fsl_kernels import ops
 

@@ -6,20 +6,20 @@ from functools import cache
 import torch
 from PIL import Image
 
-from fsl_fast.confidence import Reliability
 from fsl_fast.confusion import Confusion
-from fsl_fast.data.images import as_float
-from fsl_fast.measures import Examiner
+from fsl_fast.datasets.images import as_float
+from fsl_fast.evaluation.measures import Examiner
 from fsl_fast.methods.base import evaluating
+from fsl_fast.metrics import Reliability
 from fsl_fast.report.page import NEIGHBOURS, Page, Query, Shown
 from fsl_kernels import ops
 
-MOST_QUERIES = 3000
+MAX_QUERIES = 3000
 
 
 def episodes_page(examiner: Examiner, count: int, reliability: Reliability) -> Page:
     episodes, data = examiner.episodes, examiner.episodes.sampler.data
-    count, starts = min(count, max(MOST_QUERIES // len(episodes.targets), 1)), data.starts
+    count, starts = min(count, max(MAX_QUERIES // len(episodes.targets), 1)), data.starts
 
     @cache
     def shown(row: int) -> Shown:

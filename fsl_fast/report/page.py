@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from PIL import Image
 
-from fsl_fast.confidence import Reliability
+from fsl_fast._utils.errors import UnreadableImageError
+from fsl_fast._utils.files import write_atomically
 from fsl_fast.confusion import Confusion
-from fsl_fast.errors import UnreadableImageError
-from fsl_fast.files import write_atomically
+from fsl_fast.metrics import Reliability
 
 SUFFIXES = (".html", ".htm")
 NEIGHBOURS = 3
-MOST_QUERIES, MOST_CLASSES = 20_000, 30
+MAX_QUERIES, MAX_CLASSES = 20_000, 30
 THUMBNAIL = 96  # pixels
 
 
@@ -86,7 +86,7 @@ class Page:
         mistakes = Counter(dict.fromkeys(sorted({name for pair in counts for name in pair}), 0))
         for (label, answer), count in counts.items():
             mistakes.update(dict.fromkeys((label, answer), count * (label != answer)))
-        names = sorted(name for name, _ in mistakes.most_common(MOST_CLASSES))
+        names = sorted(name for name, _ in mistakes.most_common(MAX_CLASSES))
         rows = [(label, totals[label], [counts[label, answer] for answer in names]) for label in names]
         return {"names": names, "rows": rows, "classes": len(mistakes)}
 

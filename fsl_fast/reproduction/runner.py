@@ -12,19 +12,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from fsl_fast._utils.devices import choose_device
+from fsl_fast._utils.errors import InputError, check_choice
+from fsl_fast._utils.files import write_atomically
 from fsl_fast.bench.machine import describe_machine
-from fsl_fast.data.images import Data
-from fsl_fast.data.sources import load_data
-from fsl_fast.errors import InputError, check_choice
-from fsl_fast.evaluation import evaluate
-from fsl_fast.files import write_atomically
-from fsl_fast.hardware import choose_device
+from fsl_fast.datasets.images import Data
+from fsl_fast.datasets.sources import load_data
+from fsl_fast.evaluation.evaluate import evaluate
 from fsl_fast.methods.base import Method
 from fsl_fast.reproduction import report
 from fsl_fast.reproduction.tables import DRAWING_SHAPES, GROUPS, PHOTO_SHAPES, TABLES, Row, Shape, Training
-from fsl_fast.training.config import CONFIG
+from fsl_fast.runs.config import CONFIG
+from fsl_fast.runs.reading import WEIGHTS, load_run, read_weights
 from fsl_fast.training.recipes import Recipe, choose_recipe
-from fsl_fast.training.runs import WEIGHTS, load_run, read_weights
 from fsl_fast.training.train import train
 
 QUICK_IMAGES = 50_000  # of each training
@@ -97,7 +97,7 @@ class Runner:
         model = load_run(folder, device=self.device) if folder else None
         published = {"omniglot": row.omniglot, "mini-imagenet": row.mini_imagenet}.get(self.data.name, ())
         papers = dict(zip(DRAWING_SHAPES, published, strict=False))
-        shapes = [shape for shape in self.shapes if not (model and model.most_way and model.most_way < shape[0])]
+        shapes = [shape for shape in self.shapes if not (model and model.max_way and model.max_way < shape[0])]
         cells = [self._tested(row, model, folder, shape) | {"published": papers.get(shape)} for shape in shapes]
         training = None
         if folder and model and model.run_config:

@@ -7,19 +7,19 @@ from dataclasses import replace
 
 from torch import nn
 
-from fsl_fast.data.images import ImageSet
-from fsl_fast.errors import InputError
+from fsl_fast._utils.errors import InputError
+from fsl_fast._utils.process_group import ProcessGroup
+from fsl_fast.datasets.images import ImageSet
+from fsl_fast.inference.episodes import embed_images
 from fsl_fast.methods.base import Method
 from fsl_fast.methods.zeroshot import ZeroShot
-from fsl_fast.scoring import embed_images
-from fsl_fast.team import Team
 from fsl_fast.training.recipes import Recipe
 
 logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def freezing(model: Method, recipe: Recipe, team: Team) -> Iterator[Callable[[ImageSet], ImageSet]]:
+def freezing(model: Method, recipe: Recipe, group: ProcessGroup) -> Iterator[Callable[[ImageSet], ImageSet]]:
     """Yields what turns images into the model's inputs.
 
     With no augmentation, a frozen encoder gives an image the same embedding each time. So each is embedded once, and
@@ -36,7 +36,7 @@ def freezing(model: Method, recipe: Recipe, team: Team) -> Iterator[Callable[[Im
 
     def embedded(images: ImageSet) -> ImageSet:
         logger.info("Embedding %s images with the frozen encoder", f"{sum(images.counts):,}")
-        return replace(images, images=embed_images(Method(encoder, model.info), images.images, team=team))
+        return replace(images, images=embed_images(Method(encoder, model.info), images.images, group=group))
 
     try:
         encoder.requires_grad_(False)

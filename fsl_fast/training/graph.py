@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from fsl_fast.cuda_graphs import capture_graph
+from fsl_fast._utils.cuda_graphs import capture_graph
 from fsl_fast.training.step import Step
 
 WARM_UP_STEPS = 3

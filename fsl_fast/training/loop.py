@@ -9,20 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsl_fast.blueprint import stored_weights
-from fsl_fast.data.episodes import EpisodeSampler
-from fsl_fast.errors import DivergedError, StoppedError
-from fsl_fast.randomness import seed_torch, stream_key
-from fsl_fast.scoring import EmbeddedEpisodes
+from fsl_fast._utils.errors import DivergedError, StoppedError
+from fsl_fast._utils.randomness import seed_torch, stream_key
+from fsl_fast.datasets.episodes import EpisodeSampler
+from fsl_fast.inference.episodes import EmbeddedEpisodes
+from fsl_fast.models.blueprint import stored_weights
+from fsl_fast.runs.writing import RunWriter
 from fsl_fast.training.graph import graphed
-from fsl_fast.training.run_folder import RunWriter
 from fsl_fast.training.step import Step
 
 REPORT_EVERY = 25  # steps; only then does the host wait for the device
 VALIDATE_EVERY = 1000  # steps, and after the last
 VALIDATE_FROZEN_EVERY = 100  # a small head overfits sooner
 VALIDATION_EPISODES = 500
-LEAST_PAUSE, PAUSE_PER_SAVE = 5.0, 50  # between checkpoints: in seconds, and in times that one takes
+MIN_PAUSE, PAUSE_PER_SAVE = 5.0, 50  # between checkpoints: in seconds, and in times that one takes
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Loop:
     step: Step
     first_weights: dict[str, Tensor]  # for those of a frozen encoder, which the step's model may lack
     validation: EpisodeSampler | None
-    writer: RunWriter | None  # of a team, only the leader has one
+    writer: RunWriter | None  # of a group, only the leader has one
     checkpoint_every: int | None  # steps; None goes by the clock
     progress: Callable[[Progress], None] | None
     stop: Callable[[], bool] | None
@@ -70,7 +70,7 @@ class Loop:
         step, started = self.step, time.perf_counter() - self._seconds
         advance = graphed(step) if cuda_graph else step
         while True:
-            seed_torch(stream_key(f"step {self._done}", step.sampler.seed, step.team.rank), step.device)
+            seed_torch(stream_key(f"step {self._done}", step.sampler.seed, step.group.rank), step.device)
             self._losses += advance()
             self._done += 1
             is_last = self._done == step.recipe.episodes
@@ -82,11 +82,11 @@ class Loop:
                     self.progress(report)
                 if is_last:
                     return report
-            stops, saves = step.team.any(bool(self.stop and self.stop()), self._is_time_to_save())
+            stops, saves = step.group.any(bool(self.stop and self.stop()), self._is_time_to_save())
             if stops or saves:
                 self._save(time.perf_counter() - started)
             if stops:
-                step.team.any(False)  # nobody leaves before the leader has saved
+                step.group.any(False)  # nobody leaves before the leader has saved
                 raise StoppedError(f"Stopped at step {self._done} of {step.recipe.episodes}.")
 
     def _report(self, started: float) -> Progress:
@@ -96,12 +96,12 @@ class Loop:
         val_accuracy = None
         every = VALIDATE_FROZEN_EVERY if recipe.freeze else VALIDATE_EVERY
         if validation and (self._done % every == 0 or self._done == recipe.episodes):
-            episodes = EmbeddedEpisodes.of(step.model, validation, step.team)
-            val_accuracy = episodes.accuracies(VALIDATION_EPISODES, step.team).mean().item()
+            episodes = EmbeddedEpisodes.of(step.model, validation, step.group)
+            val_accuracy = episodes.accuracies(VALIDATION_EPISODES, step.group).mean().item()
         return Progress(
             step=self._done,
             episodes=recipe.episodes,
-            images=self._done * recipe.images_a_step * step.team.size,
+            images=self._done * recipe.images_a_step * step.group.size,
             seconds=time.perf_counter() - started,
             lr=step.lr.item(),
             loss=loss,
@@ -127,7 +127,7 @@ class Loop:
             position = {"step": self._done, "seconds": seconds, "losses": losses}
             weights = self.first_weights | stored_weights(self.step.model)
             self.writer.checkpoint(weights | self.step.optimizer_tensors(), position)
-        self._next_save = time.perf_counter() + max(LEAST_PAUSE, PAUSE_PER_SAVE * (time.perf_counter() - began))
+        self._next_save = time.perf_counter() + max(MIN_PAUSE, PAUSE_PER_SAVE * (time.perf_counter() - began))
 
     def _checked_losses(self) -> float:
         if not math.isfinite(losses := self._losses.item()):

@@ -5,19 +5,19 @@ from typing import NamedTuple
 
 from torch import nn
 
-from fsl_fast.backbones import from_library
-from fsl_fast.backbones.library import LibraryModel
-from fsl_fast.data.images import Data
-from fsl_fast.data.metadata import with_metadata
-from fsl_fast.data.sources import load_data, stores_embeddings
-from fsl_fast.errors import InputError
+from fsl_fast._utils.errors import InputError
+from fsl_fast.datasets.images import Data
+from fsl_fast.datasets.sources import load_data, stores_embeddings
+from fsl_fast.encoders.backbones import from_library
+from fsl_fast.encoders.backbones.library import LibraryModel
+from fsl_fast.evaluation.protocol import load_like_run
+from fsl_fast.io.metadata import with_metadata
 from fsl_fast.methods import method_class
 from fsl_fast.methods.base import Method
 from fsl_fast.methods.mann import MANN
 from fsl_fast.methods.zeroshot import ZeroShot
-from fsl_fast.protocol import load_like_run
+from fsl_fast.runs.reading import load_backbone
 from fsl_fast.training.request import Request
-from fsl_fast.training.runs import load_backbone
 
 ZERO_SHOT_BACKBONE = "timm:resnet18.a1_in1k"
 MANN_IMAGE_SIZE = 20

@@ -8,15 +8,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fsl_fast.blueprint import Blueprint
-from fsl_fast.building import build_model
-from fsl_fast.data.images import Data, ImageSet
-from fsl_fast.data.splits import record_splits
-from fsl_fast.hardware import choose_precision
+from fsl_fast._utils.devices import choose_precision
+from fsl_fast.datasets.images import Data, ImageSet
+from fsl_fast.datasets.splits import record_splits
+from fsl_fast.io.tensor_files import checksum
 from fsl_fast.methods import method_name
 from fsl_fast.methods.base import Method
-from fsl_fast.storage import checksum
-from fsl_fast.training.config import RunConfig
+from fsl_fast.models.blueprint import Blueprint
+from fsl_fast.models.building import build_model
+from fsl_fast.runs.config import RunConfig
 from fsl_fast.training.parts import gather_parts
 from fsl_fast.training.recipes import Recipe, choose_recipe
 from fsl_fast.training.request import Request

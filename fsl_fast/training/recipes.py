@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsl_fast.data.episodes import fitting_way
-from fsl_fast.data.images import Data
-from fsl_fast.errors import InputError, check_choice, check_count, check_rate
+from fsl_fast._utils.errors import InputError, check_choice, check_count, check_rate
+from fsl_fast.datasets.episodes import fitting_way
+from fsl_fast.datasets.images import Data
 
 WARM_UP = 0.15  # the share of a run over which the one-cycle rate rises
 

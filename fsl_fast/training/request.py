@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import nn
 
-from fsl_fast.blueprint import check_given
-from fsl_fast.data.sources import DataSource
-from fsl_fast.errors import InputError, listed
+from fsl_fast._utils.errors import InputError, listed
+from fsl_fast.datasets.sources import DataSource
 from fsl_fast.methods import MethodSource, method_name
 from fsl_fast.methods.base import Method
-from fsl_fast.training.config import CIRCUMSTANCES, CONFIG, RunConfig
+from fsl_fast.models.blueprint import check_given
+from fsl_fast.runs.config import CIRCUMSTANCES, CONFIG, RunConfig
 from fsl_fast.training.recipes import Recipe
 
 CONSEQUENCES = ("width", "num_classes", "image_size", "trained_on", "class_splits", "backbone_config", "data_checksum")

@@ -8,14 +8,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fsl_fast.data.augment import augment, augment_photos
-from fsl_fast.data.episodes import Episodes, EpisodeSampler
-from fsl_fast.data.images import ImageSet, as_float
-from fsl_fast.errors import InputError
-from fsl_fast.hardware import choose_precision, without_tf32
+from fsl_fast._utils.devices import choose_precision, without_tf32
+from fsl_fast._utils.errors import InputError
+from fsl_fast._utils.process_group import SINGLE_PROCESS, ProcessGroup
+from fsl_fast._utils.randomness import stream_key
+from fsl_fast.datasets.augment import augment, augment_photos
+from fsl_fast.datasets.episodes import Episodes, EpisodeSampler
+from fsl_fast.datasets.images import ImageSet, as_float
 from fsl_fast.methods.base import Method, evaluating
-from fsl_fast.randomness import stream_key
-from fsl_fast.team import ALONE, Team
 from fsl_fast.training.recipes import OPTIMIZERS, SCHEDULES, Recipe
 
 
@@ -33,13 +33,13 @@ class Step:
         recipe: Recipe,
         *,
         seed: int = 0,
-        team: Team = ALONE,
+        group: ProcessGroup = SINGLE_PROCESS,
         precision: str = "auto",
     ) -> None:
         self.device = images.images.device
-        self.recipe, self.team = recipe, team
+        self.recipe, self.group = recipe, group
         self.precision = choose_precision(precision, self.device)
-        self.sampler = EpisodeSampler(images, recipe.way, recipe.shot, recipe.query, seed=seed, rank=team.rank)
+        self.sampler = EpisodeSampler(images, recipe.way, recipe.shot, recipe.query, seed=seed, rank=group.rank)
         self.model = model.to(self.device).train()
         if recipe.freeze:
             model.backbone.eval()
@@ -47,7 +47,7 @@ class Step:
         self.lr = torch.tensor(recipe.lr, dtype=torch.float32, device=self.device)
         self.optimizer = self._build_optimizer()
         self._in_batch = torch.arange(recipe.batch, device=self.device)
-        self._augment_key = stream_key("augment", seed, team.rank)
+        self._augment_key = stream_key("augment", seed, group.rank)
 
     def __call__(self) -> Tensor:
         episodes = self._episodes()
@@ -62,8 +62,8 @@ class Step:
                 loss = self.model.loss(episodes)
             loss.backward()
         loss = loss.detach()
-        if self.team.size > 1:
-            self.team.average_([loss, *self._differing_between_processes()])
+        if self.group.size > 1:
+            self.group.average_([loss, *self._differing_between_processes()])
         self.lr.copy_(self.recipe.lr * SCHEDULES[self.recipe.schedule](self.number, self.recipe.episodes))
         self.optimizer.step()
         self.number += 1
@@ -118,7 +118,7 @@ class Step:
         """Gradients, and batch norm's running statistics. A weight that only some processes used counts as 0."""
         weights = [weight for weight in self.model.parameters() if weight.requires_grad]
         gradients = []
-        for weight, is_used in zip(weights, self.team.any(*(x.grad is not None for x in weights)), strict=True):
+        for weight, is_used in zip(weights, self.group.any(*(x.grad is not None for x in weights)), strict=True):
             if is_used:
                 weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
                 gradients.append(weight.grad)

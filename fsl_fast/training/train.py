@@ -10,24 +10,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fsl_fast.blueprint import load_weights, stored_weights
-from fsl_fast.data.episodes import EpisodeSampler
-from fsl_fast.data.images import ImageSet
-from fsl_fast.data.sources import DataSource
-from fsl_fast.errors import InputError, check_count
-from fsl_fast.hardware import choose_device
+from fsl_fast._utils.devices import choose_device
+from fsl_fast._utils.errors import InputError, check_count
+from fsl_fast._utils.process_group import ProcessGroup
+from fsl_fast._utils.randomness import seeded_torch
+from fsl_fast.datasets.episodes import EpisodeSampler
+from fsl_fast.datasets.images import ImageSet
+from fsl_fast.datasets.sources import DataSource
+from fsl_fast.inference.episodes import embed_images, evaluation_sampler
 from fsl_fast.methods import MethodSource, method_class
 from fsl_fast.methods.base import Method
-from fsl_fast.randomness import seeded_torch
-from fsl_fast.scoring import embed_images, evaluation_sampler
-from fsl_fast.team import Team
-from fsl_fast.training.config import RunConfig, read_config
+from fsl_fast.models.blueprint import load_weights, stored_weights
+from fsl_fast.runs.config import RunConfig, read_config
+from fsl_fast.runs.reading import CHECKPOINT, WEIGHTS, read_weights
+from fsl_fast.runs.writing import RunWriter, claiming, latest_run
 from fsl_fast.training.freezing import freezing
 from fsl_fast.training.loop import Loop, Progress
 from fsl_fast.training.plan import Plan, make_plan
 from fsl_fast.training.request import Request, check_same_training
-from fsl_fast.training.run_folder import RunWriter, claiming, latest_run
-from fsl_fast.training.runs import CHECKPOINT, WEIGHTS, read_weights
 from fsl_fast.training.step import Step
 from fsl_kernels import backends
 
@@ -113,18 +113,18 @@ def train(
         seed,
         precision,
     )
-    team = Team.of(distributed)
+    group = ProcessGroup.of(distributed)
     with ExitStack() as stack:
         earlier = None
-        if folder and team.leads:  # the others may be on machines that do not see it
+        if folder and group.is_main:  # the others may be on machines that do not see it
             stack.enter_context(claiming(folder, overwrite=overwrite, resume=resume))
             earlier = _find_earlier(folder) if resume else None
-        if earlier := team.gather(earlier)[0]:
+        if earlier := group.gather(earlier)[0]:
             request = request.inheriting(earlier.config, earlier.place, has_weights=bool(earlier.tensors))
         stack.enter_context(seeded_torch(request.seed or 0, device))
-        plan = make_plan(request, device, backend, team.size)
+        plan = make_plan(request, device, backend, group.size)
         model, config = plan.model, plan.config
-        if len(set(team.gather(config.data_checksum))) > 1:
+        if len(set(group.gather(config.data_checksum))) > 1:
             raise InputError(f"The processes see different images as {config.dataset}. Give each machine the same.")
         if earlier:
             check_same_training(earlier.config, config, earlier.place)
@@ -139,20 +139,20 @@ def train(
                 progress(Progress(**last | {"resumed_from": last["step"]}))
             return model.eval()
 
-        team.follow_leader_(model)
+        group.broadcast_(model)
         weights = stored_weights(model)
-        with freezing(model, plan.recipe, team) as as_inputs:
+        with freezing(model, plan.recipe, group) as as_inputs:
             inputs = as_inputs(plan.images)
-            step = Step(model, inputs, plan.recipe, seed=config.seed, team=team, precision=config.precision)
+            step = Step(model, inputs, plan.recipe, seed=config.seed, group=group, precision=config.precision)
             validation = _validation(plan, as_inputs, device)
-            writer = _writer(folder, config, earlier) if folder and team.leads else None
+            writer = _writer(folder, config, earlier) if folder and group.is_main else None
             loop = Loop(step, weights, validation, writer, checkpoint_every, progress, stop)
             plan.announce(folder)
             if earlier and earlier.tensors:
                 logger.info("Resuming from step %d", earlier.header["step"])
                 loop.restore(earlier.tensors, earlier.header)
-            report = loop.run(cuda_graph=cuda_graph and team.size == 1)
-        team.follow_leader_(model)  # for buffers of the user's own, which no step averages
+            report = loop.run(cuda_graph=cuda_graph and group.size == 1)
+        group.broadcast_(model)  # for buffers of the user's own, which no step averages
         embed_images(model, next(iter(plan.images.images.split(16))), "query")  # raises if the last step diverged
         if writer:
             writer.finish(stored_weights(model), asdict(report))
@@ -185,4 +185,4 @@ def _validation(plan: Plan, as_inputs: Callable[[ImageSet], ImageSet], device: t
     if plan.recipe.train_on != "train" or sum(data.images.counts[index] > 1 for index in data.classes_in("val")) < 2:
         return None
     images = as_inputs(data.split("val").to(device))
-    return evaluation_sampler(images, default_way=min(VALIDATION_WAY, plan.model.most_way or VALIDATION_WAY))
+    return evaluation_sampler(images, default_way=min(VALIDATION_WAY, plan.model.max_way or VALIDATION_WAY))

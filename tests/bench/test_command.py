@@ -89,9 +89,9 @@ def test_bad_input_names_the_fix(run, arguments, message):
 
 
 def test_whole_jobs(run, monkeypatch):
-    from fsl_fast.data import sources
-    from fsl_fast.data.decoding import drawing_decoding
-    from fsl_fast.data.images import Data, ImageSet
+    from fsl_fast.datasets import sources
+    from fsl_fast.datasets.images import Data, ImageSet
+    from fsl_fast.io.decoding import drawing_decoding
 
     images = ImageSet(torch.randint(256, (24, 1, 16, 16), dtype=torch.uint8), list("abcdef"), [4] * 6)
     data = Data("glyphs", "glyphs", images, ["train"] * 3 + ["test"] * 3, drawings=True, decoding=drawing_decoding(16))

@@ -4,11 +4,11 @@ from itertools import pairwise
 import pytest
 import torch
 
+from fsl_fast._utils.errors import InputError
 from fsl_fast.bench import memory, peers, timing
 from fsl_fast.bench.cases import GROUPS, OPERATIONS, Case, both_passes, named_cases
 from fsl_fast.bench.contenders import Contender, contenders
 from fsl_fast.bench.operations import Row, Trial, _with_ratios, run_case
-from fsl_fast.errors import InputError
 
 CPU = torch.device("cpu")
 SMALL = Case("matching_loss", support_size=40, query_size=12, dim=10, way=5)

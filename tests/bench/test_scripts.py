@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from fsl_fast._utils.devices import choose_device
 from fsl_fast.bench import jobs
 from fsl_fast.bench.cases import Case, named_cases
 from fsl_fast.bench.operations import Row
 from fsl_fast.bench.timing import Timing
-from fsl_fast.data.episodes import EpisodeSampler
-from fsl_fast.data.images import Data, ImageSet
-from fsl_fast.hardware import choose_device
+from fsl_fast.datasets.episodes import EpisodeSampler
+from fsl_fast.datasets.images import Data, ImageSet
 from tests import conftest
 
 CPU = torch.device("cpu")

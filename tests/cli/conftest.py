@@ -3,7 +3,7 @@ import shlex
 import pytest
 
 from fsl_cli.main import main
-from fsl_fast.data import glyphs
+from fsl_fast.datasets import glyphs
 
 
 @pytest.fixture

@@ -54,6 +54,8 @@ def test_a_read_only_folder(tmp_path):
     ("line", "option"), [(TRAIN, "--way"), ("embed photos --backbone conv4 --out a.npz", "--image-size")]
 )
 def test_running_out_of_memory_names_what_to_lower(fslfast, line, option, monkeypatch):
-    monkeypatch.setattr("fsl_fast.backbones.conv4.Conv4.forward", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(
+        "fsl_fast.encoders.backbones.conv4.Conv4.forward", lambda *_: torch.empty(2**60, dtype=torch.uint8)
+    )
     status, _, err = fslfast(line)
     assert status == 1 and f"Out of memory. Lower {option}" in err

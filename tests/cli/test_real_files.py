@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fsl_fast.data import decoding
+from fsl_fast.io import decoding
 from tests.library.parts import look_alike, write_look_alikes
 
 NAMES = ["a, [b]", "größe 1", "猫"]

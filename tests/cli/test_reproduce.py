@@ -15,11 +15,11 @@ def tiny(monkeypatch):
     monkeypatch.setattr(runner, "QUICK_IMAGES", 1)
     monkeypatch.setitem(runner.EPISODES, "quick", 2)
     monkeypatch.setattr("fsl_fast.training.loop.VALIDATION_EPISODES", 2)
-    monkeypatch.setattr("fsl_fast.methods.fine_tuned.DEFAULT_STEPS", 1)
+    monkeypatch.setattr("fsl_fast.training.fine_tuning.DEFAULT_STEPS", 1)
 
 
 def test_every_row_is_measured_once_and_written_with_a_plot(fslfast, tiny, monkeypatch):
-    monkeypatch.setattr("fsl_fast.data.glyphs.CLASSES", {"train": 25, "val": 2, "test": 2})
+    monkeypatch.setattr("fsl_fast.datasets.glyphs.CLASSES", {"train": 25, "val": 2, "test": 2})
     monkeypatch.setattr(runner, "DRAWING_SHAPES", ((5, 1), (5, 2)))
     line = "reproduce all --data glyphs --quick --finetune-episodes 1"
     code, out, err = fslfast(f"{line} --json")

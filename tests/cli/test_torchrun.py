@@ -10,8 +10,8 @@ import torch
 
 from fsl_cli.torchrun import own_device
 from fsl_fast import FewShotClassifier
-from fsl_fast.data.embedding_files import read_embeddings, write_embeddings
-from fsl_fast.errors import InputError
+from fsl_fast._utils.errors import InputError
+from fsl_fast.store.embedding_files import read_embeddings, write_embeddings
 from tests.cli.processes import python, start
 from tests.library.parts import write_look_alikes
 

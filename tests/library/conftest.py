@@ -1,6 +1,6 @@
 import pytest
 
-from fsl_fast.data import glyphs
+from fsl_fast.datasets import glyphs
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from fsl_fast import Method
-from fsl_fast.data.images import ImageSet
+from fsl_fast.datasets.images import ImageSet
 
 
 def blobs(classes=12, each=10, noise=1.0, seed=0):

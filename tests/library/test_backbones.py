@@ -10,9 +10,9 @@ from PIL import Image
 from torchvision import models
 
 from fsl_fast import evaluate, load_run, train
-from fsl_fast.backbones import from_library
-from fsl_fast.backbones.resnet12 import ResNet12
-from fsl_fast.errors import InputError
+from fsl_fast._utils.errors import InputError
+from fsl_fast.encoders.backbones import from_library
+from fsl_fast.encoders.backbones.resnet12 import ResNet12
 from fsl_kernels.blocked import products
 from tests.library.parts import write_classes
 

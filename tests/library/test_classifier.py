@@ -12,8 +12,8 @@ from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV, cross_val_score
 
 from fsl_fast import FewShotClassifier, train
-from fsl_fast.classifying.encoder import Encoder
-from fsl_fast.errors import InputError
+from fsl_fast._utils.errors import InputError
+from fsl_fast.encoders.encoder import Encoder
 from tests.library.parts import Linear, NearestMean, blobs, clusters, look_alike, write_look_alikes
 
 HERE = Path(__file__).parent
@@ -133,7 +133,7 @@ def test_the_cache_goes_by_content_and_by_encoder(transformer, embedded, tmp_pat
 
 
 def test_the_default_encoder_is_named(transformer, monkeypatch, caplog):
-    monkeypatch.setattr("fsl_fast.classifying.encoder.DEFAULT_ENCODER", f"hf:{transformer[1]}")
+    monkeypatch.setattr("fsl_fast.encoders.encoder.DEFAULT_ENCODER", f"hf:{transformer[1]}")
     with caplog.at_level(logging.INFO, "fsl_fast"):
         assert list(FewShotClassifier().fit(IMAGES, LABELS).predict(QUERIES)) == CLASSES
     assert f"hf:{transformer[1]}, 16 px (the default)" in caplog.text

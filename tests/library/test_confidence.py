@@ -7,8 +7,8 @@ from scipy.optimize import minimize_scalar
 from sklearn.metrics import roc_auc_score
 
 from fsl_fast import FewShotClassifier, evaluate
-from fsl_fast.confidence import Prior, Reliability, auroc, fit_scale
-from fsl_fast.errors import InputError
+from fsl_fast._utils.errors import InputError
+from fsl_fast.metrics import Prior, Reliability, auroc, fit_scale
 from tests.library.parts import clusters
 
 

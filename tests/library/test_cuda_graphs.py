@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fsl_fast.cuda_graphs import capture_graph
+from fsl_fast._utils.cuda_graphs import capture_graph
 from tests import simulated_gpu
 
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from fsl_fast import EpisodeSampler
-from fsl_fast.data.augment import augment
-from fsl_fast.errors import InputError
+from fsl_fast._utils.errors import InputError
+from fsl_fast.datasets.augment import augment
 from tests.library.parts import blobs, noise_images
 
 UNEVEN = [4, 9, 5, 30, 4, 12]

@@ -6,8 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from fsl_fast import EpisodeSampler, evaluate, scoring, train
-from fsl_fast.errors import DivergedError, InputError
+from fsl_fast import EpisodeSampler, evaluate, train
+from fsl_fast._utils.errors import DivergedError, InputError
+from fsl_fast.inference import episodes as scoring
 from fsl_fast.methods.base import Info
 from fsl_fast.methods.proto import Proto
 from tests.library.parts import Linear, blobs

@@ -11,11 +11,12 @@ import torch
 from PIL import Image, ImageDraw, ImageOps
 
 from fsl_fast import evaluate, load_run, train
-from fsl_fast.data import cache, decoding, trees
-from fsl_fast.data.decoding import Decoding, open_image
-from fsl_fast.data.mapped import MappedImages
-from fsl_fast.data.sources import load_data
-from fsl_fast.errors import InputError
+from fsl_fast._utils.errors import InputError
+from fsl_fast.datasets import cache
+from fsl_fast.datasets.mapped import MappedImages
+from fsl_fast.datasets.sources import load_data
+from fsl_fast.io import decoding, trees
+from fsl_fast.io.decoding import Decoding, open_image
 from tests.library.parts import photo, write_classes
 
 
@@ -146,11 +147,11 @@ def test_a_large_data_set_streams_from_disk_with_the_same_results(tmp_path, monk
         model = train("proto", root, episodes=3, rotations=True, device="cpu")
         return model.state_dict(), evaluate(model, episodes=5, rotations=True).accuracies
 
-    root, most = write_classes(tmp_path, 20, 3), cache.MOST_IN_MEMORY
-    monkeypatch.setattr(cache, "MOST_IN_MEMORY", 0)
+    root, most = write_classes(tmp_path, 20, 3), cache.MAX_IN_MEMORY
+    monkeypatch.setattr(cache, "MAX_IN_MEMORY", 0)
     assert isinstance(load_data(root).split("train", rotations=True).images, MappedImages)
     streamed = results()
-    monkeypatch.setattr(cache, "MOST_IN_MEMORY", most)
+    monkeypatch.setattr(cache, "MAX_IN_MEMORY", most)
     torch.testing.assert_close(streamed, results(), rtol=0, atol=0)
 
 
@@ -177,7 +178,7 @@ def test_unusable_files_are_named(tmp_path, monkeypatch):
 def test_what_expands_past_the_limits_is_refused(tmp_path, monkeypatch):
     with zipfile.ZipFile(tmp_path / "big.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("a/zeros.png", bytes(5000))
-    monkeypatch.setattr(trees, "LARGEST_MEMBER", 4999)
+    monkeypatch.setattr(trees, "MAX_MEMBER_BYTES", 4999)
     with pytest.raises(InputError, match="expands to over"):
         load_data(tmp_path / "big.zip")
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)

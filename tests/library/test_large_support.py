@@ -10,10 +10,12 @@ import safetensors.torch
 import torch
 from safetensors.numpy import save_file
 
-from fsl_fast import FewShotClassifier, storage
-from fsl_fast.classifying import held_out
-from fsl_fast.data import embedding_files, embeddings
-from fsl_fast.data.embeddings import Embeddings
+from fsl_fast import FewShotClassifier
+from fsl_fast.inference import held_out
+from fsl_fast.io import tensor_files
+from fsl_fast.store import embeddings
+from fsl_fast.store.embedding_files import embedding_files
+from fsl_fast.store.embeddings import Embeddings
 from tests.library.parts import clusters
 
 ROWS, LABELS = clusters(7, 300, 16, noise=2)
@@ -22,10 +24,10 @@ QUERIES = clusters(7, 5, 16, noise=2, draw=1)[0] + 3
 
 
 def lower_the_limits(monkeypatch):
-    monkeypatch.setattr(embeddings, "MOST_IN_MEMORY", 10_000)
+    monkeypatch.setattr(embeddings, "MAX_IN_MEMORY", 10_000)
     monkeypatch.setattr(embeddings, "BLOCK", 16 * 190)
-    for module in (storage, embedding_files):
-        monkeypatch.setattr(module, "MOST_COPIED", 100)
+    for module in (tensor_files, embedding_files):
+        monkeypatch.setattr(module, "MAX_COPIED", 100)
     take = Embeddings.take
 
     def take_few(self, indices):
@@ -47,7 +49,7 @@ def lower_the_limits(monkeypatch):
     ],
 )
 def test_many_files_read_by_blocks_give_the_result_in_memory(head, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(held_out, "MOST_CHECKED", 100)
+    monkeypatch.setattr(held_out, "MAX_CHECKED", 100)
     expected = FewShotClassifier(**head, unknown=0.1).fit(ROWS, LABELS)
     (tmp_path / "store").mkdir()
     np.savez(tmp_path / "store/a.npz", embeddings=ROWS[:3], labels=LABELS[:3])
@@ -79,8 +81,8 @@ def test_a_large_store_of_small_files_is_mapped_and_none_stays_open(suffix, as_f
         else:
             save_file({"embeddings": rows, "labels": own}, file)
     expected = FewShotClassifier().fit(ROWS, labels).predict_proba(QUERIES)
-    for module in (storage, embedding_files):
-        monkeypatch.setattr(module, "MOST_COPIED", ROWS.nbytes // 2)
+    for module in (tensor_files, embedding_files):
+        monkeypatch.setattr(module, "MAX_COPIED", ROWS.nbytes // 2)
     model = FewShotClassifier().fit(tmp_path if as_folder else files)
     maps = Path("/proc/self/maps").read_text()
     assert all(str(file) in maps for file in files)
@@ -96,8 +98,8 @@ def test_a_mapped_store_is_the_one_that_its_path_names(name, tmp_path, monkeypat
     for start in range(3):
         np.savez(tmp_path / name / f"{start}.npz", embeddings=ROWS[start::3], labels=LABELS[start::3])
     expected = FewShotClassifier().fit(tmp_path / name).predict_proba(QUERIES)
-    for module in (storage, embedding_files):
-        monkeypatch.setattr(module, "MOST_COPIED", ROWS.nbytes)
+    for module in (tensor_files, embedding_files):
+        monkeypatch.setattr(module, "MAX_COPIED", ROWS.nbytes)
     np.testing.assert_allclose(FewShotClassifier().fit(tmp_path / name).predict_proba(QUERIES), expected, atol=1e-6)
 
 
@@ -105,13 +107,13 @@ def test_saving_copies_only_tied_tensors(tmp_path, monkeypatch):
     rows, tied, written = torch.ones(4, 2), torch.ones(3), {}
     save = safetensors.torch.save_file
     monkeypatch.setattr(safetensors.torch, "save_file", lambda some, *rest: (written.update(some), save(some, *rest)))
-    storage.write_tensors(tmp_path / "file", {"rows": rows, "first": tied, "second": tied}, {})
+    tensor_files.write_tensors(tmp_path / "file", {"rows": rows, "first": tied, "second": tied}, {})
     assert written["rows"].data_ptr() == rows.data_ptr()
-    assert storage.read_tensors(tmp_path / "file")[0]["second"].equal(tied)
+    assert tensor_files.read_tensors(tmp_path / "file")[0]["second"].equal(tied)
 
 
 def test_a_class_is_removed_from_a_large_store(monkeypatch):
-    monkeypatch.setattr(held_out, "MOST_CHECKED", 100)
+    monkeypatch.setattr(held_out, "MAX_CHECKED", 100)
     kept = LABELS != "c3"
     expected = FewShotClassifier().fit(ROWS[kept], LABELS[kept]).predict_proba(QUERIES)
     lower_the_limits(monkeypatch)

@@ -11,10 +11,10 @@ import scipy.io
 import torch
 
 from fsl_fast import evaluate, train
-from fsl_fast.data.metadata import read_metadata, with_metadata
-from fsl_fast.data.sources import load_data
-from fsl_fast.data.tables import read_text
-from fsl_fast.errors import InputError
+from fsl_fast._utils.errors import InputError
+from fsl_fast.datasets.sources import load_data
+from fsl_fast.io.metadata import read_metadata, with_metadata
+from fsl_fast.io.tables import read_text
 from tests.library.parts import photo, write_classes
 
 SHARED = Path(os.environ.get("FSLFAST_DATA", "absent"))

@@ -10,9 +10,10 @@ import pytest
 import torch
 from PIL import Image
 
-from fsl_fast.data import download, omniglot
-from fsl_fast.data.sources import load_data
-from fsl_fast.errors import DataUnavailableError, InputError
+from fsl_fast._utils.errors import DataUnavailableError, InputError
+from fsl_fast.datasets import omniglot
+from fsl_fast.datasets.sources import load_data
+from fsl_fast.io.download import download
 
 REAL = Path(__file__).parents[3] / "shared" / "data"
 PARTS = {

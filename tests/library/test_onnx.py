@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from fsl_fast import FewShotClassifier, train
-from fsl_fast.data.decoding import Decoding
+from fsl_fast.io.decoding import Decoding
 from tests.library.parts import clusters, look_alike, write_look_alikes
 
 onnxruntime = pytest.importorskip("onnxruntime")

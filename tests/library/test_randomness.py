@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from fsl_fast import EpisodeSampler
-from fsl_fast.data.images import ImageSet
-from fsl_fast.randomness import draw, random_bits, random_uniform, seeded_torch, stream_key, stream_starts
+from fsl_fast._utils.randomness import draw, random_bits, random_uniform, seeded_torch, stream_key, stream_starts
+from fsl_fast.datasets.images import ImageSet
 from fsl_kernels.native import library, selection
 
 GAMMA = 0x9E3779B97F4A7C15

@@ -4,8 +4,8 @@ import torch
 from PIL import Image
 from torch.utils.data import Dataset, IterableDataset
 
-from fsl_fast.data.sources import load_data
-from fsl_fast.errors import InputError
+from fsl_fast._utils.errors import InputError
+from fsl_fast.datasets.sources import load_data
 
 
 class Items(Dataset):

@@ -7,12 +7,12 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fsl_fast.building import build_model
-from fsl_fast.hardware import choose_precision
+from fsl_fast._utils.devices import choose_precision
+from fsl_fast._utils.process_group import ProcessGroup
+from fsl_fast._utils.randomness import seeded_torch
 from fsl_fast.methods import METHODS
 from fsl_fast.methods.proto import Proto
-from fsl_fast.randomness import seeded_torch
-from fsl_fast.team import Team
+from fsl_fast.models.building import build_model
 from fsl_fast.training.graph import graphed
 from fsl_fast.training.recipes import OPTIMIZERS, Recipe, halving, one_cycle
 from fsl_fast.training.step import Step
@@ -34,7 +34,7 @@ def make_step(method="proto", device="cpu", backend="auto", backbone=None, rank=
     name, *options = method.split() if isinstance(method, str) else [method]
     model = build_model(name, images, backbone=backbone, way=RECIPE.way, **dict.fromkeys(options, True))
     model.backend = backend
-    return Step(model, images, replace(RECIPE, **settings), team=Team(rank), precision="float32")
+    return Step(model, images, replace(RECIPE, **settings), group=ProcessGroup(rank), precision="float32")
 
 
 def losses(advance, count):

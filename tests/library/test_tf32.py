@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fsl_fast import FewShotClassifier, evaluate, train
-from fsl_fast.hardware import without_tf32
+from fsl_fast._utils.devices import without_tf32
 from tests.cli.processes import environment
 from tests.library.parts import blobs, write_look_alikes
 
@@ -65,7 +65,7 @@ SWITCHES = """
 import os, sys, traceback
 import torch
 from torch import backends
-from fsl_fast.hardware import without_tf32
+from fsl_fast._utils.devices import without_tf32
 
 def read():
     try:

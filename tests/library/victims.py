@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 
 from fsl_fast import FewShotClassifier, train
-from fsl_fast.data.sources import load_data
+from fsl_fast.datasets.sources import load_data
 from tests.library.parts import Linear, blobs, clusters
 
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["fsl_fast.classifier", "torch._dynamo", "matplotlib.figure"])
+PROCESSES.set_forkserver_preload(["fsl_fast.classifier.estimator", "torch._dynamo", "matplotlib.figure"])
 
 
 def begin(job, folder, *arguments, largest_file=None):

@@ -1,0 +1,1 @@
+"""Errors, atomic files, random numbers, devices and the process group."""

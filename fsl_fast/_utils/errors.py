@@ -1,0 +1,61 @@
+"""Failures that the user can mend, and the checks that most often raise them."""
+
+import math
+from collections.abc import Collection, Sequence
+
+MAX_COUNT = 2**31 - 1
+
+
+class InputError(ValueError):
+    """An argument or a file cannot be used. The message names the cause and the fix."""
+
+
+class DataUnavailableError(InputError):
+    """A named data set is not on this machine and cannot be downloaded."""
+
+
+class UnreadableImageError(InputError):
+    """One image cannot be read. `skip_broken` goes on without it."""
+
+
+class NoClassesError(InputError):
+    """A folder's or a list's images have no labels."""
+
+
+class DivergedError(RuntimeError):
+    """The loss or the embeddings are no longer finite."""
+
+
+class ProcessGroupError(RuntimeError):
+    """The other processes of a job no longer answer."""
+
+
+class StoppedError(RuntimeError):
+    """A training was asked to stop before its end."""
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        shown = repr(value) if isinstance(value, str) else f"of type {type(value).__name__}"
+        raise InputError(f"Unknown {name} {shown}. Choose from: {', '.join(choices)}.")
+
+
+def check_count(name: str, value: object, minimum: int = 1) -> None:
+    if not isinstance(value, int) or value < minimum:
+        raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    if value > MAX_COUNT:
+        raise InputError(f"{name} must be at most {MAX_COUNT:,}, not {value:,}.")
+
+
+def check_rate(name: str, value: float) -> None:
+    if not 0 <= value < math.inf:
+        raise InputError(f"{name} must be a finite number of at least 0, not {value!r}.")
+
+
+def check_share(name: str, value: float | None) -> None:
+    if value is not None and not (isinstance(value, int | float) and 0 <= value < 1):
+        raise InputError(f"{name} must be a fraction from 0 to below 1, such as 0.05, not {value!r}.")
+
+
+def listed(names: Sequence[str], most: int = 10, separator: str = ", ") -> str:
+    return separator.join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -1,0 +1,1 @@
+"""`FewShotClassifier`: it fits, calibrates, advises, saves and exports."""

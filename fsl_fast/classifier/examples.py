@@ -1,0 +1,194 @@
+"""From what the user hands over to images or embeddings, with their labels if they have any."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePath
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from fsl_fast._utils.errors import InputError, NoClassesError
+from fsl_fast.classifier.sorting import folder_name
+from fsl_fast.datasets.from_folder import open_tree
+from fsl_fast.io import listings
+from fsl_fast.io.image_files import ImageFile, is_image_name
+from fsl_fast.io.layouts import find_classes
+from fsl_fast.store.embedding_files import are_large, as_rows, embedding_files, read_embeddings
+from fsl_fast.store.embeddings import Embeddings, Label, Part
+
+
+@dataclass(frozen=True)
+class Photos:
+    pictures: Sequence[ImageFile]
+    labels: Sequence[Label] | None = None
+    splits: Sequence[str] | None = None
+
+
+Examples: TypeAlias = Photos | Embeddings
+
+
+def read_labelled(paths: Sequence[str | os.PathLike], known: Sequence[Label] = ()) -> list[Examples]:
+    """Each path is a folder or a zip of class folders, a CSV file, or stored embeddings."""
+    found, mapped = _found(paths)
+    several = [_labelled(path, files, mapped) for path, files in found]
+    names = [classes_of([some]) for some in several]
+    return [
+        _with_known_names(some, set(known).union(*names[:place], *names[place + 1 :]))
+        for place, some in enumerate(several)
+    ]
+
+
+def classes_of(several: Sequence[Examples]) -> list[Label]:
+    return list({x for some in several for x in (some.classes if isinstance(some, Embeddings) else some.labels or ())})
+
+
+def read_unlabelled(paths: Sequence[str | os.PathLike]) -> list[Examples]:
+    """Each path may also be an image, or a folder of images in any arrangement."""
+    several: list[Examples] = []
+    pictures: list[ImageFile] = []
+    found, mapped = _found(paths)
+    for path, files in found:
+        if files:
+            several += [Photos(pictures), read_embeddings(files, labelled=False, mapped=mapped)]
+            pictures = []
+        else:
+            pictures += _pictures(path)
+    return [some for some in (*several, Photos(pictures)) if isinstance(some, Embeddings) or some.pictures]
+
+
+def read_with_any_labels(path: Path) -> list[Examples]:
+    try:
+        return read_unlabelled([path]) if is_image_name(path.name) or embedding_files(path) else read_labelled([path])
+    except NoClassesError:
+        return read_unlabelled([path])
+
+
+def read_given(examples: Any, labels: Any = None, *, labelled: bool, known: Sequence[Label] = ()) -> list[Examples]:
+    """From Python: as above, or a sequence of images or of their paths, or a 2-d array of embeddings."""
+    examples = _as_sequence(examples, has_labels=labels is not None)
+    if not len(examples):
+        raise InputError("There are no examples.")
+    are_paths = isinstance(examples[0], str | os.PathLike) and all(isinstance(x, str | os.PathLike) for x in examples)
+    if labels is None and are_paths:
+        return read_labelled(examples, known) if labelled else read_unlabelled(examples)
+    if labels is None and labelled:
+        raise InputError("Give a label for each example, or the path of a folder of class folders.")
+    labels = None if labels is None else _checked_labels(labels, len(examples))
+    if not isinstance(examples[0], str | os.PathLike | Image.Image) and np.ndim(examples[0]) < 2:
+        return [_embeddings(examples, labels)]
+    return [Photos([_picture(example, place) for place, example in enumerate(examples)], labels)]
+
+
+def _as_sequence(examples: Any, *, has_labels: bool) -> Any:
+    if hasattr(examples, "toarray"):  # a sparse matrix
+        return examples.toarray()
+    if isinstance(examples, str | os.PathLike | Image.Image):
+        return [examples]
+    examples = examples.to_numpy() if hasattr(examples, "to_numpy") else examples  # pandas
+    if not isinstance(examples, Tensor | np.ndarray):
+        return list(examples)
+    if examples.ndim == 2 and isinstance(examples, np.ndarray) and examples.dtype.kind in "OU":
+        is_column = examples.shape[1] == 1 and isinstance(examples.flat[0], str | os.PathLike | Image.Image)
+        return examples[:, 0] if is_column else examples.astype(np.float32)
+    if examples.ndim == 3 and examples.shape[2] <= 4 < len(examples):
+        return [examples]
+    if examples.ndim == 3 and len(examples) == 3 and not has_labels:
+        raise InputError(f"Shape {tuple(examples.shape)} may be one image or three. Give [image], or list(images).")
+    return examples
+
+
+def _found(paths: Sequence[str | os.PathLike]) -> tuple[list[tuple[Path, list[Path]]], bool]:
+    """Each path with its files of embeddings, and whether those are together too large to copy."""
+    found = [(path, embedding_files(path)) for path in map(_existing, paths)]
+    return found, are_large([file for _, files in found for file in files])
+
+
+def _existing(typed: str | os.PathLike) -> Path:
+    path = Path(typed).expanduser()
+    if not (path.exists() or embedding_files(path)):
+        raise InputError(f"{path} does not exist.")
+    return path
+
+
+def _labelled(path: Path, files: list[Path], mapped: bool) -> Examples:
+    if files:
+        return read_embeddings(files, labelled=True, mapped=mapped)
+    if path.is_file() and path.suffix.lower() in listings.SUFFIXES:
+        pictures, labels = zip(*listings.read_listing(path), strict=True)
+        return Photos(pictures, labels)
+    if path.is_file() and path.suffix.lower() != ".zip":
+        raise InputError(f"{path} has no labels. Give a folder or a zip of class folders, a CSV file or embeddings.")
+    classes = sorted(find_classes(open_tree(path)).items(), key=lambda item: (item[0][1], item[0][0] or ""))
+    entries = [(picture, label, split) for (split, label), members in classes for picture in members]
+    pictures, labels, splits = zip(*entries, strict=True)
+    return Photos(pictures, labels, splits if all(splits) else None)
+
+
+def _pictures(path: Path) -> list[ImageFile]:
+    if path.is_file() and path.suffix.lower() in listings.SUFFIXES:
+        return [picture for picture, _ in listings.read_listing(path, labelled=False)]
+    if not path.is_dir() and path.suffix.lower() != ".zip":
+        return [ImageFile.of_file(path)]
+    tree = open_tree(path)
+    if pictures := [ImageFile.in_tree(tree, name) for name in tree.names if is_image_name(name)]:
+        return pictures
+    raise InputError(f"{path} holds no images.")
+
+
+def _with_known_names(some: Examples, known: set[Label]) -> Examples:
+    """A folder that `--sort-into` made names a class in its own way, and loses a parent that all its classes share."""
+    if isinstance(some, Embeddings) or some.labels is None or not known:
+        return some
+    by_folder = {PurePath(folder_name(label)).parts: label for label in known}
+
+    def name(picture: ImageFile, label: Label) -> Label:
+        parts, own = PurePath(picture.path).parent.parts, PurePath(str(label)).parts
+        if label in known or parts[-len(own) :] != own:
+            return label
+        endings = (parts[-length:] for length in range(len(own), len(parts) + 1))
+        return next((by_folder[ending] for ending in endings if ending in by_folder), label)
+
+    return replace(some, labels=list(map(name, some.pictures, some.labels)))
+
+
+def _checked_labels(labels: Any, count: int) -> Any:
+    # As objects, or NumPy would turn a NaN among strings into "nan".
+    labels = np.array(labels, dtype=object) if isinstance(labels, list | tuple) else np.asarray(_on_host(labels))
+    if labels.shape not in ((count,), (count, 1)):
+        raise InputError(f"{count:,} examples need as many labels, not an array of shape {labels.shape}.")
+    if labels.dtype == object:
+        for place, label in enumerate(labels.flat):
+            if label is None or str(label != label) != "False":  # pandas' NA is neither equal nor unequal
+                raise InputError(f"Label {place} is {label}. Give each example a label.")
+        labels = np.array([np.asarray(label).item() for label in labels.flat])
+    return labels.reshape(-1)
+
+
+def _on_host(values: Any) -> Any:
+    return values.detach().cpu() if isinstance(values, Tensor) else values
+
+
+def _embeddings(rows: Any, labels: Any) -> Embeddings:
+    if np.ndim(rows[0]) == 0:
+        raise InputError("Embeddings must have shape [rows, width]. Give a single one as [embedding].")
+    if isinstance(rows, list):
+        for place, row in enumerate(rows):
+            if np.shape(row) != np.shape(rows[0]):
+                raise InputError(f"Row {place} has shape {tuple(np.shape(row))}, and row 0 {tuple(np.shape(rows[0]))}.")
+        rows = torch.stack(rows) if isinstance(rows[0], Tensor) else np.array(rows)
+    rows = as_rows(_on_host(rows), "the array")
+    embeddings = Embeddings.of(Part.of(rows, source="the array"), labels)
+    embeddings.check_finite()
+    if embeddings.fits_in_memory:  # so that the caller may go on to change theirs
+        return replace(embeddings, parts=(embeddings.parts[0]._replace(rows=rows.clone()),))
+    return embeddings
+
+
+def _picture(example: Any, place: int) -> ImageFile:
+    if isinstance(example, str | os.PathLike):
+        return ImageFile.of_file(Path(example).expanduser())
+    return ImageFile.in_memory(f"image {place}", example)

@@ -1,1 +1,0 @@
-"""Classifying a user's own images: what `predict`, `fit`, `embed` and `FewShotClassifier` share."""

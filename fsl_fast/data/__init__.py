@@ -1,1 +1,0 @@
-"""Data sets, and the episodes drawn from them."""

@@ -1,0 +1,1 @@
+"""Named data sets, their splits, and the episodes drawn from them."""

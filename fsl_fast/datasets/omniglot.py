@@ -1,0 +1,144 @@
+"""Omniglot (Lake, Salakhutdinov and Tenenbaum, 2015), in the split of Vinyals et al. (2016)."""
+
+import io
+import logging
+import os
+import re
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from fsl_fast._utils.errors import DataUnavailableError, InputError
+from fsl_fast._utils.files import write_atomically
+from fsl_fast.datasets.cache import cached
+from fsl_fast.datasets.images import Data, ImageSet
+from fsl_fast.io.decoding import drawing_decoding
+from fsl_fast.io.download import download
+from fsl_kernels.cache import cache_dir
+
+URL = "https://raw.githubusercontent.com/brendenlake/omniglot/master/python"
+CHARACTERS = {"images_background": 964, "images_evaluation": 659}
+DRAWINGS = 20
+DRAWING_PATH = re.compile(r"(?:^|/)([^/]+/character\d+)/(\d+_\d+\.png)$")
+
+VALIDATION_ALPHABETS = {"Armenian", "Bengali", "Early_Aramaic", "Hebrew", "Mkhedruli_(Georgian)"}
+TEST_ALPHABETS = {
+    "Kannada",
+    "Keble",
+    "Malayalam",
+    "Manipuri",
+    "Mongolian",
+    "Old_Church_Slavonic_(Cyrillic)",
+    "Oriya",
+    "Sylheti",
+    "Syriac_(Serto)",
+    "Tengwar",
+    "Tibetan",
+    "ULOG",
+}
+
+logger = logging.getLogger(__name__)
+
+
+def load_omniglot(image_size: int | None = None) -> Data:
+    size = image_size or 28
+    sources = {part: find_part(part) or _download_part(part) for part in CHARACTERS}
+    files = [file for source in sources.values() for file in (source.rglob("*.png") if source.is_dir() else [source])]
+    images = cached(f"omniglot-{size}px", files, lambda: _decode(sources, size))
+    splits = [split_of(name) for name in images.names]
+    return Data("omniglot", "omniglot", images, splits, drawings=True, decoding=drawing_decoding(size))
+
+
+def split_of(character: str) -> str:
+    """The split of a character named `Alphabet/characterNN`."""
+    alphabet, number = character.split("/character")
+    if alphabet in TEST_ALPHABETS or (alphabet == "Gurmukhi" and int(number) >= 42):
+        return "test"
+    return "val" if alphabet in VALIDATION_ALPHABETS else "train"
+
+
+def search_folders() -> list[Path]:
+    """Where Omniglot is looked for, in order. The last is where a download goes."""
+    downloads = cache_dir() / "downloads" / "omniglot"
+    if not os.environ.get("FSLFAST_DATA"):
+        return [downloads]
+    root = Path(os.environ["FSLFAST_DATA"]).expanduser()
+    return [root / "omniglot", root / "omniglot-py", root / "omniglot" / "omniglot-py", root, downloads]
+
+
+def find_part(part: str) -> Path | None:
+    """The zip or the folder that holds one of the two parts, if this machine has it."""
+    candidates = (folder / name for folder in search_folders() for name in (f"{part}.zip", part))
+    return next((path for path in candidates if path.exists()), None)
+
+
+def _download_part(part: str) -> Path:
+    url, folders = f"{URL}/{part}.zip", search_folders()
+    path = folders[-1] / f"{part}.zip"
+    try:
+        archive = download(url)
+        _read_part(part, io.BytesIO(archive), "the download")
+        write_atomically(path, archive)
+    except (InputError, OSError) as error:
+        wanted = " and ".join(f"{name}.zip" for name in CHARACTERS)
+        raise DataUnavailableError(
+            f"Omniglot was not found, and {error}. Fetch {wanted} from {URL}/ and put them in {folders[0]}."
+        ) from error
+    return path
+
+
+def _decode(sources: dict[str, Path], size: int) -> ImageSet:
+    logger.info("Decoding Omniglot; later runs read it from the cache")
+    drawings: dict[tuple[str, str], np.ndarray] = {}
+    for part, source in sources.items():
+        try:
+            for name, content in _read_part(part, source, str(source)).items():
+                drawings[name] = _pixels(content, size, f"{'/'.join(name)} in {source}")
+        except InputError as error:
+            raise InputError(f"Omniglot cannot be read: {error}. Replace it with {URL}/{part}.zip.") from error
+    order = sorted(drawings)
+    counts = Counter(character for character, _ in order)
+    images = torch.from_numpy(np.stack([drawings[name] for name in order])).unsqueeze(1)
+    return ImageSet(images, list(counts), list(counts.values()))
+
+
+def _read_part(part: str, source: Path | io.BytesIO, label: str) -> dict[tuple[str, str], bytes]:
+    """Each drawing's file by (character, file name). Re-zipped copies are common, so content is checked, not a hash."""
+    try:
+        files = {(path[1], path[2]): content for path, content in _drawing_files(source)}
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise InputError(f"{label} is not a whole zip archive") from error
+    counts = Counter(character for character, _ in files)
+    if list(counts.values()) != [DRAWINGS] * CHARACTERS[part]:
+        raise InputError(
+            f"{label} holds {len(files):,} drawings of {len(counts)} characters, "
+            f"not {DRAWINGS} each of {CHARACTERS[part]}"
+        )
+    return files
+
+
+def _drawing_files(source: Path | io.BytesIO) -> Iterator[tuple[re.Match[str], bytes]]:
+    if isinstance(source, Path) and source.is_dir():
+        for file in source.rglob("*.png"):
+            if path := DRAWING_PATH.search(file.as_posix()):
+                yield path, file.read_bytes()
+    else:
+        with zipfile.ZipFile(source) as archive:
+            for name in archive.namelist():
+                if path := DRAWING_PATH.search(name):
+                    yield path, archive.read(name)
+
+
+def _pixels(content: bytes, size: int, label: str) -> np.ndarray:
+    try:
+        # Greyscale first: Pillow resizes 1-bit images by nearest neighbour, whatever is asked for.
+        image = Image.open(io.BytesIO(content)).convert("L")
+    except (OSError, SyntaxError) as error:
+        raise InputError(f"{label} is not a whole image") from error
+    return 255 - np.asarray(image.resize((size, size), Image.Resampling.LANCZOS))

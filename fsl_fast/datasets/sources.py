@@ -1,0 +1,110 @@
+"""From what the user names to a data set."""
+
+import os
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from fsl_fast._utils.errors import DataUnavailableError, InputError
+from fsl_fast.datasets.cache import MAX_IN_MEMORY
+from fsl_fast.datasets.from_dataset import read_dataset
+from fsl_fast.datasets.from_embeddings import load_embeddings
+from fsl_fast.datasets.from_folder import load_folder
+from fsl_fast.datasets.glyphs import load_glyphs
+from fsl_fast.datasets.images import Data
+from fsl_fast.datasets.mapped import MappedImages
+from fsl_fast.datasets.omniglot import load_omniglot
+from fsl_fast.io.decoding import Decoding, check_image_size
+from fsl_fast.io.matlab import XLSA_FEATURES
+from fsl_fast.store.embedding_files import embedding_files
+
+DataSource: TypeAlias = str | Path | Dataset[Any]
+
+BUILT_IN = {"omniglot": load_omniglot, "glyphs": load_glyphs}
+# These are read from $FSLFAST_DATA, in a folder of any of the given names.
+PUBLISHED = {
+    "mini-imagenet": ("mini-imagenet", "miniimagenet", "mini_imagenet", "miniImageNet"),
+    "cifar-fs": ("cifar-fs", "cifar_fs", "cifarfs", "CIFAR-FS"),
+    "cub": ("cub", "CUB", "CUB_200_2011"),
+}
+MAX_BUILT_IN_SIZE = 300  # pixels; they are held in memory, and Omniglot then takes 3 GB
+
+
+def load_data(
+    source: DataSource | None = None,
+    image_size: int | None = None,
+    decoding: Decoding | None = None,
+    *,
+    skip_broken: bool = False,
+) -> Data:
+    """With no `source`: Omniglot, or with a warning the generated glyphs if Omniglot cannot be had.
+
+    `decoding` is what a trained or pretrained backbone asks for, and `image_size` replaces its size.
+    """
+    check_image_size(image_size)
+    if image_size is not None:
+        decoding = decoding and replace(decoding, size=image_size)
+    if isinstance(source, Dataset):
+        return read_dataset(source, image_size, decoding)
+    if source is None:
+        try:
+            return load_data("omniglot", image_size, decoding)
+        except DataUnavailableError as error:
+            warnings.warn(f"Using the generated 'glyphs' data set, so no figure is Omniglot's. {error}", stacklevel=3)
+            return replace(load_data("glyphs", image_size, decoding), fallback_reason=str(error))
+    if not isinstance(source, str | Path):
+        raise InputError(f"Unknown data set of type {type(source).__name__}. Give a name, a path or a Dataset.")
+    word = source.lower() if isinstance(source, str) else ""
+    if word in BUILT_IN:
+        return _built_in(word, decoding.size if decoding else image_size, decoding.channels if decoding else 1)
+    name, path = _locate(source)
+    if files := embedding_files(path):
+        return load_embeddings(path, files, name)
+    if path.is_file() and path.suffix.lower() != ".zip":
+        raise InputError(f"{path} is no folder, zip or file of embeddings. Give --data the folder that holds the data.")
+    return load_folder(path, name, image_size, decoding, skip_broken=skip_broken)
+
+
+def stores_embeddings(source: DataSource | None) -> bool:
+    if not isinstance(source, str | Path) or (isinstance(source, str) and source.lower() in BUILT_IN):
+        return False
+    return bool(embedding_files(_locate(source)[1]))
+
+
+def _locate(source: str | Path) -> tuple[str, Path]:
+    word = source.lower() if isinstance(source, str) else ""
+    name = next((name for name, spellings in PUBLISHED.items() if word in map(str.lower, spellings)), None)
+    path = _published_folder(name, Path(source)) if name else Path(source).expanduser()
+    if not (path.exists() or embedding_files(path)) or source == "":
+        choices = ", ".join([*BUILT_IN, *PUBLISHED])
+        raise InputError(f"Unknown data set {str(source)!r}. Choose from: {choices}; or give a path that exists.")
+    features = path / XLSA_FEATURES
+    return name or str(source), features if features.is_file() else path
+
+
+def _built_in(name: str, size: int | None, channels: int) -> Data:
+    if size is not None and size > MAX_BUILT_IN_SIZE:
+        raise InputError(f"Images of {size} px would not fit in memory. Use --image-size {MAX_BUILT_IN_SIZE} or less.")
+    data = BUILT_IN[name](size)
+    pixels = data.images.images
+    assert isinstance(pixels, Tensor) and data.decoding is not None
+    pixels = pixels.expand(-1, channels, -1, -1)
+    # As a view, a large size is never copied for its channels, splits or rotations.
+    images = replace(data.images, images=MappedImages.of(pixels) if 4 * pixels.numel() > MAX_IN_MEMORY else pixels)
+    return replace(data, images=images, decoding=replace(data.decoding, channels=channels))
+
+
+def _published_folder(name: str, typed: Path) -> Path:
+    root = os.environ.get("FSLFAST_DATA")
+    candidates = [Path(root).expanduser() / spelling for spelling in PUBLISHED[name]] if root else []
+    folder = next((path for path in (*candidates, typed) if path.exists()), None)
+    if folder is None:
+        place = candidates[0] if candidates else f"$FSLFAST_DATA/{name}, and set that variable"
+        raise InputError(
+            f"{name} was not found, and fslfast does not download it. Put it in {place}; or give its path."
+        )
+    return folder

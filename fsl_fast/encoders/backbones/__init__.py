@@ -1,0 +1,59 @@
+"""Networks from images to embeddings."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any
+
+from torch import nn
+
+from fsl_fast._utils.errors import InputError, check_choice
+from fsl_fast.encoders.backbones.conv4 import Conv4
+from fsl_fast.encoders.backbones.library import LibraryModel
+from fsl_fast.encoders.backbones.plain import LinearMap, Pixels
+from fsl_fast.encoders.backbones.resnet12 import ResNet12
+
+BACKBONES: dict[str, Callable[[Sequence[int]], nn.Module]] = {
+    "conv4": Conv4,
+    "resnet12": ResNet12,
+    "pixels": Pixels,
+    "linear": LinearMap,
+}
+LIBRARIES = ("torchvision", "timm", "hf")
+DEFAULT_ENCODER = "hf:facebook/dinov2-small"
+
+
+def build_backbone(backbone: str | nn.Module, image_shape: Sequence[int]) -> nn.Module:
+    if isinstance(backbone, nn.Module):
+        return backbone
+    check_choice("backbone", backbone, [*BACKBONES, "torchvision:NAME", "timm:NAME", "hf:REPO"])
+    return BACKBONES[backbone](image_shape)
+
+
+def from_library(
+    backbone: str | nn.Module | None, *, pretrained: bool = True, config: dict[str, Any] | None = None
+) -> str | nn.Module | None:
+    """A library's model in place of its name; anything else as it is. It says how to decode images, so comes first."""
+    library, colon, name = backbone.partition(":") if isinstance(backbone, str) else ("", "", "")
+    if not colon or library not in LIBRARIES:
+        return backbone
+    try:
+        model = import_module(f"fsl_fast.encoders.backbones.from_{library}").load(name, pretrained, config)
+    except OSError as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"{backbone} cannot be fetched. Check its name and the network. {cause}") from error
+    model.config.setdefault("pretrained", pretrained)
+    return model
+
+
+def warn_if_random(backbone: object) -> None:
+    if backbone in ("conv4", "resnet12"):
+        warnings.warn(f"With no run, {backbone} has random weights.", stacklevel=4)
+
+
+def backbone_name(backbone: nn.Module) -> str:
+    """What `--backbone` calls it, or `custom:` and its class's name."""
+    if isinstance(backbone, LibraryModel):
+        return backbone.name
+    kind = type(backbone)
+    return next((name for name, known in BACKBONES.items() if known is kind), f"custom:{kind.__name__}")

@@ -1,0 +1,32 @@
+"""Encoders with no convolutions."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from fsl_fast._utils.errors import InputError
+
+MAX_WIDTH = 8192
+
+
+class Pixels(nn.Flatten):
+    """An image's pixels, or a stored embedding, as they are."""
+
+    def __init__(self, image_shape: Sequence[int]) -> None:
+        super().__init__()
+
+
+class LinearMap(nn.Module):
+    """Something to train on stored embeddings. It starts as the identity."""
+
+    def __init__(self, image_shape: Sequence[int]) -> None:
+        super().__init__()
+        width = math.prod(image_shape)
+        if width > MAX_WIDTH:
+            raise InputError(f"linear takes rows of up to {MAX_WIDTH:,} values, not {width:,}. Use conv4 for images.")
+        self.weight = nn.Parameter(torch.eye(width))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return rows.flatten(1) @ self.weight.T

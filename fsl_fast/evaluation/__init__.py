@@ -1,0 +1,1 @@
+"""From episodes or a test set to a result."""

@@ -1,0 +1,87 @@
+"""The data that a model is tested on, read as its training read it, and warnings of an unfair test."""
+
+import re
+import warnings
+from dataclasses import replace
+from pathlib import Path
+
+from torch import nn
+from torch.utils.data import Dataset
+
+from fsl_fast._utils.errors import InputError, listed
+from fsl_fast.datasets.images import Data
+from fsl_fast.datasets.sources import BUILT_IN, DataSource, load_data
+from fsl_fast.datasets.splits import recorded_splits
+from fsl_fast.encoders.backbones.library import LibraryModel
+from fsl_fast.io.metadata import with_metadata
+from fsl_fast.runs.config import RunConfig
+
+IMAGENET_CLASS = re.compile(r"\bn\d{8}\b")
+
+
+def load_test_data(
+    source: DataSource | None,
+    config: RunConfig | None,
+    encoder: str | nn.Module | None,
+    image_size: int | None,
+    metadata: str | Path | None,
+    skip_broken: bool,
+) -> Data:
+    if metadata is not None and not (config and config.metadata):
+        raise InputError("--metadata is for a zeroshot run.")
+    if config is None:
+        decoding = encoder.decoding if isinstance(encoder, LibraryModel) else None
+        return load_data("omniglot" if source is None else source, image_size, decoding, skip_broken=skip_broken)
+    skip_broken = skip_broken or (source is None and config.skip_broken)
+    data = load_like_run(config.data_source() if source is None else source, config, skip_broken=skip_broken)
+    if source is None:
+        data = replace(data, name=config.dataset)
+    if config.class_splits and data.splits_drawn and _is_same_data(config, data):
+        data = replace(data, class_splits=recorded_splits(data.images.names, config.class_splits))
+    if config.metadata:
+        data = with_metadata(data, Path(metadata or config.metadata))
+        assert data.images.metadata is not None
+        if data.images.metadata.shape[1] != config.metadata_width:
+            raise InputError(f"The run takes {config.metadata_width} values a class, and {metadata} has other vectors.")
+    return data
+
+
+def warn_if_seen(config: RunConfig | None, encoder: nn.Module, data: Data, split: str) -> None:
+    tested = [data.images.names[index] for index in data.classes_in(split)]
+    is_pretrained = isinstance(encoder, LibraryModel) and encoder.config["pretrained"]
+    if is_pretrained and (data.name == "mini-imagenet" or any(map(IMAGENET_CLASS.search, tested))):
+        warnings.warn(
+            f"These are ImageNet's classes, and {encoder.name} was most likely pretrained on them. "
+            "The figure cannot be compared with few-shot results.",
+            stacklevel=3,
+        )
+    if config is None:
+        return
+    trained = config.seen_classes()
+    if seen := [name for name in tested if name in trained]:
+        detail = f"classes of these names: {listed(seen, 3)}"
+    elif config.dataset_identity == data.identity and data.class_splits is None:
+        detail = f"these very images of {data.name}"
+    else:
+        return
+    warnings.warn(f"This is not a few-shot test: the encoder was trained on {detail}.", stacklevel=3)
+
+
+def load_like_run(
+    source: DataSource | None, config: RunConfig, image_size: int | None = None, *, skip_broken: bool = False
+) -> Data:
+    shape = config.image_shape
+    if isinstance(source, Dataset):  # it is resized only if the training one was
+        data = load_data(source, image_size or config.image_size, config.image_decoding() if config.decoding else None)
+    else:
+        data = load_data(source, image_size, config.image_decoding(), skip_broken=skip_broken)
+    if len(data.images.shape) != len(shape) or data.images.shape[0] != shape[0]:
+        raise InputError(f"The run takes rows of shape {tuple(shape)}, and {data.name} has {data.images.shape}.")
+    return data
+
+
+def _is_same_data(config: RunConfig, data: Data) -> bool:
+    """It may have moved, or gained classes."""
+    recorded = {name for names in (config.class_splits or {}).values() for name in names}
+    has_moved = not Path(config.dataset_identity).exists() and config.dataset_identity not in BUILT_IN
+    return config.dataset_identity == data.identity or (has_moved and recorded <= set(data.images.names))

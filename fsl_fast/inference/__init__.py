@@ -1,0 +1,1 @@
+"""From embeddings to probabilities, for episodes and for a classifier alike."""

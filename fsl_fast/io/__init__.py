@@ -1,0 +1,1 @@
+"""From bytes to images, tables and tensors: decoding, folders, zips and lists."""

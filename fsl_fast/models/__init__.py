@@ -1,0 +1,1 @@
+"""From names and files to a model: a method on a backbone."""

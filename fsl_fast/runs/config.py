@@ -1,0 +1,138 @@
+"""A run's config.json."""
+
+import json
+import zlib
+from contextlib import suppress
+from dataclasses import MISSING, asdict, dataclass, fields
+from pathlib import Path
+from types import UnionType
+from typing import Any, get_args, get_origin
+
+from fsl_fast._utils.errors import InputError
+from fsl_fast._utils.files import write_atomically
+from fsl_fast.datasets.images import SPLITS
+from fsl_fast.datasets.sources import BUILT_IN, PUBLISHED
+from fsl_fast.io.decoding import Decoding
+from fsl_fast.io.tensor_files import Format
+from fsl_fast.models.blueprint import Blueprint
+
+FORMAT = Format("fslfast-run", 1)
+CONFIG = "config.json"
+# Where and with what a run was computed. These may change when it is moved or resumed.
+CIRCUMSTANCES = (
+    "dataset",
+    "dataset_identity",
+    "fallback_reason",
+    "metadata",
+    "init",
+    "skip_broken",
+    "device",
+    "backend",
+    "torch_version",
+)
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """The content of config.json; docs/formats.md describes each field."""
+
+    method: str
+    options: dict[str, Any]
+    backbone: str
+    width: int
+    num_classes: int
+    dataset: str
+    dataset_identity: str
+    fallback_reason: str | None
+    image_shape: list[int]
+    image_size: int | None
+    trained_on: str
+    recipe: str
+    settings: dict[str, Any]
+    seed: int
+    device: str
+    backend: str
+    precision: str
+    torch_version: str
+    decoding: dict[str, Any] | None = None
+    class_splits: dict[str, list[str]] | None = None
+    backbone_config: dict[str, Any] | None = None
+    metadata: str | None = None
+    metadata_width: int = 0
+    init: str | None = None
+    init_classes: list[str] | None = None
+    data_checksum: str | None = None
+    processes: int = 1
+    skip_broken: bool = False
+
+    @property
+    def blueprint(self) -> Blueprint:
+        info = {key: getattr(self, key) for key in ("width", "num_classes", "metadata_width")}
+        info["way"] = self.settings["way"]
+        return Blueprint(self.method, self.options, info, self.backbone, self.backbone_config, self.image_shape)
+
+    def image_decoding(self) -> Decoding | None:
+        """For a run on a Dataset's own tensors, one that gives their shape."""
+        if self.decoding:
+            return Decoding(**self.decoding)
+        shape = self.image_shape
+        return Decoding(shape[-1], shape[0]) if len(shape) == 3 and shape[0] in (1, 3) else None
+
+    def data_source(self) -> str | Path:
+        if self.dataset_identity in BUILT_IN:
+            return self.dataset_identity
+        if self.class_splits is None:
+            raise InputError("This model was not trained on a named data set or on files. Say which data to use.")
+        if Path(self.dataset_identity).exists():
+            return Path(self.dataset_identity)
+        if self.dataset in PUBLISHED:
+            return self.dataset
+        raise InputError(f"The run's data is no longer at {self.dataset_identity}. Say where it is with --data.")
+
+    def seen_classes(self) -> set[str]:
+        """Those that its encoder was trained on, here or before `--init`, as far as they have names."""
+        own = (name for split in SPLITS[self.trained_on] for name in (self.class_splits or {}).get(split, []))
+        return {*own, *(self.init_classes or [])}
+
+    def checksums(self) -> dict[str, int]:
+        """The weights keep these, so that an edit which changes their meaning is noticed."""
+        values = {key: value for key, value in asdict(self).items() if key not in CIRCUMSTANCES}
+        return {key: zlib.crc32(json.dumps(value, sort_keys=True).encode()) for key, value in values.items()}
+
+
+def write_config(folder: Path, config: RunConfig) -> None:
+    write_atomically(folder / CONFIG, (json.dumps(FORMAT.stamp() | asdict(config), indent=2) + "\n").encode())
+
+
+def read_config(folder: Path) -> RunConfig:
+    path = folder / CONFIG
+    if not path.is_file():
+        raise InputError(f"{folder} is not a run folder: it has no {CONFIG}. Make one with 'fslfast train'.")
+    stored = _stored(path)
+    FORMAT.check(stored, path)
+    try:
+        keys = [field.name for field in fields(RunConfig) if field.name in stored or field.default is MISSING]
+        config = RunConfig(**{key: stored[key] for key in keys})
+    except KeyError as error:
+        raise InputError(f"{path} is damaged: it has no {error}.") from error
+    wrong = [field.name for field in fields(config) if not _is_of_type(getattr(config, field.name), field.type)]
+    wrong += ["settings"] * ("settings" not in wrong and "way" not in config.settings)
+    if wrong or config.trained_on not in SPLITS:
+        raise InputError(f"{path} is damaged: {[*wrong, 'trained_on'][0]} has a value that no run has.")
+    return config
+
+
+def _is_of_type(value: object, annotation: Any) -> bool:
+    choices = get_args(annotation) if isinstance(annotation, UnionType) else [annotation]
+    return isinstance(value, tuple(get_origin(choice) or choice for choice in choices))
+
+
+def is_run(folder: Path) -> bool:
+    return _stored(folder / CONFIG).get("format") == FORMAT.name
+
+
+def _stored(path: Path) -> dict[str, Any]:
+    with suppress(FileNotFoundError, ValueError):
+        if isinstance(stored := json.loads(path.read_bytes()), dict):
+            return stored
+    return {}

@@ -1,0 +1,215 @@
+"""Embeddings with their labels and paths. They may lie in many files, and need not fit in memory."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fsl_fast._utils.errors import InputError
+from fsl_fast.io.image_files import ImageFile
+from fsl_kernels.cache import cache_dir
+
+Label: TypeAlias = str | int | float
+MAX_IN_MEMORY = 1 << 25  # values
+BLOCK = 1 << 22  # values
+
+
+class Part(NamedTuple):
+    rows: Tensor  # [N, D], of any float type, and perhaps backed by a file
+    paths: Tensor  # [N, longest]: their bytes, filled up with zeros
+    source: str  # names the rows that have no path
+    pictures: Sequence[ImageFile] = ()  # if they were embedded just now: to be shown or copied
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Part, (self.rows, self.paths, self.source)  # an open zip cannot be pickled
+
+    @classmethod
+    def of(cls, rows: Tensor, paths: Sequence[str] = (), source: str = "row") -> "Part":
+        packed = np.array([os.fsencode(path) for path in paths], dtype=bytes)
+        text = torch.from_numpy(packed.view(np.uint8).reshape(len(paths), -1)) if len(paths) else None
+        return cls(rows, torch.empty(len(rows), 0, dtype=torch.uint8) if text is None else text, source)
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    parts: tuple[Part, ...]
+    labels: Tensor  # [N]: places in `classes`, or −1
+    classes: Sequence[Label] = ()  # sorted
+    encoder: dict[str, Any] | None = None  # the record of what made them, if that is known
+
+    @classmethod
+    def of(cls, part: Part, labels: Any = None, encoder: dict[str, Any] | None = None) -> "Embeddings":
+        if labels is None:
+            return cls((part,), torch.full((len(part.rows),), -1), (), encoder)
+        return cls((part,), *numbered(labels), encoder)
+
+    @classmethod
+    def joined(cls, several: Sequence["Embeddings"]) -> "Embeddings":
+        first = several[0]
+        if len(several) == 1:
+            return first
+        for other in several:
+            check_comparable(next((some for some in several if some.encoder), first), other)
+        has_text = any(isinstance(label, str) for some in several for label in some.classes)
+        several = [replace(some, classes=list(map(str, some.classes))) if has_text else some for some in several]
+        classes = sorted({label for some in several for label in some.classes})
+        labels = torch.cat([some.labels_among(classes) for some in several])
+        encoder = next((some.encoder for some in several if some.encoder), None)
+        return cls(tuple(part for some in several for part in some.parts), labels, classes, encoder)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def width(self) -> int:
+        return self.parts[0].rows.shape[1]
+
+    @property
+    def fits_in_memory(self) -> bool:
+        return len(self) * self.width <= MAX_IN_MEMORY
+
+    @property
+    def counts(self) -> Tensor:
+        return (self.labels + 1).bincount(minlength=len(self.classes) + 1)[1:]
+
+    def labels_among(self, classes: Sequence[Label]) -> Tensor:
+        """As places in another list of classes, or −1."""
+        places = {key: place for place, label in enumerate(classes) for key in (label, str(label))}
+        return torch.tensor([*(places.get(label, places.get(str(label), -1)) for label in self.classes), -1])[
+            self.labels
+        ]
+
+    def blocks(
+        self, device: torch.device | str = "cpu", most: int | None = None, *, keep_half: bool = False
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """The rows in float32, each block with its place among them. The operations read half precision themselves."""
+        for start, part in self._placed():
+            for rows in part.rows.split(most or max(BLOCK // self.width, 1)):
+                dtype = rows.dtype if keep_half and rows.dtype in (torch.float16, torch.bfloat16) else torch.float32
+                yield slice(start, start + len(rows)), rows.to(device).to(dtype)
+                start += len(rows)
+
+    def take(self, indices: Tensor) -> Tensor:
+        rows = torch.empty(len(indices), self.width)
+        for start, part in self._placed():
+            here = (indices >= start) & (indices < start + len(part.rows))
+            rows[here] = part.rows.index_select(0, indices[here] - start).float()
+        return rows
+
+    def path(self, index: int) -> str:
+        start, part = self._holding(index)
+        text = part.paths[index - start].numpy().tobytes().rstrip(b"\0")
+        return os.fsdecode(text) or f"{part.source}:{index - start}"
+
+    def picture(self, index: int) -> ImageFile:
+        start, part = self._holding(index)
+        return part.pictures[index - start] if part.pictures else ImageFile.of_file(Path(self.path(index)))
+
+    def label(self, index: int) -> Label:
+        return self.classes[int(self.labels[index])]
+
+    def indices_of(self, examples: Sequence[Any]) -> list[int]:
+        """Of rows that are given by their path or their place, or by a mask."""
+        if examples and all(isinstance(example, bool) for example in examples):
+            if len(examples) != len(self):
+                raise InputError(f"A mask needs {len(self):,} values, not {len(examples):,}.")
+            return [row for row, is_set in enumerate(examples) if is_set]
+        paths: dict[str, list[int]] = {}
+        if any(isinstance(example, str | os.PathLike) for example in examples):
+            for row in range(len(self)):
+                paths.setdefault(os.path.realpath(self.path(row)), []).append(row)
+        places = []
+        for example in examples:
+            is_path = isinstance(example, str | os.PathLike)
+            found = (
+                paths.get(os.path.realpath(example))
+                if is_path
+                else [int(example)] * (-len(self) <= example < len(self))
+            )
+            if not found:
+                raise InputError(f"{example} is none of the {len(self):,} examples.")
+            places += found
+        return places
+
+    def only(self, kept: Tensor) -> "Embeddings":
+        """A copy of the rows where `kept` is true, without the classes that this empties."""
+        parts = []
+        for start, part in self._placed():
+            indices = kept[start : start + len(part.rows)].nonzero()[:, 0]
+            if len(indices) == len(part.rows):
+                parts.append(part)
+            elif len(indices):
+                pictures = [part.pictures[index] for index in indices.tolist()] if part.pictures else ()
+                parts.append(Part(_copied(part.rows, indices), _copied(part.paths, indices), part.source, pictures))
+        rest = replace(self, parts=tuple(parts), labels=self.labels[kept])
+        classes = [label for label, count in zip(self.classes, rest.counts.tolist(), strict=True) if count]
+        return replace(rest, labels=rest.labels_among(classes), classes=classes)
+
+    def check_finite(self) -> None:
+        for span, rows in self.blocks():
+            if not rows.sum().isfinite() and len(broken := (~rows.isfinite()).any(1).nonzero()):
+                raise InputError(
+                    f"Row {span.start + int(broken[0])} of {self.parts[0].source} holds NaN or infinity. "
+                    "Rows count from 0."
+                )
+
+    def _holding(self, index: int) -> tuple[int, Part]:
+        return next((start, part) for start, part in self._placed() if index < start + len(part.rows))
+
+    def _placed(self) -> Iterator[tuple[int, Part]]:
+        start = 0
+        for part in self.parts:
+            yield start, part
+            start += len(part.rows)
+
+
+def check_comparable(first: Embeddings, second: Embeddings) -> None:
+    check_same_encoder(first.encoder, first.parts[0].source, second.encoder, second.parts[0].source)
+    if first.width != second.width:
+        raise InputError(
+            f"The widths differ: {first.path(0)} has {first.width} values, and {second.path(0)} {second.width}."
+        )
+
+
+def check_same_encoder(first: dict[str, Any] | None, whose: str, second: dict[str, Any] | None, others: str) -> None:
+    if first and second and first["identity"] != second["identity"]:
+        names = [f"{record['name']} ({record['identity'][:8]})" for record in (first, second)]
+        raise InputError(
+            f"Embeddings of two encoders cannot be compared: {names[0]} for {whose}, and {names[1]} for {others}. "
+            "Embed both with one."
+        )
+
+
+def numbered(labels: Any) -> tuple[Tensor, list[Label]]:
+    """Each label's place among the sorted labels, and those."""
+    labels = np.asarray(labels).reshape(-1)
+    places = torch.empty(len(labels), dtype=torch.int64)
+    spans = [slice(start, start + BLOCK // 16) for start in range(0, len(labels), BLOCK // 16)]
+    classes = np.unique(np.concatenate([np.unique(labels[span]) for span in spans]))
+    if classes.dtype.kind == "f" and np.isnan(classes).any():
+        raise InputError(f"Label {int(np.isnan(labels).argmax())} is NaN. Give each example a label.")
+    for span in spans:
+        places[span] = torch.from_numpy(np.searchsorted(classes, labels[span]))
+    return places, [os.fsdecode(label) if isinstance(label, bytes) else label for label in classes.tolist()]
+
+
+def empty_rows(count: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """An empty tensor, backed by a temporary file if it is large."""
+    if count * width <= MAX_IN_MEMORY:
+        return torch.empty(count, width, dtype=dtype)
+    cache_dir().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=cache_dir()) as file:  # /tmp is often memory itself
+        row = bytes(width * dtype.itemsize)
+        file.writelines(row for _ in range(count))  # a full disk is an error here, but a crash in a mapping
+        file.flush()
+        return torch.from_numpy(np.memmap(file, mode="r+")).view(dtype).view(count, width)
+
+
+def _copied(rows: Tensor, indices: Tensor) -> Tensor:
+    return torch.index_select(rows, 0, indices, out=empty_rows(len(indices), rows.shape[1], rows.dtype))
