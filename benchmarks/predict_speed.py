@@ -22,7 +22,7 @@ from fsl_fast._utils.devices import choose_device
 from fsl_fast.bench.machine import describe_machine
 from fsl_fast.classifier.examples import read_unlabelled
 from fsl_fast.encoders.backbones import DEFAULT_ENCODER, from_library
-from fsl_fast.inference.episodes import batch_size
+from fsl_fast.encoders.network import batch_size
 
 
 def seconds(call: Callable[[], object]) -> float:

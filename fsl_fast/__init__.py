@@ -6,7 +6,7 @@ from fsl_fast._utils.errors import StoppedError
 from fsl_fast.datasets.episodes import EpisodeSampler
 from fsl_fast.evaluation.evaluate import evaluate
 from fsl_fast.methods.base import Info, Method
-from fsl_fast.runs.reading import load_run
+from fsl_fast.models.loading import load_run
 from fsl_fast.training.train import train
 from fsl_kernels import ops
 

@@ -14,9 +14,9 @@ from torch.distributed.run import get_args_parser
 
 import fsl_fast
 from fsl_cli.main import app
-from fsl_fast.classifier.advice import Advice
 from fsl_fast.datasets.episodes import Episodes
-from fsl_fast.evaluation.evaluate import Evaluation
+from fsl_fast.evaluation.advice import Advice
+from fsl_fast.evaluation.result import Evaluation
 from fsl_fast.methods.proto import Proto
 from fsl_fast.training.loop import Progress
 

@@ -11,7 +11,7 @@ from typer import Argument, BadParameter, Context, Option, Typer
 
 from fsl_cli.bench_tables import describe, hardware, print_case, print_jobs, print_summary
 from fsl_cli.console import stderr
-from fsl_cli.options import DATA_HELP, PANEL, Backend, BackendName, Device, Json, Seed
+from fsl_cli.options import DATA_HELP, Computing, Json, with_groups
 from fsl_cli.process import tune_process
 
 app = Typer()
@@ -25,6 +25,7 @@ Seconds = Annotated[float, Option(min=0.001, max=600, help=SECONDS_HELP)]
 
 
 @app.callback(invoke_without_command=True)
+@with_groups
 def operations(
     context: Context,
     support_size: Annotated[
@@ -54,16 +55,13 @@ def operations(
     slow_peers: Annotated[
         bool, Option("--slow-peers", help="Add torch.compile, KeOps and FAISS, which start slowly.")
     ] = False,
-    full: Annotated[bool, Option("--full", help="Show every backend, peer and limit, not only the best peer.")] = False,
+    full: Annotated[bool, Option("--full", help="Time every backend, peer and limit, not only the best peer.")] = False,
     seconds: Annotated[
         float | None, Option(min=0.001, max=600, help=SECONDS_HELP, show_default="0.2; 0.5 with --full or --json")
     ] = None,
     plot: Annotated[Path | None, Option(help="Draw time and memory against the support size, to this file.")] = None,
-    seed: Seed = 0,
-    device: Device = "auto",
-    backend: Annotated[
-        BackendName, Option(help="With --full, auto times all that run on the device.", rich_help_panel=PANEL)
-    ] = BackendName.auto,
+    *,
+    computing: Computing,
     as_json: Json = False,
 ) -> None:
     """Time the operations beside their peers, after checking that all give the same results."""
@@ -80,8 +78,8 @@ def operations(
     from fsl_fast.bench.machine import describe_machine
     from fsl_fast.bench.operations import run_case
 
-    where = choose_device(device)
-    timed_backends(where, backend.value)
+    where = choose_device(computing.device)
+    timed_backends(where, computing.backend.value)
     dtype = dtype or default_dtype(where)
     names = op or (["matching_log_probs"] if prepared else ["matching_loss", "proto_loss"])
     shape = partial(Case, query_size=query_size, dim=dim, way=way, episodes=episodes, dtype=dtype, prepared=prepared)
@@ -100,10 +98,14 @@ def operations(
         print(describe(machine))
     for number, current in enumerate(cases, 1):
         with stderr.status(f"{number}/{len(cases)}: {current.title}, {current.pass_name}"):
-            entrants = contenders(current, where, backend.value, slow_peers=slow_peers)
+            entrants = contenders(current, where, computing.backend.value, slow_peers=slow_peers)
             if is_brief:
                 entrants = [entrants[0], *(entrant for entrant in entrants if entrant.kind == "peer")]
-            results.append(run_case(current, entrants, where, seconds=seconds or (0.2 if is_brief else 0.5), seed=seed))
+            results.append(
+                run_case(
+                    current, entrants, where, seconds=seconds or (0.2 if is_brief else 0.5), seed=computing.seed or 0
+                )
+            )
         if full and not as_json:
             print_case(results[-1])
     rows = [row for result in results for row in result]
@@ -122,6 +124,7 @@ def operations(
 
 
 @app.command()
+@with_groups
 def train(
     method: MethodName = "proto",
     data: DataName = None,
@@ -130,9 +133,8 @@ def train(
     query: Annotated[int | None, Option(help="Queries a class.", show_default="the recipe's")] = None,
     precision: Annotated[str, Option(help="float32 or bfloat16; auto is bfloat16 where the hardware has it.")] = "auto",
     seconds: Seconds = 5.0,
-    seed: Seed = 0,
-    device: Device = "auto",
-    backend: Backend = BackendName.auto,
+    *,
+    computing: Computing,
     as_json: Json = False,
 ) -> None:
     """Time whole training steps: sampling, augmentation, forward, backward and the optimiser."""
@@ -142,13 +144,22 @@ def train(
     from fsl_fast.datasets.sources import load_data
 
     tune_process()
-    where, whole = choose_device(device), load_data(data)
-    make_step = partial(training_step, method, whole, where, backend=backend.value, precision=precision, seed=seed)
+    where, whole = choose_device(computing.device), load_data(data)
+    make_step = partial(
+        training_step,
+        method,
+        whole,
+        where,
+        backend=computing.backend.value,
+        precision=precision,
+        seed=computing.seed or 0,
+    )
     rows = bench_training(partial(make_step, way=way, shot=shot, query=query), seconds)
     _print_jobs(describe_machine(where) | {"method": method, "dataset": whole.name, "rows": rows}, as_json)
 
 
 @app.command("eval")
+@with_groups
 def evaluate(
     method: MethodName = "proto",
     data: DataName = None,
@@ -157,9 +168,8 @@ def evaluate(
     query: Annotated[int | None, Option(help="Queries a class.", show_default="15, or as many as there are")] = None,
     episodes: Annotated[int, Option(min=1, help="Episodes in one evaluation.")] = 10_000,
     repeats: Annotated[int, Option(min=1, help="Evaluations to time.")] = 3,
-    seed: Seed = 0,
-    device: Device = "auto",
-    backend: Backend = BackendName.auto,
+    *,
+    computing: Computing,
     as_json: Json = False,
 ) -> None:
     """Time whole evaluations of the test split, from images and from stored features."""
@@ -169,8 +179,10 @@ def evaluate(
     from fsl_fast.datasets.sources import load_data
 
     tune_process()
-    where, whole = choose_device(device), load_data(data)
-    testing = Testing(method, whole, where, backend=backend.value, seed=seed, way=way, shot=shot, query=query)
+    where, whole = choose_device(computing.device), load_data(data)
+    testing = Testing(
+        method, whole, where, backend=computing.backend.value, seed=computing.seed or 0, way=way, shot=shot, query=query
+    )
     rows = time_jobs(testing.jobs(episodes), where, repeats)
     _print_jobs(describe_machine(where) | {"method": method, "dataset": whole.name, "rows": rows}, as_json)
 

@@ -4,15 +4,15 @@ import json
 import sys
 from typing import Any
 
-from fsl_cli.options import Backend, BackendName, Device, Json
+from fsl_cli import options
 
 
-def doctor(device: Device = "auto", backend: Backend = BackendName.auto, as_json: Json = False) -> None:
+def doctor(hardware: options.Hardware, as_json: options.Json = False) -> None:
     """Show versions, the device, the backend and where data is looked for, and check the backend's results."""
     from fsl_fast._utils.devices import choose_device
     from fsl_fast.bench.diagnosis import diagnose
 
-    found = diagnose(choose_device(device), backend.value)
+    found = diagnose(choose_device(hardware.device), hardware.backend.value)
     print(json.dumps(found) if as_json else _describe(found))
     if found["kernel_failure"] or found["parity_failure"]:
         sys.exit(1)

@@ -8,7 +8,6 @@ from typer import Argument, Option
 
 from fsl_cli import options, torchrun
 from fsl_cli.console import say
-from fsl_cli.options import Backend, BackendName, Device, Json, Seed
 from fsl_cli.process import tune_process
 from fsl_cli.progress import work_display
 
@@ -19,31 +18,24 @@ def embed(
     labels: Annotated[bool, Option(help="With --no-labels, every image is taken, whatever its folder.")] = True,
     dtype: Annotated[str, Option(help="float32, or float16 for half the size.")] = "float32",
     overwrite: options.Overwrite = False,
-    model: options.Model = None,
-    backbone: options.Encoder = None,
-    image_size: options.EncoderSize = None,
-    pad: options.Pad = False,
+    *,
+    encoder: options.Encoder,
     skip_broken: options.SkipBroken = False,
-    seed: Seed = 0,
-    device: Device = "auto",
-    backend: Backend = BackendName.auto,
-    as_json: Json = False,
+    computing: options.Computing,
+    as_json: options.Json = False,
 ) -> None:
     """Write the embeddings of images, with their paths, their labels and the encoder that made them."""
     from fsl_fast._utils.errors import listed
-    from fsl_fast._utils.process_group import ProcessGroup
-    from fsl_fast.classifier.embedder import Embedder
-    from fsl_fast.classifier.embedding_job import write_embedded
-    from fsl_fast.classifier.examples import read_unlabelled, read_with_any_labels
-    from fsl_fast.encoders.encoder import Choices
+    from fsl_fast.classifier.base import BaseFewShotClassifier
 
     tune_process()
-    device = torchrun.own_device(device)
-    (examples,) = read_with_any_labels(images) if labels else read_unlabelled([images])
+    computing.device = torchrun.own_device(computing.device)
     with work_display() as display:
-        choices = Choices(model, backbone, None, {}, image_size, pad, skip_broken, seed, device, backend.value, display)
-        group = ProcessGroup.of(torchrun.is_distributed())
-        result = write_embedded(Embedder(choices), examples, out, dtype=dtype, overwrite=overwrite, group=group)
+        result = BaseFewShotClassifier(
+            **encoder.given(), **computing.given(), skip_broken=skip_broken, progress=display
+        ).save_embeddings(
+            images, out, dtype=dtype, labels=labels, overwrite=overwrite, distributed=torchrun.is_distributed()
+        )
     if as_json:
         print(json.dumps(result))
         return

@@ -1,20 +1,17 @@
 """`fslfast eval`: on random episodes, or with --test on the user's own classes."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
 from fsl_cli import options, torchrun
 from fsl_cli.classifiers import obtain_classifier
 from fsl_cli.console import notice, print_table, say
-from fsl_cli.options import Backend, BackendName, Device, Json, Seed
 from fsl_cli.process import tune_process
 from fsl_cli.progress import work_display
-
-if TYPE_CHECKING:
-    from fsl_fast.evaluation.test_set import Assessment
 
 MAX_MISTAKES = 10
 
@@ -23,64 +20,52 @@ def _episodes(*flags: str, text: str, default: str | bool = False, **more: Any) 
     return Option(*flags, help=text, show_default=default, rich_help_panel="On random episodes", **more)
 
 
+@dataclass
+class Episodes(options.Group):
+    data: Annotated[str | None, _episodes(text=options.DATA_HELP, default="the run's")] = None
+    split: Annotated[str | None, _episodes(text="test, val, train, trainval or all.", default="test")] = None
+    way: Annotated[int | None, _episodes(text="Classes in an episode.", default="5")] = None
+    shot: Annotated[int | None, _episodes(text="Support images a class.", default="1")] = None
+    query: Annotated[int | None, _episodes(text="Queries a class.", default="15, or as many as there are")] = None
+    episodes: Annotated[int | None, _episodes(text="How many to score.", default="1,000; 200 if fine-tuned")] = None
+    rotations: Annotated[bool | None, _episodes(text="Add quarter turns as classes.", default="on for Omniglot")] = None
+    fit_scale: Annotated[
+        bool | None, _episodes(text="Fit the probabilities' scale as predict does.", default="on with no run")
+    ] = None
+    open_set: Annotated[
+        bool | None, _episodes("--open-set", text="Measure the AUROC against as many unknown classes.")
+    ] = None
+
+
 def evaluate(
     run: Annotated[Path | None, Argument(metavar="[RUN]", help="A folder that 'fslfast train' wrote.")] = None,
     test: Annotated[
         list[Path] | None, Option(metavar="DIR", help="Labelled photos of your own classes, in place of episodes.")
     ] = None,
+    *,
     support: options.Support = None,
-    classifier: options.SavedClassifier = None,
-    metadata: options.Metadata = None,
-    unknown: options.Unknown = None,
-    calibrate: options.Calibrate = None,
+    classes: options.Classes,
     report: options.Report = None,
     overwrite: options.Overwrite = False,
-    data: Annotated[str | None, _episodes(text=options.DATA_HELP, default="the run's")] = None,
-    split: Annotated[str | None, _episodes(text="test, val, train, trainval or all.", default="test")] = None,
-    way: Annotated[int | None, _episodes(text="Classes in an episode.", default="5")] = None,
-    shot: Annotated[int | None, _episodes(text="Support images a class.", default="1")] = None,
-    query: Annotated[int | None, _episodes(text="Queries a class.", default="15, or as many as there are")] = None,
-    episodes: Annotated[int | None, _episodes(text="How many to score.", default="1,000; 200 if fine-tuned")] = None,
-    rotations: Annotated[
-        bool | None, _episodes(text="Add quarter turns as classes.", default="on for Omniglot")
-    ] = None,
-    fit_scale: Annotated[
-        bool | None, _episodes(text="Fit the probabilities' scale as predict does.", default="on with no run")
-    ] = None,
-    open_set: Annotated[
-        bool | None, _episodes("--open-set", text="Measure the AUROC against as many unknown classes.")
-    ] = None,
+    protocol: Episodes,
     save_episodes: Annotated[
         Path | None, _episodes(text="Write each episode's accuracy, for paired comparisons.", metavar="FILE.csv")
     ] = None,
-    model: options.Model = None,
-    backbone: options.Encoder = None,
-    image_size: options.EncoderSize = None,
-    pad: options.Pad = False,
+    encoder: options.Encoder,
     skip_broken: options.SkipBroken = False,
-    method: options.HeadName = None,
-    metric: options.Metric = None,
-    prototypes: options.Prototypes = None,
-    k: options.Neighbours = None,
-    head: options.Head = None,
-    finetune: options.Finetune = False,
-    finetune_steps: options.FinetuneSteps = None,
-    finetune_lr: options.FinetuneLr = None,
-    seed: Seed = 0,
-    device: Device = "auto",
-    backend: Backend = BackendName.auto,
-    as_json: Json = False,
+    method: options.MethodName = None,
+    method_options: options.MethodOptions,
+    tuning: options.FineTuning,
+    computing: options.Computing,
+    as_json: options.Json = False,
 ) -> None:
     """Measure accuracy and calibration: on random episodes, or with --support and --test on your own classes."""
-    shape = options.given(data=data, split=split, way=way, shot=shot, query=query, episodes=episodes)
-    shape |= options.given(rotations=rotations, fit_scale=fit_scale, open_set=open_set)
-    own = options.given(support=support, classifier=classifier, calibrate=calibrate, unknown=unknown, pad=pad or None)
-    if stray := shape | options.given(save_episodes=save_episodes) if test else own:
-        flag = f"--{next(iter(stray)).replace('_', '-')}"
-        raise BadParameter(
-            "is for random episodes, and not for --test." if test else "needs --test DIR.", param_hint=flag
-        )
-    if run and model:
+    of_episodes = protocol.given() | {"save_episodes": save_episodes}
+    of_a_test = classes.given() | {"metadata": None, "support": support, "pad": encoder.pad}
+    if stray := [name for name, value in (of_episodes if test else of_a_test).items() if value is not None]:
+        cause = "is for random episodes, and not for --test." if test else "needs --test DIR."
+        raise BadParameter(cause, param_hint=f"--{stray[0].replace('_', '-')}")
+    if run and encoder.model:
         raise BadParameter("is another way to give RUN. Give one.", param_hint="--model")
     import fsl_fast
     from fsl_fast._utils.files import check_destination, write_atomically
@@ -90,52 +75,22 @@ def evaluate(
     tune_process()
     check_destination(report, "--report", page.SUFFIXES, overwrite=overwrite)
     check_destination(save_episodes, "--save-episodes", overwrite=overwrite)
-    run, head_options = run or model, options.given(metric=metric, prototypes=prototypes, k=k, head=head)
+    encoder.model = run or encoder.model
+    parts: dict[str, Any] = encoder.given() | method_options.given() | tuning.given() | {"method": method}
     if test:
-        from fsl_fast.classifier.examples import read_labelled
-        from fsl_fast.classifier.pages import assessment_page
-        from fsl_fast.classifier.tuning import Tuning
-        from fsl_fast.encoders.encoder import Choices
-        from fsl_fast.evaluation.test_set import assess
-
         torchrun.refuse_if_distributed("eval --test")
-        tuning = Tuning.asked(finetune, finetune_steps, finetune_lr)
         with work_display() as display:
-            choices = Choices(
-                run, backbone, method, head_options, image_size, pad, skip_broken, seed, device, backend.value, display
+            classifier = obtain_classifier(
+                support, classes, computing, parts, skip_broken=skip_broken, progress=display
             )
-            fitted = obtain_classifier(
-                choices,
-                support=support,
-                classifier=classifier,
-                metadata=metadata,
-                calibrate=calibrate,
-                unknown=unknown,
-                tuning=tuning,
-            )
-            assessment = assess(fitted, fitted.embed(read_labelled(test, fitted.support.classes)))
-        _print_assessment(assessment, as_json)
-        if report:
-            assessment_page(fitted, assessment).write(report)
+            measured = classifier.evaluate(test, report=report)
+        _print_test(measured, as_json)
     else:
-        device = torchrun.own_device(device)
+        computing.device = torchrun.own_device(computing.device)
+        parts["model"] = encoder.model and fsl_fast.load_run(encoder.model, device=computing.device)
+        settings = parts | protocol.given() | classes.given() | computing.given()
         result = fsl_fast.evaluate(
-            fsl_fast.load_run(run, device=device) if run else None,
-            backbone=backbone,
-            image_size=image_size,
-            metadata=metadata,
-            method=method,
-            finetune=finetune,
-            finetune_steps=finetune_steps,
-            finetune_lr=finetune_lr,
-            report=report,
-            skip_broken=skip_broken,
-            seed=seed,
-            device=device,
-            backend=backend.value,
-            distributed=torchrun.is_distributed(),
-            **shape,
-            **head_options,
+            **settings, report=report, skip_broken=skip_broken, distributed=torchrun.is_distributed()
         )
         say(*([json.dumps(result.as_json())] if as_json else str(result).splitlines()))
         if save_episodes and torchrun.is_main():
@@ -144,18 +99,18 @@ def evaluate(
         notice(f"Wrote {report}")
 
 
-def _print_assessment(assessment: "Assessment", as_json: bool) -> None:
+def _print_test(result: dict[str, Any], as_json: bool) -> None:
+    from fsl_fast.report.text import describe_test
+
     if as_json:
-        print(json.dumps(assessment.result))
+        print(json.dumps(result))
         return
-    confusion = assessment.confusion
-    totals, recalls = confusion.totals, sorted(confusion.recall.items(), key=lambda item: item[1])
-    taken_for: dict[str, list[str]] = {label: [] for label in totals}
-    for mistake in confusion.mistakes:
+    taken_for: dict[str, list[str]] = {label: [] for label in result["recall"]}
+    for mistake in result["confusions"]:
         taken_for[mistake["label"]].append("{taken_for} ({count})".format(**mistake))
     rows = [
-        [label, f"{recall:.1%} of {totals[label]:,}", ", ".join(taken_for[label][:MAX_MISTAKES])]
-        for label, recall in recalls
+        [label, f"{recall:.1%} of {result['counts'][label]:,}", ", ".join(taken_for[label][:MAX_MISTAKES])]
+        for label, recall in sorted(result["recall"].items(), key=lambda item: item[1])
     ]
     print_table(["class", "recall", "taken for"], rows, right=1)
-    say("", *assessment.sentences())
+    say("", *describe_test(result))

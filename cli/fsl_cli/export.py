@@ -19,12 +19,10 @@ def export(
     """Write a classifier as one ONNX graph: all but the resize."""
     from fsl_fast._utils.errors import listed
     from fsl_fast._utils.files import check_destination
-    from fsl_fast.classifier.onnx_graph import export_onnx
-    from fsl_fast.classifier.saving import load_classifier
-    from fsl_fast.encoders.encoder import Choices
+    from fsl_fast.classifier.base import BaseFewShotClassifier
 
     check_destination(onnx, "--onnx", overwrite=overwrite)
-    interface = export_onnx(load_classifier(classifier, Choices(device="cpu")), onnx)
+    interface = BaseFewShotClassifier.load(classifier, device="cpu").export_onnx(onnx)
     if as_json:
         print(json.dumps({"onnx": str(onnx), **interface}))
         return

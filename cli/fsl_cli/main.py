@@ -12,6 +12,7 @@ from fsl_cli.embed import embed
 from fsl_cli.eval import evaluate
 from fsl_cli.export import export
 from fsl_cli.fit import fit
+from fsl_cli.options import with_groups
 from fsl_cli.predict import predict
 from fsl_cli.reproduce import reproduce
 from fsl_cli.train import train
@@ -25,14 +26,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("predict")(predict)
-app.command("fit")(fit)
-app.command("embed")(embed)
-app.command("export")(export)
-app.command("train")(train)
-app.command("eval")(evaluate)
-app.command("reproduce")(reproduce)
-app.command("doctor")(doctor)
+for command in (predict, fit, embed, export, train, evaluate, reproduce, doctor):
+    app.command("eval" if command is evaluate else None)(with_groups(command))
 app.add_typer(bench.app, name="bench")
 
 

@@ -1,10 +1,25 @@
-"""The flags that every computing command takes."""
+"""The flags that commands share, in groups."""
 
+import ast
+import inspect
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, is_dataclass
 from enum import StrEnum
+from functools import partial, wraps
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import BadParameter, Option
+
+PANEL = "Computing and output"
+DATA_HELP = "omniglot, glyphs, mini-imagenet, cifar-fs or cub; or a folder, a zip or a file of embeddings."
+SUPPORT_HELP = "A folder or a zip of class folders, a CSV of paths and labels, or stored embeddings. Several add up."
+
+_computing = partial(Option, rich_help_panel=PANEL)
+_method = partial(Option, show_default=False, rich_help_panel="The method and its options")
+_encoder = partial(Option, rich_help_panel="The encoder, and how it reads images")
 
 
 class BackendName(StrEnum):
@@ -15,73 +30,124 @@ class BackendName(StrEnum):
     reference = "reference"
 
 
-PANEL = "Computing and output"
-
-Seed = Annotated[int, typer.Option(help="Decides every random choice.", rich_help_panel=PANEL)]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.", rich_help_panel=PANEL)]
-Backend = Annotated[
-    BackendName, typer.Option(help="auto is triton on a GPU and blocked elsewhere.", rich_help_panel=PANEL)
-]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.", rich_help_panel=PANEL)]
-
-DATA_HELP = "omniglot, glyphs, mini-imagenet, cifar-fs or cub; or a folder, a zip or a file of embeddings."
-BACKBONE_HELP = "conv4, resnet12, pixels, linear, torchvision:NAME, timm:NAME or hf:REPO."
-
-
-def _method_option(*flags: str, text: str) -> Any:
-    return typer.Option(*flags, help=text, show_default=False, rich_help_panel="Options of a method")
-
-
-Metric = Annotated[str | None, _method_option(text="sqeuclidean, cosine or dot; for proto, also mahalanobis.")]
-Neighbours = Annotated[int | None, _method_option("--k", text="knn: how many rows vote. The default is 3.")]
-Prototypes = Annotated[int | None, _method_option(text="proto: prototypes a class at test time, by k-means.")]
-Head = Annotated[str | None, _method_option(text="baseline: cosine or softmax.")]
-Fce = Annotated[bool | None, _method_option("--fce", text="proto, matching: Full Context Embeddings.")]
-FceJoint = Annotated[bool | None, _method_option("--fce-joint", text="Their simpler form, with one BiLSTM.")]
-FceSteps = Annotated[int | None, _method_option(text="The attention LSTM's steps, K. The default is 3.")]
-SeparateEncoders = Annotated[
-    bool | None, _method_option("--separate-encoders", text="proto, matching: one for support, one for queries.")
-]
-Finetune = Annotated[bool, _method_option("--finetune", text="Adapt a copy of the encoder to the support set.")]
-FinetuneSteps = Annotated[int | None, _method_option(text="Its steps: 40, or 10 for each random episode.")]
-FinetuneLr = Annotated[float | None, _method_option(text="Its learning rate. The default suits the encoder.")]
-HeadName = Annotated[
-    str | None,
-    _method_option("--method", text="The head: whitened, proto, matching, knn or baseline. A run has its own."),
+Json = Annotated[bool, _computing("--json", help="Print the result as one JSON object.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace output files that exist.")]
+Report = Annotated[Path | None, Option(metavar="FILE.html", help="Write a page to look at the result.")]
+SkipBroken = Annotated[bool, Option("--skip-broken", help="Go on without images that cannot be read.")]
+Support = Annotated[list[Path] | None, Option(metavar="DIR", help=SUPPORT_HELP)]
+MethodName = Annotated[
+    str | None, _method("--method", help="The head, such as proto, matching or knn. A run has its own.")
 ]
 
 
-def _encoder_option(*flags: str, text: str, **more: Any) -> Any:
-    return typer.Option(*flags, help=text, rich_help_panel="The encoder, and how it reads images", **more)
+class Group:
+    def given(self) -> dict[str, Any]:
+        """As keywords of the Python interface, without those that were left out."""
+        return {key: x.value if isinstance(x, StrEnum) else x for key, x in vars(self).items() if x is not None}
 
 
-Model = Annotated[Path | None, _encoder_option(text="A folder that 'fslfast train' wrote.", metavar="RUN")]
-Encoder = Annotated[
-    str | None,
-    _encoder_option(text="pixels, torchvision:NAME, timm:NAME or hf:REPO.", show_default="hf:facebook/dinov2-small"),
-]
-EncoderSize = Annotated[int | None, _encoder_option(text="An image's side in pixels.", show_default="the encoder's")]
-Pad = Annotated[bool, _encoder_option("--pad", text="Pad long images to a square, and do not crop them.")]
-SkipBroken = Annotated[bool, typer.Option("--skip-broken", help="Go on without images that cannot be read.")]
-
-SUPPORT_HELP = "A folder or a zip of class folders, a CSV of paths and labels, or stored embeddings. Several add up."
-Support = Annotated[list[Path] | None, typer.Option(metavar="DIR", help=SUPPORT_HELP)]
-SavedClassifier = Annotated[Path | None, typer.Option(metavar="FILE", help="What 'fslfast fit' saved.")]
-Metadata = Annotated[Path | None, typer.Option(metavar="FILE", help="For a zeroshot run: a vector for each class.")]
-Unknown = Annotated[
-    float | None,
-    typer.Option(
-        metavar="SHARE",
-        help="Answer 'unknown' far from every class, turning away at most this share of known photos, such as 0.05.",
-    ),
-]
-Calibrate = Annotated[
-    list[Path] | None,
-    typer.Option(metavar="DIR", help="Fit scale and threshold on these labelled photos from real use."),
-]
-Report = Annotated[Path | None, typer.Option(metavar="FILE.html", help="Write a page to look at the result.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace output files that exist.")]
+@dataclass
+class Hardware(Group):
+    device: Annotated[str, _computing(help="auto, cpu, cuda or cuda:N.")] = "auto"
+    backend: Annotated[BackendName, _computing(help="auto is triton on a GPU and native on a CPU.")] = BackendName.auto
 
 
-def given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
+@dataclass
+class Computing(Hardware):
+    seed: Annotated[int | None, _computing(help="Decides every random choice.", show_default="0")] = None
+
+
+@dataclass
+class Encoder(Group):
+    model: Annotated[Path | None, _encoder(help="A folder that 'fslfast train' wrote.", metavar="RUN")] = None
+    backbone: Annotated[
+        str | None,
+        _encoder(help="pixels, torchvision:NAME, timm:NAME or hf:REPO.", show_default="hf:facebook/dinov2-small"),
+    ] = None
+    image_size: Annotated[int | None, _encoder(help="An image's side in pixels.", show_default="the encoder's")] = None
+    pad: Annotated[bool | None, _encoder("--pad", help="Pad long images to a square, and do not crop them.")] = None
+
+
+@dataclass
+class MethodOptions(Group):
+    option: Annotated[
+        list[str] | None, _method(metavar="KEY=VALUE", help="Any option of the method. Those below are short forms.")
+    ] = None
+    metric: Annotated[str | None, _method(help="sqeuclidean, cosine or dot; for proto, also mahalanobis.")] = None
+    prototypes: Annotated[int | None, _method(help="proto: prototypes a class at test time, by k-means.")] = None
+    k: Annotated[int | None, _method("--k", help="knn: how many rows vote. The default is 3.")] = None
+    head: Annotated[str | None, _method(help="baseline: cosine or softmax.")] = None
+
+    def given(self) -> dict[str, Any]:
+        options = super().given()
+        for text in options.pop("option", []):
+            key, value = _key_and_value(text)
+            if options.setdefault(key, value) != value:
+                raise BadParameter(f"{key} is given as {options[key]!r} and as {value!r}.", param_hint="--option")
+        return {"method_options": options} if options else {}
+
+
+@dataclass
+class TrainedOptions(MethodOptions):
+    fce: Annotated[bool | None, _method("--fce", help="proto, matching: Full Context Embeddings.")] = None
+    fce_joint: Annotated[bool | None, _method("--fce-joint", help="Their simpler form, with one BiLSTM.")] = None
+    fce_steps: Annotated[int | None, _method(help="The attention LSTM's steps, K. The default is 3.")] = None
+    separate_encoders: Annotated[
+        bool | None, _method("--separate-encoders", help="proto, matching: one for support, one for queries.")
+    ] = None
+
+
+@dataclass
+class FineTuning(Group):
+    finetune: Annotated[bool | None, _method("--finetune", help="Adapt a copy of the encoder to the support set.")] = (
+        None
+    )
+    finetune_steps: Annotated[int | None, _method(help="Its steps: 40, or 10 for each random episode.")] = None
+    finetune_lr: Annotated[float | None, _method(help="Its learning rate. The default suits the encoder.")] = None
+
+
+@dataclass
+class Classes(Group):
+    classifier: Annotated[
+        Path | None, Option(metavar="FILE", help="What 'fslfast fit' saved. A support set adds to it.")
+    ] = None
+    metadata: Annotated[Path | None, Option(metavar="FILE", help="For a zeroshot run: a vector for each class.")] = None
+    unknown: Annotated[
+        float | None,
+        Option(
+            metavar="SHARE",
+            help="Answer 'unknown' far from every class, but for at most this share of known photos, such as 0.05.",
+        ),
+    ] = None
+    calibrate: Annotated[
+        list[Path] | None, Option(metavar="DIR", help="Fit scale and threshold on these labelled photos from real use.")
+    ] = None
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer takes only single flags, so each parameter that is a `Group` is spelt out, and gathered again."""
+    parameters = inspect.signature(command).parameters.values()
+    groups: dict[str, Any] = {x.name: x.annotation for x in parameters if is_dataclass(x.annotation)}
+    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @wraps(command)
+    def run(**flags: Any) -> None:
+        gathered = {name: group(**{key: flags.pop(key) for key in members[name]}) for name, group in groups.items()}
+        command(**flags, **gathered)
+
+    flat = [one for x in parameters for one in (members[x.name].values() if x.name in groups else [x])]
+    run.__signature__ = inspect.Signature([x.replace(kind=x.KEYWORD_ONLY) for x in flat])  # type: ignore[attr-defined]
+    run.__annotations__ = {x.name: x.annotation for x in flat}
+    return run
+
+
+def _key_and_value(text: str) -> tuple[str, Any]:
+    """A value is read as JSON or as Python writes it, and is otherwise text."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not (key and equals and value):
+        raise BadParameter(f"{text!r} must be KEY=VALUE, such as k=5.", param_hint="--option")
+    key = key.replace("-", "_")
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError):
+            return key, parse(value)
+    return key, value

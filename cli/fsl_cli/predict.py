@@ -1,7 +1,7 @@
 """`fslfast predict`."""
 
 import json
-from dataclasses import asdict
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,7 +10,6 @@ from typer import Argument, Option
 from fsl_cli import options
 from fsl_cli.classifiers import obtain_classifier
 from fsl_cli.console import notice, print_table, say
-from fsl_cli.options import Backend, BackendName, Device, Json, Seed
 from fsl_cli.process import tune_process
 from fsl_cli.progress import work_display
 
@@ -20,70 +19,53 @@ if TYPE_CHECKING:
 
 def predict(
     images: Annotated[list[Path], Argument(help="Image files, folders, zips, CSV lists or stored embeddings.")],
+    *,
     support: options.Support = None,
-    classifier: options.SavedClassifier = None,
-    metadata: options.Metadata = None,
+    classes: options.Classes,
     out: Annotated[Path | None, Option(metavar="FILE", help="Write the answers as .csv or .json.")] = None,
     top: Annotated[int, Option(min=1, help="How many classes to give for each image.")] = 3,
     min_confidence: Annotated[
         float | None, Option(min=0, max=1, metavar="P", help="Leave less sure photos for review.")
     ] = None,
-    unknown: options.Unknown = None,
-    calibrate: options.Calibrate = None,
     parent: Annotated[bool, Option("--parent", help="With nested class folders, answer with the parent.")] = False,
     sort_into: Annotated[
         Path | None, Option(metavar="DIR", help="Copy each photo into a folder for its label, or into _review.")
     ] = None,
     report: options.Report = None,
     overwrite: options.Overwrite = False,
-    model: options.Model = None,
-    backbone: options.Encoder = None,
-    image_size: options.EncoderSize = None,
-    pad: options.Pad = False,
+    encoder: options.Encoder,
     skip_broken: options.SkipBroken = False,
-    method: options.HeadName = None,
-    metric: options.Metric = None,
-    prototypes: options.Prototypes = None,
-    k: options.Neighbours = None,
-    seed: Seed = 0,
-    device: Device = "auto",
-    backend: Backend = BackendName.auto,
-    as_json: Json = False,
+    method: options.MethodName = None,
+    method_options: options.MethodOptions,
+    computing: options.Computing,
+    as_json: options.Json = False,
 ) -> None:
     """Label new photos from a few examples of each class, with no training."""
     from fsl_fast._utils.files import check_destination, check_writable
     from fsl_fast.classifier import predictions
-    from fsl_fast.classifier.advice import advise
-    from fsl_fast.classifier.examples import read_unlabelled
-    from fsl_fast.classifier.pages import prediction_page
-    from fsl_fast.encoders.encoder import Choices
+    from fsl_fast.classifier.examples import read_examples
     from fsl_fast.report import page
+    from fsl_fast.report.text import describe_advice
 
     tune_process()
     check_destination(out, "--out", predictions.SUFFIXES, overwrite=overwrite)
     check_destination(report, "--report", page.SUFFIXES, overwrite=overwrite)
     if sort_into:
         check_writable(sort_into)
-    queries, head = read_unlabelled(images), options.given(metric=metric, prototypes=prototypes, k=k)
+    parts = encoder.given() | method_options.given() | {"method": method}
+    queries = read_examples(images, labelled=False)
     with work_display() as display:
-        choices = Choices(
-            model, backbone, method, head, image_size, pad, skip_broken, seed, device, backend.value, display
-        )
-        fitted = obtain_classifier(
-            choices, support=support, classifier=classifier, metadata=metadata, calibrate=calibrate, unknown=unknown
-        )
-        advice = advise(fitted) if support else None
-        for sentence in advice.sentences() if advice else []:
+        classifier = obtain_classifier(support, classes, computing, parts, skip_broken=skip_broken, progress=display)
+        advice = classifier.advice() if support else None
+        for sentence in describe_advice(advice) if advice else []:
             notice(sentence)
-        answers = predictions.predict(
-            fitted, fitted.embed(queries), top=top, min_confidence=min_confidence, parent=parent
-        )
+        answers = classifier.classify(queries, top=top, min_confidence=min_confidence, parent=parent)
 
     if out:
-        answers.write(out)
+        answers.save(out)
     counts = answers.sort_into(sort_into) if sort_into else None
     if report:
-        prediction_page(fitted, answers).write(report)
+        answers.report(report)
         notice(f"Wrote {report}")
     if counts:
         already = f" {counts['already']:,} were there already." if counts["already"] else ""
@@ -91,16 +73,11 @@ def predict(
             f"Copied into {sort_into}: {counts['sorted']:,} by label, and {counts['review']:,} into _review.{already}"
         )
     if as_json:
-        result = {
-            "predictions": list(answers),
-            **fitted.summary(),
-            "support": advice and asdict(advice),
-            "copied": counts,
-        }
-        print(json.dumps(result))
+        print(json.dumps({"predictions": list(answers), **classifier.summary(), "support": advice, "copied": counts}))
     elif out:
-        unknowns, unsure = int(answers.is_unknown.sum()), int((answers.is_unsure & ~answers.is_unknown).sum())
-        say(f"Wrote {len(answers.queries):,} predictions to {out}: {unknowns:,} unknown, {unsure:,} for review")
+        status = Counter(answer["status"] for answer in answers)
+        unsure = f"{status['unknown']:,} unknown, {status['review']:,} for review"
+        say(f"Wrote {len(answers):,} predictions to {out}: {unsure}")
     else:
         _print(answers)
 

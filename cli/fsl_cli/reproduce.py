@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from fsl_cli import options
 from fsl_cli.console import notice, say
-from fsl_cli.options import DATA_HELP, Backend, BackendName, Device, Json, Seed, SkipBroken
 from fsl_cli.process import tune_process
 from fsl_cli.progress import training_display
 from fsl_cli.signals import stopping_gently
@@ -19,7 +19,7 @@ def reproduce(
     table: Annotated[
         str, Argument(metavar="TABLE", help="matching, proto, ablations (or distance, way, shot), or all.")
     ] = "proto",
-    data: Annotated[str, Option(help=DATA_HELP)] = "omniglot",
+    data: Annotated[str, Option(help=options.DATA_HELP)] = "omniglot",
     quick: Annotated[bool, Option("--quick", help="Short trainings and fewer test episodes: minutes a table.")] = False,
     recipe: Annotated[str, Option(help="fast, or paper for the ProtoNet paper's settings.")] = "fast",
     finetune_episodes: Annotated[
@@ -28,18 +28,19 @@ def reproduce(
     out: Annotated[Path, Option(help="For the runs, tables and plots. Rows found there are not redone.")] = Path(
         "runs/reproduce"
     ),
-    skip_broken: SkipBroken = False,
-    seed: Seed = 0,
-    device: Device = "auto",
-    backend: Backend = BackendName.auto,
-    as_json: Json = False,
+    skip_broken: options.SkipBroken = False,
+    *,
+    computing: options.Computing,
+    as_json: options.Json = False,
 ) -> None:
     """Train and test a published table, and print the results beside the paper's."""
     from fsl_fast.reproduction.runner import Runner, table_names
 
     tune_process()
     names = table_names(table)
-    runner = Runner(data, out, recipe, quick, finetune_episodes, seed, device, backend.value, _watching, skip_broken)
+    runner = Runner(
+        data, out, recipe, quick, finetune_episodes, watching=_watching, skip_broken=skip_broken, **computing.given()
+    )
     results = {}
     for name in names:
         results[name], text, stem = runner.table(name)

@@ -3,6 +3,7 @@
 import json
 import shlex
 from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,25 +11,41 @@ from typer import Argument, Option
 
 from fsl_cli import options, torchrun
 from fsl_cli.console import notice, say
-from fsl_cli.options import PANEL, Backend, BackendName, Device, Json
 from fsl_cli.process import tune_process
 from fsl_cli.progress import training_display
 from fsl_cli.signals import stopping_gently
+
+BACKBONE_HELP = "conv4, resnet12, pixels, linear, torchvision:NAME, timm:NAME or hf:REPO."
 
 
 def _setting(text: str) -> Any:
     return Option(help=text, show_default=False, rich_help_panel="Settings that replace the recipe's")
 
 
+@dataclass
+class Settings(options.Group):
+    way: Annotated[int | None, _setting("Classes in a training episode.")] = None
+    shot: Annotated[int | None, _setting("Support images a class.")] = None
+    query: Annotated[int | None, _setting("Queries a class.")] = None
+    episodes: Annotated[int | None, _setting("Optimiser steps; the schedule scales to them.")] = None
+    train_on: Annotated[str | None, _setting("train, trainval or all. Only train leaves classes to validate.")] = None
+    lr: Annotated[float | None, _setting("The peak learning rate.")] = None
+    optimizer: Annotated[str | None, _setting("adamw, adam or sgd.")] = None
+    weight_decay: Annotated[float | None, _setting("On weight matrices and filters.")] = None
+    augment: Annotated[bool | None, _setting("Warp, or crop and flip, the images at random.")] = None
+    rotations: Annotated[bool | None, _setting("Add quarter turns as further classes.")] = None
+    freeze: Annotated[bool | None, _setting("Train the head alone.")] = None
+
+
 def train(
     method: Annotated[
         str,
-        Argument(metavar="METHOD", help="proto, matching, nca, knn, whitened, baseline, siamese, mann or zeroshot."),
+        Argument(metavar="METHOD", help="Such as proto, matching, nca or siamese. A wrong name lists them all."),
     ],
     data: Annotated[
         str | None, Option(help=options.DATA_HELP, show_default="omniglot; glyphs if it cannot be had")
     ] = None,
-    backbone: Annotated[str | None, Option(help=options.BACKBONE_HELP, show_default="conv4")] = None,
+    backbone: Annotated[str | None, Option(help=BACKBONE_HELP, show_default="conv4")] = None,
     pretrained: Annotated[
         bool | None, Option(help="Start a library's model from its published weights.", show_default="on")
     ] = None,
@@ -45,35 +62,18 @@ def train(
         int | None, Option(metavar="STEPS", help="Between checkpoints.", show_default="every few seconds")
     ] = None,
     skip_broken: options.SkipBroken = False,
-    way: Annotated[int | None, _setting("Classes in a training episode.")] = None,
-    shot: Annotated[int | None, _setting("Support images a class.")] = None,
-    query: Annotated[int | None, _setting("Queries a class.")] = None,
-    episodes: Annotated[int | None, _setting("Optimiser steps; the schedule scales to them.")] = None,
-    train_on: Annotated[str | None, _setting("train, trainval or all. Only train leaves classes to validate.")] = None,
-    lr: Annotated[float | None, _setting("The peak learning rate.")] = None,
-    optimizer: Annotated[str | None, _setting("adamw, adam or sgd.")] = None,
-    weight_decay: Annotated[float | None, _setting("On weight matrices and filters.")] = None,
-    augment: Annotated[bool | None, _setting("Warp, or crop and flip, the images at random.")] = None,
-    rotations: Annotated[bool | None, _setting("Add quarter turns as further classes.")] = None,
-    freeze: Annotated[bool | None, _setting("Train the head alone.")] = None,
-    metric: options.Metric = None,
-    fce: options.Fce = None,
-    fce_joint: options.FceJoint = None,
-    fce_steps: options.FceSteps = None,
-    separate_encoders: options.SeparateEncoders = None,
-    prototypes: options.Prototypes = None,
-    k: options.Neighbours = None,
-    head: options.Head = None,
-    seed: Annotated[
-        int | None, Option(help="Decides every random choice.", show_default="0", rich_help_panel=PANEL)
-    ] = None,
-    device: Device = "auto",
-    backend: Backend = BackendName.auto,
+    *,
+    settings: Settings,
+    method_options: options.TrainedOptions,
+    computing: options.Computing,
     precision: Annotated[
-        str, Option(help="float32 or bfloat16; auto is bfloat16 where the hardware has it.", rich_help_panel=PANEL)
+        str,
+        Option(help="float32 or bfloat16; auto is bfloat16 where the hardware has it.", rich_help_panel=options.PANEL),
     ] = "auto",
-    cuda_graph: Annotated[bool, Option(help="On a GPU, replay the step as one graph.", rich_help_panel=PANEL)] = True,
-    as_json: Json = False,
+    cuda_graph: Annotated[
+        bool, Option(help="On a GPU, replay the step as one graph.", rich_help_panel=options.PANEL)
+    ] = True,
+    as_json: options.Json = False,
 ) -> None:
     """Train a method, test it on classes that it has not seen, and keep it in a run folder."""
     import fsl_fast
@@ -82,7 +82,7 @@ def train(
     from fsl_fast.runs.writing import new_run_folder
 
     tune_process()
-    device, is_distributed = torchrun.own_device(device), torchrun.is_distributed()
+    computing.device, is_distributed = torchrun.own_device(computing.device), torchrun.is_distributed()
     if resume and not out:
         raise InputError("--resume needs the run's folder. Give it as --out.")
     is_named = out or not torchrun.is_main()  # only the leader writes
@@ -98,35 +98,20 @@ def train(
             backbone=backbone,
             pretrained=pretrained,
             init=init,
-            freeze=freeze,
             metadata=metadata,
             recipe=recipe,
-            way=way,
-            shot=shot,
-            query=query,
-            episodes=episodes,
-            train_on=train_on,
-            lr=lr,
-            optimizer=optimizer,
-            weight_decay=weight_decay,
-            augment=augment,
-            rotations=rotations,
             image_size=image_size,
             out=folder,
             overwrite=overwrite,
             resume=resume,
             checkpoint_every=checkpoint_every,
             skip_broken=skip_broken,
-            seed=seed,
-            device=device,
-            backend=backend.value,
             precision=precision,
             cuda_graph=cuda_graph,
             distributed=is_distributed,
             stop=stop,
             progress=display,
-            **options.given(metric=metric, fce=fce, fce_joint=fce_joint, fce_steps=fce_steps),
-            **options.given(separate_encoders=separate_encoders, prototypes=prototypes, k=k, head=head),
+            **settings.given() | method_options.given() | computing.given(),
         )
     config, last = model.run_config, display.reports[-1]
     assert config is not None
@@ -134,7 +119,7 @@ def train(
         test = (
             None
             if config.trained_on == "all"
-            else fsl_fast.evaluate(model, backend=backend.value, distributed=is_distributed)
+            else fsl_fast.evaluate(model, backend=computing.backend.value, distributed=is_distributed)
         )
     except InputError as error:  # the run is whole all the same
         notice(f"Warning: the run cannot be tested on its own data. {error}", "yellow")

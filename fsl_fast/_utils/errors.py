@@ -47,6 +47,11 @@ def check_count(name: str, value: object, minimum: int = 1) -> None:
         raise InputError(f"{name} must be at most {MAX_COUNT:,}, not {value:,}.")
 
 
+def check_flag(name: str, value: object) -> None:
+    if value not in (True, False, None):
+        raise InputError(f"{name} must be true or false, not {value!r}.")
+
+
 def check_rate(name: str, value: float) -> None:
     if not 0 <= value < math.inf:
         raise InputError(f"{name} must be a finite number of at least 0, not {value!r}.")

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from fsl_fast._utils.errors import DivergedError, check_count
-from fsl_fast._utils.process_group import SINGLE_PROCESS
 from fsl_fast.bench.contenders import timed_backends
 from fsl_fast.bench.timing import Timing, time_calls, time_interleaved
 from fsl_fast.datasets.images import Data
-from fsl_fast.evaluation.measures import Examiner
-from fsl_fast.inference.episodes import EmbeddedEpisodes, embed_images, evaluation_sampler
+from fsl_fast.encoders.network import embed_images
+from fsl_fast.evaluation.episodes import Evaluator
+from fsl_fast.inference.episodes import EmbeddedEpisodes, evaluation_sampler
 from fsl_fast.models.building import build_model
 from fsl_fast.training.graph import graphed
 from fsl_fast.training.recipes import choose_recipe
@@ -104,8 +104,7 @@ class Testing:
 
     def accuracies(self, episodes: int, *, embed_again: bool = False) -> Tensor:
         features = embed_images(self.model, self.images.images) if embed_again else self.features
-        examiner = Examiner(EmbeddedEpisodes(self.model, self.sampler, features, features), None, None)
-        return examiner.measure(episodes, SINGLE_PROCESS).accuracies
+        return Evaluator(EmbeddedEpisodes(self.model, self.sampler, features, features)).measure(episodes).accuracies
 
 
 def time_jobs(jobs: list[Job], device: torch.device, rounds: int) -> list[dict[str, Any]]:

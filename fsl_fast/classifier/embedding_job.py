@@ -12,7 +12,7 @@ from fsl_fast._utils.errors import InputError, check_choice
 from fsl_fast._utils.files import check_destination
 from fsl_fast._utils.process_group import SINGLE_PROCESS, ProcessGroup
 from fsl_fast.classifier.embedder import Embedder
-from fsl_fast.classifier.examples import Examples, Photos
+from fsl_fast.classifier.examples import Examples, ImageList
 from fsl_fast.store.embedding_files import WRITTEN_SUFFIXES, shard_path, shards_of, write_embeddings
 from fsl_fast.store.embeddings import empty_rows
 
@@ -29,17 +29,15 @@ def write_embedded(
     group: ProcessGroup = SINGLE_PROCESS,
 ) -> dict[str, Any]:
     check_choice("dtype", dtype, DTYPES)
-    if not isinstance(examples, Photos):
+    if not isinstance(examples, ImageList):
         raise InputError(f"{examples.parts[0].source} holds embeddings already. Give images.")
-    if len(examples.pictures) < group.size:
-        raise InputError(f"{group.size} processes need as many images, and there are {len(examples.pictures)}.")
+    if len(examples.files) < group.size:
+        raise InputError(f"{group.size} processes need as many images, and there are {len(examples.files)}.")
     older = [path for path in (out, *shards_of(out)) if path.exists()]
     for path in (out, *older):
         check_destination(path, "--out", WRITTEN_SUFFIXES, overwrite=overwrite)
-    embedder.load_encoder(examples.pictures, [])  # by all the images, so that every process reads them alike
-    own = Photos(
-        *(None if x is None else group.shard(x) for x in (examples.pictures, examples.labels, examples.splits))
-    )  # type: ignore[arg-type]
+    embedder.encoder_for([examples])  # by all the images, so that every process reads them alike
+    own = replace(examples, **{key: group.shard(x) for key, x in vars(examples).items() if x is not None})
     with warnings.catch_warnings(record=True, action="always") as caught:
         embeddings = embedder.embed([own])
     (part,) = embeddings.parts
@@ -48,7 +46,7 @@ def write_embedded(
         if max(float(rows.max()), -float(rows.min())) == torch.inf:
             raise InputError(f"The embeddings are too large for {dtype}. Use --dtype float32.")
         embeddings = replace(embeddings, parts=(part._replace(rows=rows),))
-    by_path = dict(zip((picture.path for picture in own.pictures), own.splits or (), strict=False))
+    by_path = dict(zip((file.path for file in own.files), own.splits or (), strict=False))
     splits = [by_path[embeddings.path(row)] for row in range(len(embeddings))] if by_path else None
     path = shard_path(out, group.rank, group.size)
     job = group.gather(uuid.uuid4().hex)[0] if group.size > 1 else None  # and so nobody writes before all have embedded
@@ -66,7 +64,7 @@ def write_embedded(
         "rows": sum(counts),
         "width": embeddings.width,
         "classes": len(set().union(*classes)),
-        "skipped": len(examples.pictures) - sum(counts),
+        "skipped": len(examples.files) - sum(counts),
         "dtype": dtype,
         "encoder": (embeddings.encoder or {}).get("name"),
     }

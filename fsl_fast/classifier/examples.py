@@ -13,32 +13,31 @@ from torch import Tensor
 
 from fsl_fast._utils.errors import InputError, NoClassesError
 from fsl_fast.classifier.sorting import folder_name
-from fsl_fast.datasets.from_folder import open_tree
 from fsl_fast.io import listings
-from fsl_fast.io.image_files import ImageFile, is_image_name
+from fsl_fast.io.image_files import ImageFile, is_image_name, open_tree
 from fsl_fast.io.layouts import find_classes
 from fsl_fast.store.embedding_files import are_large, as_rows, embedding_files, read_embeddings
 from fsl_fast.store.embeddings import Embeddings, Label, Part
 
 
 @dataclass(frozen=True)
-class Photos:
-    pictures: Sequence[ImageFile]
+class ImageList:
+    files: Sequence[ImageFile]
     labels: Sequence[Label] | None = None
     splits: Sequence[str] | None = None
 
 
-Examples: TypeAlias = Photos | Embeddings
+Examples: TypeAlias = ImageList | Embeddings
 
 
 def read_labelled(paths: Sequence[str | os.PathLike], known: Sequence[Label] = ()) -> list[Examples]:
     """Each path is a folder or a zip of class folders, a CSV file, or stored embeddings."""
     found, mapped = _found(paths)
-    several = [_labelled(path, files, mapped) for path, files in found]
+    several = [_labelled(path, stored, mapped) for path, stored in found]
     names = [classes_of([some]) for some in several]
     return [
-        _with_known_names(some, set(known).union(*names[:place], *names[place + 1 :]))
-        for place, some in enumerate(several)
+        _with_known_names(some, set(known).union(*names[:index], *names[index + 1 :]))
+        for index, some in enumerate(several)
     ]
 
 
@@ -49,15 +48,15 @@ def classes_of(several: Sequence[Examples]) -> list[Label]:
 def read_unlabelled(paths: Sequence[str | os.PathLike]) -> list[Examples]:
     """Each path may also be an image, or a folder of images in any arrangement."""
     several: list[Examples] = []
-    pictures: list[ImageFile] = []
+    files: list[ImageFile] = []
     found, mapped = _found(paths)
-    for path, files in found:
-        if files:
-            several += [Photos(pictures), read_embeddings(files, labelled=False, mapped=mapped)]
-            pictures = []
+    for path, stored in found:
+        if stored:
+            several += [ImageList(files), read_embeddings(stored, labelled=False, mapped=mapped)]
+            files = []
         else:
-            pictures += _pictures(path)
-    return [some for some in (*several, Photos(pictures)) if isinstance(some, Embeddings) or some.pictures]
+            files += _files(path)
+    return [some for some in (*several, ImageList(files)) if isinstance(some, Embeddings) or some.files]
 
 
 def read_with_any_labels(path: Path) -> list[Examples]:
@@ -67,11 +66,13 @@ def read_with_any_labels(path: Path) -> list[Examples]:
         return read_unlabelled([path])
 
 
-def read_given(examples: Any, labels: Any = None, *, labelled: bool, known: Sequence[Label] = ()) -> list[Examples]:
+def read_examples(examples: Any, labels: Any = None, *, labelled: bool, known: Sequence[Label] = ()) -> list[Examples]:
     """From Python: as above, or a sequence of images or of their paths, or a 2-d array of embeddings."""
-    examples = _as_sequence(examples, has_labels=labels is not None)
+    examples = _as_sequence([] if examples is None else examples, has_labels=labels is not None)
     if not len(examples):
         raise InputError("There are no examples.")
+    if isinstance(examples[0], ImageList | Embeddings):  # read already, so that a mistake showed before any long work
+        return examples
     are_paths = isinstance(examples[0], str | os.PathLike) and all(isinstance(x, str | os.PathLike) for x in examples)
     if labels is None and are_paths:
         return read_labelled(examples, known) if labelled else read_unlabelled(examples)
@@ -80,7 +81,7 @@ def read_given(examples: Any, labels: Any = None, *, labelled: bool, known: Sequ
     labels = None if labels is None else _checked_labels(labels, len(examples))
     if not isinstance(examples[0], str | os.PathLike | Image.Image) and np.ndim(examples[0]) < 2:
         return [_embeddings(examples, labels)]
-    return [Photos([_picture(example, place) for place, example in enumerate(examples)], labels)]
+    return [ImageList([_file(example, index) for index, example in enumerate(examples)], labels)]
 
 
 def _as_sequence(examples: Any, *, has_labels: bool) -> Any:
@@ -104,7 +105,7 @@ def _as_sequence(examples: Any, *, has_labels: bool) -> Any:
 def _found(paths: Sequence[str | os.PathLike]) -> tuple[list[tuple[Path, list[Path]]], bool]:
     """Each path with its files of embeddings, and whether those are together too large to copy."""
     found = [(path, embedding_files(path)) for path in map(_existing, paths)]
-    return found, are_large([file for _, files in found for file in files])
+    return found, are_large([file for _, stored in found for file in stored])
 
 
 def _existing(typed: str | os.PathLike) -> Path:
@@ -114,28 +115,28 @@ def _existing(typed: str | os.PathLike) -> Path:
     return path
 
 
-def _labelled(path: Path, files: list[Path], mapped: bool) -> Examples:
-    if files:
-        return read_embeddings(files, labelled=True, mapped=mapped)
+def _labelled(path: Path, stored: list[Path], mapped: bool) -> Examples:
+    if stored:
+        return read_embeddings(stored, labelled=True, mapped=mapped)
     if path.is_file() and path.suffix.lower() in listings.SUFFIXES:
-        pictures, labels = zip(*listings.read_listing(path), strict=True)
-        return Photos(pictures, labels)
+        files, labels = zip(*listings.read_listing(path), strict=True)
+        return ImageList(files, labels)
     if path.is_file() and path.suffix.lower() != ".zip":
         raise InputError(f"{path} has no labels. Give a folder or a zip of class folders, a CSV file or embeddings.")
     classes = sorted(find_classes(open_tree(path)).items(), key=lambda item: (item[0][1], item[0][0] or ""))
-    entries = [(picture, label, split) for (split, label), members in classes for picture in members]
-    pictures, labels, splits = zip(*entries, strict=True)
-    return Photos(pictures, labels, splits if all(splits) else None)
+    entries = [(file, label, split) for (split, label), members in classes for file in members]
+    files, labels, splits = zip(*entries, strict=True)
+    return ImageList(files, labels, splits if all(splits) else None)
 
 
-def _pictures(path: Path) -> list[ImageFile]:
+def _files(path: Path) -> list[ImageFile]:
     if path.is_file() and path.suffix.lower() in listings.SUFFIXES:
-        return [picture for picture, _ in listings.read_listing(path, labelled=False)]
+        return [file for file, _ in listings.read_listing(path, labelled=False)]
     if not path.is_dir() and path.suffix.lower() != ".zip":
         return [ImageFile.of_file(path)]
     tree = open_tree(path)
-    if pictures := [ImageFile.in_tree(tree, name) for name in tree.names if is_image_name(name)]:
-        return pictures
+    if files := [ImageFile.in_tree(tree, name) for name in tree.names if is_image_name(name)]:
+        return files
     raise InputError(f"{path} holds no images.")
 
 
@@ -145,14 +146,14 @@ def _with_known_names(some: Examples, known: set[Label]) -> Examples:
         return some
     by_folder = {PurePath(folder_name(label)).parts: label for label in known}
 
-    def name(picture: ImageFile, label: Label) -> Label:
-        parts, own = PurePath(picture.path).parent.parts, PurePath(str(label)).parts
+    def name(file: ImageFile, label: Label) -> Label:
+        parts, own = PurePath(file.path).parent.parts, PurePath(str(label)).parts
         if label in known or parts[-len(own) :] != own:
             return label
         endings = (parts[-length:] for length in range(len(own), len(parts) + 1))
         return next((by_folder[ending] for ending in endings if ending in by_folder), label)
 
-    return replace(some, labels=list(map(name, some.pictures, some.labels)))
+    return replace(some, labels=list(map(name, some.files, some.labels)))
 
 
 def _checked_labels(labels: Any, count: int) -> Any:
@@ -161,9 +162,9 @@ def _checked_labels(labels: Any, count: int) -> Any:
     if labels.shape not in ((count,), (count, 1)):
         raise InputError(f"{count:,} examples need as many labels, not an array of shape {labels.shape}.")
     if labels.dtype == object:
-        for place, label in enumerate(labels.flat):
+        for index, label in enumerate(labels.flat):
             if label is None or str(label != label) != "False":  # pandas' NA is neither equal nor unequal
-                raise InputError(f"Label {place} is {label}. Give each example a label.")
+                raise InputError(f"Label {index} is {label}. Give each example a label.")
         labels = np.array([np.asarray(label).item() for label in labels.flat])
     return labels.reshape(-1)
 
@@ -176,9 +177,9 @@ def _embeddings(rows: Any, labels: Any) -> Embeddings:
     if np.ndim(rows[0]) == 0:
         raise InputError("Embeddings must have shape [rows, width]. Give a single one as [embedding].")
     if isinstance(rows, list):
-        for place, row in enumerate(rows):
+        for index, row in enumerate(rows):
             if np.shape(row) != np.shape(rows[0]):
-                raise InputError(f"Row {place} has shape {tuple(np.shape(row))}, and row 0 {tuple(np.shape(rows[0]))}.")
+                raise InputError(f"Row {index} has shape {tuple(np.shape(row))}, and row 0 {tuple(np.shape(rows[0]))}.")
         rows = torch.stack(rows) if isinstance(rows[0], Tensor) else np.array(rows)
     rows = as_rows(_on_host(rows), "the array")
     embeddings = Embeddings.of(Part.of(rows, source="the array"), labels)
@@ -188,7 +189,7 @@ def _embeddings(rows: Any, labels: Any) -> Embeddings:
     return embeddings
 
 
-def _picture(example: Any, place: int) -> ImageFile:
+def _file(example: Any, index: int) -> ImageFile:
     if isinstance(example, str | os.PathLike):
         return ImageFile.of_file(Path(example).expanduser())
-    return ImageFile.in_memory(f"image {place}", example)
+    return ImageFile.in_memory(f"image {index}", example)

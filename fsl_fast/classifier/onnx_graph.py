@@ -6,7 +6,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,46 +15,50 @@ from torch import Tensor, nn
 
 from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.files import write_atomically
+from fsl_fast._utils.tensors import evaluating
+from fsl_fast.encoders.encoder import Encoder
+from fsl_fast.encoders.network import Network
 from fsl_fast.inference.fitted import Fitted
-from fsl_fast.inference.scorer import Scorer
+from fsl_fast.inference.scorer import max_cosine
 from fsl_fast.methods import method_name
-from fsl_fast.methods.base import Method, evaluating
-from fsl_fast.methods.proto import Proto
-from fsl_fast.metrics import similarity
 
 OUTPUTS = ("probabilities", "unknown")
-LARGEST = 2**31 - 2**24  # bytes: a protobuf message holds 2 GiB
+MAX_BYTES = 2**31 - 2**24  # bytes: a protobuf message holds 2 GiB
 
 
 class _Graph(nn.Module):
-    def __init__(self, fitted: Fitted, encoder: Method | None, head: Method) -> None:
+    def __init__(self, network: Network | None, fitted: Fitted) -> None:
         super().__init__()
-        scorer = Scorer(head, fitted.support, fitted.support.labels, torch.device("cpu"))
-        self.encoder, self.head = encoder, head
-        self.classifier, self.means = scorer.classifier, scorer.unit_means
-        self.scale, self.threshold = fitted.calibration.scale, max(fitted.threshold, -2.0)
+        self.network, self.method, self.head = network, fitted.method, fitted.scorer.head
+        self.means, self.shape = fitted.scorer.unit_means, fitted.scorer.support.sample(1).shape[2:]
+        self.calibration, self.threshold = fitted.calibration, max(fitted.threshold, -2.0)
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        query = self.encoder.embed(inputs, "query") if self.encoder else inputs
-        log_probs = self.classifier(query[None])[0]
-        return (self.scale * log_probs).softmax(-1), similarity(query, self.means) < self.threshold
+        rows = self.network.embed(inputs, "query").flatten(1) if self.network else inputs
+        query = rows.unflatten(1, self.shape)[None]
+        return self.calibration.probabilities(self.head(query))[0], max_cosine(query, self.means)[0] < self.threshold
 
 
-def export_onnx(fitted: Fitted, path: Path) -> dict[str, Any]:
-    """Returns what a caller must know, which the file's metadata holds too."""
-    encoder, support = fitted.encoder_to_keep(), fitted.support
-    if not (support.fits_in_memory or (isinstance(fitted.head, Proto) and fitted.head.prototypes == 1)):
+def export_onnx(encoder: Encoder | None, fitted: Fitted, path: Path) -> dict[str, Any]:
+    support, name_of_method = fitted.support, method_name(fitted.method)
+    if fitted.method.transductive:
+        raise InputError(f"{name_of_method} is transductive: a graph's answers would change with the batch.")
+    state = fitted.scorer.head_state()
+    if not (support.fits_in_memory or state):
         raise InputError("The graph would have to hold every support row. Fit with the default head, or with proto.")
-    model, head = copy.deepcopy((encoder.model if encoder else None, fitted.head))
-    head.backend = "reference"  # plain operators, which ONNX has too
-    if model and sum(x.nbytes for x in model.state_dict().values()) > LARGEST:
+    if encoder and sum(x.nbytes for x in encoder.network.state_dict().values()) > MAX_BYTES:
         raise InputError("The encoder's weights pass the 2 GiB that one ONNX file holds.")
+    network, method = copy.deepcopy((encoder.network if encoder else None, fitted.method))
+    method.backend = "reference"  # plain operators, which ONNX has too
+    calibration = replace(fitted.calibration, scale=fitted.calibration.scale.cpu())
+    plain = replace(fitted, method=method.cpu(), device=torch.device("cpu"), head_state=state)
+    plain.unit_means, plain.calibration, plain.threshold = fitted.scorer.unit_means, calibration, fitted.threshold
     decoding = encoder.decoding if encoder else None
     name, shape = "images" if decoding else "embeddings", encoder.image_shape if encoder else [support.width]
-    with evaluating(head.cpu()), _quietly():
+    with evaluating(method), _quietly():
         try:
             program = torch.onnx.export(
-                _Graph(fitted, model and model.cpu(), head).eval().requires_grad_(False),
+                _Graph(network.cpu() if network else None, plain).eval().requires_grad_(False),
                 (torch.rand(3, *shape, generator=torch.Generator().manual_seed(0)),),
                 input_names=[name],
                 output_names=OUTPUTS,
@@ -64,7 +68,7 @@ def export_onnx(fitted: Fitted, path: Path) -> dict[str, Any]:
             )
         except torch.onnx.OnnxExporterError as error:
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
-            raise InputError(f"PyTorch cannot export {method_name(head)} on this encoder to ONNX: {cause}") from error
+            raise InputError(f"PyTorch cannot export {name_of_method} on this encoder to ONNX: {cause}") from error
     assert program is not None
     interface = {
         "input": name,

@@ -1,93 +1,117 @@
 """A classifier as one safetensors file; docs/formats.md describes it."""
 
 import copy
-from dataclasses import asdict, replace
+from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fsl_fast._utils.devices import choose_device
 from fsl_fast._utils.errors import InputError
-from fsl_fast.classifier.embedder import Embedder
-from fsl_fast.encoders.encoder import Choices, Encoder
-from fsl_fast.inference.calibration import Calibration
-from fsl_fast.inference.fitted import Fitted, choose_head
+from fsl_fast._utils.tensors import own_tensors, set_tensors
+from fsl_fast.classifier.fitting import method_on
+from fsl_fast.encoders.encoder import Encoder
+from fsl_fast.inference.calibration import Calibration, Prior
+from fsl_fast.inference.fitted import Fitted
 from fsl_fast.io.decoding import Decoding
 from fsl_fast.io.tensor_files import Format, read_tensors, write_tensors
 from fsl_fast.methods import MethodSource, method_class
-from fsl_fast.metrics import Prior
+from fsl_fast.methods.base import Method
 from fsl_fast.models.blueprint import Blueprint, check_given, load_weights, stored_weights
+from fsl_fast.models.choosing import with_backend
 from fsl_fast.runs.config import RunConfig
 from fsl_fast.store.embeddings import Embeddings, Part
+from fsl_kernels import backends
 
-FORMAT = Format("fslfast-classifier", 1)
+FORMAT = Format("fslfast-classifier", 2)
 
 
-def save_classifier(fitted: Fitted, path: Path) -> None:
-    encoder, calibration = fitted.encoder_to_keep(), fitted.calibration
-    tensors = {"known": calibration.known} | (stored_weights(encoder.model) if encoder else {})
-    header = FORMAT.stamp() | {
+def save_classifier(encoder: Encoder | None, fitted: Fitted, path: Path) -> None:
+    network, method = encoder.network if encoder else None, fitted.method
+    header: dict[str, Any] = FORMAT.stamp() | {
         "encoder": encoder and _described(encoder),
         **{key: value for key, value in fitted.summary().items() if key not in ("classes", "encoder")},
-        "options": fitted.head.options,
-        "head_is_on_encoder": bool(encoder and fitted.head.backbone is encoder.model.backbone),
+        "options": method.options,
+        "head_is_on_encoder": bool(network and method.backbone is network.backbone),
         "prior": fitted.prior,
-        "seed": fitted.embedder.choices.seed,
+        "seed": fitted.seed,
     }
+    tensors = {"known": fitted.calibration.known, "means": fitted.scorer.unit_means}
+    tensors |= stored_weights(network) if network else {}
+    tensors |= _prefixed("method.", own_tensors(method, network)) | _prefixed("fitted.", fitted.scorer.head_state())
     for name, examples in (("support", fitted.support), ("real", fitted.real)):
         if examples is not None:
-            tensors[f"{name}.labels"] = examples.labels.int()
+            own = {"labels": examples.labels.int(), "ids": examples.given_ids}
             for number, part in enumerate(examples.parts):
-                tensors |= {f"{name}.{number}.embeddings": part.rows, f"{name}.{number}.paths": part.paths}
-            sources = [part.source for part in examples.parts]
-            header[name] = {"classes": list(examples.classes), "sources": sources, "encoder": examples.encoder}
+                own |= _prefixed(f"{number}.", {"embeddings": part.rows, "paths": part.paths, "numbers": part.numbers})
+            tensors |= _prefixed(f"{name}.", own)
+            header[name] = {"classes": list(examples.classes), "sources": [part.source for part in examples.parts]}
+            header[name] |= {"encoder": examples.encoder, "ids_used": examples.ids_used}
     write_tensors(path, tensors, header)
 
 
 def load_classifier(
-    path: Path, choices: Choices, *, method: MethodSource | None = None, backbone: str | nn.Module | None = None
-) -> Fitted:
-    """`choices` say only how to compute. `method` and `backbone` are the user's own parts."""
+    path: Path, method: MethodSource | None, backbone: str | nn.Module | None, device: torch.device, backend: str
+) -> tuple[Encoder | None, Fitted]:
+    """`method` and `backbone` are the user's own parts."""
     if path.is_dir():
         raise InputError(f"{path} is a folder, and a classifier is a file. Give a run as --model.")
+    backends.resolve(backend, device)
     tensors, header = read_tensors(path, FORMAT)
+    if header["format_version"] == 1:
+        _migrate_from_version_1(header)
     check_given("method", method, header["method"], path)
     encoder = None
     if stored := header["encoder"]:
         blueprint = Blueprint(**stored["blueprint"])
-        model = blueprint.build(
-            path, method if blueprint.method.startswith("custom:") else None, copy.deepcopy(backbone)
+        network = blueprint.build(path, method if "custom:" in str(blueprint.method) else None, copy.deepcopy(backbone))
+        load_weights(network, tensors, path)
+        if stored["run"] and isinstance(network, Method):
+            network.run_config = RunConfig(**stored["run"])
+        decoding, flags = (
+            stored["decoding"] and Decoding(**stored["decoding"]),
+            (bool(stored["run"]), stored["is_tuned"]),
         )
-        load_weights(model, tensors, path)
-        decoding = Decoding(**stored["decoding"]) if stored["decoding"] else None
-        model.run_config = RunConfig(**stored["run"]) if stored["run"] else None
-        flags = {"is_run": bool(stored["run"]), "is_tuned": stored["is_tuned"]}
-        encoder = Encoder(
-            model.eval(), stored["name"], decoding, blueprint.image_shape, choose_device(choices.device), **flags
-        )
-    choices = replace(choices, seed=header["seed"])
+        encoder = Encoder(network.eval(), stored["name"], decoding, blueprint.image_shape, device, *flags)
     support, real = (_examples(name, tensors, header) for name in ("support", "real"))
     assert support is not None
-    kind = method_class(method if method and header["method"].startswith("custom:") else header["method"])
-    head, _ = choose_head(
-        encoder if header["head_is_on_encoder"] else None,
+    kind = method_class(method if method and "custom:" in header["method"] else header["method"])
+    on = encoder if header["head_is_on_encoder"] else None
+    chosen = method_on(on, support.width, kind, header["options"], header["seed"]).to(device)
+    set_tensors(chosen, _below("method.", tensors))
+    return encoder, Fitted(
+        with_backend(chosen, backend),
+        Prior(*header["prior"]),
         support,
-        replace(choices, method=kind, options=header["options"]),
+        device,
+        header["seed"],
+        header["unknown"],
+        real,
+        is_tuned=bool(encoder and encoder.is_tuned),
+        kept=Calibration(torch.tensor([header["scale"]]), tensors["known"], header["calibrated_on"]),
+        head_state=_below("fitted.", tensors),
+        unit_means=tensors.get("means"),
     )
-    calibration = Calibration(header["scale"], tensors["known"], header["calibrated_on"])
-    return Fitted(
-        Embedder(choices, encoder), head, Prior(*header["prior"]), support, real, header["unknown"], calibration
-    )
+
+
+def _migrate_from_version_1(header: dict[str, Any]) -> None:
+    """What version 2 added may be absent. Beyond that, two things were stored in another way."""
+    if (encoder := header["encoder"]) and not encoder["run"]:
+        encoder["blueprint"]["method"] = None  # a backbone alone stood under a `proto` with no weights
+    if header["method"] == "proto" and not header["head_is_on_encoder"]:
+        # Any option turned normalisation off, and the stored scale was fitted to that head.
+        header["options"]["normalise"] = header["options"] == {"metric": "sqeuclidean"}
 
 
 def _described(encoder: Encoder) -> dict[str, Any]:
+    run = encoder.network.run_config if encoder.is_run and isinstance(encoder.network, Method) else None
     return {
         "name": encoder.name,
-        "blueprint": asdict(Blueprint.of(encoder.model, encoder.image_shape)),
+        "blueprint": asdict(Blueprint.of(encoder.network, encoder.image_shape)),
         "decoding": asdict(encoder.decoding) if encoder.decoding else None,
-        "run": asdict(encoder.model.run_config) if encoder.model.run_config else None,
+        "run": asdict(run) if run else None,
         "is_tuned": encoder.is_tuned,
     }
 
@@ -95,8 +119,18 @@ def _described(encoder: Encoder) -> dict[str, Any]:
 def _examples(name: str, tensors: dict[str, Tensor], header: dict[str, Any]) -> Embeddings | None:
     if (stored := header.get(name)) is None:
         return None
+    own = _below(f"{name}.", tensors)
     parts = tuple(
-        Part(tensors[f"{name}.{number}.embeddings"], tensors[f"{name}.{number}.paths"], source)
+        Part(own[f"{number}.embeddings"], own[f"{number}.paths"], source, (), own.get(f"{number}.numbers"))
         for number, source in enumerate(stored["sources"])
     )
-    return Embeddings(parts, tensors[f"{name}.labels"].to(torch.int64), stored["classes"], stored["encoder"])
+    ids = own.get("ids"), stored.get("ids_used", 0)
+    return Embeddings(parts, own["labels"].long(), stored["classes"], stored["encoder"], *ids)
+
+
+def _prefixed(prefix: str, tensors: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
+    return {prefix + key: x for key, x in tensors.items() if x is not None}
+
+
+def _below(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {key.removeprefix(prefix): x for key, x in tensors.items() if key.startswith(prefix)}

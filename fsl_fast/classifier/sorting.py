@@ -28,19 +28,19 @@ def sort_into(folder: Path, photos: Sequence[tuple[ImageFile, Label | None]]) ->
 
     One that has a copy in any class of `folder` is not copied again: the user may have moved it there.
     """
-    sources, present = {Path(picture.path).resolve() for picture, _ in photos}, defaultdict(list)
+    sources, present = {Path(file.path).resolve() for file, _ in photos}, defaultdict(list)
     for path in folder.rglob("*"):
         if path.is_file() and path.resolve() not in sources:
             present[path.stat().st_size].append(path)
     counts = Counter({"sorted": 0, "review": 0, "already": 0})
-    for picture, label in photos:
-        content = picture.content()
+    for file, label in photos:
+        content = file.content()
         alike = [x for x in present[len(content)] if label is None or x.parent != folder / REVIEW]
         own = folder / (REVIEW if label is None else folder_name(label))
-        if Path(picture.path).parent.resolve() == own.resolve() or any(x.read_bytes() == content for x in alike):
+        if Path(file.path).parent.resolve() == own.resolve() or any(x.read_bytes() == content for x in alike):
             counts["already"] += 1
         else:
-            _write_new(own, PurePath(picture.path), content)
+            _write_new(own, PurePath(file.path), content)
             counts["review" if label is None else "sorted"] += 1
     return counts
 

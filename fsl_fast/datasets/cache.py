@@ -20,10 +20,10 @@ from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.files import writing_atomically
 from fsl_fast.datasets.images import ImageSet
 from fsl_fast.datasets.mapped import MappedImages
+from fsl_fast.io.decoding import CACHE_VERSION
 from fsl_fast.io.tensor_files import checksum, read_only, read_tensors, write_tensors
 from fsl_kernels.cache import cache_dir
 
-CACHE_VERSION = 1  # raise it whenever the same files would decode to other pixels
 MAX_IN_MEMORY = 1 << 31  # bytes; miniImageNet has 1.3 GB
 
 

@@ -8,7 +8,7 @@ import torch
 from fsl_fast._utils.errors import InputError
 from fsl_fast.datasets.cache import file_signature
 from fsl_fast.datasets.images import Data, ImageSet, labelled_data
-from fsl_fast.datasets.splits import SPLIT_WORDS
+from fsl_fast.io.layouts import SPLIT_WORDS
 from fsl_fast.store.embedding_files import read_files
 from fsl_fast.store.embeddings import Embeddings, numbered
 

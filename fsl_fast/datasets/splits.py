@@ -3,9 +3,6 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 
-SPELLINGS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
-SPLIT_WORDS = {word: split for split, words in SPELLINGS.items() for word in words}
-
 
 def draw_splits(names: Sequence[str]) -> list[str]:
     """A tenth of the classes validate and a fifth test, by a hash of their names. A split of under two is left out."""

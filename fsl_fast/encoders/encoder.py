@@ -1,166 +1,95 @@
-"""Which network turns the user's images into embeddings, and how it reads them."""
+"""An encoder: a network, how it reads images, and what tells its embeddings from another's."""
 
 import hashlib
 import json
-import logging
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+import math
+from dataclasses import asdict, dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import functional
 
-from fsl_fast._utils.devices import choose_device
-from fsl_fast._utils.errors import InputError, UnreadableImageError
-from fsl_fast._utils.randomness import seeded_torch
-from fsl_fast.datasets.from_folder import spread_sample
-from fsl_fast.datasets.images import ImageSet, as_float
-from fsl_fast.encoders.backbones import DEFAULT_ENCODER, backbone_name, from_library, warn_if_random
-from fsl_fast.encoders.backbones.library import LibraryModel
-from fsl_fast.inference.episodes import check_embeddings
-from fsl_fast.io.decoding import Decoding, check_image_size, suited_decoding
-from fsl_fast.io.image_files import ImageFile
+from fsl_fast._utils.randomness import random_uniform, seeded_torch, stream_key
+from fsl_fast._utils.tensors import in_float32
+from fsl_fast.encoders.backbones import backbone_name
+from fsl_fast.encoders.backbones.library import LibraryModel, naming_a_bad_size
+from fsl_fast.encoders.network import Network, embed_images, image_roles, overrides_embed
+from fsl_fast.io.decoding import Decoding
 from fsl_fast.io.tensor_files import checksum
-from fsl_fast.methods import MethodSource, method_name
-from fsl_fast.methods.base import Method, evaluating
-from fsl_fast.methods.zeroshot import ZeroShot
-from fsl_fast.models.building import build_model
-from fsl_fast.runs.reading import load_run
 
-logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Choices:
-    """The flags that say how to classify."""
-
-    model: str | Path | Method | None = None
-    backbone: str | nn.Module | None = None
-    method: MethodSource | None = None
-    options: dict[str, Any] = field(default_factory=dict)  # the method's
-    image_size: int | None = None
-    pad: bool = False
-    skip_broken: bool = False
-    seed: int = 0
-    device: str | torch.device = "auto"
-    backend: str = "auto"
-    progress: Callable[[str, int, int], None] | None = None  # of what is being done, how much, and of how much
-
-    @property
-    def names_encoder(self) -> bool:
-        return self.model is not None or self.backbone is not None
+FINGERPRINT_SIZE = 16
 
 
 @dataclass
 class Encoder:
-    model: Method
+    network: Network
     name: str  # a backbone's, or a run's path
     decoding: Decoding | None  # None if it takes stored embeddings
     image_shape: list[int]
     device: torch.device
-    is_run: bool  # then its head was trained with it
+    is_run: bool = False
     is_tuned: bool = False  # on the support set, which can then no longer judge it
 
     def __post_init__(self) -> None:
-        self.model.to(self.device)
+        self.network.to(self.device)
+
+    def embed(self, images: Tensor) -> Tensor:
+        """A row for each image, on the CPU. It holds all patches, and both roles where those differ."""
+        images = images.to(self.device)
+        rows = [embed_images(self.network, images, role).flatten(1) for role in image_roles(self.network)]
+        return torch.cat(rows, 1).float().cpu()
 
     @property
-    def has_own_code(self) -> bool:
-        return "custom:" in method_name(self.model) + backbone_name(self.model.backbone)
-
-    @cached_property
     def width(self) -> int:
-        if self.model.has_one_encoder:
-            return self.model.info.width
-        return self.embed(torch.zeros(1, *self.image_shape)).shape[1]
+        return self._probe.numel()
 
     @cached_property
     def record(self) -> dict[str, Any]:
-        """What embeddings keep of their maker. Its identity ignores the weights' names, which libraries change."""
-        state = (self.model.backbone if self.model.has_one_encoder else self.model).state_dict()
+        """What embeddings keep of their maker.
+
+        It must survive a library's upgrade, which renames weights and layers. So `identity` is of the weights' values,
+        and the architecture is told by what it makes of one image.
+        """
         decoding = asdict(self.decoding) if self.decoding else None
-        sums = sorted(checksum(x) for x in state.values() if x.is_floating_point() and x.numel())
         details = [f"{self.decoding.size} px", *["padded"] * (self.decoding.fit == "pad")] if self.decoding else []
+        signed = self._probe.flatten() * random_uniform(stream_key("fingerprint", 0), torch.tensor(0), self.width)
+        sketch = functional.pad(signed, (0, -self.width % FINGERPRINT_SIZE)).view(-1, FINGERPRINT_SIZE).sum(0)
         return {
             "name": ", ".join([self.name, *details, *["fine-tuned"] * self.is_tuned]),
-            "identity": hashlib.sha256(json.dumps([sums, decoding]).encode()).hexdigest(),
+            "identity": _digest(sorted(self._checksums.values()), decoding),
+            "fingerprint": sketch.tolist(),
             "model" if self.is_run else "backbone": self.name,
             "decoding": decoding,
-            "roles": 2 if has_two_roles(self.model) else 1,
+            "roles": len(self._probe),
+            "patches": self._probe.shape[1] if self._probe.ndim == 3 else None,
         }
 
-    def embed(self, images: Tensor) -> Tensor:
-        """Where support images and queries are embedded differently, a row holds both embeddings."""
-        images = as_float(images.to(self.device))
-        with evaluating(self.model):
-            rows = self.model.embed(images, "query")
-            if has_two_roles(self.model):
-                rows = torch.cat([self.model.embed(images, "support"), rows], 1)
-        return check_embeddings(rows).float().cpu()
+    @cached_property
+    def cache_key(self) -> str | None:
+        """None where nothing is to be cached: there is no work to save, or a change in the user's code could hide."""
+        backbone = self.network.backbone
+        is_users = any(type(part).__module__.partition(".")[0] != "fsl_fast" for part in (self.network, backbone))
+        if is_users or not self._checksums:
+            return None
+        config = backbone.config if isinstance(backbone, LibraryModel) else None
+        layers = repr(self.network if overrides_embed(self.network) else backbone)
+        return _digest(self.record["identity"], list(self._checksums.items()), backbone_name(backbone), config, layers)
+
+    @cached_property
+    def _checksums(self) -> dict[str, int]:
+        state = (self.network.backbone if self.network.has_one_encoder else self.network).state_dict()
+        return {key: checksum(x) for key, x in state.items() if x.is_floating_point() and x.numel()}
+
+    @cached_property
+    def _probe(self) -> Tensor:
+        """`[roles, D]` or `[roles, P, D]`: the embeddings of one fixed image."""
+        noise = random_uniform(stream_key("probe", 0), torch.tensor(0), math.prod(self.image_shape))
+        image = noise.abs().view(1, *self.image_shape).to(self.device)
+        with seeded_torch(0, self.device), in_float32(image), naming_a_bad_size(self.network.backbone, image):
+            return torch.cat([embed_images(self.network, image, x) for x in image_roles(self.network)]).float().cpu()
 
 
-def has_two_roles(model: Method) -> bool:
-    return not model.has_one_encoder and not isinstance(model, ZeroShot)
-
-
-def choose_encoder(choices: Choices, pictures: Sequence[ImageFile], record: dict[str, Any] | None) -> Encoder:
-    """The one that was named; else the maker of the stored embeddings, which `record` describes; else the default."""
-    if choices.model is not None and (choices.backbone is not None or choices.image_size is not None):
-        raise InputError("A run has its own backbone and image size. Leave out --model, or those flags.")
-    check_image_size(choices.image_size)
-    model, backbone, device = choices.model, choices.backbone, choose_device(choices.device)
-    stored = Decoding(**record["decoding"]) if record and record["decoding"] else None
-    if record and not choices.names_encoder:
-        model, backbone = record.get("model"), record.get("backbone")
-        if not Path(model).exists() if model else str(backbone).startswith("custom:"):
-            raise InputError(
-                f"The embeddings were made by {record['name']}, which is not here. Give it as --model or --backbone."
-            )
-    with seeded_torch(choices.seed, device):
-        if model is None:
-            encoder = _of_backbone(DEFAULT_ENCODER if backbone is None else backbone, choices, pictures, stored)
-        else:
-            encoder = _of_run(load_run(model, device=device) if isinstance(model, str | Path) else model, model, device)
-    if stored and not (choices.names_encoder or choices.image_size):
-        encoder.decoding, encoder.image_shape = stored, list(stored.shape)
-    if choices.pad and encoder.decoding:
-        encoder.decoding = replace(encoder.decoding, fit="pad", crop=1.0)
-    logger.info("Encoder: %s%s", encoder.record["name"], " (the default)" * (model is None and backbone is None))
-    return encoder
-
-
-def _of_run(model: Method, given: object, device: torch.device) -> Encoder:
-    if not isinstance(model, Method) or model.run_config is None:
-        raise InputError("model must be a run folder, or what train or load_run returns. Give a network as backbone=.")
-    config = model.run_config
-    name = str(Path(given).resolve()) if isinstance(given, str | Path) else f"a trained {config.method}"
-    return Encoder(model, name, config.image_decoding(), config.image_shape, device, is_run=True)
-
-
-def _of_backbone(
-    backbone: str | nn.Module, choices: Choices, pictures: Sequence[ImageFile], stored: Decoding | None
-) -> Encoder:
-    warn_if_random(backbone)
-    network = from_library(backbone)
-    if isinstance(network, LibraryModel):
-        decoding = network.decoding
-    elif stored or pictures:
-        decoding = stored or suited_decoding(_readable_sample(pictures))
-    else:
-        raise InputError("Embeddings are used as they are. Leave out --backbone, or give images.")
-    decoding, device = replace(decoding, size=choices.image_size or decoding.size), choose_device(choices.device)
-    blank = ImageSet(torch.zeros(1, *decoding.shape, device=device), [""], [1])
-    model = build_model("proto", blank, backbone=network, seed=choices.seed, normalise=True)
-    return Encoder(model, backbone_name(model.backbone), decoding, list(decoding.shape), device, is_run=False)
-
-
-def _readable_sample(pictures: Sequence[ImageFile]) -> list[Image.Image]:
-    images = []
-    for picture in spread_sample(pictures):
-        with suppress(UnreadableImageError):  # embedding names it
-            images.append(picture.open())
-    return images or [pictures[0].open()]
+def _digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()

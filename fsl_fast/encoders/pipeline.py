@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fsl_fast._utils.errors import InputError, UnreadableImageError
 from fsl_fast.encoders.encoder import Encoder
-from fsl_fast.inference.episodes import batch_size
+from fsl_fast.encoders.network import batch_size
 from fsl_fast.io.decoding import open_image
 from fsl_fast.io.image_files import ImageFile
 from fsl_fast.store.embedding_cache import EmbeddingCache
@@ -30,55 +30,53 @@ class Loaded(NamedTuple):
 
 def embed_files(
     encoder: Encoder,
-    pictures: Sequence[ImageFile],
+    files: Sequence[ImageFile],
     *,
     skip_broken: bool,
     progress: Callable[[str, int, int], None] | None,
 ) -> tuple[Tensor, dict[int, str]]:
-    """The rows of the images that can be read, and by its place what is wrong with each of the others."""
+    """The rows of the images that can be read, and by its index what is wrong with each of the others."""
     if (decoding := encoder.decoding) is None:
         raise InputError(f"{encoder.name} was trained on stored embeddings, and takes no images.")
-    # The identity would not notice a change in the user's own code.
-    is_cached = not encoder.has_own_code and any(True for _ in encoder.model.backbone.parameters())
-    rows, size = empty_rows(len(pictures), encoder.width), batch_size(decoding.shape, encoder.device)
+    rows, size = empty_rows(len(files), encoder.width), batch_size(decoding.shape, encoder.device)
     faults: dict[int, str] = {}
     waiting: dict[int, Loaded] = {}
 
-    def load(picture: ImageFile) -> Loaded:
-        content = picture.content()
+    def load(file: ImageFile) -> Loaded:
+        content = file.content()
         row = cache.get(key := hashlib.sha256(content).digest())
-        return Loaded(key, row, decoding.pixels(open_image(content, picture.path)) if row is None else None)
+        return Loaded(key, row, decoding.pixels(open_image(content, file.path)) if row is None else None)
 
-    cache = EmbeddingCache(encoder.record["identity"] if is_cached else None)
-    with closing(cache), closing(_ahead(load, pictures, 2 * size)) as loading:
-        for place, future in enumerate(loading):
+    cache = EmbeddingCache(encoder.cache_key)
+    with closing(cache), closing(_ahead(load, files, 2 * size)) as loading:
+        for index, future in enumerate(loading):
             try:
                 loaded = future.result()
                 if loaded.row is None:
-                    waiting[place - len(faults)] = loaded
+                    waiting[index - len(faults)] = loaded
                 else:
-                    rows[place - len(faults)] = loaded.row
+                    rows[index - len(faults)] = loaded.row
             except UnreadableImageError as error:
                 if not skip_broken:
                     raise UnreadableImageError(f"{error} --skip-broken goes on without it.") from error
-                faults[place] = str(error)
-            if waiting and (len(waiting) == size or place == len(pictures) - 1):
+                faults[index] = str(error)
+            if waiting and (len(waiting) == size or index == len(files) - 1):
                 fresh = encoder.embed(torch.from_numpy(np.stack([x.pixels for x in waiting.values()])))  # type: ignore[misc]
                 rows[list(waiting)] = fresh
                 cache.put((x.key for x in waiting.values()), fresh)
                 waiting.clear()
             if progress:
-                progress("Embedding", place + 1 - len(waiting), len(pictures))
-    return rows[: len(pictures) - len(faults)], faults
+                progress("Embedding", index + 1 - len(waiting), len(files))
+    return rows[: len(files) - len(faults)], faults
 
 
 def _ahead(
-    load: Callable[[ImageFile], Loaded], pictures: Sequence[ImageFile], lead: int
+    load: Callable[[ImageFile], Loaded], files: Sequence[ImageFile], lead: int
 ) -> Generator[Future[Loaded], None, None]:
     pool, futures = ThreadPoolExecutor(min(torch.get_num_threads(), MAX_THREADS)), deque[Future[Loaded]]()
     try:
-        for picture in pictures:
-            futures.append(pool.submit(load, picture))
+        for file in files:
+            futures.append(pool.submit(load, file))
             if len(futures) > lead:
                 yield futures.popleft()
         yield from futures

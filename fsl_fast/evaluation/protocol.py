@@ -6,15 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
-from torch.utils.data import Dataset
 
 from fsl_fast._utils.errors import InputError, listed
 from fsl_fast.datasets.images import Data
+from fsl_fast.datasets.metadata import with_metadata
 from fsl_fast.datasets.sources import BUILT_IN, DataSource, load_data
 from fsl_fast.datasets.splits import recorded_splits
 from fsl_fast.encoders.backbones.library import LibraryModel
-from fsl_fast.io.metadata import with_metadata
 from fsl_fast.runs.config import RunConfig
+from fsl_fast.runs.data import load_like_run
 
 IMAGENET_CLASS = re.compile(r"\bn\d{8}\b")
 
@@ -65,19 +65,6 @@ def warn_if_seen(config: RunConfig | None, encoder: nn.Module, data: Data, split
     else:
         return
     warnings.warn(f"This is not a few-shot test: the encoder was trained on {detail}.", stacklevel=3)
-
-
-def load_like_run(
-    source: DataSource | None, config: RunConfig, image_size: int | None = None, *, skip_broken: bool = False
-) -> Data:
-    shape = config.image_shape
-    if isinstance(source, Dataset):  # it is resized only if the training one was
-        data = load_data(source, image_size or config.image_size, config.image_decoding() if config.decoding else None)
-    else:
-        data = load_data(source, image_size, config.image_decoding(), skip_broken=skip_broken)
-    if len(data.images.shape) != len(shape) or data.images.shape[0] != shape[0]:
-        raise InputError(f"The run takes rows of shape {tuple(shape)}, and {data.name} has {data.images.shape}.")
-    return data
 
 
 def _is_same_data(config: RunConfig, data: Data) -> bool:

@@ -1,32 +1,53 @@
-"""The scale of a classifier's probabilities, and its threshold for "unknown"."""
+"""The scale that makes probabilities mean what they say, and the threshold for "unknown"."""
 
 import math
 import warnings
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
 from fsl_fast.inference.held_out import HeldOut
-from fsl_fast.metrics import Prior, fit_scale, rank_to_turn_away
+from fsl_fast.methods.base import Method
+
+USUAL_COSINE_SCALE = 20.0
+NARROW, WIDE = 0.5, 2.5  # of a prior, as the standard deviation of the factor's logarithm
+BISECTIONS, REACH = 24, 12.0
+
+
+class Prior(NamedTuple):
+    """A log-normal prior on the factor that multiplies a head's log-probabilities."""
+
+    centre: float
+    spread: float
+
+    @classmethod
+    def of(cls, method: Method, *, is_trained: bool) -> "Prior":
+        """`is_trained` is whether training has suited this very head to its encoder."""
+        if is_trained:
+            return cls(1.0, NARROW)
+        scale = method.scale_of_cosines()
+        return cls(USUAL_COSINE_SCALE / scale, NARROW) if scale and scale > 0 else cls(1.0, WIDE)
 
 
 @dataclass(frozen=True)
 class Calibration:
-    scale: float  # multiplies the head's log-probabilities
-    known: Tensor  # the sorted similarity of held-out examples of the classes
+    scale: Tensor  # [E]: multiplies the head's log-probabilities
+    known: Tensor  # the sorted similarities of held-out examples of the classes
     source: str  # "support", "real", "prior" or "untuned": what it was fitted on
 
     @classmethod
-    def of(cls, held_out: HeldOut, prior: Prior, source: str) -> "Calibration":
-        scale = float(fit_scale(held_out.log_probs, held_out.targets, prior))
-        return cls(scale, held_out.similarity.sort().values, source if len(held_out.rows) else "prior")
+    def of(cls, held_out: HeldOut, prior: Prior, source: str = "support") -> "Calibration":
+        scale, known = fit_scale(held_out.log_probs, held_out.targets, prior), held_out.similarity.flatten().sort()[0]
+        return cls(scale, known.cpu(), source if len(held_out.indices) else "prior")
 
     def probabilities(self, log_probs: Tensor) -> Tensor:
-        return (self.scale * log_probs).softmax(-1)
+        return (self.scale.to(log_probs.device)[:, None, None] * log_probs).softmax(-1)
 
     def threshold(self, share: float | None) -> float:
         """The similarity below which a query is unknown, if that share of known queries may be turned away."""
-        rank = rank_to_turn_away(share or 0, len(self.known))
+        # A new known example scores below the held-out score of this rank, counted from 1, with at most that chance.
+        rank = math.floor((share or 0) * (len(self.known) + 1) + 1e-9)
         if share and not rank:
             if self.source == "untuned":
                 cause = "A fine-tuned encoder has seen the support set, which cannot tell what is unknown"
@@ -37,3 +58,20 @@ class Calibration:
                 cause += f"{needed:,} held-out examples, and there are {len(self.known):,}"
             warnings.warn(f"{cause}. Nothing is turned away. Add photos, to it or with --calibrate.", stacklevel=2)
         return float(self.known[rank - 1]) if rank else -math.inf
+
+
+def fit_scale(log_probs: Tensor, targets: Tensor, prior: Prior) -> Tensor:
+    """The most probable factor `[...]`, given held-out `[..., N, C]` log-probabilities and their `[N]` targets.
+
+    Without the prior it would be infinite whenever no held-out example is wrong. With no examples it is the centre.
+    """
+    own = log_probs.gather(-1, targets.expand(log_probs.shape[:-1])[..., None])[..., 0]
+    finite = log_probs.nan_to_num(neginf=0)
+    shift, step = log_probs.new_zeros(log_probs.shape[:-2]), REACH / 2
+    for _ in range(BISECTIONS):
+        scale = prior.centre * shift.exp()
+        expected = ((scale[..., None, None] * log_probs).softmax(-1) * finite).sum(-1)
+        # No factor helps an example whose class has probability 0, as it can with knn.
+        slope = scale * (expected - own).where(own.isfinite(), 0).sum(-1) + shift / prior.spread**2
+        shift, step = shift - step * slope.sign(), step / 2
+    return prior.centre * shift.exp()

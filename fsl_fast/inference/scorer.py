@@ -1,121 +1,107 @@
-"""A head fitted to one support set, which is read block by block where it does not fit in memory."""
+"""A head fitted to a support set, or to each of a batch of episodes. Every answer comes from one."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
-from fsl_fast.encoders.encoder import has_two_roles
-from fsl_fast.inference.episodes import COPIED_VALUES
-from fsl_fast.methods.base import Classifier, Method, Role, evaluating, sum_by_label
-from fsl_fast.methods.knn import KNN
-from fsl_fast.methods.matching import Matching
-from fsl_fast.methods.metric import MetricMethod
-from fsl_fast.methods.nca import NCA
-from fsl_fast.methods.proto import Proto
-from fsl_fast.methods.whitened import Whitened
-from fsl_fast.methods.whitening import Whitening, unchanged, whitening_of_scatter
-from fsl_fast.metrics import similarity
-from fsl_fast.store.embeddings import Embeddings
-from fsl_kernels import in_blocks
+from fsl_fast._utils.randomness import seeded_torch
+from fsl_fast._utils.tensors import evaluating, own_tensors, set_tensors
+from fsl_fast.heads.base import Classifier
+from fsl_fast.inference.support import InMemory, Support, pooled
+from fsl_fast.methods.base import Method
 
-VALUES_PER_CALL, MAX_QUERIES = 1 << 23, 4096
+PROBES = 16
+COPIED_VALUES = 2**13  # the least that is assumed for a query's own copy of the support set
 
 
 @dataclass
 class Scorer:
-    head: Method
-    support: Embeddings
-    labels: Tensor  # the support set's, with −1 for rows that are held out
-    device: torch.device
-
-    @property
-    def num_classes(self) -> int:
-        return len(self.support.classes)
-
-    @property
-    def batch(self) -> int:
-        """How many queries to score in a call."""
-        is_fused = isinstance(self.head, MetricMethod) and self.head.context is None
-        values = self.num_classes + self.support.width if is_fused else len(self.support)
-        if self.head.copies_support:
-            values = max(len(self.support) * self.support.width, COPIED_VALUES)
-        return max(1, min(VALUES_PER_CALL // values, MAX_QUERIES))
-
-    def score(self, queries: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-probabilities of `[Q, D]` queries and their similarity, on the CPU."""
-        log_probs, scores = [], []
-        with evaluating(self.head):
-            for some in queries.split(self.batch):
-                query = self.in_role(some.to(self.device), "query")
-                log_probs.append(self.classifier(query[None])[0].cpu())
-                scores.append(similarity(query, self.unit_means).cpu())
-        return torch.cat(log_probs), torch.cat(scores)
-
-    def nearest(self, queries: Tensor, k: int, role: Role = "query") -> tuple[Tensor, Tensor]:
-        """The cosines and the places of each query's k nearest support rows."""
-        parts = [
-            in_blocks.nearest(
-                self.in_role(some.to(self.device), role),
-                self._blocks(),
-                min(k, len(self.support)),
-                metric="cosine",
-                backend=self.head.backend,
-            )
-            for some in queries.split(MAX_QUERIES)
-        ]
-        return torch.cat([part[0] for part in parts]).cpu(), torch.cat([part[1] for part in parts]).cpu()
-
-    def in_role(self, rows: Tensor, role: Role) -> Tensor:
-        return rows.chunk(2, -1)[role == "query"] if has_two_roles(self.head) else rows
+    method: Method
+    support: Support
+    max_queries: int | None = None  # in a call of the head
+    seed: int | None = None  # for a method that draws random numbers as it is fitted
+    state: dict[str, Tensor] = field(default_factory=dict)  # what `head_state` gave, which then saves the fit
 
     @cached_property
-    def classifier(self) -> Classifier:
-        head = self.head
-        if not self.support.fits_in_memory and getattr(head, "context", None) is None:
-            # By exact type, since a subclass may classify in another way.
-            if isinstance(head, Proto) and type(head) in (Proto, NCA, Whitened) and head.prototypes == 1:
-                return self._from_moments(head)
-            if isinstance(head, Matching) and type(head) in (Matching, KNN):
-                return lambda query: self._by_blocks(head, query[0])[None]
-        kept = (self.labels >= 0).nonzero()[:, 0]
-        rows = self.in_role(self.support.take(kept).to(self.device), "support")
-        return head.condition(rows[None], self.labels[kept].to(self.device), self.num_classes)
+    def head(self) -> Classifier:
+        restored = self._restored(self.state) if self.state else None
+        return self._fit(self.support) if restored is None else restored
 
     @cached_property
     def unit_means(self) -> Tensor:
-        """The class means of the rows at unit length."""
-        return self._means(normalise=True)
+        return self.support.unit_means
 
-    def _blocks(self, *, normalise: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
-        for span, rows in self.support.blocks(self.device, keep_half=self.device.type == "cpu"):
-            rows = self.in_role(rows, "support")
-            yield functional.normalize(rows.float()) if normalise else rows, self.labels[span].to(self.device)
+    def log_probs(self, query: Tensor) -> Tensor:
+        """`[E, Q, classes]`, before any calibration."""
+        head = self.head
+        with evaluating(self.method):
+            parts = [head(some) for some in self._batches(query)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
-    def _means(self, *, normalise: bool) -> Tensor:
-        return in_blocks.prototypes(self._blocks(), self.num_classes, normalise=normalise, backend=self.head.backend)
+    def similarity(self, query: Tensor) -> Tensor:
+        """`[E, Q]`: the score behind "unknown". A softmax cannot tell that every class is far."""
+        return torch.cat([max_cosine(some, self.unit_means) for some in self._batches(query)], 1)
 
-    def _from_moments(self, head: Proto) -> Classifier:
-        means = self.unit_means if head.normalise else self._means(normalise=False)
-        whiten: Whitening = unchanged
-        if head.whitens:
-            scatter = means.new_zeros(1, means.shape[1], means.shape[1], dtype=torch.float64)
-            for rows, labels in self._blocks(normalise=head.normalise):
-                residuals = (rows - means[labels]).mul_(labels[:, None] >= 0)
-                scatter += residuals.T @ residuals
-            whiten = whitening_of_scatter(scatter, int((self.labels >= 0).sum()) - self.num_classes)
-        classes = torch.arange(self.num_classes, device=self.device)
-        return head.whitened_classifier(whiten, means[None], classes, self.num_classes)
+    def without(self, indices: Tensor) -> Self:
+        self._drop_head()
+        return replace(self, support=self.support.without(indices), state={})
 
-    def _by_blocks(self, head: Matching, query: Tensor) -> Tensor:
-        metric, scale = head.metric, float(head.scale())
-        if isinstance(head, KNN):
-            k = min(head.k, len(self.support))
-            scores, rows = in_blocks.nearest(query, self._blocks(), k, metric=metric, backend=head.backend)
-            return sum_by_label(scale * scores, self.labels[rows.cpu()].to(self.device), self.num_classes)
-        return in_blocks.matching_log_probs(
-            query, self._blocks(), self.num_classes, metric=metric, scale=scale, backend=head.backend
-        )
+    def head_state(self) -> dict[str, Tensor]:
+        """The head's tensors, or none where it must be fitted again: if it is a function, if it holds the support
+        rows themselves, or if it is seen to keep more than its tensors."""
+        state = own_tensors(self.head, self.method) if isinstance(self.head, nn.Module) else {}
+        if not state or any(x is getattr(self.support, "rows", None) for x in state.values()):
+            return {}
+        some = self.support.sample(PROBES)
+        probe = (some + some.roll(PROBES // 3, 1)) / 2  # between classes, two heads differ most
+        state, expected = {key: x.detach().clone() for key, x in state.items()}, self.log_probs(probe)
+        self._drop_head()
+        if (restored := self._restored(state)) is not None:
+            with evaluating(self.method):
+                self.state = state if torch.allclose(restored(probe), expected, rtol=1e-5, atol=1e-5) else {}
+        return self.state
+
+    def _fit(self, support: Support) -> Classifier:
+        seeded = nullcontext() if self.seed is None else seeded_torch(self.seed, support.sample(1).device)
+        with evaluating(self.method), seeded:
+            return support.condition(self.method)
+
+    def _restored(self, state: dict[str, Tensor]) -> nn.Module | None:
+        """A fit to noise, one row a class, gives the modules that then take `state`. None if they cannot."""
+        like, num_classes = self.support.sample(1), self.support.num_classes
+        noise = torch.rand(1, num_classes, *like.shape[2:], generator=torch.Generator().manual_seed(0)).to(like.device)
+        try:
+            head = self._fit(
+                InMemory(noise, torch.arange(num_classes).to(like.device), num_classes, self.support.backend)
+            )
+        except Exception:  # a user's method may need more examples, and say so in any way
+            return None
+        if not isinstance(head, nn.Module) or own_tensors(head, self.method).keys() != state.keys():
+            return None
+        set_tensors(head, state)
+        with torch.no_grad():
+            return head.to(like.device)
+
+    def _drop_head(self) -> None:
+        """Before the method is fitted to something else: it may keep its fit in itself, and so spoil this head."""
+        vars(self).pop("head", None)
+
+    def _batches(self, query: Tensor) -> Sequence[Tensor]:
+        return query.split(self.max_queries, 1) if self.max_queries else [query]
+
+
+def max_cosine(query: Tensor, means: Tensor) -> Tensor:
+    return (functional.normalize(pooled(query), dim=-1) @ functional.normalize(means, dim=-1).mT).amax(-1)
+
+
+def values_per_query(method: Method, rows: int, width: int, num_classes: int) -> int:
+    """About what its head holds for each query of a call."""
+    if method.copies_support:
+        return max(rows * width, COPIED_VALUES)
+    return num_classes + width if method.is_fused else rows

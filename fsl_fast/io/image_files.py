@@ -16,6 +16,8 @@ from fsl_fast._utils.errors import InputError, UnreadableImageError, listed
 from fsl_fast.io.decoding import HEIF_SUFFIXES, SUFFIXES, open_image, upright
 from fsl_fast.io.trees import Tree
 
+SAMPLES = 48  # images that are looked at to choose a decoding
+
 
 @dataclass(frozen=True)
 class ImageFile:
@@ -74,3 +76,16 @@ def _from_array(image: Any, name: str) -> Image.Image:
         raise InputError(f"{name} must hold floats from 0 to 1, or whole numbers from 0 to 255, not normalised ones.")
     pixels = pixels if pixels.dtype == np.uint8 else (pixels * (255 / peak)).round().astype(np.uint8)
     return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+
+
+def open_tree(path: Path) -> Tree:
+    """A folder that holds one zip, and no subfolders or images, stands for that zip."""
+    tree = Tree(path)
+    archives = [name for name in tree.names if name.lower().endswith(".zip")]
+    if path.is_dir() and len(archives) == 1 and not any("/" in name or is_image_name(name) for name in tree.names):
+        return Tree(path / archives[0])
+    return tree
+
+
+def spread_sample(files: Sequence[ImageFile]) -> Sequence[ImageFile]:
+    return files[:: -(-len(files) // SAMPLES)]

@@ -7,13 +7,14 @@ from pathlib import PurePosixPath
 from typing import TypeAlias
 
 from fsl_fast._utils.errors import InputError, NoClassesError, listed
-from fsl_fast.datasets.splits import SPLIT_WORDS
 from fsl_fast.io.image_files import ImageFile, is_image_name
 from fsl_fast.io.listings import files_and_labels
 from fsl_fast.io.pickles import PICKLE_NAME, read_pickle
 from fsl_fast.io.tables import read_text
 from fsl_fast.io.trees import Tree
 
+SPELLINGS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
+SPLIT_WORDS = {word: split for split, words in SPELLINGS.items() for word in words}
 REVIEW = "_review"  # where `predict --sort-into` puts the photos that it gives no class
 Classes: TypeAlias = dict[tuple[str | None, str], list[ImageFile]]  # by (split or None, class name)
 

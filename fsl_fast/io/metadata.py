@@ -4,13 +4,9 @@ import math
 import re
 import warnings
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from fsl_fast._utils.errors import InputError, listed
-from fsl_fast.datasets.images import Data
 from fsl_fast.io.matlab import class_names, read_mat
 from fsl_fast.io.tables import read_table, read_text
 
@@ -19,17 +15,6 @@ NAME_HEADERS = ("class", "classname", "name", "label")
 ID_HEADERS = ("id", "index", "class id", "#")
 TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 Vectors = list[tuple[str, list[float]]]
-
-
-def with_metadata(data: Data, path: Path) -> Data:
-    """Joined by name: exactly, or else whatever the letter case, and with `_` and `-` as spaces."""
-    vectors = read_metadata(path)
-    exact, alike = dict(vectors), Counter(_plain(name) for name, _ in vectors)
-    loose = {_plain(name): vector for name, vector in vectors if alike[_plain(name)] == 1}
-    found = [exact.get(name) or loose.get(_plain(name)) for name in data.images.names]
-    if missing := [name for name, vector in zip(data.images.names, found, strict=True) if vector is None]:
-        raise InputError(f"{path} has no row for these classes of {data.name}: {listed(missing)}.")
-    return replace(data, images=replace(data.images, metadata=torch.tensor(found)))
 
 
 def read_metadata(path: Path) -> Vectors:
@@ -79,10 +64,12 @@ def _read_csv(path: Path) -> Vectors:
     if named is not None and not table[header or 0][0]:
         used = [column for column in used if column]  # a spreadsheet's row numbers
     if named is not None:
-        used = [column for column in used if _plain("".join(table[header or 0][column : column + 1])) not in ID_HEADERS]
+        used = [
+            column for column in used if plain_name("".join(table[header or 0][column : column + 1])) not in ID_HEADERS
+        ]
     name_column = used[0] if named is None else named
     cells = {line: dict(enumerate(row)) for line, row in rows.items()}
-    if _plain(cells[max(cells)].get(name_column, "")) == "total":
+    if plain_name(cells[max(cells)].get(name_column, "")) == "total":
         warnings.warn(f"Line {max(cells)} of {path} is taken for a sum, and left out.", stacklevel=2)
         del cells[max(cells)]
     # A column with no number at all holds notes.
@@ -111,7 +98,7 @@ def _check_commas(values: dict[int, list[str]], path: Path) -> None:
 
 
 def _name_column(row: list[str]) -> int | None:
-    return next((column for column, cell in enumerate(row) if _plain(cell).replace(" ", "") in NAME_HEADERS), None)
+    return next((column for column, cell in enumerate(row) if plain_name(cell).replace(" ", "") in NAME_HEADERS), None)
 
 
 def _numbers(cells: list[str], line: int, path: Path) -> list[float]:
@@ -129,5 +116,5 @@ def _lines(path: Path) -> list[str]:
     return [line for line in read_text(path.read_bytes(), str(path)).splitlines() if line.strip()]
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return " ".join(re.split(r"[\s_-]+", name.casefold())).strip()

@@ -1,18 +1,19 @@
 """The methods by name, and how one is put together."""
 
 import inspect
-import json
+import re
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
 from torch import nn
 
 from fsl_fast._utils.errors import InputError, check_choice
-from fsl_fast.methods.base import Info, Method
+from fsl_fast.methods.base import Info, Method, is_json
 from fsl_fast.methods.baseline import Baseline
 from fsl_fast.methods.knn import KNN
 from fsl_fast.methods.mann import MANN
 from fsl_fast.methods.matching import Matching
-from fsl_fast.methods.metric import MetricMethod
 from fsl_fast.methods.nca import NCA
 from fsl_fast.methods.proto import Proto
 from fsl_fast.methods.siamese import Siamese
@@ -32,6 +33,7 @@ METHODS: dict[str, type[Method]] = {
     "mann": MANN,
     "zeroshot": ZeroShot,
 }
+WRONG_ARGUMENT = re.compile(r"__init__\(\) ((?:got|missing) .*?argument.*?'\w+')")
 
 
 def method_class(method: MethodSource) -> type[Method]:
@@ -51,15 +53,40 @@ def method_name(method: MethodSource) -> str:
     return next((name for name, known in METHODS.items() if known is kind), f"custom:{kind.__name__}")
 
 
-def build_method(method: MethodSource, backbone: nn.Module, info: Info, options: dict[str, Any]) -> Method:
+def build_method(method: MethodSource, backbone: nn.Module, info: Info, options: Mapping[str, Any]) -> Method:
+    """The method itself checks the options."""
     kind = method_class(method)
+    if wrong := [key for key, value in options.items() if not is_json(value)]:
+        raise InputError(f"The options do not suit {method_name(kind)}: {wrong[0]} is not a JSON value.")
     try:
-        named = inspect.signature(kind).bind(backbone, info, **options).arguments
-        if issubclass(kind, MetricMethod):
-            inspect.signature(MetricMethod).bind(backbone, info, None, **named.get("context", {}))
-        json.dumps(options)
+        model = kind(backbone, info, **options)
     except TypeError as error:
-        raise InputError(f"The options do not suit {method_name(method)}: {error}.") from error
-    model = kind(backbone, info, **options)
-    model.options = options | model.options  # a subclass need not pass its own options up
+        # Only a call can tell, since a method may pass its options up or keep them.
+        if not (cause := WRONG_ARGUMENT.search(str(error))):
+            raise
+        known = f"Its options are: {', '.join(option_names(kind)) or 'none'}."
+        raise InputError(f"The options do not suit {method_name(kind)}: {cause[1]}. {known}") from error
+    model.options = {**options, **model.options}
     return model
+
+
+def option_names(kind: type[Method]) -> list[str]:
+    """Its own, and if it takes `**options`, those that its parents take only by keyword."""
+    own, *parents = (
+        inspect.signature(vars(x)["__init__"]).parameters.values() for x in kind.mro() if "__init__" in vars(x)
+    )
+    names = [x.name for x in list(own)[3:] if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)]
+    passes_on = any(x.kind is x.VAR_KEYWORD for x in own)
+    return names + [x.name for parent in parents for x in parent if passes_on and x.kind is x.KEYWORD_ONLY]
+
+
+def merged_options(short_forms: Mapping[str, Any], method_options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Options come as keywords or flags of their own, and as `method_options`."""
+    method_options = {} if method_options is None else method_options
+    if not isinstance(method_options, Mapping):
+        raise InputError(f"method_options must be a dict, not a {type(method_options).__name__}.")
+    for key in short_forms.keys() & method_options.keys():
+        if short_forms[key] != method_options[key]:
+            raise InputError(f"The option {key} is given as {short_forms[key]!r} and as {method_options[key]!r}.")
+    given = {**short_forms, **method_options}  # a parameter grid gives NumPy's numbers
+    return {key: value.item() if isinstance(value, np.generic) else value for key, value in given.items()}

@@ -1,24 +1,21 @@
-"""What every method is: an encoder, and a rule that turns a support set into a classifier."""
+"""What every method is: an encoder's network, and a rule that fits a head to a support set."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+import inspect
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import Any, ClassVar, Protocol, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fsl_fast._utils.devices import without_tf32
 from fsl_fast.datasets.episodes import Episodes
-from fsl_kernels import opaque, reference
-
-if TYPE_CHECKING:
-    from fsl_fast.runs.config import RunConfig
-
-Role: TypeAlias = Literal["support", "query"]
-Classifier: TypeAlias = Callable[[Tensor], Tensor]
+from fsl_fast.encoders.network import Network, Role
+from fsl_fast.heads.base import Classifier
+from fsl_fast.runs.config import RunConfig
 
 
 @dataclass(frozen=True)
@@ -29,26 +26,67 @@ class Info:
     metadata_width: int = 0  # of a class's vector, for zero-shot
 
 
-class Method(nn.Module):
-    """Subclass it and define `condition`; `train` and `evaluate` need nothing more. Options must be JSON values."""
+class Blocks(Protocol):
+    """A support set that does not fit in memory. It can be read any number of times."""
+
+    @property
+    def labels(self) -> Tensor:
+        """Of all rows, on the CPU. Those that are held out have −1, which `ops` takes for padding."""
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """`[S, D]` rows, which may be in half precision, with their `[S]` labels."""
+
+    def prototypes(self, *, normalise: bool) -> Tensor:
+        """`[classes, D]`: the means of the rows, or of the rows at unit length."""
+
+
+class Method(Network):
+    """Subclass it and define `condition`; nothing more is needed. Options must be JSON values.
+
+    The attributes below say what a method is, and other code goes by them alone. `metric` and `scale` are read too,
+    but have no default here, since that would hide a submodule of such a name.
+    """
+
+    needs_training: ClassVar[bool | None] = None  # None: if it has weights of its own
+    transductive: ClassVar[bool] = False  # its answers depend on the other queries, so it gets all in one call
+    episodic: ClassVar[bool] = True  # its loss is over an episode's classes, not the data set's
+    recipe: ClassVar[Mapping[str, Any]] = {}  # its defaults for `train`
+    untrained_options: ClassVar[Mapping[str, Any]] = {}  # its defaults on an encoder that comes with no run
+    max_way: int | None = None  # if it cannot tell any number of classes apart
+    copies_support = False  # each query takes the memory of a support set
+    is_fused = False  # its head never holds query × support
+
+    options: dict[str, Any]
+
+    def __new__(cls, *given: Any, **named: Any) -> Self:
+        """Notes the options, which a subclass need not pass up, so that any instance can be built again."""
+        method = super().__new__(cls)
+        if any(isinstance(value, Info) for value in (*given[1:2], named.get("info"))):
+            parameters = list(inspect.signature(cls.__init__).parameters.values())[3:]
+            names = [x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD]
+            values = dict(zip(names, given[2:], strict=False)) | named
+            method.options = {key: value for key, value in values.items() if is_json(value)}
+        return method
 
     def __init__(self, backbone: nn.Module, info: Info, **options: Any) -> None:
-        super().__init__()
-        self.backbone = backbone
+        super().__init__(backbone)
         self.info = info
-        self.options = options
+        self.options = vars(self).get("options", {}) | options
         self.backend = "auto"  # for `ops`; a choice of this machine, and so not an option
         self.run_config: RunConfig | None = None  # how it was trained
-        self.max_way: int | None = None  # if it cannot tell any number of classes apart
-        self.copies_support = False  # whether each query takes the memory of a support set
 
-    def embed(self, images: Tensor, role: Role) -> Tensor:
-        """`[N, ...]` images to `[N, D]` embeddings."""
-        return self.backbone(images).flatten(1).float()
+    def __init_subclass__(cls, **settings: Any) -> None:
+        super().__init_subclass__(**settings)
+        if "condition" in vars(cls) and "condition_on_blocks" not in vars(cls):  # the parent's would fit another head
+            cls.condition_on_blocks = Method.condition_on_blocks  # type: ignore[method-assign]
 
     def condition(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
-        """From `[E, S, D]` embeddings and their `[S]` labels, a map from `[E, Q, D]` to log-probabilities."""
+        """From `[E, S, D]` embeddings and their `[S]` labels, a head: a map from `[E, Q, D]` to log-probabilities."""
         raise NotImplementedError(f"{type(self).__name__} must define condition(support, labels, num_classes).")
+
+    def condition_on_blocks(self, blocks: Blocks, num_classes: int) -> Classifier | None:
+        """The same head in bounded memory. With None, the support set is read whole and goes to `condition`."""
+        return None
 
     def loss(self, episodes: Episodes) -> Tensor:
         """The number to minimise: by default, the queries' negative log-likelihood."""
@@ -78,30 +116,34 @@ class Method(nn.Module):
         return copy.deepcopy(self)
 
     @property
-    def has_one_encoder(self) -> bool:
-        """Whether `embed` ignores the role. A subclass with its own `embed` is assumed not to."""
-        return type(self).embed is Method.embed
+    def most_way(self) -> int | None:
+        """The earlier name of `max_way`."""
+        return self.max_way
+
+    @most_way.setter
+    def most_way(self, way: int | None) -> None:
+        self.max_way = way
+
+    def scale_of_cosines(self) -> float | None:
+        """What multiplies a cosine in its logits, if they are cosines and it says so."""
+        scale = getattr(self, "scale", None) if getattr(self, "metric", None) == "cosine" else None
+        with suppress(TypeError, ValueError, RuntimeError):  # it is not one number
+            return float(torch.as_tensor(scale() if callable(scale) else scale).detach())
+        return None
+
+    def encoder_options(self) -> dict[str, Any]:
+        """Those that change the embeddings, and which another head on this encoder must therefore take too."""
+        return {}
 
 
-def sum_by_label(scores: Tensor, labels: Tensor, num_classes: int) -> Tensor:
-    """Log-probabilities from scores that no fused operation computes: a softmax over the last axis, summed by label."""
-    return reference.normalise(reference.grouped_lse(scores, labels, num_classes))
+def is_json(value: object) -> bool:
+    with suppress(TypeError, ValueError):
+        return bool(json.dumps(value))
+    return False
 
 
-def in_float32(like: Tensor) -> AbstractContextManager:
-    """Mixed precision is for the backbone. A head is too small to gain from it."""
-    return opaque.without_autocast(like)
-
-
-@contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    """Evaluation mode without gradients or TF32; afterwards each part is in the mode that it was in."""
-    device = next((weight.device for weight in module.parameters()), torch.device("cpu"))
-    modes = [(part, part.training) for part in module.modules()]
-    module.eval()
-    try:
-        with torch.no_grad(), without_tf32(device):
-            yield
-    finally:
-        for part, training in modes:
-            part.training = training
+def weights_to_train(method: Method) -> list[str]:
+    """The names of its own that are of no use until trained. Any of its modules may set `needs_training` to False."""
+    parts = [method.backbone, *(part for part in method.modules() if getattr(part, "needs_training", None) is False)]
+    usable = {weight for part in parts for weight in part.parameters()}
+    return [name for name, weight in method.named_parameters() if weight.requires_grad and weight not in usable]

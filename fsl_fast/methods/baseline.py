@@ -1,22 +1,30 @@
 """The baseline of Vinyals et al. (2016): an ordinary classifier of the training classes, used as an encoder."""
 
 import copy
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from fsl_fast._utils.errors import check_choice
+from fsl_fast._utils.tensors import in_float32
 from fsl_fast.datasets.episodes import Episodes
-from fsl_fast.methods.base import Classifier, Info, Method, in_float32
-from fsl_fast.methods.reuse import attention
-from fsl_fast.methods.scale import INITIAL_SCALES
+from fsl_fast.heads.base import Classifier, LinearHead
+from fsl_fast.heads.fused import Attention
+from fsl_fast.heads.scale import Scale
+from fsl_fast.methods.base import Info, Method
 
 FITTING_STEPS = 30
 
 
 class Baseline(Method):
     """New classes are told by cosine attention over the support rows, or by a softmax layer fitted to them."""
+
+    needs_training = False  # its own layer serves only the training
+    episodic = False
+    recipe: ClassVar[Mapping[str, Any]] = {"way": 64, "query": 1, "episodes": 1500, "lr": 0.01, "mirror": False}
 
     def __init__(self, backbone: nn.Module, info: Info, head: str = "cosine") -> None:
         super().__init__(backbone, info, head=head)
@@ -33,11 +41,11 @@ class Baseline(Method):
 
     def condition(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
         if self.head == "cosine":
-            return attention(support, labels, num_classes, "cosine", lambda: INITIAL_SCALES["cosine"], self.backend)
+            return Attention(support, labels, num_classes, Scale("cosine", learned=False), self.backend)
         if self.knows_the_episode:
-            return lambda query: self.classifier(query).log_softmax(-1)
+            return nn.Sequential(self.classifier, nn.LogSoftmax(-1))
         weights, biases = fit_softmax(support, labels, num_classes)
-        return lambda query: (query @ weights.mT + biases[:, None]).log_softmax(-1)
+        return LinearHead(weights=weights, biases=biases)
 
     def copy_for_episode(self, support: Tensor, labels: Tensor, num_classes: int) -> "Baseline":
         """Fine-tuning goes on training the classifier, with a last layer for the episode's classes."""

@@ -3,7 +3,8 @@
 Its heads read an external memory by cosine, and write either to the slot that they last read or to a least used one.
 """
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +12,10 @@ from torch.nn import functional
 
 from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.randomness import shuffled
+from fsl_fast._utils.tensors import in_float32
 from fsl_fast.datasets.episodes import Episodes, episode_labels
-from fsl_fast.methods.base import Classifier, Info, Method, in_float32
+from fsl_fast.heads.base import Classifier, Head
+from fsl_fast.methods.base import Info, Method
 
 UNITS, SLOTS, SLOT_WIDTH, HEADS = 200, 128, 40, 4
 USAGE_DECAY = 0.95
@@ -28,6 +31,12 @@ class State(NamedTuple):
 
 
 class MANN(Method):
+    copies_support = True
+    recipe: ClassVar[Mapping[str, Any]] = {
+        **{"way": 5, "query": 5, "episodes": 6000, "batch": 16, "lr": 0.003, "weight_decay": 0.0, "augment": False},
+        **{"backbone": "pixels", "backbone_on_embeddings": "pixels", "image_size": 20},
+    }
+
     def __init__(self, backbone: nn.Module, info: Info) -> None:
         super().__init__(backbone, info)
         self.images = nn.Sequential(nn.Linear(info.width, 4 * UNITS, bias=False), nn.BatchNorm1d(4 * UNITS))
@@ -36,7 +45,7 @@ class MANN(Method):
         self.heads = nn.Linear(UNITS, HEADS * (2 * SLOT_WIDTH + 1))
         self.log_sharpness = nn.Parameter(torch.tensor(2.0))
         self.output = nn.Linear(UNITS + HEADS * SLOT_WIDTH, info.way)
-        self.max_way, self.copies_support = info.way, True
+        self.max_way = info.way
 
     def loss(self, episodes: Episodes) -> Tensor:
         """Every image of the episode is a query, in a random order, and is then given its label."""
@@ -53,15 +62,15 @@ class MANN(Method):
         order = shuffled(len(labels), labels.new_zeros(()))
         with in_float32(support):
             state = self._read(support[:, order], labels[order].expand(len(support), -1))[-1]
+        return MemoryHead(self, state, labels[order[-1:]], num_classes)
 
-        def classify(query: Tensor) -> Tensor:
-            own = State(*(part[:, None].expand(-1, query.shape[1], *part.shape[1:]).flatten(0, 1) for part in state))
-            with in_float32(query):
-                inputs = self.images(query.flatten(0, 1)) + self.labels(labels[order[-1:]])
-                logits = self._logits([self._step(own, inputs)], num_classes)
-            return logits.log_softmax(-1).view(*query.shape[:2], num_classes)
-
-        return classify
+    def answer(self, state: State, query: Tensor, last_label: Tensor, num_classes: int) -> Tensor:
+        """Each query is read into its own copy of the state."""
+        own = State(*(part[:, None].expand(-1, query.shape[1], *part.shape[1:]).flatten(0, 1) for part in state))
+        with in_float32(query):
+            inputs = self.images(query.flatten(0, 1)) + self.labels(last_label)
+            logits = self._logits([self._step(own, inputs)], num_classes)
+        return logits.log_softmax(-1).view(*query.shape[:2], num_classes)
 
     def _read(self, rows: Tensor, labels: Tensor) -> list[State]:
         """The state after each row."""
@@ -79,7 +88,7 @@ class MANN(Method):
         admit, keep, emit = gates[:, : 3 * UNITS].sigmoid().chunk(3, 1)
         cell = keep * state.cell + admit * gates[:, 3 * UNITS :].tanh()
         hidden = emit * cell.tanh()
-        heads = self.heads(hidden).view(len(hidden), HEADS, -1)
+        heads = self.heads(hidden).unflatten(1, (HEADS, -1))
         keys, additions = heads[..., :-1].tanh().chunk(2, -1)
 
         least_used = torch.zeros_like(state.read_weights)
@@ -94,6 +103,19 @@ class MANN(Method):
         return State(hidden, cell, memory, usage, read_weights, (read_weights @ memory).flatten(1))
 
     def _logits(self, states: list[State], num_classes: int) -> Tensor:
-        return self.output(torch.stack([torch.cat([state.hidden, state.reads], 1) for state in states]))[
-            ..., :num_classes
-        ]
+        logits = self.output(torch.stack([torch.cat([state.hidden, state.reads], 1) for state in states]))
+        return logits[..., :num_classes]
+
+
+class MemoryHead(Head):
+    """The state after the support set has been read."""
+
+    last_label: Tensor
+
+    def __init__(self, method: MANN, state: State, last_label: Tensor, num_classes: int) -> None:
+        super().__init__(**state._asdict(), last_label=last_label)
+        self.method, self.num_classes = method, num_classes
+
+    def forward(self, query: Tensor) -> Tensor:
+        state = State(*map(self.get_buffer, State._fields))
+        return self.method.answer(state, query, self.last_label, self.num_classes)

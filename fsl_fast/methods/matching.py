@@ -4,11 +4,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fsl_fast.methods.base import Classifier, Info
+from fsl_fast.heads.base import Classifier
+from fsl_fast.heads.fused import Attention
+from fsl_fast.heads.scale import Scale
+from fsl_fast.methods.base import Blocks, Info
 from fsl_fast.methods.metric import MetricMethod
-from fsl_fast.methods.reuse import attention
-from fsl_fast.methods.scale import Scale
-from fsl_kernels import ops
+from fsl_kernels import in_blocks, ops
 
 
 class Matching(MetricMethod):
@@ -17,7 +18,15 @@ class Matching(MetricMethod):
         self.metric = self.options["metric"] = metric
 
     def classifier(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
-        return attention(support, labels, num_classes, self.metric, self.scale, self.backend)
+        return Attention(support, labels, num_classes, self.scale, self.backend)
+
+    def condition_on_blocks(self, blocks: Blocks, num_classes: int) -> Classifier | None:
+        return None if self.context else lambda query: self.score_blocks(query[0], blocks, num_classes)[None]
+
+    def score_blocks(self, query: Tensor, blocks: Blocks, num_classes: int) -> Tensor:
+        return in_blocks.matching_log_probs(
+            query, blocks, num_classes, metric=self.metric, scale=float(self.scale()), backend=self.backend
+        )
 
     def fused_loss(self, query: Tensor, support: Tensor, labels: Tensor, targets: Tensor, num_classes: int) -> Tensor:
         return ops.matching_loss(

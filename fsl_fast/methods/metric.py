@@ -2,14 +2,17 @@
 
 import copy
 from abc import abstractmethod
+from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
-from fsl_fast._utils.errors import InputError
+from fsl_fast._utils.errors import InputError, check_flag
 from fsl_fast.datasets.episodes import Episodes
-from fsl_fast.methods.base import Classifier, Info, Method, Role
-from fsl_fast.methods.context import FullContext, JointContext
-from fsl_fast.methods.scale import Scale
+from fsl_fast.heads.base import Classifier
+from fsl_fast.heads.context import FullContext, InContext, JointContext
+from fsl_fast.heads.scale import Scale
+from fsl_fast.methods.base import Info, Method
 
 
 class MetricMethod(Method):
@@ -27,6 +30,8 @@ class MetricMethod(Method):
         separate_encoders: bool = False,
     ) -> None:
         super().__init__(backbone, info)
+        for name, flag in (("fce", fce), ("fce_joint", fce_joint), ("separate_encoders", separate_encoders)):
+            check_flag(name, flag)
         if fce and fce_joint:
             raise InputError("--fce and --fce-joint are two forms of one thing. Choose one.")
         if fce_steps is not None and not fce:
@@ -37,26 +42,16 @@ class MetricMethod(Method):
             self.context = FullContext(info.width, fce_steps)
             self.options["fce_steps"] = self.context.steps
         self.query_backbone = copy.deepcopy(backbone) if separate_encoders else None
-        self.copies_support = fce_joint
-
-    def embed(self, images: Tensor, role: Role) -> Tensor:
-        if role == "query" and self.query_backbone is not None:
-            return self.query_backbone(images).flatten(1).float()
-        return super().embed(images, role)
-
-    @property
-    def has_one_encoder(self) -> bool:
-        return self.query_backbone is None and type(self).embed is MetricMethod.embed
+        self.copies_support, self.is_fused = fce_joint, self.context is None
 
     def condition(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
-        if (context := self.context) is None:
+        if self.context is None:
             return self.classifier(support, labels, num_classes)
+        return InContext(self.context, support, labels, partial(self.classifier, num_classes=num_classes))
 
-        def classify(query: Tensor) -> Tensor:
-            rows, queries = context(support, query)
-            return self.classifier(rows, labels, num_classes)(queries).view(*query.shape[:-1], num_classes)
-
-        return classify
+    def encoder_options(self) -> dict[str, Any]:
+        names = ("separate_encoders", "fce", "fce_joint", "fce_steps")
+        return {name: self.options[name] for name in names if self.options.get(name)}
 
     def loss(self, episodes: Episodes) -> Tensor:
         support, query = self.embed_episodes(episodes)

@@ -1,5 +1,8 @@
 """All pairs (NCA; Laenen and Bertinetto, 2021): each image is a query against all the others in its batch."""
 
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
 import torch
 from torch import Tensor, nn
 
@@ -11,9 +14,12 @@ from fsl_kernels import ops
 class NCA(Proto):
     """Trained on every pair, and tested with prototypes."""
 
+    recipe: ClassVar[Mapping[str, Any]] = {"way": 128, "query": 1, "episodes": 3900, "lr": 0.01, "train_on": "trainval"}
+    untrained_options: ClassVar[Mapping[str, Any]] = {}
+
     def __init__(self, backbone: nn.Module, info: Info, metric: str = "sqeuclidean", prototypes: int = 1) -> None:
         super().__init__(backbone, info, metric, prototypes)
 
     def fused_loss(self, query: Tensor, support: Tensor, labels: Tensor, targets: Tensor, num_classes: int) -> Tensor:
         embeddings, labels = torch.cat([support, query], dim=1), torch.cat([labels, targets])
-        return ops.nca_loss(embeddings, labels, metric=self.fused_metric, scale=self.scale(), backend=self.backend)
+        return ops.nca_loss(embeddings, labels, metric=self.scale.metric, scale=self.scale(), backend=self.backend)

@@ -1,23 +1,27 @@
 """Prototypical Networks (Snell, Swersky and Zemel, 2017): a softmax over the distance to each class's mean."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fsl_fast._utils.errors import InputError, check_choice, check_count
-from fsl_fast.methods.base import Classifier, Info
-from fsl_fast.methods.clusters import cluster_classes
+from fsl_fast._utils.errors import InputError, check_choice, check_count, check_flag
+from fsl_fast.heads.base import Classifier
+from fsl_fast.heads.clusters import cluster_classes
+from fsl_fast.heads.fused import Attention, NearestMean
+from fsl_fast.heads.scale import INITIAL_SCALES, Scale
+from fsl_fast.heads.whitening import UnitLength, Whitening
+from fsl_fast.methods.base import Blocks, Info
 from fsl_fast.methods.metric import MetricMethod
-from fsl_fast.methods.reuse import attention, nearest_mean
-from fsl_fast.methods.scale import INITIAL_SCALES, Scale
-from fsl_fast.methods.whitening import Whitening, unchanged, whitening_of_rows
 from fsl_kernels import ops
 
 
 class Proto(MetricMethod):
     """Mahalanobis distance and several `prototypes` a class act at test time. It trains on plain means all the same."""
+
+    untrained_options: ClassVar[Mapping[str, Any]] = {"normalise": True}
 
     def __init__(
         self,
@@ -30,25 +34,42 @@ class Proto(MetricMethod):
     ) -> None:
         check_choice("metric", metric, [*INITIAL_SCALES, "mahalanobis"])
         check_count("prototypes", prototypes)
+        check_flag("normalise", normalise)
         fused_metric = "sqeuclidean" if metric == "mahalanobis" else metric
         super().__init__(backbone, info, Scale(fused_metric, learned=metric == "cosine"), **context)
         self.metric = self.options["metric"] = metric
-        self.fused_metric, self.prototypes, self.normalise = fused_metric, prototypes, normalise
+        self.prototypes, self.normalise = prototypes, normalise
         self.whitens = metric == "mahalanobis"
 
     def classifier(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
         support = self.normalised(support)
-        whiten = whitening_of_rows(support, labels, num_classes, self.backend) if self.whitens else unchanged
-        return self.whitened_classifier(whiten, support, labels, num_classes)
+        whitening = Whitening.of_rows(support, labels, num_classes, self.backend) if self.whitens else None
+        return self._head(support, labels, num_classes, whitening)
 
-    def whitened_classifier(self, whiten: Whitening, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
-        """`support` has been normalised, and may be the class means alone."""
-        support, head = whiten(support), nearest_mean
+    def condition_on_blocks(self, blocks: Blocks, num_classes: int) -> Classifier | None:
+        if self.context or self.prototypes > 1:
+            return None
+        means, whitening = blocks.prototypes(normalise=self.normalise), None
+        if self.whitens:
+            scatter = means.new_zeros(1, means.shape[1], means.shape[1], dtype=torch.float64)
+            for rows, labels in blocks:
+                residuals = (self.normalised(rows.float()) - means[labels]).mul_(labels[:, None] >= 0)
+                scatter += residuals.T @ residuals
+            whitening = Whitening.of_scatter(scatter, int((blocks.labels >= 0).sum()) - num_classes)
+        return self._head(means[None], torch.arange(num_classes, device=means.device), num_classes, whitening)
+
+    def _head(self, rows: Tensor, labels: Tensor, num_classes: int, whitening: Whitening | None) -> nn.Module:
+        """`rows` have been normalised, and may be the class means alone."""
+        rows = whitening(rows) if whitening else rows
         if self.prototypes > 1:
-            support, labels = cluster_classes(support, labels, num_classes, self.prototypes, self.backend)
-            head = attention
-        classify = head(support, labels, num_classes, self.fused_metric, self.scale, self.backend)
-        return lambda query: classify(whiten(self.normalised(query)))
+            rows, labels = cluster_classes(rows, labels, num_classes, self.prototypes, self.backend)
+        head = (Attention if self.prototypes > 1 else NearestMean)(rows, labels, num_classes, self.scale, self.backend)
+        steps = [step for step in (UnitLength() if self.normalise else None, whitening) if step]
+        return nn.Sequential(*steps, head) if steps else head
+
+    def scale_of_cosines(self) -> float | None:
+        # Between unit vectors, a squared distance is 2 − 2 cos.
+        return 2.0 if self.normalise and self.metric == "sqeuclidean" else super().scale_of_cosines()
 
     def fused_loss(self, query: Tensor, support: Tensor, labels: Tensor, targets: Tensor, num_classes: int) -> Tensor:
         query, support = self.normalised(query), self.normalised(support)
@@ -58,7 +79,7 @@ class Proto(MetricMethod):
             labels,
             targets,
             num_classes,
-            metric=self.fused_metric,
+            metric=self.scale.metric,
             scale=self.scale(),
             backend=self.backend,
         )

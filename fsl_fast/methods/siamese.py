@@ -1,16 +1,22 @@
 """A Siamese network (Koch, Zemel and Salakhutdinov, 2015): same or different, by a weighted L1 distance."""
 
 import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
+from fsl_fast._utils.tensors import in_float32
 from fsl_fast.datasets.episodes import Episodes
-from fsl_fast.methods.base import Classifier, Info, Method, in_float32, sum_by_label
+from fsl_fast.heads.base import Classifier, Head, sum_by_label
+from fsl_fast.methods.base import Info, Method
 
 
 class Siamese(Method):
+    recipe: ClassVar[Mapping[str, Any]] = {"way": 64, "query": 1, "episodes": 2000, "lr": 0.01}
+
     def __init__(self, backbone: nn.Module, info: Info) -> None:
         super().__init__(backbone, info)
         self.log_weights = nn.Parameter(torch.full((info.width,), math.log(32 / info.width)))
@@ -32,4 +38,16 @@ class Siamese(Method):
         return losses.sum((1, 2)).mean() / 2
 
     def condition(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
-        return lambda query: sum_by_label(self.sameness(query, support), labels, num_classes)
+        return SiameseHead(self, support, labels, num_classes)
+
+
+class SiameseHead(Head):
+    rows: Tensor
+    labels: Tensor
+
+    def __init__(self, method: Siamese, rows: Tensor, labels: Tensor, num_classes: int) -> None:
+        super().__init__(rows=rows, labels=labels)
+        self.method, self.num_classes = method, num_classes
+
+    def forward(self, query: Tensor) -> Tensor:
+        return sum_by_label(self.method.sameness(query, self.rows), self.labels, self.num_classes)

@@ -1,17 +1,32 @@
 """Zero-shot prototypes (Snell, Swersky and Zemel, 2017): a class's prototype is made from its metadata."""
 
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
 from torch import Tensor, nn
 from torch.nn import functional
 
 from fsl_fast._utils.errors import InputError
+from fsl_fast._utils.tensors import in_float32
 from fsl_fast.datasets.episodes import Episodes
-from fsl_fast.methods.base import Classifier, Info, Method, Role, in_float32
+from fsl_fast.encoders.network import Role
+from fsl_fast.heads.base import Classifier
+from fsl_fast.heads.fused import NearestMean
+from fsl_fast.heads.scale import Scale
+from fsl_fast.methods.base import Info, Method
 from fsl_kernels import ops
 
 WIDTH = 1024
 
 
 class ZeroShot(Method):
+    zero_shot = True
+    recipe: ClassVar[Mapping[str, Any]] = {
+        **{"way": 50, "shot": 0, "query": 10, "episodes": 300, "augment": False, "rotations": False, "freeze": True},
+        **{"optimizer": "adam", "lr": 1e-4, "weight_decay": 1e-5, "schedule": "constant"},
+        **{"backbone": "timm:resnet18.a1_in1k", "backbone_on_embeddings": "pixels"},
+    }
+
     def __init__(self, backbone: nn.Module, info: Info) -> None:
         super().__init__(backbone, info)
         if not info.metadata_width:
@@ -32,7 +47,7 @@ class ZeroShot(Method):
         return support.unflatten(0, count), self.embed(query, "query").unflatten(0, count)
 
     def condition(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
-        return lambda query: ops.proto_log_probs(query, support, labels, num_classes, backend=self.backend)
+        return NearestMean(support, labels, num_classes, Scale("sqeuclidean", learned=False), self.backend)
 
     def loss(self, episodes: Episodes) -> Tensor:
         support, query = self.embed_episodes(episodes)

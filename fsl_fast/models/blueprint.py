@@ -11,13 +11,15 @@ from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.randomness import seeded_torch
 from fsl_fast.encoders.backbones import backbone_name, build_backbone, from_library
 from fsl_fast.encoders.backbones.library import LibraryModel
+from fsl_fast.encoders.network import Network
 from fsl_fast.methods import MethodSource, build_method, method_name
 from fsl_fast.methods.base import Info, Method
+from fsl_fast.runs.config import RunConfig
 
 
 @dataclass(frozen=True)
 class Blueprint:
-    method: str
+    method: str | None  # None for a backbone alone
     options: dict[str, Any]
     info: dict[str, int]
     backbone: str
@@ -25,27 +27,34 @@ class Blueprint:
     image_shape: list[int]
 
     @classmethod
-    def of(cls, model: Method, image_shape: list[int]) -> "Blueprint":
-        config = model.backbone.config if isinstance(model.backbone, LibraryModel) else None
-        backbone = backbone_name(model.backbone)
-        return cls(method_name(model), model.options, asdict(model.info), backbone, config, image_shape)
+    def of(cls, network: Network, image_shape: list[int]) -> "Blueprint":
+        config = network.backbone.config if isinstance(network.backbone, LibraryModel) else None
+        backbone = backbone_name(network.backbone), config, image_shape
+        if not isinstance(network, Method):
+            return cls(None, {}, {}, *backbone)
+        return cls(method_name(network), network.options, asdict(network.info), *backbone)
 
-    def build(self, owner: Path, method: MethodSource | None, backbone: str | nn.Module | None) -> Method:
+    @classmethod
+    def of_run(cls, run: RunConfig) -> "Blueprint":
+        info = Info(run.width, run.num_classes, run.settings["way"], run.metadata_width)
+        return cls(run.method, run.options, asdict(info), run.backbone, run.backbone_config, run.image_shape)
+
+    def build(self, owner: Path, method: MethodSource | None, backbone: str | nn.Module | None) -> Network:
         """With fresh weights. `method` and `backbone` are the user's own parts, and `owner` is for messages."""
         if isinstance(method, Method):
             return method
-        check_given("method", method, self.method, owner)
+        check_given("method", method, self.method or "", owner)
         with seeded_torch(0, torch.device("cpu")):
-            network = self.build_backbone(owner, backbone)
-            return build_method(self.method if method is None else method, network, Info(**self.info), self.options)
+            built = self.build_backbone(owner, backbone)
+            if self.method is None:
+                return Network(built)
+            return build_method(method or self.method, built, Info(**self.info), self.options)
 
     def build_backbone(self, owner: Path, backbone: str | nn.Module | None) -> nn.Module:
         check_given("backbone", backbone, self.backbone, owner)
         source = self.backbone if backbone is None else backbone
         stored = self.backbone_config if source == self.backbone else None
-        network = from_library(source, pretrained=False, config=stored)
-        assert network is not None
-        return build_backbone(network, self.image_shape)
+        return build_backbone(from_library(source, pretrained=False, config=stored), self.image_shape)
 
 
 def check_given(kind: str, given: object, name: str, owner: Path) -> None:
@@ -53,7 +62,7 @@ def check_given(kind: str, given: object, name: str, owner: Path) -> None:
         raise InputError(f"{owner} has a {kind} of its own ({name}). In Python, pass it again as {kind}=.")
 
 
-def stored_weights(model: Method) -> dict[str, Tensor]:
+def stored_weights(model: Network) -> dict[str, Tensor]:
     return {key if key.startswith("backbone.") else f"head.{key}": value for key, value in model.state_dict().items()}
 
 

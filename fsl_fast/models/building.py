@@ -1,5 +1,6 @@
 """From names and a user's own parts to a model that is ready to train."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -7,11 +8,13 @@ from torch import nn
 
 from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.randomness import seeded_torch
+from fsl_fast._utils.tensors import evaluating
 from fsl_fast.datasets.images import ImageSet, as_float
 from fsl_fast.encoders.backbones import build_backbone
-from fsl_fast.encoders.backbones.library import LibraryModel
+from fsl_fast.encoders.backbones.library import naming_a_bad_size
+from fsl_fast.encoders.network import Network
 from fsl_fast.methods import MethodSource, build_method
-from fsl_fast.methods.base import Info, Method, evaluating
+from fsl_fast.methods.base import Info, Method
 
 
 def build_model(
@@ -21,7 +24,7 @@ def build_model(
     backbone: str | nn.Module | None = None,
     seed: int = 0,
     way: int = 0,
-    **options: Any,
+    options: Mapping[str, Any] | None = None,
 ) -> Method:
     """A model for `images`, on their device. Its first weights are drawn on the CPU, so they are the same anywhere."""
     device = images.images.device
@@ -30,21 +33,13 @@ def build_model(
             raise InputError("A Method instance has its backbone and options already. Pass its class instead.")
         return method.to(device)
     with seeded_torch(seed, torch.device("cpu")):
-        network = build_backbone("conv4" if backbone is None else backbone, images.shape).to(device)
-        metadata_width = 0 if images.metadata is None else images.metadata.shape[1]
-        info = Info(_width(network, images), len(images.counts), way, metadata_width)
-        return build_method(method, network, info, options).to(device)
+        network, info = build_network("conv4" if backbone is None else backbone, images, way)
+        return build_method(method, network.backbone, info, options or {}).to(device)
 
 
-def _width(network: nn.Module, images: ImageSet) -> int:
-    try:
-        with evaluating(network):
-            return network(as_float(next(iter(images.images.split(2)))))[0].numel()
-    except (RuntimeError, AssertionError, ValueError) as error:
-        if not isinstance(network, LibraryModel) or isinstance(error, torch.OutOfMemoryError):
-            raise
-        cause = str(error).partition("\n")[0]
-        raise InputError(
-            f"{network.name} cannot take rows of shape {images.shape}: {cause} "
-            f"Its own --image-size is {network.decoding.size}."
-        ) from error
+def build_network(backbone: str | nn.Module, images: ImageSet, way: int = 0) -> tuple[Network, Info]:
+    network = Network(build_backbone(backbone, images.shape)).to(images.images.device)
+    sample = as_float(next(iter(images.images.split(2))))
+    with naming_a_bad_size(network.backbone, sample), evaluating(network):
+        width = network.embed(sample, "query").shape[1]
+    return network, Info(width, len(images.counts), way, 0 if images.metadata is None else images.metadata.shape[1])

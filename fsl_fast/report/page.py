@@ -8,19 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
 
 from fsl_fast._utils.errors import UnreadableImageError
 from fsl_fast._utils.files import write_atomically
-from fsl_fast.confusion import Confusion
-from fsl_fast.metrics import Reliability
+from fsl_fast.metrics import Confusion, Reliability
 
 SUFFIXES = (".html", ".htm")
-NEIGHBOURS = 3
-MAX_QUERIES, MAX_CLASSES = 20_000, 30
+MAX_CLASSES = 30
 THUMBNAIL = 96  # pixels
 
 
@@ -40,15 +38,19 @@ class Query:
     neighbours: Sequence[tuple[Shown, float]]  # with their cosines
 
 
-@dataclass
+class Measured(NamedTuple):
+    confusion: Confusion
+    reliability: Reliability
+    on: str  # what those two are of
+
+
+@dataclass(frozen=True)
 class Page:
     title: str
     summary: Sequence[str]
     notes: Sequence[str]
     queries: Sequence[Query]  # least sure first
-    confusion: Confusion | None = None
-    reliability: Reliability | None = None
-    measured_on: str = ""  # what those two are of
+    measured: Measured | None
 
     def write(self, path: Path) -> None:
         import jinja2
@@ -61,18 +63,18 @@ class Page:
     def _data(self) -> dict[str, Any]:
         """Each image is held once, and the page's script builds only the cards that are in view."""
         shown = (image for query in self.queries for image in (query.image, *(x for x, _ in query.neighbours)))
-        places = {image: place for place, image in enumerate(dict.fromkeys(shown))}
+        indices = {image: index for index, image in enumerate(dict.fromkeys(shown))}
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            thumbnails = list(pool.map(_thumbnail, places))
+            thumbnails = list(pool.map(_thumbnail, indices))
         return {
-            "images": [[image.name, image.label, small] for image, small in zip(places, thumbnails, strict=True)],
+            "images": [[image.name, image.label, small] for image, small in zip(indices, thumbnails, strict=True)],
             "queries": [
                 [
-                    places[query.image],
+                    indices[query.image],
                     query.answer,
                     round(query.probability, 4),
                     query.status,
-                    [[places[image], round(cosine, 2)] for image, cosine in query.neighbours],
+                    [[indices[image], round(cosine, 2)] for image, cosine in query.neighbours],
                 ]
                 for query in self.queries
             ],
@@ -80,9 +82,9 @@ class Page:
 
     def _matrix(self) -> dict[str, Any] | None:
         """Of many classes, those with the most mistakes."""
-        if self.confusion is None:
+        if self.measured is None:
             return None
-        counts, totals = self.confusion.counts, self.confusion.totals
+        counts, totals = self.measured.confusion.counts, self.measured.confusion.totals
         mistakes = Counter(dict.fromkeys(sorted({name for pair in counts for name in pair}), 0))
         for (label, answer), count in counts.items():
             mistakes.update(dict.fromkeys((label, answer), count * (label != answer)))

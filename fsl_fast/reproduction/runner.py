@@ -20,10 +20,11 @@ from fsl_fast.datasets.images import Data
 from fsl_fast.datasets.sources import load_data
 from fsl_fast.evaluation.evaluate import evaluate
 from fsl_fast.methods.base import Method
+from fsl_fast.models.loading import load_run
 from fsl_fast.reproduction import report
 from fsl_fast.reproduction.tables import DRAWING_SHAPES, GROUPS, PHOTO_SHAPES, TABLES, Row, Shape, Training
 from fsl_fast.runs.config import CONFIG
-from fsl_fast.runs.reading import WEIGHTS, load_run, read_weights
+from fsl_fast.runs.reading import WEIGHTS, read_weights
 from fsl_fast.training.recipes import Recipe, choose_recipe
 from fsl_fast.training.train import train
 

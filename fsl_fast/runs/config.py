@@ -14,7 +14,6 @@ from fsl_fast.datasets.images import SPLITS
 from fsl_fast.datasets.sources import BUILT_IN, PUBLISHED
 from fsl_fast.io.decoding import Decoding
 from fsl_fast.io.tensor_files import Format
-from fsl_fast.models.blueprint import Blueprint
 
 FORMAT = Format("fslfast-run", 1)
 CONFIG = "config.json"
@@ -64,12 +63,6 @@ class RunConfig:
     data_checksum: str | None = None
     processes: int = 1
     skip_broken: bool = False
-
-    @property
-    def blueprint(self) -> Blueprint:
-        info = {key: getattr(self, key) for key in ("width", "num_classes", "metadata_width")}
-        info["way"] = self.settings["way"]
-        return Blueprint(self.method, self.options, info, self.backbone, self.backbone_config, self.image_shape)
 
     def image_decoding(self) -> Decoding | None:
         """For a run on a Dataset's own tensors, one that gives their shape."""

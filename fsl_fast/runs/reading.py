@@ -6,43 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fsl_fast._utils.devices import choose_device
 from fsl_fast._utils.errors import InputError
 from fsl_fast.io.tensor_files import read_tensors
-from fsl_fast.methods import MethodSource
-from fsl_fast.methods.base import Method
-from fsl_fast.models.blueprint import load_weights
 from fsl_fast.runs.config import CONFIG, FORMAT, RunConfig, read_config
 
 WEIGHTS, CHECKPOINT, METRICS, CURVES = "model.safetensors", "checkpoint.safetensors", "metrics.jsonl", "curves.png"
 REPLACEMENT = "replacement"  # the subfolder in which an overwrite trains, so that the old run stays whole
-
-
-def load_run(
-    run: str | Path,
-    *,
-    method: MethodSource | None = None,
-    backbone: str | nn.Module | None = None,
-    device: str | torch.device = "auto",
-) -> Method:
-    """The trained model, in evaluation mode. Pass `method` or `backbone` again if they were your own."""
-    device = choose_device(device)
-    path, config, tensors = _read_run(Path(run))
-    model = config.blueprint.build(Path(run), method, backbone)
-    load_weights(model, tensors, path)
-    model.run_config = config
-    return model.to(device).eval()
-
-
-def load_backbone(folder: Path, backbone: str | nn.Module | None = None) -> tuple[nn.Module, RunConfig]:
-    """A run's trained encoder alone."""
-    path, config, tensors = _read_run(folder)
-    network = config.blueprint.build_backbone(folder, backbone)
-    load_weights(network, tensors, path, backbone_only=True)
-    return network, config
 
 
 def read_weights(path: Path, config: RunConfig) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -67,7 +38,7 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     return lines
 
 
-def _read_run(folder: Path) -> tuple[Path, RunConfig, dict[str, Tensor]]:
+def read_run(folder: Path) -> tuple[Path, RunConfig, dict[str, Tensor]]:
     place = folder / REPLACEMENT if (folder / REPLACEMENT / WEIGHTS).exists() else folder  # killed while moving in
     config = read_config(place if (place / CONFIG).exists() else folder)
     path = next((place / name for name in (WEIGHTS, CHECKPOINT) if (place / name).is_file()), None)

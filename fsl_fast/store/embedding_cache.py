@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 import torch
 from torch import Tensor
 
-from fsl_fast.datasets.cache import CACHE_VERSION
+from fsl_fast.io.decoding import CACHE_VERSION
 from fsl_kernels.cache import cache_dir
 
 

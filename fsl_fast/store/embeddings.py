@@ -1,5 +1,6 @@
 """Embeddings with their labels and paths. They may lie in many files, and need not fit in memory."""
 
+import math
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -10,24 +11,49 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from fsl_fast._utils.errors import InputError
+from fsl_fast._utils.errors import InputError, listed
+from fsl_fast._utils.tensors import ranks_in_class
 from fsl_fast.io.image_files import ImageFile
 from fsl_kernels.cache import cache_dir
 
 Label: TypeAlias = str | int | float
 MAX_IN_MEMORY = 1 << 25  # values
 BLOCK = 1 << 22  # values
+SAME_FINGERPRINT = 3e-3  # of its length; TF32 rounds by less
+MAX_MERGED = 1024  # rows
 
 
 class Part(NamedTuple):
     rows: Tensor  # [N, D], of any float type, and perhaps backed by a file
     paths: Tensor  # [N, longest]: their bytes, filled up with zeros
     source: str  # names the rows that have no path
-    pictures: Sequence[ImageFile] = ()  # if they were embedded just now: to be shown or copied
+    files: Sequence[ImageFile] = ()  # if they were embedded just now: to be shown or copied
+    numbers: Tensor | None = None  # [N]: each row's in its source, unless they count from 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Part, (self.rows, self.paths, self.source)  # an open zip cannot be pickled
+        return Part, (self.rows, self.paths, self.source, (), self.numbers)  # an open zip cannot be pickled
+
+    @property
+    def row_numbers(self) -> Tensor:
+        return torch.arange(len(self.rows)) if self.numbers is None else self.numbers
+
+    def only(self, indices: Tensor) -> "Part":
+        files = [self.files[index] for index in indices.tolist()] if self.files else ()
+        return Part(
+            _copied(self.rows, indices), _copied(self.paths, indices), self.source, files, self.row_numbers[indices]
+        )
+
+    def followed_by(self, other: "Part") -> tuple["Part", ...]:
+        """As one part if both are small, or each added example would slow all later work."""
+        kinds = {(part.source, part.rows.dtype, bool(part.files)) for part in (self, other)}
+        if len(kinds) > 1 or len(self.rows) + len(other.rows) > MAX_MERGED:
+            return self, other
+        longest = max(self.paths.shape[1], other.paths.shape[1])
+        paths = torch.cat([functional.pad(x.paths, (0, longest - x.paths.shape[1])) for x in (self, other)])
+        numbers = torch.cat([self.row_numbers, other.row_numbers])
+        return (Part(torch.cat([self.rows, other.rows]), paths, self.source, [*self.files, *other.files], numbers),)
 
     @classmethod
     def of(cls, rows: Tensor, paths: Sequence[str] = (), source: str = "row") -> "Part":
@@ -39,9 +65,11 @@ class Part(NamedTuple):
 @dataclass(frozen=True)
 class Embeddings:
     parts: tuple[Part, ...]
-    labels: Tensor  # [N]: places in `classes`, or −1
+    labels: Tensor  # [N]: indices in `classes`, or −1
     classes: Sequence[Label] = ()  # sorted
     encoder: dict[str, Any] | None = None  # the record of what made them, if that is known
+    given_ids: Tensor | None = None  # [N], unless they count from 0
+    ids_used: int = 0  # so that one is never given twice
 
     @classmethod
     def of(cls, part: Part, labels: Any = None, encoder: dict[str, Any] | None = None) -> "Embeddings":
@@ -67,6 +95,14 @@ class Embeddings:
         return len(self.labels)
 
     @property
+    def ids(self) -> Tensor:
+        """A number for each row, which it keeps while others come and go."""
+        return torch.arange(len(self)) if self.given_ids is None else self.given_ids
+
+    def id(self, index: int) -> int:
+        return index if self.given_ids is None else int(self.given_ids[index])
+
+    @property
     def width(self) -> int:
         return self.parts[0].rows.shape[1]
 
@@ -79,25 +115,23 @@ class Embeddings:
         return (self.labels + 1).bincount(minlength=len(self.classes) + 1)[1:]
 
     def labels_among(self, classes: Sequence[Label]) -> Tensor:
-        """As places in another list of classes, or −1."""
-        places = {key: place for place, label in enumerate(classes) for key in (label, str(label))}
-        return torch.tensor([*(places.get(label, places.get(str(label), -1)) for label in self.classes), -1])[
+        """As indices in another list of classes, or −1."""
+        indices = {key: index for index, label in enumerate(classes) for key in (label, str(label))}
+        return torch.tensor([*(indices.get(label, indices.get(str(label), -1)) for label in self.classes), -1])[
             self.labels
         ]
 
-    def blocks(
-        self, device: torch.device | str = "cpu", most: int | None = None, *, keep_half: bool = False
-    ) -> Iterator[tuple[slice, Tensor]]:
-        """The rows in float32, each block with its place among them. The operations read half precision themselves."""
-        for start, part in self._placed():
-            for rows in part.rows.split(most or max(BLOCK // self.width, 1)):
+    def blocks(self, max_rows: int | None = None, *, keep_half: bool = False) -> Iterator[tuple[slice, Tensor]]:
+        """The rows in float32, each block with its index among them. The operations read half precision themselves."""
+        for start, part in self._with_starts():
+            for rows in part.rows.split(max_rows or max(BLOCK // self.width, 1)):
                 dtype = rows.dtype if keep_half and rows.dtype in (torch.float16, torch.bfloat16) else torch.float32
-                yield slice(start, start + len(rows)), rows.to(device).to(dtype)
+                yield slice(start, start + len(rows)), rows.to(dtype)
                 start += len(rows)
 
     def take(self, indices: Tensor) -> Tensor:
         rows = torch.empty(len(indices), self.width)
-        for start, part in self._placed():
+        for start, part in self._with_starts():
             here = (indices >= start) & (indices < start + len(part.rows))
             rows[here] = part.rows.index_select(0, indices[here] - start).float()
         return rows
@@ -105,17 +139,18 @@ class Embeddings:
     def path(self, index: int) -> str:
         start, part = self._holding(index)
         text = part.paths[index - start].numpy().tobytes().rstrip(b"\0")
-        return os.fsdecode(text) or f"{part.source}:{index - start}"
+        number = index - start if part.numbers is None else int(part.numbers[index - start])
+        return os.fsdecode(text) or f"{part.source}:{number}"
 
-    def picture(self, index: int) -> ImageFile:
+    def file(self, index: int) -> ImageFile:
         start, part = self._holding(index)
-        return part.pictures[index - start] if part.pictures else ImageFile.of_file(Path(self.path(index)))
+        return part.files[index - start] if part.files else ImageFile.of_file(Path(self.path(index)))
 
     def label(self, index: int) -> Label:
         return self.classes[int(self.labels[index])]
 
     def indices_of(self, examples: Sequence[Any]) -> list[int]:
-        """Of rows that are given by their path or their place, or by a mask."""
+        """Of rows that are given by their path or their index, or by a mask."""
         if examples and all(isinstance(example, bool) for example in examples):
             if len(examples) != len(self):
                 raise InputError(f"A mask needs {len(self):,} values, not {len(examples):,}.")
@@ -124,7 +159,7 @@ class Embeddings:
         if any(isinstance(example, str | os.PathLike) for example in examples):
             for row in range(len(self)):
                 paths.setdefault(os.path.realpath(self.path(row)), []).append(row)
-        places = []
+        indices = []
         for example in examples:
             is_path = isinstance(example, str | os.PathLike)
             found = (
@@ -134,22 +169,44 @@ class Embeddings:
             )
             if not found:
                 raise InputError(f"{example} is none of the {len(self):,} examples.")
-            places += found
-        return places
+            indices += found
+        return indices
+
+    def indices_of_ids(self, ids: Sequence[int]) -> list[int]:
+        found = torch.isin(own := self.ids, torch.tensor([x for x in ids if type(x) is int], dtype=torch.int64))
+        present = set(own[found].tolist())
+        if missing := [repr(x) for x in ids if type(x) is not int or x not in present]:
+            raise InputError(f"No example has these ids: {listed(missing)}.")
+        return found.nonzero()[:, 0].tolist()
 
     def only(self, kept: Tensor) -> "Embeddings":
         """A copy of the rows where `kept` is true, without the classes that this empties."""
         parts = []
-        for start, part in self._placed():
+        for start, part in self._with_starts():
             indices = kept[start : start + len(part.rows)].nonzero()[:, 0]
             if len(indices) == len(part.rows):
                 parts.append(part)
             elif len(indices):
-                pictures = [part.pictures[index] for index in indices.tolist()] if part.pictures else ()
-                parts.append(Part(_copied(part.rows, indices), _copied(part.paths, indices), part.source, pictures))
-        rest = replace(self, parts=tuple(parts), labels=self.labels[kept])
+                parts.append(part.only(indices))
+        ids, used = self.ids[kept], max(self.ids_used, len(self))
+        rest = replace(self, parts=tuple(parts), labels=self.labels[kept], given_ids=ids, ids_used=used)
         classes = [label for label, count in zip(self.classes, rest.counts.tolist(), strict=True) if count]
         return replace(rest, labels=rest.labels_among(classes), classes=classes)
+
+    def extended(self, further: "Embeddings", replaced: Tensor) -> "Embeddings":
+        """For each further row, `replaced` is the index of the row that it stands for and whose id it takes, or −1."""
+        is_heir = (replaced >= 0) & (ranks_in_class(replaced) == 0)
+        used = max(self.ids_used, len(self))
+        ids = self.ids[replaced].where(is_heir, used + (~is_heir).cumsum(0) - 1)
+        kept = torch.ones(len(self), dtype=torch.bool).index_fill(0, replaced[is_heir], False)
+        rest = self.only(kept) if is_heir.any() else self
+        whole = Embeddings.joined([rest, further]) if rest.parts else further
+        parts = (
+            (*rest.parts[:-1], *rest.parts[-1].followed_by(further.parts[0]), *further.parts[1:])
+            if rest.parts
+            else whole.parts
+        )
+        return replace(whole, parts=parts, given_ids=torch.cat([rest.ids, ids]), ids_used=used + int((~is_heir).sum()))
 
     def check_finite(self) -> None:
         for span, rows in self.blocks():
@@ -160,9 +217,9 @@ class Embeddings:
                 )
 
     def _holding(self, index: int) -> tuple[int, Part]:
-        return next((start, part) for start, part in self._placed() if index < start + len(part.rows))
+        return next((start, part) for start, part in self._with_starts() if index < start + len(part.rows))
 
-    def _placed(self) -> Iterator[tuple[int, Part]]:
+    def _with_starts(self) -> Iterator[tuple[int, Part]]:
         start = 0
         for part in self.parts:
             yield start, part
@@ -178,7 +235,7 @@ def check_comparable(first: Embeddings, second: Embeddings) -> None:
 
 
 def check_same_encoder(first: dict[str, Any] | None, whose: str, second: dict[str, Any] | None, others: str) -> None:
-    if first and second and first["identity"] != second["identity"]:
+    if first and second and (first["identity"] != second["identity"] or _fingerprints_differ(first, second)):
         names = [f"{record['name']} ({record['identity'][:8]})" for record in (first, second)]
         raise InputError(
             f"Embeddings of two encoders cannot be compared: {names[0]} for {whose}, and {names[1]} for {others}. "
@@ -186,17 +243,25 @@ def check_same_encoder(first: dict[str, Any] | None, whose: str, second: dict[st
         )
 
 
+def _fingerprints_differ(*records: dict[str, Any]) -> bool:
+    """By more than another device's rounding. Files of the first release have none."""
+    if not all(record.get("fingerprint") for record in records):
+        return False
+    first, second = (record["fingerprint"] for record in records)
+    return math.dist(first, second) > SAME_FINGERPRINT * math.hypot(*first)
+
+
 def numbered(labels: Any) -> tuple[Tensor, list[Label]]:
-    """Each label's place among the sorted labels, and those."""
+    """Each label's index among the sorted labels, and those."""
     labels = np.asarray(labels).reshape(-1)
-    places = torch.empty(len(labels), dtype=torch.int64)
+    indices = torch.empty(len(labels), dtype=torch.int64)
     spans = [slice(start, start + BLOCK // 16) for start in range(0, len(labels), BLOCK // 16)]
     classes = np.unique(np.concatenate([np.unique(labels[span]) for span in spans]))
     if classes.dtype.kind == "f" and np.isnan(classes).any():
         raise InputError(f"Label {int(np.isnan(labels).argmax())} is NaN. Give each example a label.")
     for span in spans:
-        places[span] = torch.from_numpy(np.searchsorted(classes, labels[span]))
-    return places, [os.fsdecode(label) if isinstance(label, bytes) else label for label in classes.tolist()]
+        indices[span] = torch.from_numpy(np.searchsorted(classes, labels[span]))
+    return indices, [os.fsdecode(label) if isinstance(label, bytes) else label for label in classes.tolist()]
 
 
 def empty_rows(count: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -1,85 +1,101 @@
-"""Fine-tuning at test time: for each episode, a copy of the model is trained on the support set alone."""
+"""Fine-tuning: a copy of a model is trained on a support set alone."""
 
+import copy
+import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fsl_fast._utils.errors import DivergedError, InputError, check_count, check_rate
-from fsl_fast.datasets.episodes import Episodes
-from fsl_fast.datasets.images import ImageSet, as_float
-from fsl_fast.methods.base import Classifier, Method, Role
+from fsl_fast._utils.randomness import seeded_torch
+from fsl_fast.datasets.images import ImageSet
+from fsl_fast.encoders.backbones.library import LibraryModel
+from fsl_fast.encoders.encoder import Encoder
+from fsl_fast.io.decoding import Decoding
+from fsl_fast.io.image_files import ImageFile
+from fsl_fast.methods.base import Info, Method
+from fsl_fast.methods.whitened import Whitened
+from fsl_fast.store.embeddings import Embeddings
+from fsl_fast.training.recipes import Recipe
+from fsl_fast.training.step import Step
+from fsl_fast.training.update import Update
 
-DEFAULT_STEPS, DEFAULT_LR = 10, 1e-4
-BASE = 1 << 16  # a number is held as two digits, which float32 keeps exact
-Augmenter = Callable[[Tensor, Tensor], Tensor]  # of an episode's images and the step
+STEPS, EPISODE_STEPS = 40, 10  # for a classifier, and for each episode of a test
+LR, PRETRAINED_LR = 1e-4, 1e-5
+MAX_WAY = 10
+MAX_PIXELS = 1 << 30  # that are held for it
 
 
-def freeze_statistics(model: nn.Module) -> None:
-    """Evaluation mode, but for LSTMs: cuDNN's has a gradient only while training."""
-    for part in model.modules():
+@dataclass(frozen=True)
+class FineTuning:
+    steps: int | None = None
+    lr: float | None = None
+
+    @classmethod
+    def asked(cls, finetune: bool, steps: int | None, lr: float | None) -> "FineTuning | None":
+        if not finetune and (steps, lr) != (None, None):
+            raise InputError("--finetune-steps and --finetune-lr need --finetune.")
+        check_count("finetune_steps", 1 if steps is None else steps)
+        check_rate("finetune_lr", lr or 0)
+        return cls(steps, lr) if finetune else None
+
+    def recipe(self, steps: int, lr: float, **settings: Any) -> Recipe:
+        """`steps` and `lr` are the defaults."""
+        lr = lr if self.lr is None else self.lr
+        return Recipe(episodes=self.steps or steps, lr=lr, weight_decay=0.0, mirror=False, **settings)
+
+
+def fine_tune(update: Update, step: Callable[[], Tensor], progress: Callable[[str, int, int], None] | None) -> None:
+    for part in update.model.modules():  # statistics stay, but cuDNN's LSTM has a gradient only while training
         part.training = isinstance(part, nn.RNNBase)
+    with torch.enable_grad():
+        for done in range(update.recipe.episodes):
+            check_converged(step(), update.recipe)
+            if progress:
+                progress("Fine-tuning", done + 1, update.recipe.episodes)
+    update.model.eval().zero_grad()
 
 
-class FineTuned(Method):
-    """Wraps any method. Each episode has an encoder of its own, so an embedding is only a row number of `images`."""
+def check_converged(values: Tensor, recipe: Recipe) -> None:
+    if not (values < math.inf).all():
+        raise DivergedError(f"Fine-tuning diverged. Try a lower --finetune-lr than {recipe.lr:g}.")
 
-    def __init__(
-        self, model: Method, images: ImageSet, augment: Augmenter, steps: int | None = None, lr: float | None = None
-    ) -> None:
-        super().__init__(nn.Identity(), replace(model.info, width=2))
-        self.model, self.images, self.augment = model, images, augment
-        self.steps, self.lr = DEFAULT_STEPS if steps is None else steps, DEFAULT_LR if lr is None else lr
-        check_count("finetune_steps", self.steps)
-        check_rate("finetune_lr", self.lr)
-        if len(images.shape) != 3 or images.metadata is not None:
-            raise InputError("--finetune needs support images. Stored embeddings and zero-shot episodes have none.")
-        if all(name.startswith("scale.") for name, _ in model.named_parameters()):
-            raise InputError("--finetune needs an encoder with weights.")
 
-    @property
-    def numbered(self) -> ImageSet:
-        """The data set to score it on: the same classes, with each image's number in its place."""
-        numbers = torch.arange(sum(self.images.counts), device=self.images.images.device)
-        return replace(self.images, images=torch.stack([numbers // BASE, numbers % BASE], 1).float())
+def tuned_encoder(
+    encoder: Encoder,
+    support: Embeddings,
+    tuning: FineTuning,
+    *,
+    seed: int,
+    backend: str,
+    progress: Callable[[str, int, int], None] | None,
+) -> Encoder:
+    """Trained on augmented one-shot episodes of the images that became `support`."""
+    network = copy.deepcopy(encoder.network).requires_grad_()
+    if not list(network.backbone.parameters()) or len(support.classes) < 2:
+        raise InputError("--finetune needs an encoder with weights, and two classes.")
+    model = network if isinstance(network, Method) and network.episodic else Whitened(network.backbone, Info(0, 0))
+    model.backend = backend
+    assert encoder.decoding is not None
+    way = min(len(support.classes), MAX_WAY, model.max_way or MAX_WAY)
+    lr = PRETRAINED_LR if isinstance(network.backbone, LibraryModel) else LR
+    recipe = tuning.recipe(STEPS, lr, way=way, query=1, photos=not encoder.decoding.ink)
+    with seeded_torch(seed, encoder.device):
+        step = Step(model, _images(support, encoder.decoding).to(encoder.device), recipe, seed=seed)
+        fine_tune(step, step, progress)
+    return replace(encoder, network=network.eval(), is_tuned=True)
 
-    def condition(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
-        def classify(query: Tensor) -> Tensor:  # a copy is dropped before the next is made
-            pairs = zip(map(self._images, support), map(self._images, query), strict=True)
-            return torch.stack([self._classify(known, asked, labels, num_classes) for known, asked in pairs])
 
-        return classify
-
-    def _images(self, numbers: Tensor) -> Tensor:
-        return as_float(self.images.images.index_select(0, (numbers[:, 0].long() * BASE + numbers[:, 1].long())))
-
-    def _classify(self, support: Tensor, query: Tensor, labels: Tensor, num_classes: int) -> Tensor:
-        model = self._tuned(support, labels, num_classes).eval()
-
-        def embed(images: Tensor, role: Role) -> Tensor:
-            return torch.cat([model.embed(some, role) for some in images.split(128)])[None]
-
-        log_probs = model.condition(embed(support, "support"), labels, num_classes)(embed(query, "query"))[0]
-        if log_probs.isnan().any():
-            raise DivergedError(f"Fine-tuning diverged. Try a lower --finetune-lr than {self.lr:g}.")
-        return log_probs
-
-    def _tuned(self, support: Tensor, labels: Tensor, num_classes: int) -> Method:
-        """Augmented views of the support images are the queries, which works at one shot too."""
-        model = self.model.copy_for_episode(support, labels, num_classes).requires_grad_()
-        freeze_statistics(model)
-        members = [(labels == label).nonzero()[:, 0] for label in range(num_classes)]
-        places = torch.arange(max(map(len, members)), device=labels.device)
-        images = torch.stack([support[rows[places % len(rows)]] for rows in members])[None]
-        classes = torch.arange(num_classes, device=labels.device)[None]
-        optimizer = torch.optim.Adam(model.parameters(), self.lr)
-        with torch.enable_grad():
-            for step in torch.arange(self.steps, device=labels.device):
-                episodes = Episodes(
-                    torch.cat([images, self.augment(images, step)], 2), classes, len(places), step[None]
-                )
-                optimizer.zero_grad()
-                model.loss(episodes).backward()
-                optimizer.step()
-        return model
+def _images(support: Embeddings, decoding: Decoding) -> ImageSet:
+    """A class's only image is taken twice: two augmented views make an episode."""
+    classes: dict[str, list[ImageFile]] = {}
+    for row in range(len(support)):
+        classes.setdefault(str(support.label(row)), []).append(support.file(row))
+    most = max(2, MAX_PIXELS // math.prod(decoding.shape) // len(classes))
+    groups = [members[:: -(-len(members) // most)] * (1 + (len(members) == 1)) for members in classes.values()]
+    pixels = np.stack([decoding.pixels(file.open()) for members in groups for file in members])
+    return ImageSet(torch.from_numpy(pixels), list(classes), list(map(len, groups)))

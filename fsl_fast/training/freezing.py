@@ -10,9 +10,8 @@ from torch import nn
 from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.process_group import ProcessGroup
 from fsl_fast.datasets.images import ImageSet
-from fsl_fast.inference.episodes import embed_images
+from fsl_fast.encoders.network import Network, embed_images
 from fsl_fast.methods.base import Method
-from fsl_fast.methods.zeroshot import ZeroShot
 from fsl_fast.training.recipes import Recipe
 
 logger = logging.getLogger(__name__)
@@ -28,15 +27,15 @@ def freezing(model: Method, recipe: Recipe, group: ProcessGroup) -> Iterator[Cal
     if not recipe.freeze:
         yield lambda images: images
         return
-    if model.options.get("separate_encoders"):
+    if model.query_backbone is not None:
         raise InputError("Frozen, separate encoders would stay the same. Leave out --freeze or --separate-encoders.")
     encoder = model.backbone
     trainable = [weight for weight in encoder.parameters() if weight.requires_grad]
-    embeds_once = not recipe.augment and (model.has_one_encoder or type(model) is ZeroShot)
+    embeds_once = not recipe.augment and (model.has_one_encoder or model.zero_shot)
 
     def embedded(images: ImageSet) -> ImageSet:
         logger.info("Embedding %s images with the frozen encoder", f"{sum(images.counts):,}")
-        return replace(images, images=embed_images(Method(encoder, model.info), images.images, group=group))
+        return replace(images, images=embed_images(Network(encoder), images.images, group=group))
 
     try:
         encoder.requires_grad_(False)

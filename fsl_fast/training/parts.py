@@ -7,20 +7,17 @@ from torch import nn
 
 from fsl_fast._utils.errors import InputError
 from fsl_fast.datasets.images import Data
+from fsl_fast.datasets.metadata import with_metadata
 from fsl_fast.datasets.sources import load_data, stores_embeddings
 from fsl_fast.encoders.backbones import from_library
 from fsl_fast.encoders.backbones.library import LibraryModel
-from fsl_fast.evaluation.protocol import load_like_run
-from fsl_fast.io.metadata import with_metadata
 from fsl_fast.methods import method_class
 from fsl_fast.methods.base import Method
-from fsl_fast.methods.mann import MANN
-from fsl_fast.methods.zeroshot import ZeroShot
-from fsl_fast.runs.reading import load_backbone
+from fsl_fast.models.blueprint import Blueprint
+from fsl_fast.models.loading import load_backbone
+from fsl_fast.runs.data import load_like_run
+from fsl_fast.training.recipes import ENCODER_DEFAULTS
 from fsl_fast.training.request import Request
-
-ZERO_SHOT_BACKBONE = "timm:resnet18.a1_in1k"
-MANN_IMAGE_SIZE = 20
 
 
 class Parts(NamedTuple):
@@ -36,10 +33,10 @@ def gather_parts(request: Request) -> Parts:
     method, source, backbone, image_size = request.method, request.data, request.backbone, request.image_size
     init, metadata, pretrained = request.init, request.metadata, request.pretrained is not False
     kind, init_classes = method_class(method), None
-    if issubclass(kind, ZeroShot) != (metadata is not None):
+    if kind.zero_shot != (metadata is not None):
         raise InputError("zeroshot needs --metadata FILE, a vector for each class, and no other method takes it.")
     if run := request.checkpointed:  # so it needs neither its --init nor a download
-        backbone, init_classes = run.blueprint.build_backbone(Path(), None), run.init_classes
+        backbone, init_classes = Blueprint.of_run(run).build_backbone(Path(), None), run.init_classes
         data = load_like_run(source, run, image_size, skip_broken=request.skip_broken)
     elif init is not None:
         backbone, config = load_backbone(Path(init), backbone)
@@ -47,9 +44,10 @@ def gather_parts(request: Request) -> Parts:
         init_classes = sorted(config.seen_classes())
     else:
         if backbone is None and not isinstance(method, Method):
-            backbone = _default_backbone(kind, stores_embeddings(source))
-            image_size = MANN_IMAGE_SIZE if kind is MANN and image_size is None else image_size
-        backbone = from_library(backbone, pretrained=pretrained)
+            defaults = {**ENCODER_DEFAULTS, **kind.recipe}
+            backbone = defaults["backbone_on_embeddings" if stores_embeddings(source) else "backbone"]
+            image_size = defaults["image_size"] if image_size is None else image_size
+        backbone = None if backbone is None else from_library(backbone, pretrained=pretrained)
         decoding = backbone.decoding if isinstance(backbone, LibraryModel) else None
         data = load_data(source, image_size, decoding, skip_broken=request.skip_broken)
     if metadata is not None:
@@ -57,9 +55,3 @@ def gather_parts(request: Request) -> Parts:
     from_a_library = isinstance(backbone, LibraryModel)
     is_random = not (init or run) and (not pretrained if from_a_library else backbone in ("conv4", "resnet12"))
     return Parts(data, backbone, from_a_library and pretrained, is_random, init_classes, image_size)
-
-
-def _default_backbone(kind: type[Method], on_embeddings: bool) -> str:
-    if kind is MANN or (kind is ZeroShot and on_embeddings):
-        return "pixels"
-    return "linear" if on_embeddings else ZERO_SHOT_BACKBONE if kind is ZeroShot else "conv4"

@@ -54,9 +54,11 @@ class Plan:
 def make_plan(request: Request, device: torch.device, backend: str, processes: int) -> Plan:
     parts, name, seed = gather_parts(request), method_name(request.method), request.seed or 0
     data, recipe_name = parts.data, request.recipe or "fast"
-    recipe = choose_recipe(recipe_name, name, data, pretrained=parts.is_pretrained, **request.settings)
+    recipe = choose_recipe(recipe_name, request.method, data, pretrained=parts.is_pretrained, **request.settings)
     images = data.split(recipe.train_on, rotations=recipe.rotations).to(device)
-    model = build_model(request.method, images, backbone=parts.backbone, seed=seed, way=recipe.way, **request.options)
+    model = build_model(
+        request.method, images, backbone=parts.backbone, seed=seed, way=recipe.way, options=request.options
+    )
     model.backend = backend
     if recipe.freeze and parts.is_random:
         warnings.warn("The frozen encoder has random weights. Give --init or a pretrained --backbone.", stacklevel=3)

@@ -1,7 +1,7 @@
 """Training settings: the defaults of each method, and the schedules and optimisers that they name."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from statistics import median_low
 from typing import Any
@@ -12,6 +12,8 @@ from torch import Tensor
 from fsl_fast._utils.errors import InputError, check_choice, check_count, check_rate
 from fsl_fast.datasets.episodes import fitting_way
 from fsl_fast.datasets.images import Data
+from fsl_fast.methods import MethodSource, method_class
+from fsl_fast.methods.base import Method
 
 WARM_UP = 0.15  # the share of a run over which the one-cycle rate rises
 
@@ -73,14 +75,6 @@ class Recipe:
         return self.batch * self.way * (self.shot + self.query)
 
 
-# Methods that are not listed, a user's own among them, take `Recipe()`.
-FAST = {
-    "nca": Recipe(way=128, shot=1, query=1, episodes=3900, lr=0.01, train_on="trainval"),
-    "baseline": Recipe(way=64, shot=1, query=1, episodes=1500, lr=0.01, mirror=False),
-    "siamese": Recipe(way=64, shot=1, query=1, episodes=2000, lr=0.01),
-    "mann": Recipe(way=5, shot=1, query=5, episodes=6000, batch=16, lr=0.003, weight_decay=0.0, augment=False),
-}
-
 # Snell, Swersky and Zemel's settings for Omniglot.
 PAPER = Recipe(
     way=60,
@@ -96,37 +90,22 @@ PAPER = Recipe(
     train_on="trainval",
 )
 PAPER_PHOTO_WAYS, PAPER_PHOTO_QUERY = (30, 20), 15  # for miniImageNet, at one shot and at more
-ZERO_SHOT = Recipe(
-    way=50,
-    shot=0,
-    query=10,
-    episodes=300,
-    optimizer="adam",
-    lr=1e-4,
-    weight_decay=1e-5,
-    schedule="constant",
-    augment=False,
-    rotations=False,
-    freeze=True,
-)
-PRETRAINED: dict[str, Any] = {
-    "way": 10,
-    "episodes": 500,
-    "lr": 1e-4,
-}  # such an encoder is large, and needs little change
+PRETRAINED: dict[str, Any] = {"way": 10, "episodes": 500, "lr": 1e-4}  # such an encoder needs little change
+# A method's `recipe` may hold these too. They are needed before the data is read.
+ENCODER_DEFAULTS: dict[str, Any] = {"backbone": "conv4", "backbone_on_embeddings": "linear", "image_size": None}
 
 
-def choose_recipe(name: str, method: str, data: Data, *, pretrained: bool = False, **given: Any) -> Recipe:
+def choose_recipe(name: str, method: MethodSource, data: Data, *, pretrained: bool = False, **given: Any) -> Recipe:
     """The named recipe, suited to the data. Each given setting that is not None replaces the recipe's."""
     check_choice("recipe", name, ("fast", "paper"))
     given = {key: value for key, value in given.items() if value is not None}
-    recipe = _suited(_named(name, method, data, given.get("shot", 1)), data)
+    recipe = _suited(_named(name, method_class(method), data, given.get("shot", 1)), data)
     if given.get("freeze", recipe.freeze):
         recipe = replace(recipe, augment=False)  # so that each image is embedded once
     elif pretrained and name == "fast":
         recipe = replace(recipe, **PRETRAINED)
     recipe = replace(recipe, **given)
-    recipe = replace(recipe, mirror=recipe.mirror and recipe.augment and recipe.rotations and method != "baseline")
+    recipe = replace(recipe, mirror=recipe.mirror and recipe.augment and recipe.rotations)
     if (recipe.shot == 0) != (data.images.metadata is not None):
         raise InputError("shot must be 0 for zeroshot, whose support is --metadata, and at least 1 otherwise.")
     if recipe.augment and len(data.images.shape) != 3:
@@ -142,11 +121,12 @@ def choose_recipe(name: str, method: str, data: Data, *, pretrained: bool = Fals
     return recipe
 
 
-def _named(name: str, method: str, data: Data, shot: int) -> Recipe:
-    if data.images.metadata is not None:
-        return ZERO_SHOT
-    if name == "fast":
-        return FAST.get(method, Recipe())
+def _named(name: str, kind: type[Method], data: Data, shot: int) -> Recipe:
+    if name == "fast" or kind.zero_shot:
+        known = [*ENCODER_DEFAULTS, *(field.name for field in fields(Recipe))]
+        for key in kind.recipe:
+            check_choice(f"setting in {kind.__name__}.recipe:", key, known)
+        return Recipe(**{key: value for key, value in kind.recipe.items() if key not in ENCODER_DEFAULTS})
     return PAPER if data.drawings else replace(PAPER, way=PAPER_PHOTO_WAYS[shot > 1], query=PAPER_PHOTO_QUERY)
 
 

@@ -1,30 +1,23 @@
 """One optimiser step, from drawing the episode to moving the weights."""
 
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from fsl_fast._utils.devices import choose_precision, without_tf32
-from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.process_group import SINGLE_PROCESS, ProcessGroup
 from fsl_fast._utils.randomness import stream_key
+from fsl_fast._utils.tensors import evaluating
 from fsl_fast.datasets.augment import augment, augment_photos
 from fsl_fast.datasets.episodes import Episodes, EpisodeSampler
 from fsl_fast.datasets.images import ImageSet, as_float
-from fsl_fast.methods.base import Method, evaluating
-from fsl_fast.training.recipes import OPTIMIZERS, SCHEDULES, Recipe
+from fsl_fast.methods.base import Method
+from fsl_fast.training.recipes import Recipe
+from fsl_fast.training.update import Update
 
 
-class Step:
-    """Each call trains `model` on the next episode and returns the loss. It computes on the device of `images`.
-
-    Shapes are static and nothing is read back to the host. All that changes between calls lives in device tensors,
-    so a CUDA graph of one call replays as the following ones.
-    """
+class Step(Update):
+    """Each call trains `model` on the next episodes and returns the loss. It computes on the device of `images`."""
 
     def __init__(
         self,
@@ -36,16 +29,8 @@ class Step:
         group: ProcessGroup = SINGLE_PROCESS,
         precision: str = "auto",
     ) -> None:
-        self.device = images.images.device
-        self.recipe, self.group = recipe, group
-        self.precision = choose_precision(precision, self.device)
         self.sampler = EpisodeSampler(images, recipe.way, recipe.shot, recipe.query, seed=seed, rank=group.rank)
-        self.model = model.to(self.device).train()
-        if recipe.freeze:
-            model.backbone.eval()
-        self.number = torch.zeros((), dtype=torch.int64, device=self.device)
-        self.lr = torch.tensor(recipe.lr, dtype=torch.float32, device=self.device)
-        self.optimizer = self._build_optimizer()
+        super().__init__(model, recipe, images.images.device, precision, group)
         self._in_batch = torch.arange(recipe.batch, device=self.device)
         self._augment_key = stream_key("augment", seed, group.rank)
 
@@ -56,34 +41,7 @@ class Step:
         elif self.recipe.augment:
             images = augment(episodes.images, self._augment_key, self.number, mirror=self.recipe.mirror)
             episodes = replace(episodes, images=images)
-        self.optimizer.zero_grad()
-        with without_tf32(self.device):  # in bfloat16 too, where a head's LSTM stays in float32
-            with self._autocast():
-                loss = self.model.loss(episodes)
-            loss.backward()
-        loss = loss.detach()
-        if self.group.size > 1:
-            self.group.average_([loss, *self._differing_between_processes()])
-        self.lr.copy_(self.recipe.lr * SCHEDULES[self.recipe.schedule](self.number, self.recipe.episodes))
-        self.optimizer.step()
-        self.number += 1
-        return loss
-
-    def optimizer_tensors(self) -> dict[str, Tensor]:
-        state = self.optimizer.state_dict()["state"]
-        return {f"optimizer.{index}.{name}": x for index, own in state.items() for name, x in own.items()}
-
-    def restore(self, number: int, tensors: dict[str, Tensor]) -> None:
-        state: dict[int, dict[str, Tensor]] = defaultdict(dict)
-        weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
-        for key, tensor in tensors.items():
-            if key.startswith("optimizer."):
-                _, index, name = key.split(".")
-                # A fused update takes a moment to be laid out as its weight is, which may be channels-last.
-                like = tensor if name == "step" else weights[int(index)]
-                state[int(index)][name] = torch.empty_like(like, device=self.device).copy_(tensor)
-        self.optimizer.state.update({weights[index]: own for index, own in state.items()})
-        self.number.fill_(number)
+        return self.learn(episodes)
 
     def accuracy(self) -> float:
         """On the episode that comes next. It is measured apart, so that a method's loss need not supply it."""
@@ -97,51 +55,5 @@ class Step:
             rows = self.model.embed(as_float(next(iter(self.sampler.data.images.split(4)))), "query")
         return all(tensor.isfinite().all() for tensor in (rows, *self.model.parameters()))
 
-    @contextmanager
-    def rehearsal(self) -> Iterator[None]:
-        """Steps taken inside are undone, in place, so that every tensor keeps its address."""
-        saved = {tensor: tensor.detach().clone() for tensor in self._state()}
-        try:
-            with torch.random.fork_rng([self.device] if self.device.type == "cuda" else [], device_type="cuda"):
-                yield
-        finally:
-            for tensor in self._state():
-                if tensor in saved:
-                    tensor.detach().copy_(saved[tensor])
-                else:  # the optimiser made it meanwhile, and zero is where each of ours starts
-                    tensor.detach().zero_()
-
     def _episodes(self) -> Episodes:
         return self.sampler.sample(self.number * self.recipe.batch + self._in_batch)
-
-    def _differing_between_processes(self) -> list[Tensor]:
-        """Gradients, and batch norm's running statistics. A weight that only some processes used counts as 0."""
-        weights = [weight for weight in self.model.parameters() if weight.requires_grad]
-        gradients = []
-        for weight, is_used in zip(weights, self.group.any(*(x.grad is not None for x in weights)), strict=True):
-            if is_used:
-                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-                gradients.append(weight.grad)
-        norms = [part for part in self.model.modules() if part.training and getattr(part, "track_running_stats", False)]
-        return gradients + [x for norm in norms for x in norm.buffers() if x.is_floating_point()]
-
-    def _state(self) -> list[Tensor]:
-        moments = [tensor for state in self.optimizer.state.values() for tensor in state.values()]
-        return [self.number, self.lr, *self.model.parameters(), *self.model.buffers(), *moments]
-
-    def _autocast(self) -> torch.autocast:
-        # A cached cast of a weight would outlive a CUDA graph's capture.
-        kind = "cuda" if self.device.type == "cuda" else "cpu"
-        return torch.autocast(kind, torch.bfloat16, enabled=self.precision == "bfloat16", cache_enabled=False)
-
-    def _build_optimizer(self) -> torch.optim.Optimizer:
-        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        if not trained:
-            raise InputError("There is nothing to train: no parameter of the method or its backbone needs a gradient.")
-        # Decay would pull a learned scale, a bias or a norm's gain towards a value that means nothing.
-        groups = [
-            {"params": [weight for weight in trained if weight.ndim > 1], "weight_decay": self.recipe.weight_decay},
-            {"params": [weight for weight in trained if weight.ndim <= 1], "weight_decay": 0.0},
-        ]
-        groups = [group | {"lr": self.lr} for group in groups if group["params"]]
-        return OPTIMIZERS[self.recipe.optimizer](groups, fused=True)

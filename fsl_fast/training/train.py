@@ -1,7 +1,7 @@
 """`train`: plans a training, and starts or resumes it."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -17,8 +17,9 @@ from fsl_fast._utils.randomness import seeded_torch
 from fsl_fast.datasets.episodes import EpisodeSampler
 from fsl_fast.datasets.images import ImageSet
 from fsl_fast.datasets.sources import DataSource
-from fsl_fast.inference.episodes import embed_images, evaluation_sampler
-from fsl_fast.methods import MethodSource, method_class
+from fsl_fast.encoders.network import embed_images
+from fsl_fast.inference.episodes import evaluation_sampler
+from fsl_fast.methods import MethodSource, merged_options, method_class
 from fsl_fast.methods.base import Method
 from fsl_fast.models.blueprint import load_weights, stored_weights
 from fsl_fast.runs.config import RunConfig, read_config
@@ -80,12 +81,13 @@ def train(
     distributed: bool = False,
     stop: Callable[[], bool] | None = None,
     progress: Callable[[Progress], None] | None = None,
+    method_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Method:
     """Train a method and return it in evaluation mode; with `out`, also write a run folder.
 
     Settings left at None come from the recipe, or from the run that is resumed. Further keywords, such as `metric`,
-    are the method's options.
+    are short forms of `method_options`.
     """
     method_class(method)
     device, folder = choose_device(device), None if out is None else Path(out)
@@ -100,7 +102,7 @@ def train(
     given = {key: value for key, value in given.items() if value is not None}
     request = Request(
         method,
-        options,
+        merged_options(options, method_options),
         data,
         backbone,
         pretrained,
@@ -127,6 +129,10 @@ def train(
         if len(set(group.gather(config.data_checksum))) > 1:
             raise InputError(f"The processes see different images as {config.dataset}. Give each machine the same.")
         if earlier:
+            if isinstance(method, Method):  # the first release did not record all of an instance's options
+                config = replace(
+                    config, options={k: x for k, x in model.options.items() if k in earlier.config.options}
+                )
             check_same_training(earlier.config, config, earlier.place)
             config = replace(config, **{key: getattr(earlier.config, key) for key in earlier.config.checksums()})
             if earlier.tensors:

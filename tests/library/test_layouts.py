@@ -12,8 +12,9 @@ import torch
 
 from fsl_fast import evaluate, train
 from fsl_fast._utils.errors import InputError
+from fsl_fast.datasets.metadata import with_metadata
 from fsl_fast.datasets.sources import load_data
-from fsl_fast.io.metadata import read_metadata, with_metadata
+from fsl_fast.io.metadata import read_metadata
 from fsl_fast.io.tables import read_text
 from tests.library.parts import photo, write_classes
 

@@ -12,7 +12,7 @@ from torch import nn
 from fsl_fast import evaluate, load_run, train
 from fsl_fast._utils.errors import InputError
 from fsl_fast.datasets.images import ImageSet
-from fsl_fast.training.fine_tuning import FineTuned
+from fsl_fast.evaluation.fine_tuned import FineTuned
 from tests.library.parts import Linear, blobs
 
 pytestmark = pytest.mark.usefixtures("few_glyphs")

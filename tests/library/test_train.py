@@ -6,7 +6,7 @@ from fsl_fast import evaluate, load_run, train
 from fsl_fast._utils.errors import InputError
 from fsl_fast.datasets.sources import load_data
 from fsl_fast.methods.base import Info
-from fsl_fast.training.recipes import FAST, choose_recipe
+from fsl_fast.training.recipes import choose_recipe
 from tests.library.parts import Linear, NearestMean, blobs
 
 pytestmark = pytest.mark.usefixtures("few_glyphs")

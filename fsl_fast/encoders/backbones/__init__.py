@@ -31,8 +31,8 @@ def build_backbone(backbone: str | nn.Module, image_shape: Sequence[int]) -> nn.
 
 
 def from_library(
-    backbone: str | nn.Module | None, *, pretrained: bool = True, config: dict[str, Any] | None = None
-) -> str | nn.Module | None:
+    backbone: str | nn.Module, *, pretrained: bool = True, config: dict[str, Any] | None = None
+) -> str | nn.Module:
     """A library's model in place of its name; anything else as it is. It says how to decode images, so comes first."""
     library, colon, name = backbone.partition(":") if isinstance(backbone, str) else ("", "", "")
     if not colon or library not in LIBRARIES:

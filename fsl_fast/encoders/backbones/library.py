@@ -1,11 +1,13 @@
 """What the encoders from torchvision, timm and Hugging Face share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fsl_fast._utils.errors import DivergedError, InputError
 from fsl_fast.encoders.backbones.linear_layers import faster_linear_layers
 from fsl_fast.io.decoding import Decoding
 
@@ -41,3 +43,18 @@ def preprocessing(
     fit = {"fit": "squash"} if resized is None else {"fit": "crop", "crop": size / resized}
     decoding = {"size": size, "channels": len(mean), "interpolation": interpolation.lower(), **fit}
     return {"decoding": decoding, "mean": list(mean), "std": list(std)}
+
+
+@contextmanager
+def naming_a_bad_size(backbone: nn.Module, images: Tensor) -> Iterator[None]:
+    """For a first call. Each library has its own way to fail on images of another size than its model's."""
+    try:
+        yield
+    except (RuntimeError, AssertionError, ValueError) as error:
+        if not isinstance(backbone, LibraryModel) or isinstance(error, torch.OutOfMemoryError | DivergedError):
+            raise
+        cause = str(error).partition("\n")[0]
+        raise InputError(
+            f"{backbone.name} cannot take rows of shape {tuple(images.shape[1:])}: {cause} "
+            f"Its own --image-size is {backbone.decoding.size}."
+        ) from error

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fsl_fast._utils.tensors import ranks_in_class
 from fsl_kernels import ops
 
 ROUNDS = 5
@@ -13,9 +14,7 @@ def cluster_classes(
 ) -> tuple[Tensor, Tensor]:
     """The centres `[E, num_classes · each, D]` and their labels. A centre that has no rows is padding."""
     each = min(each, len(labels))
-    in_order, order = labels.sort(stable=True)
-    ranks = torch.arange(len(labels), device=labels.device) - torch.searchsorted(in_order, in_order)
-    ranks = torch.empty_like(ranks).scatter(0, order, ranks)
+    ranks = ranks_in_class(labels)
     own = labels[:, None] * each + torch.arange(each, device=labels.device)  # [S, each]: the centres open to a row
 
     def centres_of(chosen: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,51 @@
+"""Small things that PyTorch lacks."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from fsl_fast._utils.devices import without_tf32
+from fsl_kernels import opaque
+
+
+def in_float32(like: Tensor) -> AbstractContextManager:
+    """Mixed precision is for the backbone. A head is too small to gain from it."""
+    return opaque.without_autocast(like)
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Evaluation mode without gradients or TF32; afterwards each part is in the mode that it was in."""
+    device = next((weight.device for weight in module.parameters()), torch.device("cpu"))
+    in_training = [part for part in module.modules() if part.training]
+    if in_training:
+        module.eval()
+    try:
+        with torch.no_grad(), without_tf32(device):
+            yield
+    finally:
+        for part in in_training:
+            part.training = True
+
+
+def own_tensors(module: nn.Module, other: nn.Module | None) -> dict[str, Tensor]:
+    """The weights and buffers of `module` that are not also those of `other`."""
+    shared = {id(x) for x in other.state_dict(keep_vars=True).values()} if other else set()
+    state = module.state_dict(keep_vars=True)
+    return {key: x for key, x in state.items() if isinstance(x, Tensor) and id(x) not in shared}
+
+
+def set_tensors(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """As `load_state_dict`, but the shapes may differ, and a name that the module lacks is passed over."""
+    for key, tensor in module.state_dict(keep_vars=True).items():
+        if key in tensors:
+            tensor.data = tensors[key].to(tensor.device)
+
+
+def ranks_in_class(labels: Tensor) -> Tensor:
+    """How many of the same label come before each."""
+    in_order, order = labels.sort(stable=True)
+    ranks = torch.arange(len(labels), device=labels.device) - torch.searchsorted(in_order, in_order)
+    return torch.empty_like(order).scatter(0, order, ranks)

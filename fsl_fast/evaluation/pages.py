@@ -1,0 +1,113 @@
+"""The report of a classifier's answers, and that of the first episodes of a test."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import cache
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from fsl_fast.datasets.images import ImageSet, as_float
+from fsl_fast.evaluation.advice import advise
+from fsl_fast.evaluation.episodes import Evaluator
+from fsl_fast.inference.answers import Answers
+from fsl_fast.inference.fitted import Fitted
+from fsl_fast.inference.scorer import Scorer
+from fsl_fast.methods import method_name
+from fsl_fast.metrics import Confusion, Reliability
+from fsl_fast.report.page import Measured, Page, Query, Shown
+from fsl_fast.report.text import describe_advice
+
+NEIGHBOURS = 3
+MAX_SHOWN, MAX_SHOWN_OF_EPISODES = 20_000, 3000  # queries
+
+
+def prediction_page(fitted: Fitted, answers: Answers) -> Page:
+    """New photos have no labels, so the matrix and the curve are of the examples that calibrated it."""
+    evidence, measured = fitted.evidence, None
+    if len(evidence.indices) and not (fitted.is_tuned and fitted.real is None):
+        probabilities, best = fitted.calibration.probabilities(evidence.log_probs)[0].max(1)
+        measured = Measured(
+            Confusion.of(fitted.support.classes, evidence.targets, best),
+            Reliability.of(probabilities, best == evidence.targets),
+            "held-out support examples" if fitted.real is None else "the calibration examples",
+        )
+    return classifier_page(fitted, answers, "Predictions", [], measured, has_truth=False)
+
+
+def classifier_page(
+    fitted: Fitted, answers: Answers, title: str, results: Sequence[str], measured: Measured | None, *, has_truth: bool
+) -> Page:
+    support, queries = fitted.support, answers.queries
+
+    @cache
+    def shown(row: int, is_query: bool = False) -> Shown:
+        examples = queries if is_query else support
+        label = str(examples.label(row)) if has_truth or not is_query else None
+        return Shown(examples.path(row), label, examples.file(row).open)
+
+    order = (answers.probabilities[:, 0] - answers.is_unknown.float()).argsort(stable=True)[:MAX_SHOWN]
+    beside, statuses = _neighbours(fitted.scorer, fitted.queries(queries, order), None, shown), answers.statuses()
+    cards = [
+        Query(
+            shown(row, True),
+            str(answers.classes[int(answers.indices[row, 0])]),
+            float(answers.probabilities[row, 0]),
+            statuses[row].replace("ok", ""),
+            neighbours,
+        )
+        for row, neighbours in zip(order.tolist(), beside, strict=True)
+    ]
+    setting = f"{len(queries):,} queries; {len(support):,} support examples of {len(support.classes):,} classes; "
+    setting += f"the {method_name(fitted.method)} head on {(support.encoder or {}).get('name', 'stored embeddings')}."
+    if len(order) < len(queries):
+        setting += f" The {len(order):,} least sure are shown."
+    return Page(title, [*results, setting], describe_advice(asdict(advise(fitted))), cards, measured)
+
+
+def episodes_page(evaluator: Evaluator, count: int, reliability: Reliability, results: Sequence[str]) -> Page:
+    episodes, data = evaluator.episodes, evaluator.episodes.sampler.data
+    count, starts = min(count, max(MAX_SHOWN_OF_EPISODES // len(episodes.targets), 1)), data.starts
+
+    @cache
+    def shown(row: int) -> Shown:
+        index, is_image = bisect_right(starts, row) - 1, len(data.shape) == 3 and data.shape[0] in (1, 3)
+        name = data.names[index]
+        return Shown(
+            f"{name}, image {row - starts[index]}", name, (lambda _: _picture(data, row)) if is_image else None
+        )
+
+    cards, targets, answers = [], [], []
+    for numbers in episodes.batches(count):
+        (support_rows, query_rows), classes = episodes.rows(numbers), episodes.sampler.indices(numbers)[1]
+        scorer, query = episodes.scorer(support_rows), episodes.queries(query_rows)
+        labels, probabilities = evaluator.answers(scorer, support_rows, query)
+        targets.append(classes[:, episodes.targets])
+        answers.append(classes.gather(1, labels))
+        beside = _neighbours(scorer, query, support_rows, shown) if data.metadata is None else [[]] * labels.numel()
+        columns = (x.flatten().tolist() for x in (query_rows, answers[-1], probabilities))
+        for row, best, probability, neighbours in zip(*columns, beside, strict=True):
+            cards.append(Query(shown(row), data.names[best], probability, "", neighbours))
+    cards.sort(key=lambda card: card.probability)
+    confusion = Confusion.of(data.names, torch.cat(targets), torch.cat(answers))
+    note = f"The queries and the matrix are those of the first {count:,} episodes. The curve is of all."
+    return Page("Evaluation", [*results, note], [], cards, Measured(confusion, reliability, "the episodes' queries"))
+
+
+def _neighbours(
+    scorer: Scorer, query: Tensor, support_rows: Tensor | None, shown: Callable[[int], Shown]
+) -> list[list[tuple[Shown, float]]]:
+    """Of each query, with their cosines. `support_rows` say where in the data set each episode's support set lies."""
+    cosines, rows = scorer.support.nearest(query, NEIGHBOURS)
+    rows = rows if support_rows is None else support_rows.gather(1, rows.flatten(1)).view_as(rows)
+    pairs = zip(rows.flatten(0, 1).tolist(), cosines.flatten(0, 1).tolist(), strict=True)
+    return [list(zip(map(shown, others), own, strict=True)) for others, own in pairs]
+
+
+def _picture(data: ImageSet, row: int) -> Image.Image:
+    pixels = as_float(data.images.index_select(0, torch.tensor([row], device=data.images.device)))[0].cpu()
+    if not 0 <= pixels.min() <= pixels.max() <= 1:  # a Dataset's own normalisation
+        pixels = (pixels - pixels.min()) / (pixels.max() - pixels.min() + 1e-12)
+    return Image.fromarray((255 * pixels).round().byte().expand(3, -1, -1).permute(1, 2, 0).numpy())

@@ -1,0 +1,52 @@
+"""The result of a test on episodes."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Mean accuracy over the episodes and half the width of its 95% interval, as fractions; then the protocol."""
+
+    accuracy: float
+    ci95: float
+    calibration_error: float
+    auroc: float | None  # of known against unknown classes, with `open_set`
+    way: int
+    shot: int
+    query: int
+    episodes: int
+    seed: int
+    dataset: str
+    split: str
+    rotations: bool
+    method: str
+    options: dict[str, Any]  # the method's
+    finetune: bool
+    fit_scale: bool
+    backbone: str
+    image_size: int | None  # None for stored embeddings
+    trained_on: str | None  # the split of `training_dataset`
+    training_dataset: str | None
+    accuracies: tuple[float, ...] = field(repr=False)  # of each episode
+
+    def as_json(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if key != "accuracies"}
+
+    def __str__(self) -> str:
+        dataset = "glyphs (generated, not Omniglot)" if self.dataset == "glyphs" else self.dataset
+        details = [name if value is True else f"{name} {value}" for name, value in self.options.items()]
+        details += ["fine-tuned"] * self.finetune
+        head = self.method + (f" ({', '.join(details)})" if details else "")
+        encoder = self.backbone + (f" at {self.image_size} px" if self.image_size else "")
+        encoder = "stored embeddings" if encoder == "pixels" else encoder
+        training = f"trained on {self.training_dataset} ({self.trained_on} split)" if self.trained_on else "no run"
+        scale = "the scale fitted to each support set" if self.fit_scale else "the head's own scale"
+        open_set = "" if self.auroc is None else f"; open-set AUROC {self.auroc:.3f}"
+        return (
+            f"{self.way}-way {self.shot}-shot accuracy on {dataset}, {self.split} split: "
+            f"{self.accuracy:.2%} ± {self.ci95:.2%}\n"
+            f"  {self.episodes:,} episodes, {self.query} queries a class, seed {self.seed}; "
+            f"{head} on {encoder}, {training}\n"
+            f"  calibration error {self.calibration_error:.2%} with {scale}{open_set}"
+        )

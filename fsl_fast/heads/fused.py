@@ -1,0 +1,82 @@
+"""Heads on the fused operations. One that will answer many batches goes over its support set only once."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from fsl_fast.heads.base import Head
+from fsl_fast.heads.scale import Scale
+from fsl_kernels import ops
+
+
+class FusedHead(Head):
+    rows: Tensor
+    labels: Tensor
+
+    def __init__(self, rows: Tensor, labels: Tensor, num_classes: int, scale: Scale, backend: str) -> None:
+        super().__init__(rows=rows, labels=labels)
+        self.num_classes, self.scale = num_classes, scale
+        self.settings: dict[str, Any] = {"metric": scale.metric, "backend": backend}
+
+    @property
+    def is_reused(self) -> bool:
+        """Training and batches of episodes use each support set once. The reference stays plain, to be exported."""
+        is_fixed = not (torch.is_grad_enabled() or self.rows.requires_grad or torch.compiler.is_compiling())
+        return is_fixed and self.rows.shape[:-2].numel() == 1 and self.settings["backend"] != "reference"
+
+
+class Attention(FusedHead):
+    """`ops.matching_log_probs` as a function of the queries."""
+
+    def __init__(self, rows: Tensor, labels: Tensor, num_classes: int, scale: Scale, backend: str) -> None:
+        super().__init__(rows, labels, num_classes, scale, backend)
+        self._prepare()
+
+    def forward(self, query: Tensor) -> Tensor:
+        if self.prepared:
+            return self.prepared.log_probs(query, self.scale())
+        return ops.matching_log_probs(
+            query, self.rows, self.labels, self.num_classes, scale=self.scale(), **self.settings
+        )
+
+    def _prepare(self) -> None:
+        self.prepared: ops.SupportSet | None = None
+        if self.is_reused:
+            with _outside_inference_mode():
+                self.prepared = ops.prepare(self.rows, self.labels, self.num_classes, **self.settings)
+
+    # The prepared copy must follow the buffers through `to` and `load_state_dict`.
+    def _apply(self, *given: Any, **options: Any) -> Self:
+        super()._apply(*given, **options)
+        self._prepare()
+        return self
+
+    def _load_from_state_dict(self, *given: Any, **options: Any) -> None:
+        super()._load_from_state_dict(*given, **options)
+        self._prepare()
+
+
+class NearestMean(FusedHead):
+    """`ops.proto_log_probs` as a function of the queries."""
+
+    def __init__(self, rows: Tensor, labels: Tensor, num_classes: int, scale: Scale, backend: str) -> None:
+        super().__init__(rows, labels, num_classes, scale, backend)
+        if self.is_reused:
+            with _outside_inference_mode():
+                # A mean of ones is 0 for an empty class, and NaN, which must show, where a GPU met a wrong label.
+                ones = ops.prototypes(torch.ones_like(rows[..., :1]), labels, num_classes, backend=backend)
+                self.rows = ops.prototypes(rows, labels, num_classes, backend=backend)
+                self.labels = torch.arange(num_classes, device=labels.device).where(ones[..., 0] != 0, -1)
+
+    def forward(self, query: Tensor) -> Tensor:
+        return ops.proto_log_probs(query, self.rows, self.labels, self.num_classes, scale=self.scale(), **self.settings)
+
+
+@contextmanager
+def _outside_inference_mode() -> Iterator[None]:
+    """What is made in it could not be used for the queries' gradient later."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield

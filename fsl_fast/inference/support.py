@@ -1,0 +1,102 @@
+"""A support set as a head is fitted to it: whole, or block by block where it does not fit in memory.
+
+An image has one embedding, `[D]`, or one for each patch, `[P, D]`. Cosines between images are of their patches' means.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fsl_fast.heads.base import Classifier
+from fsl_fast.methods.base import Method
+from fsl_fast.store.embeddings import Embeddings
+from fsl_kernels import in_blocks, ops
+
+
+@dataclass(frozen=True)
+class InMemory:
+    rows: Tensor  # [E, S, ...]
+    labels: Tensor  # [S], which the episodes share
+    num_classes: int
+    backend: str
+
+    def without(self, indices: Tensor) -> Self:
+        kept = torch.ones_like(self.labels, dtype=torch.bool).index_fill(0, indices.to(self.labels.device), False)
+        return replace(self, rows=self.rows[:, kept], labels=self.labels[kept])
+
+    def sample(self, count: int) -> Tensor:
+        return self.rows[:, _spread(len(self.labels), count)]
+
+    def condition(self, method: Method) -> Classifier:
+        return method.condition(self.rows, self.labels, self.num_classes)
+
+    @cached_property
+    def unit_means(self) -> Tensor:
+        """`[E, classes, D]`: the class means of the rows at unit length."""
+        rows = functional.normalize(pooled(self.rows), dim=-1)
+        return ops.prototypes(rows, self.labels, self.num_classes, backend=self.backend)
+
+    def nearest(self, query: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The cosines and the indices of each query's k nearest rows, `[E, Q, k]`."""
+        return ops.nearest(pooled(query), pooled(self.rows), min(k, len(self.labels)), backend=self.backend)
+
+
+@dataclass(frozen=True)
+class InBlocks:
+    """One episode, with the members of `InMemory`. It is what a method gets as `Blocks`."""
+
+    stored: Embeddings
+    unpack: Callable[[Tensor], Tensor]  # from stored rows to support embeddings on the device
+    labels: Tensor
+    num_classes: int
+    backend: str
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for span, stored in self.stored.blocks(keep_half=True):
+            rows = self.unpack(stored)
+            yield rows if rows.is_cpu else rows.float(), self.labels[span].to(rows.device)
+
+    def prototypes(self, *, normalise: bool) -> Tensor:
+        return self.unit_means[0] if normalise else in_blocks.prototypes(self, self.num_classes, backend=self.backend)
+
+    def without(self, indices: Tensor) -> Self:
+        return replace(self, labels=self.labels.index_fill(0, indices, -1))
+
+    def sample(self, count: int) -> Tensor:
+        return self.unpack(self.stored.take(_spread(len(self.labels), count)))[None]
+
+    def condition(self, method: Method) -> Classifier:
+        if (head := method.condition_on_blocks(self, self.num_classes)) is not None:
+            return head
+        kept = (self.labels >= 0).nonzero()[:, 0]
+        rows = self.unpack(self.stored.take(kept))
+        return method.condition(rows[None], self.labels[kept].to(rows.device), self.num_classes)
+
+    @cached_property
+    def unit_means(self) -> Tensor:
+        return in_blocks.prototypes(self._pooled(), self.num_classes, normalise=True, backend=self.backend)[None]
+
+    def nearest(self, query: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        k = min(k, len(self.labels))
+        cosines, indices = in_blocks.nearest(pooled(query)[0], self._pooled(), k, metric="cosine", backend=self.backend)
+        return cosines[None], indices[None]
+
+    def _pooled(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return ((pooled(rows[None])[0], labels) for rows, labels in self)
+
+
+Support: TypeAlias = InMemory | InBlocks
+
+
+def pooled(rows: Tensor) -> Tensor:
+    """`[E, N, D]`: one embedding for each image."""
+    return rows if rows.ndim == 3 else rows.flatten(2, -2).mean(2)
+
+
+def _spread(total: int, count: int) -> Tensor:
+    return torch.arange(count) * total // count

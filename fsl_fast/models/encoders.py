@@ -1,0 +1,99 @@
+"""Which encoder the user asked for."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import nn
+
+from fsl_fast._utils.devices import choose_device
+from fsl_fast._utils.errors import InputError, UnreadableImageError
+from fsl_fast._utils.randomness import seeded_torch
+from fsl_fast.encoders.backbones import DEFAULT_ENCODER, backbone_name, build_backbone, from_library, warn_if_random
+from fsl_fast.encoders.backbones.library import LibraryModel
+from fsl_fast.encoders.encoder import Encoder
+from fsl_fast.encoders.network import Network
+from fsl_fast.io.decoding import Decoding, check_image_size, suited_decoding
+from fsl_fast.io.image_files import ImageFile, spread_sample
+from fsl_fast.methods.base import Method
+from fsl_fast.models.loading import load_run
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class EncoderRequest:
+    model: str | Path | Method | None = None
+    backbone: str | nn.Module | None = None
+    image_size: int | None = None
+    pad: bool = False
+    seed: int = 0
+    device: str | torch.device = "auto"
+
+    @property
+    def names_encoder(self) -> bool:
+        return self.model is not None or self.backbone is not None
+
+
+def choose_encoder(request: EncoderRequest, files: Sequence[ImageFile], record: dict[str, Any] | None) -> Encoder:
+    """The one that was named; else the maker of the stored embeddings, which `record` describes; else the default."""
+    model, backbone, size, device = request.model, request.backbone, request.image_size, choose_device(request.device)
+    if model is not None and (backbone is not None or size is not None):
+        raise InputError("A run has its own backbone and image size. Leave out --model, or those flags.")
+    check_image_size(size)
+    stored = Decoding(**record["decoding"]) if record and record["decoding"] else None
+    if record and not request.names_encoder:
+        model, backbone = record.get("model"), record.get("backbone")
+        if not Path(model).exists() if model else "custom:" in str(backbone):
+            raise InputError(
+                f"The embeddings were made by {record['name']}, which is not here. Give it as --model or --backbone."
+            )
+    with seeded_torch(request.seed, device):
+        if model is None:
+            encoder = _of_backbone(DEFAULT_ENCODER if backbone is None else backbone, request, files, stored)
+        else:
+            encoder = _of_run(model, device)
+    if stored and not (request.names_encoder or size):
+        encoder.decoding, encoder.image_shape = stored, list(stored.shape)
+    if request.pad and encoder.decoding:
+        encoder.decoding = replace(encoder.decoding, fit="pad", crop=1.0)
+    logger.info("Encoder: %s%s", encoder.record["name"], " (the default)" * (model is None and backbone is None))
+    return encoder
+
+
+def _of_run(run: str | Path | Method, device: torch.device) -> Encoder:
+    model = load_run(run, device=device) if isinstance(run, str | Path) else run
+    if not isinstance(model, Method) or (config := model.run_config) is None:
+        raise InputError("model must be a run folder, or what train or load_run returns. Give a network as backbone=.")
+    name = str(Path(run).resolve()) if isinstance(run, str | Path) else f"a trained {config.method}"
+    return Encoder(model, name, config.image_decoding(), config.image_shape, device, is_run=True)
+
+
+def _of_backbone(
+    backbone: str | nn.Module, request: EncoderRequest, files: Sequence[ImageFile], stored: Decoding | None
+) -> Encoder:
+    warn_if_random(backbone)
+    source = from_library(backbone)
+    if isinstance(source, LibraryModel):
+        decoding = source.decoding
+    elif stored or files:
+        decoding = stored or suited_decoding(_readable_sample(files))
+    else:
+        raise InputError("Embeddings are used as they are. Leave out --backbone, or give images.")
+    decoding = replace(decoding, size=request.image_size or decoding.size)
+    with seeded_torch(request.seed, torch.device("cpu")):
+        network = Network(build_backbone(source, decoding.shape))
+    return Encoder(network, backbone_name(network.backbone), decoding, [*decoding.shape], choose_device(request.device))
+
+
+def _readable_sample(files: Sequence[ImageFile]) -> list[Image.Image]:
+    images = []
+    for file in spread_sample(files):
+        with suppress(UnreadableImageError):  # embedding names it
+            images.append(file.open())
+    return images or [files[0].open()]
