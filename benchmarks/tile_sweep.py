@@ -18,7 +18,8 @@ from fsl_fast.bench.cases import Case, default_dtype
 from fsl_fast.bench.contenders import Contender, fslfast
 from fsl_fast.bench.inputs import Inputs, Operation
 from fsl_fast.bench.operations import Row, run_case
-from fsl_kernels import backends
+from fsl_fast.hardware import choose_device
+from fsl_kernels import dispatch
 
 Shape = tuple[int, int, int, int, int]  # the fields of a `Tile`
 
@@ -51,7 +52,7 @@ def sweep(kernel: str, case: Case, shapes: list[Shape], device: torch.device) ->
     """The table's own tile, named "current", and each candidate."""
     from fsl_kernels.fused import tiles
 
-    backends.resolve("triton", device)  # or the check of a card's first use would judge a candidate, and remember it
+    dispatch.resolve("triton", device)  # or the check of a card's first use would judge a candidate, and remember it
     from_table: Callable[..., Any] = tiles.choose
 
     def build(inputs: Inputs, tile: tiles.Tile | None) -> Operation:

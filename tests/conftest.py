@@ -44,9 +44,9 @@ def pytest_collection_modifyitems(config, items):
 def first_use_of_the_card():
     """Its check runs once a process, and must not run under a test that has patched the tiles or the launches."""
     if torch.cuda.is_available():
-        from fsl_kernels import backends
+        from fsl_kernels import dispatch
 
-        backends.resolve("auto", torch.device("cuda", torch.cuda.current_device()))
+        dispatch.resolve("auto", torch.device("cuda", torch.cuda.current_device()))
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fsl_kernels import backends
+from fsl_kernels import backends, dispatch
 
 CARD, CPU, aten = torch.device("cuda", 0), torch.device("cpu"), torch.ops.aten
 PROPERTIES = {Tensor.device.__get__: CARD, Tensor.is_cuda.__get__: True, Tensor.is_cpu.__get__: False}
@@ -357,7 +357,7 @@ def simulated_gpu(auto="triton"):
         stack.enter_context(patch.dict(vars(state), capture=None, pools=set(), stream=None))
         stack.enter_context(patch.object(torch.backends.cudnn, "is_acceptable", lambda tensor: False, create=True))
         if auto == "blocked":
-            wrap(backends, "resolve", resolve)
+            wrap(dispatch, "resolve", resolve)
         wrap(threading.Thread, "run", _run_thread)
         wrap(torch.autograd, "_engine_run_backward", _run_backward)
         wrap(torch.autocast, "__init__", _autocast)

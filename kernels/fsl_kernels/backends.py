@@ -1,6 +1,5 @@
-"""The table of backends, and the choice of one for a call."""
+"""The table of backends, and what each one needs in order to run."""
 
-import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple, Protocol
@@ -9,12 +8,9 @@ import torch
 from torch import Tensor
 
 from fsl_kernels import blocked, native
-from fsl_kernels.arguments import check_choice
-from fsl_kernels.problem import Gradients, Needs, Prepared, Problem, Saved, result_dtype
+from fsl_kernels.problem import Gradients, Needs, Prepared, Problem, Saved
 
 OLDEST_CARD = (7, 5)
-
-_warned: set[torch.device] = set()
 
 
 class BackendError(RuntimeError):
@@ -52,54 +48,6 @@ def _fused() -> Kernels:
     return fused
 
 
-def _why_not_checked_triton(device: torch.device, dtype: torch.dtype) -> str | None:
-    return why_not_triton(device, dtype) or (_failed_first_use(device) if device.type == "cuda" else None)
-
-
-TABLE = {
-    "triton": Backend(_fused, _why_not_checked_triton, saves_terms=True),
-    "native": Backend(lambda: native, native.why_not, is_one_call=True),
-    "blocked": Backend(lambda: blocked),
-    "reference": Backend(lambda: blocked, is_reference=True),
-}
-BACKENDS = ("auto", *TABLE)
-FASTEST = {"cuda": "triton", "cpu": "native"}  # by device type
-FALLBACK = "blocked"
-PLAIN = (Tensor, torch.nn.Parameter)
-
-
-def resolve(backend: str, device: torch.device, dtype: torch.dtype = torch.float32) -> str:
-    """The name of the backend that will run."""
-    if backend == "auto":
-        name = _fastest(device)
-    else:
-        check_choice("backend", name := backend, BACKENDS)
-    reason = TABLE[name].why_not(device, dtype)
-    if reason is None:
-        return name
-    if backend != "auto":
-        raise BackendError(f'backend="{backend}" cannot run: {reason}')
-    if device.type == "cuda" and device not in _warned and not why_not_triton(device, dtype):  # they failed their check
-        _warned.add(device)
-        warnings.warn(f"Using the {FALLBACK} backend, which is as exact but slower: {reason}", stacklevel=3)
-    return FALLBACK
-
-
-# This is all that `torch.compiler.assume_constant_result` does, but for importing the compiler, which takes a second.
-resolve._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def resolve_for(backend: str, query: Tensor, support: Tensor) -> str:
-    """For these rows. A subclass of Tensor follows PyTorch's operators, and so cannot see inside a raw call."""
-    name = resolve(backend, query.device, result_dtype(query, support))
-    is_plain = type(query) in PLAIN and type(support) in PLAIN
-    return name if is_plain or backend != "auto" or not TABLE[name].is_one_call else FALLBACK
-
-
-def module(backend: str) -> Kernels:
-    return TABLE[backend].kernels()
-
-
 def why_not_triton(device: torch.device, dtype: torch.dtype = torch.float32) -> str | None:
     """What rules the kernels out before they have been tried, if anything."""
     if dtype == torch.float64:
@@ -116,15 +64,23 @@ def why_not_triton(device: torch.device, dtype: torch.dtype = torch.float32) -> 
     return _unsupported_card(device)
 
 
+TABLE = {
+    "triton": Backend(_fused, why_not_triton, saves_terms=True),
+    "native": Backend(lambda: native, native.why_not, is_one_call=True),
+    "blocked": Backend(lambda: blocked),
+    "reference": Backend(lambda: blocked, is_reference=True),
+}
+FALLBACK = "blocked"
+
+
+def module(backend: str) -> Kernels:
+    return TABLE[backend].kernels()
+
+
 def is_interpreted() -> bool:
     from fsl_kernels.fused import INTERPRETED
 
     return INTERPRETED
-
-
-@cache  # reading a device's type builds a string
-def _fastest(device: torch.device) -> str:
-    return FASTEST.get(device.type, FALLBACK)
 
 
 @cache
@@ -142,9 +98,3 @@ def _unsupported_card(device: torch.device) -> str | None:
         name = torch.cuda.get_device_name(device)
         return f"the kernels need an NVIDIA GPU of compute capability 7.5 or more, not {name}"
     return None
-
-
-def _failed_first_use(device: torch.device) -> str | None:
-    from fsl_kernels import first_use  # it runs the operations, which import this module
-
-    return first_use.failure(device)

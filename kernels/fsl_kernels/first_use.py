@@ -33,14 +33,12 @@ def check(device: torch.device) -> str | None:
     """Runs the check now, whatever was remembered. Raises `BackendError` if that leaves the card unusable."""
     torch.cuda.synchronize(device)  # a fault of the caller's own shows here, and is not held against the kernels
     setting, record = _setting(device), _record(device)
-    _verdicts[device] = None  # so that the operations under test reach the kernels
     lasting, crashed = True, False
     try:
         # A thread of its own is free of the caller's autocast, default device, tracing and saved-tensor hooks.
         with ThreadPoolExecutor(1) as thread:
             fault = thread.submit(parity.disagreement, "triton", device).result()
-    except (torch.OutOfMemoryError, KeyboardInterrupt):  # these say nothing about the kernels
-        del _verdicts[device]
+    except torch.OutOfMemoryError:  # it says nothing about the kernels
         raise
     except Exception as error:  # Triton's compiler, ptxas, the C compiler and the driver each raise their own
         crashed = _is_lost(device)
@@ -49,20 +47,21 @@ def check(device: torch.device) -> str | None:
         # A missing C compiler or a full disk may be mended by the next process.
         lasting = crashed or isinstance(error, TritonError)
     if fault is not None:
-        _verdicts[device] = (
+        fault = (
             f"the kernels failed their check on {setting}: {fault}\n"
             "`fslfast doctor` checks again. If it still fails, please report its output to the fslfast project."
         )
+    _verdicts[device] = fault
     advice = "Start it again with --backend blocked"
     with suppress(OSError):  # with a read-only cache, each process checks for itself
         record.unlink(missing_ok=True)
         if lasting:
             record.parent.mkdir(parents=True, exist_ok=True)
-            record.write_text(json.dumps({"setting": setting, "failure": _verdicts[device]}))
+            record.write_text(json.dumps({"setting": setting, "failure": fault}))
             advice = "Start it again, and it will take the blocked backend"
     if crashed:
-        raise BackendError(f"This process can no longer use the card. {advice}, since {_verdicts[device]}")
-    return _verdicts[device]
+        raise BackendError(f"This process can no longer use the card. {advice}, since {fault}")
+    return fault
 
 
 def _is_lost(device: torch.device) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fsl_kernels import autograd, backends, native, opaque, reference
+from fsl_kernels import autograd, backends, dispatch, native, opaque, reference
 from fsl_kernels.problem import Problem, result_dtype
 
 Blocks: TypeAlias = Iterable[tuple[Tensor, Tensor]]
@@ -65,7 +65,7 @@ def prototypes(blocks: Blocks, num_classes: int, *, normalise: bool = False, bac
 
 
 def _means(rows: Tensor, labels: Tensor, num_classes: int, normalise: bool, backend: str) -> Tensor:
-    backend = backends.resolve_for(backend, rows, rows)
+    backend = dispatch.resolve_for(backend, rows, rows)
     if normalise and backends.module(backend) is native:
         return native.unit_prototypes(rows, labels, num_classes)
     if not rows.is_cpu:  # a card adds in any order, which float64 keeps out of the result
@@ -79,7 +79,7 @@ def _problems(query: Tensor, blocks: Blocks, metric: str, backend: str) -> Itera
     start, centre = 0, None
     for rows, labels in blocks:
         if len(query) and (labels >= 0).any():
-            chosen = backends.resolve_for(backend, query, rows)
+            chosen = dispatch.resolve_for(backend, query, rows)
             centre = autograd.centre(rows[None], labels[None], metric, chosen) if centre is None else centre
             yield start, Problem(query[None], rows[None], labels[None], centre=centre, metric=metric, backend=chosen)
         start += len(rows)

@@ -13,7 +13,7 @@ Results are float32, or float64 for float64. A class with no support has log-pro
 import torch
 from torch import Tensor
 
-from fsl_kernels import arguments, autograd, backends, tasks
+from fsl_kernels import arguments, autograd, dispatch, tasks
 from fsl_kernels.problem import Task
 from fsl_kernels.support_set import SupportSet
 
@@ -63,7 +63,7 @@ def matching_loss(
 def prototypes(support: Tensor, labels: Tensor, num_classes: int, *, backend: str = "auto") -> Tensor:
     """The mean of each class, `[..., num_classes, D]`. A class with no rows gets zeros."""
     rows, labels, num_classes = _labelled_rows(support, labels, num_classes)
-    means, _, _ = autograd.prototypes(rows, labels, num_classes, backends.resolve_for(backend, rows, rows))
+    means, _, _ = autograd.prototypes(rows, labels, num_classes, dispatch.resolve_for(backend, rows, rows))
     return means if support.ndim == 3 else means[0]
 
 
@@ -127,11 +127,8 @@ def nearest(
     arguments.check_rows("support", support)
     labels = arguments.no_padding(support)
     _check_episodes(query, support, labels, metric)
-    backend = backends.resolve_for(backend, query, support)
-    problem = tasks.problem_of(query, support, labels, metric, 1.0, backend)
-    k = arguments.check_k(k, support)
-    scores, indices = autograd.nearest(tasks.centred(problem), None, k)
-    return scores.view(*query.shape[:-1], k), indices.view(*query.shape[:-1], k)
+    backend = dispatch.resolve_for(backend, query, support)
+    return tasks.nearest(query, support, labels, arguments.check_k(k, support), metric, backend)
 
 
 def prepare(
@@ -158,11 +155,11 @@ def _check_episodes(query: Tensor, support: Tensor, labels: Tensor, metric: str)
 
 def _log_probs(query: Tensor, support: Tensor, scale: float | Tensor, task: Task, backend: str) -> Tensor:
     _check_episodes(query, support, task.labels, task.metric)
-    return tasks.solve(query, support, scale, task, backend)
+    return tasks.solve(query, support, scale, task, dispatch.resolve_for(backend, query, support))
 
 
 def _loss(query: Tensor, support: Tensor, scale: float | Tensor, task: Task, backend: str) -> Tensor:
     _check_episodes(query, support, task.labels, task.metric)
     arguments.check_labels("targets", task.targets, "query", query)
     arguments.check_choice("reduction", task.reduction, arguments.REDUCTIONS)
-    return tasks.solve(query, support, scale, task, backend)
+    return tasks.solve(query, support, scale, task, dispatch.resolve_for(backend, query, support))

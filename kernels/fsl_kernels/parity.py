@@ -1,4 +1,4 @@
-"""A quick comparison of a backend with the reference, on small cases that reach each kernel."""
+"""A quick comparison of a chosen backend with the reference, on small cases that reach each kernel."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fsl_kernels import ops
+from fsl_kernels import arguments, autograd, tasks
+from fsl_kernels.problem import Task
 
 CLASSES = 7
 PARTS = ("result", "query's gradient", "support's gradient")
@@ -74,22 +75,24 @@ def _labels(rows: Tensor) -> Tensor:
 
 
 def _proto_loss(query: Tensor, support: Tensor, backend: str) -> Tensor:
-    return ops.proto_loss(query, support, _labels(support), _labels(query), CLASSES, backend=backend)
+    task = Task(_labels(support), _labels(query), "sqeuclidean", "mean", CLASSES, prototypes=True)
+    return tasks.solve(query, support, 1.0, task, backend)
 
 
 def _matching_loss(query: Tensor, support: Tensor, backend: str) -> Tensor:
-    return ops.matching_loss(query, support, _labels(support), _labels(query), metric="sqeuclidean", backend=backend)
+    return tasks.solve(query, support, 1.0, Task(_labels(support), _labels(query), "sqeuclidean", "mean"), backend)
 
 
 def _matching_log_probs(query: Tensor, support: Tensor, backend: str) -> Tensor:
-    return ops.matching_log_probs(query, support, _labels(support), CLASSES, scale=10.0, backend=backend)
+    return tasks.solve(query, support, 10.0, Task(_labels(support), None, "cosine", "none", CLASSES), backend)
 
 
 def _prepared_log_probs(query: Tensor, support: Tensor, backend: str) -> Tensor:
-    return ops.prepare(support, _labels(support), CLASSES, backend=backend).log_probs(query, 10.0)
+    prepared = tasks.prepare(support[None], _labels(support)[None], CLASSES, "cosine", backend)
+    return autograd.solve(tasks.prepared_problem(query, prepared, CLASSES, "cosine", 10.0, backend))[0]
 
 
 def _nearest(query: Tensor, support: Tensor, backend: str) -> Tensor:
     """The scores, and the distances to the rows that it names: a near tie may rightly change the indices."""
-    scores, indices = ops.nearest(query, support, 3, metric="sqeuclidean", backend=backend)
+    scores, indices = tasks.nearest(query, support, arguments.no_padding(support), 3, "sqeuclidean", backend)
     return torch.stack([scores, (query[:, None] - support[indices]).detach().square().sum(-1)])

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from fsl_kernels import arguments, autograd, backends, tasks
-from fsl_kernels.problem import Problem, Task, result_dtype
+from fsl_kernels import arguments, autograd, dispatch, tasks
+from fsl_kernels.problem import Problem, Task
 
 
 class SupportSet:
@@ -11,17 +11,15 @@ class SupportSet:
 
     def __init__(self, support: Tensor, labels: Tensor, num_classes: int, metric: str, backend: str) -> None:
         self._num_classes, self._metric, self._asked_backend = num_classes, metric, backend
-        self._backend = backends.resolve_for(backend, support, support)
-        layout = backends.module(self._backend if support.numel() else backends.FALLBACK)
-        centre = autograd.centre(support, labels, metric, self._backend)
-        self._prepared = layout.prepare(support.detach(), labels, num_classes, metric, centre)
+        self._backend = dispatch.resolve_for(backend, support, support)
+        self._prepared = tasks.prepare(support, labels, num_classes, metric, self._backend)
 
     def log_probs(self, query: Tensor, scale: float | Tensor = 1.0) -> Tensor:
         """As `ops.matching_log_probs`, with gradients for `query` and `scale`."""
-        backend, (rows, labels, _, _, centre, _, _) = self._backend_for(query), self._prepared
-        if backend == self._backend and tasks.takes_one_call(backend, query, rows):
-            task = Task(labels, None, self._metric, "none", self._num_classes)
-            return tasks.in_one_call(query, rows, scale, task, centre)
+        backend, prepared = self._backend_for(query), self._prepared
+        if backend == self._backend and tasks.takes_one_call(backend, query, prepared.rows):
+            task = Task(prepared.labels, None, self._metric, "none", self._num_classes)
+            return tasks.in_one_call(query, prepared.rows, scale, task, prepared.centre)
         return autograd.solve(self._problem(query, scale, backend)).view(*query.shape[:-1], self._num_classes)
 
     def nearest(self, query: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -34,24 +32,10 @@ class SupportSet:
     def _backend_for(self, query: Tensor) -> str:
         rows = self._prepared.rows
         arguments.check_pair(query, rows[0] if rows.shape[0] == 1 else rows)
-        return backends.resolve_for(self._asked_backend, query, rows)
+        return dispatch.resolve_for(self._asked_backend, query, rows)
 
     def _problem(self, query: Tensor, scale: float | Tensor, backend: str) -> Problem:
-        rows, labels, _, shift, centre, terms, groups = self._prepared
-        learned_scale, fixed_scale = arguments.split_scale(scale, query.device, result_dtype(query, rows))
-        query = arguments.batch_queries(query, rows.shape[0])
+        prepared = self._prepared
         if backend != self._backend:  # as for a float64 query: the grouping was made for other kernels
-            terms, groups = None, ()
-        return Problem(
-            query if shift is None else query - shift[:, None],
-            rows,
-            labels,
-            centre=centre,
-            learned_scale=learned_scale,
-            terms=terms,
-            groups=groups,
-            fixed_scale=fixed_scale,
-            metric=self._metric,
-            backend=backend,
-            num_classes=self._num_classes,
-        )
+            prepared = prepared._replace(terms=None, groups=())
+        return tasks.prepared_problem(query, prepared, self._num_classes, self._metric, scale, backend)

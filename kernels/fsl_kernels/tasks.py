@@ -1,4 +1,4 @@
-"""Computes log-probabilities or a loss from checked arguments: in one call a pass, or step by step."""
+"""Runs an operation on checked arguments and a chosen backend: in one call a pass, or step by step."""
 
 from functools import partial
 from typing import Any
@@ -8,11 +8,10 @@ from torch import Tensor
 
 from fsl_kernels import arguments, autograd, backends
 from fsl_kernels.native import calls
-from fsl_kernels.problem import Problem, Task, result_dtype
+from fsl_kernels.problem import Prepared, Problem, Task, result_dtype
 
 
 def solve(query: Tensor, support: Tensor, scale: float | Tensor, task: Task, backend: str) -> Tensor:
-    backend = backends.resolve_for(backend, query, support)
     if takes_one_call(backend, query, support):
         return in_one_call(query, support, scale, task, None)
     return _in_steps(query, support, scale, task, backend)
@@ -42,7 +41,38 @@ def in_one_call(query: Tensor, support: Tensor, scale: float | Tensor, task: Tas
     return result
 
 
-def problem_of(
+def nearest(query: Tensor, support: Tensor, labels: Tensor, k: int, metric: str, backend: str) -> tuple[Tensor, Tensor]:
+    scores, indices = autograd.nearest(_centred(_problem_of(query, support, labels, metric, 1.0, backend)), None, k)
+    return scores.view(*query.shape[:-1], k), indices.view(*query.shape[:-1], k)
+
+
+def prepare(support: Tensor, labels: Tensor, num_classes: int, metric: str, backend: str) -> Prepared:
+    kernels = backends.module(backend if support.numel() else backends.FALLBACK)
+    centre = autograd.centre(support, labels, metric, backend)
+    return kernels.prepare(support.detach(), labels, num_classes, metric, centre)
+
+
+def prepared_problem(
+    query: Tensor, prepared: Prepared, num_classes: int, metric: str, scale: float | Tensor, backend: str
+) -> Problem:
+    learned_scale, fixed_scale = arguments.split_scale(scale, query.device, result_dtype(query, prepared.rows))
+    query = arguments.batch_queries(query, prepared.rows.shape[0])
+    return Problem(
+        query if prepared.shift is None else query - prepared.shift[:, None],
+        prepared.rows,
+        prepared.labels,
+        centre=prepared.centre,
+        learned_scale=learned_scale,
+        terms=prepared.terms,
+        groups=prepared.groups,
+        fixed_scale=fixed_scale,
+        metric=metric,
+        backend=backend,
+        num_classes=num_classes,
+    )
+
+
+def _problem_of(
     query: Tensor, support: Tensor, labels: Tensor, metric: str, scale: float | Tensor, backend: str
 ) -> Problem:
     learned_scale, fixed_scale = arguments.split_scale(scale, query.device, result_dtype(query, support))
@@ -53,16 +83,16 @@ def problem_of(
     )
 
 
-def centred(problem: Problem) -> Problem:
+def _centred(problem: Problem) -> Problem:
     return problem._replace(centre=autograd.centre(problem.support, problem.labels, problem.metric, problem.backend))
 
 
 def _in_steps(query: Tensor, support: Tensor, scale: float | Tensor, task: Task, backend: str) -> Tensor:
     _check_ranges(task)
-    problem = problem_of(query, support, task.labels, task.metric, scale, backend)
+    problem = _problem_of(query, support, task.labels, task.metric, scale, backend)
     targets = None if task.targets is None else arguments.batch_targets(task.targets, query, problem.query)
     problem = problem._replace(targets=targets, num_classes=task.num_classes, leave_out_self=task.leave_out_self)
-    result = autograd.solve(_on_prototypes(problem) if task.prototypes else centred(problem), task.reduction)
+    result = autograd.solve(_on_prototypes(problem) if task.prototypes else _centred(problem), task.reduction)
     if targets is None:
         return result.view(*query.shape[:-1], task.num_classes)
     return result.view(query.shape[:-1]) if task.reduction == "none" else result

@@ -119,7 +119,7 @@ def main(capability, full):
 
     card.launch = compile_only
     card.describe = lambda device: card.Card(capability, 132)
-    backends.why_not_triton = lambda device, dtype: None
+    backends.TABLE["triton"] = backends.TABLE["triton"]._replace(why_not=lambda *_: None)
     for case in cases:
         run(*case)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from triton.runtime.errors import PTXASError
 
-from fsl_kernels import backends, first_use, fused, parity
+from fsl_kernels import backends, dispatch, first_use, fused, parity
 from fsl_kernels.fused import card, scoring, tiles
 from tests.kernels.cases import DEVICE, kernel_names
 
@@ -20,7 +20,7 @@ def checks(monkeypatch, tmp_path):
     runs, disagreement = [], parity.disagreement
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(first_use, "_verdicts", {})
-    monkeypatch.setattr(backends, "_warned", set())
+    monkeypatch.setattr(dispatch, "_warned", set())
     monkeypatch.setattr(backends, "_unsupported_card", lambda device: None)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Test Card")
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
@@ -33,9 +33,9 @@ def checks(monkeypatch, tmp_path):
 
 def test_a_pass_is_remembered_for_that_card_and_version(checks, monkeypatch):
     with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
-        assert backends.resolve("auto", CARD) == "triton"
+        assert dispatch.resolve("auto", CARD) == "triton"
     first_use._verdicts.clear()  # a new process
-    assert backends.resolve("triton", CARD) == "triton"
+    assert dispatch.resolve("triton", CARD) == "triton"
     assert len(checks) == 1
     monkeypatch.setattr(parity, "disagreement", lambda backend, device: checks.append(device))
     for owner, name, value in (
@@ -45,7 +45,7 @@ def test_a_pass_is_remembered_for_that_card_and_version(checks, monkeypatch):
     ):
         monkeypatch.setattr(owner, name, value)
         first_use._verdicts.clear()
-        backends.resolve("auto", CARD)
+        dispatch.resolve("auto", CARD)
     assert len(checks) == 4
 
 
@@ -67,15 +67,15 @@ def test_after_a_failure_auto_warns_once_and_triton_raises(checks, monkeypatch, 
     with monkeypatch.context() as broken:
         message = fault(broken)
         with pytest.warns(UserWarning, match=f"(?s)blocked backend.*Test Card with torch .*{message}.*report"):
-            assert backends.resolve("auto", CARD) == "blocked"
+            assert dispatch.resolve("auto", CARD) == "blocked"
     first_use._verdicts.clear()
     with warnings.catch_warnings(action="error"):
-        assert backends.resolve("auto", CARD) == "blocked"
+        assert dispatch.resolve("auto", CARD) == "blocked"
     with pytest.raises(backends.BackendError, match=message):
-        backends.resolve("triton", CARD)
+        dispatch.resolve("triton", CARD)
     assert len(checks) == 1
     assert first_use.check(CARD) is None  # as `fslfast doctor` does, once the cause is mended
-    assert backends.resolve("auto", CARD) == "triton"
+    assert dispatch.resolve("auto", CARD) == "triton"
 
 
 def test_a_missing_c_compiler_is_not_held_against_the_next_process(checks, monkeypatch):
@@ -84,9 +84,9 @@ def test_a_missing_c_compiler_is_not_held_against_the_next_process(checks, monke
 
     with monkeypatch.context() as broken, pytest.warns(UserWarning, match="C compiler"):
         broken.setattr(card, "launch", launch)
-        assert backends.resolve("auto", CARD) == "blocked"
+        assert dispatch.resolve("auto", CARD) == "blocked"
     first_use._verdicts.clear()
-    assert backends.resolve("auto", CARD) == "triton"
+    assert dispatch.resolve("auto", CARD) == "triton"
 
 
 ILLEGAL_ACCESS = "CUDA error: an illegal memory access was encountered\n" + "Advice on debugging.\n" * 40
@@ -108,17 +108,17 @@ def test_an_illegal_access_ends_this_process_and_spares_the_next(checks, monkeyp
     with monkeypatch.context() as broken:
         broken.setattr(card, "launch", launch)
         with pytest.raises(backends.BackendError, match=r"Start it again, and it will.*illegal memory access"):
-            backends.resolve("auto", CARD)
+            dispatch.resolve("auto", CARD)
     first_use._verdicts.clear()
     with pytest.warns(UserWarning, match="illegal memory access"):
-        assert backends.resolve("auto", CARD) == "blocked"
+        assert dispatch.resolve("auto", CARD) == "blocked"
     assert len(checks) == 1
 
 
 def test_the_callers_own_illegal_access_is_no_verdict(checks, monkeypatch):
     lose_the_card(monkeypatch)
     with pytest.raises(torch.AcceleratorError):
-        backends.resolve("auto", CARD)
+        dispatch.resolve("auto", CARD)
     assert first_use._verdicts == {} and not first_use._record(CARD).exists()
 
 
@@ -148,7 +148,6 @@ def test_a_cards_cases_reach_every_kernel_and_the_large_tiles_of_both_precisions
         return choose(kernel, problem)
 
     monkeypatch.setattr(tiles, "choose", note)
-    monkeypatch.setattr(backends, "why_not_triton", lambda *_: None)
     monkeypatch.setattr(card, "launch", lambda kernel, *_, **__: launched.add(kernel.__name__))
     for case in cases:
         rows = torch.zeros(case.queries + case.rows, case.width, dtype=case.dtype, device="meta")
@@ -163,16 +162,16 @@ def test_running_out_of_memory_is_no_verdict(checks, monkeypatch):
 
     monkeypatch.setattr(fused, "prototypes", out_of_memory)
     with pytest.raises(torch.OutOfMemoryError):
-        backends.resolve("auto", CARD)
+        dispatch.resolve("auto", CARD)
     assert first_use._verdicts == {} and not first_use._record(CARD).exists()
 
 
 def test_a_damaged_record_or_an_unwritable_cache_means_checking_again(checks, monkeypatch, tmp_path):
     monkeypatch.setattr(parity, "disagreement", lambda backend, device: checks.append(device))
-    backends.resolve("auto", CARD)
+    dispatch.resolve("auto", CARD)
     first_use._record(CARD).write_text('{"fail')
     for cache in (tmp_path, first_use._record(CARD)):  # the second is a file, so no folder can be made in it
         monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
         first_use._verdicts.clear()
-        assert backends.resolve("auto", CARD) == "triton"
+        assert dispatch.resolve("auto", CARD) == "triton"
     assert len(checks) == 3

@@ -84,7 +84,7 @@ class NoStrayTensors(TorchDispatchMode):
 def test_no_host_sync_and_no_stray_cpu_tensor(metric, backend, monkeypatch):
     """The meta device has no values, so whatever would wait for one raises."""
     if backend == "triton":
-        monkeypatch.setattr(backends, "why_not_triton", lambda device, dtype: None)
+        monkeypatch.setitem(backends.TABLE, "triton", backends.TABLE["triton"]._replace(why_not=lambda *_: None))
         monkeypatch.setattr("fsl_kernels.fused.card.launch", lambda *_, **__: None)
     query, support, labels, targets = (x.to("meta") for x in make_case(2, 17, 20, 8, 3).on_device())
     inputs = [x.requires_grad_() for x in (query, support, torch.ones((), device="meta"))]

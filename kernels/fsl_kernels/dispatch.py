@@ -1,0 +1,53 @@
+"""Chooses the backend for a call. The modules that compute are given that choice, and never make one."""
+
+import warnings
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from fsl_kernels.arguments import check_choice
+from fsl_kernels.backends import FALLBACK, TABLE, BackendError
+from fsl_kernels.problem import result_dtype
+
+BACKENDS = ("auto", *TABLE)
+FASTEST = {"cuda": "triton", "cpu": "native"}  # by device type
+PLAIN = (Tensor, torch.nn.Parameter)
+
+_warned: set[torch.device] = set()
+
+
+def resolve(backend: str, device: torch.device, dtype: torch.dtype = torch.float32) -> str:
+    """The name of the backend that will run."""
+    if backend == "auto":
+        name = _fastest(device)
+    else:
+        check_choice("backend", name := backend, BACKENDS)
+    reason = TABLE[name].why_not(device, dtype)
+    if reason is None and name == "triton" and device.type == "cuda":
+        from fsl_kernels import first_use  # imports Triton, which may be absent
+
+        if (reason := first_use.failure(device)) and backend == "auto" and device not in _warned:
+            _warned.add(device)
+            warnings.warn(f"Using the {FALLBACK} backend, which is as exact but slower: {reason}", stacklevel=3)
+    if reason is None:
+        return name
+    if backend != "auto":
+        raise BackendError(f'backend="{backend}" cannot run: {reason}')
+    return FALLBACK
+
+
+# This is all that `torch.compiler.assume_constant_result` does, but for importing the compiler, which takes a second.
+resolve._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def resolve_for(backend: str, query: Tensor, support: Tensor) -> str:
+    """For these rows. A subclass of Tensor follows PyTorch's operators, and so cannot see inside a raw call."""
+    name = resolve(backend, query.device, result_dtype(query, support))
+    is_plain = type(query) in PLAIN and type(support) in PLAIN
+    return name if is_plain or backend != "auto" or not TABLE[name].is_one_call else FALLBACK
+
+
+@cache  # reading a device's type builds a string
+def _fastest(device: torch.device) -> str:
+    return FASTEST.get(device.type, FALLBACK)
