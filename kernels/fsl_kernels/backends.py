@@ -40,6 +40,7 @@ class Backend(NamedTuple):
     is_reference: bool = False  # plain autograd over reference.py; its kernels only prepare a support set
     is_one_call: bool = False  # it takes a whole task, centre and means included, in one call a pass
     saves_terms: bool = False  # its forward pass keeps each row's factor or bias, and its centre has the rows' dtype
+    unit_prototypes: Callable[[Tensor, Tensor, int], Tensor] | None = None  # means of normalised rows, with no copy
 
 
 def _fused() -> Kernels:
@@ -66,7 +67,7 @@ def why_not_triton(device: torch.device, dtype: torch.dtype = torch.float32) -> 
 
 TABLE = {
     "triton": Backend(_fused, why_not_triton, saves_terms=True),
-    "native": Backend(lambda: native, native.why_not, is_one_call=True),
+    "native": Backend(lambda: native, native.why_not, is_one_call=True, unit_prototypes=native.unit_prototypes),
     "blocked": Backend(lambda: blocked),
     "reference": Backend(lambda: blocked, is_reference=True),
 }

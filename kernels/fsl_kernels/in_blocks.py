@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fsl_kernels import autograd, backends, dispatch, native, opaque, reference
+from fsl_kernels import autograd, backends, dispatch, opaque, reference
 from fsl_kernels.problem import Problem, result_dtype
 
 Blocks: TypeAlias = Iterable[tuple[Tensor, Tensor]]
@@ -66,8 +66,8 @@ def prototypes(blocks: Blocks, num_classes: int, *, normalise: bool = False, bac
 
 def _means(rows: Tensor, labels: Tensor, num_classes: int, normalise: bool, backend: str) -> Tensor:
     backend = dispatch.resolve_for(backend, rows, rows)
-    if normalise and backends.module(backend) is native:
-        return native.unit_prototypes(rows, labels, num_classes)
+    if normalise and (unit_prototypes := backends.TABLE[backend].unit_prototypes):
+        return unit_prototypes(rows, labels, num_classes)
     if not rows.is_cpu:  # a card adds in any order, which float64 keeps out of the result
         rows, backend = rows.double(), backends.FALLBACK
     rows = functional.normalize(rows.to(result_dtype(rows))) if normalise else rows
