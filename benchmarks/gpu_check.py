@@ -1,6 +1,6 @@
-"""Checks fslfast on this machine's NVIDIA card in about eight minutes, and writes the outcome as one JSON file.
+"""Checks fslfast on this machine's NVIDIA GPU in about eight minutes, and writes the outcome as one JSON file.
 
-It runs the kernels' tests, a real training and the benchmark tables. Without a card it rehearses on tiny sizes.
+It runs the kernels' tests, a real training and the benchmark tables. Without a GPU it rehearses on tiny sizes.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from typing import IO, Any
 HERE = Path(__file__).resolve().parent
 SOURCES = [str(HERE.parent / folder) for folder in (".", "kernels", "cli")]
 
-# The tests wait for the compiler, which takes one core, and hardly for the card. So they are shared among processes.
+# The tests wait for the compiler, which takes one core, and hardly for the GPU. So they are shared among processes.
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 TEST_PROCESSES = min(CORES, 8)
 # They need over 200 builds, of about a second each. Some every process needs, and the others are divided.
@@ -34,7 +34,7 @@ LEAST_ACCURACY = 0.9  # at 5-way 1-shot; far under a sound training's, and far o
 
 def commands(part: str, out: Path, *, rehearse: bool) -> list[list[str]]:
     if part == "tests":
-        pytest = ["-m", "pytest", "tests/kernels", "-m", "card_check", "-v", "--tb=short", "-p", "no:cacheprovider"]
+        pytest = ["-m", "pytest", "tests/kernels", "-m", "gpu_check", "-v", "--tb=short", "-p", "no:cacheprovider"]
         return [[*pytest, f"--shard={shard + 1}/{TEST_PROCESSES}"] for shard in range(TEST_PROCESSES)]
     name, _, slow_peers = part.partition("+")
     if part == "training":  # two seeds: the first with cold caches, the second with warm ones
@@ -107,7 +107,7 @@ def check(parts: list[str], out: Path, seconds: float) -> bool:
     rehearse, shares = not torch.cuda.is_available(), SHARES | SLOW_SHARES
     result: dict[str, Any] = {**describe_machine(choose_device()), "rehearsal": rehearse, "parts": {}}
     if rehearse:
-        print("PyTorch sees no CUDA card. This is a rehearsal on tiny sizes, and its figures mean nothing.")
+        print("PyTorch sees no CUDA GPU. This is a rehearsal on tiny sizes, and its figures mean nothing.")
     for index, part in enumerate(parts):
         allowed = max(0, deadline - time.monotonic()) * shares[part] / sum(shares[name] for name in parts[index:])
         with tempfile.TemporaryDirectory() as folder:

@@ -1,4 +1,4 @@
-"""Times candidate tiles on this card, and prints the best as rows for `fsl_kernels.fused.tiles.TABLE`.
+"""Times candidate tiles on this GPU, and prints the best as rows for `fsl_kernels.fused.tiles.TABLE`.
 
 `gpu_check.py --sweep-tiles` runs it. A tile is timed only if it fits and gives the right results.
 """
@@ -52,7 +52,7 @@ def sweep(kernel: str, case: Case, shapes: list[Shape], device: torch.device) ->
     """The table's own tile, named "current", and each candidate."""
     from fsl_kernels.fused import tiles
 
-    dispatch.resolve("triton", device)  # or the check of a card's first use would judge a candidate, and remember it
+    dispatch.resolve("triton", device)  # or the check of a GPU's first use would judge a candidate, and remember it
     from_table: Callable[..., Any] = tiles.choose
 
     def build(inputs: Inputs, tile: tiles.Tile | None) -> Operation:
@@ -88,7 +88,7 @@ def main() -> int:
     device = choose_device()
     rehearse = device.type != "cuda"
     if rehearse:
-        print("# PyTorch sees no CUDA card. This is a rehearsal in the interpreter, and its rows mean nothing.")
+        print("# PyTorch sees no CUDA GPU. This is a rehearsal in the interpreter, and its rows mean nothing.")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     from fsl_kernels.fused import tiles
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack, nullcontext
 import pytest
 import torch
 
-# Triton reads this when it is first imported. Without a card, the real kernel source then runs on CPU tensors.
+# Triton reads this when it is first imported. Without a GPU, the real kernel source then runs on CPU tensors.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
@@ -15,7 +15,7 @@ def pytest_addoption(parser, pluginmanager):
     parser.addoption("--simulated-gpu", action="store_true", help="run on the GPU of tests/simulated_gpu.py")
     parser.addoption("--simulated-auto", choices=["blocked", "triton"], default="blocked", help="its 'auto' backend")
     parser.addoption("--shard", default="1/1", metavar="K/N", help="run every Nth test, starting with the Kth")
-    # `pytest_configure` would be too late: the conftest of a folder that is named looks for a card before then.
+    # `pytest_configure` would be too late: the conftest of a folder that is named looks for a GPU before then.
     config = pluginmanager.get_plugin("pytestconfig")
     options = parser.parse_known_args(config.invocation_params.args)
     if options.simulated_gpu:
@@ -41,7 +41,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def first_use_of_the_card():
+def first_use_of_the_gpu():
     """Its check runs once a process, and must not run under a test that has patched the tiles or the launches."""
     if torch.cuda.is_available():
         from fsl_kernels import dispatch
@@ -51,7 +51,7 @@ def first_use_of_the_card():
 
 @pytest.fixture
 def gpu():
-    """The card if there is one, and otherwise a simulated one on which the kernels are interpreted."""
+    """The real GPU if there is one, and otherwise a simulated one on which the kernels are interpreted."""
     from tests.simulated_gpu import simulated_gpu
 
     with nullcontext(torch.device("cuda", 0)) if torch.cuda.is_available() else simulated_gpu() as device:

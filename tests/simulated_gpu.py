@@ -1,6 +1,6 @@
-"""A simulated GPU: CPU tensors that say they are on `cuda:0`, and refuse what a card would refuse.
+"""A simulated GPU: CPU tensors that say they are on `cuda:0`, and refuse what a GPU would refuse.
 
-It shows mixed devices, `.numpy()` of a card's tensor, waits for the host inside a CUDA graph, and values that a graph
+It shows mixed devices, `.numpy()` of a GPU's tensor, waits for the host inside a CUDA graph, and values that a graph
 freezes. Triton's kernels run in the interpreter, and autocast is the CPU's. It shows nothing of speed, memory, streams,
 cuDNN or NCCL, and does not reach other processes or `torch.compile`.
 """
@@ -21,27 +21,27 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fsl_kernels import backends, dispatch
 
-CARD, CPU, aten = torch.device("cuda", 0), torch.device("cpu"), torch.ops.aten
-PROPERTIES = {Tensor.device.__get__: CARD, Tensor.is_cuda.__get__: True, Tensor.is_cpu.__get__: False}
+GPU, CPU, aten = torch.device("cuda", 0), torch.device("cpu"), torch.ops.aten
+PROPERTIES = {Tensor.device.__get__: GPU, Tensor.is_cuda.__get__: True, Tensor.is_cpu.__get__: False}
 READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "equal", "allclose"}
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 FILLS = {aten.fill_, aten.masked_fill, aten.masked_fill_}
 
-_on_card = weakref.WeakSet()  # of storages, so that a view is where its base is
-_thread = threading.local()  # `makes_on_card`: where the tensors go that PyTorch makes inside the current call
+_on_gpu = weakref.WeakSet()  # of storages, so that a view is where its base is
+_thread = threading.local()  # `makes_on_gpu`: where the tensors go that PyTorch makes inside the current call
 state = SimpleNamespace(capture=None, pools=set(), stream=None)  # `pools`: those that the allocator is sending to
 
 
-def on_card(tensor):
+def on_gpu(tensor):
     with torch._C.DisableTorchFunction():
-        return tensor.layout == torch.strided and tensor.untyped_storage() in _on_card
+        return tensor.layout == torch.strided and tensor.untyped_storage() in _on_gpu
 
 
 def _tensors(*values):
     return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
 
 
-def _names_card(device):
+def _names_gpu(device):
     return isinstance(device, int) or str(device).startswith("cuda")
 
 
@@ -52,40 +52,40 @@ def _wait(what):
 
 
 @contextmanager
-def _making(on_card):
-    before, _thread.makes_on_card = getattr(_thread, "makes_on_card", False), on_card
+def _making(on_gpu):
+    before, _thread.makes_on_gpu = getattr(_thread, "makes_on_gpu", False), on_gpu
     try:
         yield
     finally:
-        _thread.makes_on_card = before
+        _thread.makes_on_gpu = before
 
 
 class _Transfer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, tensor, to_card):
-        _wait("a copy between the host and the card")
-        ctx.to_card = to_card
-        with _making(to_card), torch._C.DisableTorchFunction():
+    def forward(ctx, tensor, to_gpu):
+        _wait("a copy between the host and the GPU")
+        ctx.to_gpu = to_gpu
+        with _making(to_gpu), torch._C.DisableTorchFunction():
             return torch.empty_like(tensor, device=CPU).copy_(tensor)
 
     @staticmethod
     def backward(ctx, upstream):
-        return _Transfer.apply(upstream, not ctx.to_card), None
+        return _Transfer.apply(upstream, not ctx.to_gpu), None
 
 
 def _move(function, tensor, *args, **kwargs):
     """`to`, `cuda` and `cpu`."""
     target = kwargs.pop("device", None)
     if function is not Tensor.to:
-        target, args = CARD if function is Tensor.cuda else CPU, ()
+        target, args = GPU if function is Tensor.cuda else CPU, ()
     elif args and isinstance(args[0], Tensor):
-        target, args = CARD if on_card(args[0]) else args[0].device, (args[0].dtype,)
+        target, args = GPU if on_gpu(args[0]) else args[0].device, (args[0].dtype,)
     elif args and not isinstance(args[0], torch.dtype):
         target, *args = args
     if str(target) == "meta":
         return tensor.to(target, *args, **kwargs)
-    if target is not None and _names_card(target) != on_card(tensor):
-        tensor = _Transfer.apply(tensor, _names_card(target))
+    if target is not None and _names_gpu(target) != on_gpu(tensor):
+        tensor = _Transfer.apply(tensor, _names_gpu(target))
     return tensor.to(CPU if target is not None else tensor.device, *args, **kwargs)
 
 
@@ -95,27 +95,27 @@ class _Functions(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), getattr(function, "__name__", "")
         if name in ("__get__", "__set__"):
-            return PROPERTIES[function] if function in PROPERTIES and on_card(args[0]) else function(*args)
+            return PROPERTIES[function] if function in PROPERTIES and on_gpu(args[0]) else function(*args)
         if function in (Tensor.to, Tensor.cuda, Tensor.cpu):
             return _move(function, *args, **kwargs)
         if function in (torch.device, torch._C._nn._parse_to, torch.from_file):  # the last may get a name as bytes
             with _for_real():
                 return function(*args, **kwargs)
-        is_on_card = any(map(on_card, _tensors(args, kwargs)))
-        if is_on_card and name in ("numpy", "__array__"):
+        is_on_gpu = any(map(on_gpu, _tensors(args, kwargs)))
+        if is_on_gpu and name in ("numpy", "__array__"):
             raise TypeError("can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu() first.")
-        if is_on_card and name in READS:
+        if is_on_gpu and name in READS:
             _wait(name)
         if (device := kwargs.get("device")) is not None:
             if name in ("as_tensor", "asarray") and isinstance(args[0], Tensor):
                 return _move(Tensor.to, args[0], device, kwargs.get("dtype"))
-            is_on_card = _names_card(device)
-            kwargs["device"] = CPU if is_on_card else device
-            if is_on_card and name in ("tensor", "as_tensor", "asarray"):
+            is_on_gpu = _names_gpu(device)
+            kwargs["device"] = CPU if is_on_gpu else device
+            if is_on_gpu and name in ("tensor", "as_tensor", "asarray"):
                 return _Transfer.apply(function(*args, **kwargs), True)
-        if is_on_card and (generator := kwargs.get("generator")) and not isinstance(generator, _Generator):
+        if is_on_gpu and (generator := kwargs.get("generator")) and not isinstance(generator, _Generator):
             raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
-        with _making(is_on_card):
+        with _making(is_on_gpu):
             return function(*args, **kwargs)
 
 
@@ -125,25 +125,25 @@ class _Operators(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs, kind = kwargs or {}, operator.overloadpacket
         operands = _tensors(args, kwargs)
-        places = list(map(on_card, operands))
-        is_on_card = any(places)
+        places = list(map(on_gpu, operands))
+        is_on_gpu = any(places)
         if kind is aten.copy_ and places[0] != places[1]:
-            _wait("a copy between the host and the card")
-        elif is_on_card and not all(places):
+            _wait("a copy between the host and the GPU")
+        elif is_on_gpu and not all(places):
             _check_mixture(operator, operands, places)
-        if is_on_card and torch.Tag.dynamic_output_shape in operator.tags and _has_dynamic_shape(kind, operands):
+        if is_on_gpu and torch.Tag.dynamic_output_shape in operator.tags and _has_dynamic_shape(kind, operands):
             _wait(operator)
-        run = state.capture.record if state.capture and (is_on_card or not operands) else lambda f, a, k: f(*a, **k)
+        run = state.capture.record if state.capture and (is_on_gpu or not operands) else lambda f, a, k: f(*a, **k)
         result = run(operator, args, kwargs)
         if not operands or kind is aten.lift_fresh or (kwargs.get("device") and kind is not aten._to_copy):
-            is_on_card = getattr(_thread, "makes_on_card", False)
-        if is_on_card and kind is not aten.copy_:
-            _on_card.update(x.untyped_storage() for x in _tensors(result) if x.is_cpu and x.layout == torch.strided)
+            is_on_gpu = getattr(_thread, "makes_on_gpu", False)
+        if is_on_gpu and kind is not aten.copy_:
+            _on_gpu.update(x.untyped_storage() for x in _tensors(result) if x.is_cpu and x.layout == torch.strided)
         return result
 
 
 def _check_mixture(operator, operands, places):
-    """A card's operator takes indices from the host, and an elementwise one takes single numbers."""
+    """A GPU's operator takes indices from the host, and an elementwise one takes single numbers."""
     kind, strays = operator.overloadpacket, [x for x, place in zip(operands, places, strict=True) if not place]
     if kind in INDEXING and places[0] and (kind is aten.index or places[-1] or operands[-1].ndim == 0):
         return _wait("indices from the host")
@@ -157,7 +157,7 @@ def _has_dynamic_shape(kind, operands):
 
 
 class _Generator(torch.Generator):
-    """The card's. Its numbers are the CPU's."""
+    """The GPU's. Its numbers are the CPU's."""
 
     def graphsafe_set_state(self, other):
         self.set_state(other.get_state())
@@ -167,7 +167,7 @@ class _MakesGenerators(type):
     """Of the class that stands in for `torch.Generator`."""
 
     def __call__(cls, device="cpu"):
-        return _Generator() if _names_card(device) else torch._C.Generator(device)
+        return _Generator() if _names_gpu(device) else torch._C.Generator(device)
 
     def __instancecheck__(cls, thing):
         return isinstance(thing, torch._C.Generator)
@@ -217,7 +217,7 @@ class _Graph:
 
 class _Stream:
     def __init__(self, device=None):
-        self.device = CARD
+        self.device = GPU
 
     def wait_stream(self, other):
         pass
@@ -312,11 +312,11 @@ def _is_autocast_enabled(ask, device_type="cuda"):
 
 def _group_by_device(group, *args, **kwargs):
     found = group(*args, **kwargs).items()
-    return {(CARD if on_card(lists[0][0][0]) else device, dtype): lists for (device, dtype), lists in found}
+    return {(GPU if on_gpu(lists[0][0][0]) else device, dtype): lists for (device, dtype), lists in found}
 
 
 def _launch(launch, kernel, programs, device, **arguments):
-    if strays := [key for key, x in arguments.items() if isinstance(x, Tensor) and on_card(x) != (device == CARD)]:
+    if strays := [key for key, x in arguments.items() if isinstance(x, Tensor) and on_gpu(x) != (device == GPU)]:
         raise ValueError(f"Pointer argument {strays[0]} cannot be accessed from Triton (cpu tensor?)")
     with _for_real():
         if state.capture:
@@ -337,14 +337,14 @@ def simulated_gpu(auto="triton"):
             original = getattr(owner, name)
             stack.enter_context(patch.object(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
 
-        caches = [backends._unsupported_card]
+        caches = [backends._unsupported_gpu]
         if find_spec("triton"):
             from fsl_kernels import first_use
-            from fsl_kernels.fused import card
+            from fsl_kernels.fused import gpu
 
-            caches.append(card.describe)
-            wrap(card, "launch", _launch)
-            stack.enter_context(patch.object(first_use, "_verdicts", {CARD: None}))  # it has tests of its own
+            caches.append(gpu.describe)
+            wrap(gpu, "launch", _launch)
+            stack.enter_context(patch.object(first_use, "_verdicts", {GPU: None}))  # it has tests of its own
         for cached in caches:
             cached.cache_clear()
             stack.callback(cached.cache_clear)
@@ -364,4 +364,4 @@ def simulated_gpu(auto="triton"):
         wrap(torch, "is_autocast_enabled", _is_autocast_enabled)
         wrap(torch._C, "_group_tensors_by_device_and_dtype", _group_by_device)
         with _Functions(), _Operators():
-            yield CARD
+            yield GPU

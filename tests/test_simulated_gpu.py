@@ -1,4 +1,4 @@
-"""The simulated GPU itself: it must catch planted faults, allow what a card allows, and leave nothing behind."""
+"""The simulated GPU itself: it must catch planted faults, allow what a GPU allows, and leave nothing behind."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +8,7 @@ import torch
 
 from fsl_fast._utils.cuda_graphs import capture_graph
 from fsl_kernels import ops
-from tests.simulated_gpu import CARD, simulated_gpu
+from tests.simulated_gpu import GPU, simulated_gpu
 
 
 class StrayInBackward(torch.autograd.Function):
@@ -32,7 +32,7 @@ FAULTS = {
     "a product": lambda rows: torch.ones(3, 3) @ rows,
     "a stack of numbers": lambda rows: torch.stack([rows.sum(), torch.ones(())]),
     "a sum kept on the host": lambda rows: torch.zeros(()).add_(rows.sum()),
-    "the card's indices": lambda rows: torch.ones(3)[rows.argmax(0)],
+    "the GPU's indices": lambda rows: torch.ones(3)[rows.argmax(0)],
     "index_select": lambda rows: rows.index_select(0, torch.arange(2)),
     "a layer": lambda rows: torch.nn.Linear(3, 3)(rows),
     "a copy on the host": lambda rows: rows.cpu() + rows,
@@ -45,13 +45,13 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_it_refuses_what_a_card_refuses(fault, gpu):
+def test_it_refuses_what_a_gpu_refuses(fault, gpu):
     FAULTS[fault](torch.eye(3))
     with pytest.raises((RuntimeError, TypeError), match=r"device"):
         FAULTS[fault](torch.eye(3, device=gpu))
 
 
-def test_it_allows_what_a_card_allows(gpu):
+def test_it_allows_what_a_gpu_allows(gpu):
     on_host = torch.eye(3, requires_grad=True)
     rows, layer = on_host.to(gpu), torch.nn.Linear(3, 3).to(gpu)
     loss = (layer(rows)[torch.arange(2)] * torch.tensor(2.0)).sum()
@@ -82,5 +82,5 @@ def test_a_graph_does_nothing_until_it_is_replayed_and_freezes_pythons_values(gp
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU is in use already")
 def test_it_leaves_nothing_behind():
     with simulated_gpu():
-        rows = torch.eye(3, device=CARD)
+        rows = torch.eye(3, device=GPU)
     assert not torch.cuda.is_available() and (rows + torch.ones(3)).is_cpu and torch.Generator is torch._C.Generator

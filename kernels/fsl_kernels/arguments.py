@@ -66,7 +66,7 @@ def check_labels(name: str, labels: Tensor | None, rows_name: str, rows: Tensor)
 
 
 def check_range(name: str, labels: Tensor, num_classes: int) -> None:
-    """Only on a CPU: on a card it would wait for the device, so there the backends answer NaN."""
+    """Only on a CPU: on a GPU it would wait for the device, so there the backends answer NaN."""
     if labels.is_cpu and labels.numel() and not torch.compiler.is_compiling():
         largest = int(labels.max())
         if largest >= num_classes:

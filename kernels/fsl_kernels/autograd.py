@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsl_kernels import backends, blocked, opaque, reference
+from fsl_kernels import backends, blocked, custom_ops, reference
 from fsl_kernels.centre import find_centre
 from fsl_kernels.problem import Problem
 
@@ -26,7 +26,7 @@ def centre(support: Tensor, labels: Tensor, metric: str, backend: str) -> Tensor
         return None
     if backends.TABLE[backend].is_reference or support.numel() == 0:
         return find_centre(support, labels)
-    return opaque.centre(support.detach(), labels, backend)[0]
+    return custom_ops.centre(support.detach(), labels, backend)[0]
 
 
 def prototypes(support: Tensor, labels: Tensor, num_classes: int, backend: str) -> tuple[Tensor, Tensor, Tensor]:
@@ -42,10 +42,10 @@ def nearest(problem: Problem, order: Tensor | None, k: int) -> tuple[Tensor, Ten
     query = problem.query.detach()
     problem = problem._replace(query=query, support=problem.support.detach())
     if backends.TABLE[problem.backend].is_reference or 0 in problem.sizes:
-        with opaque.without_autocast(query):
+        with custom_ops.without_autocast(query):
             scores, indices = reference.nearest(problem, order, k)
     else:
-        scores, indices = opaque.nearest(problem, order, k)
+        scores, indices = custom_ops.nearest(problem, order, k)
     if problem.metric == "sqeuclidean":
         moved = query.to(scores.dtype) if problem.centre is None else query.to(scores.dtype) - problem.centre[:, None]
         scores = (scores - moved.square().sum(-1, keepdim=True)).clamp(max=0)
@@ -63,7 +63,7 @@ def differentiable_gradients(
 
 
 def _specified(problem: Problem, reduction: str) -> Tensor:
-    with opaque.without_autocast(problem.query):
+    with custom_ops.without_autocast(problem.query):
         return reference.log_probs(problem) if problem.targets is None else reference.loss(problem, reduction)
 
 
@@ -83,7 +83,7 @@ class _Solve(torch.autograd.Function):
         *groups: Tensor,
     ) -> Tensor:
         tensors = (query, support, labels, targets, centre, learned_scale, terms)
-        result, *saved = opaque.forward(Problem(*tensors, list(groups), *settings), reduction)
+        result, *saved = custom_ops.forward(Problem(*tensors, list(groups), *settings), reduction)
         ctx.save_for_backward(*tensors, *groups, *saved)
         ctx.settings, ctx.reduction, ctx.group_count = settings, reduction, len(groups)
         return result
@@ -100,7 +100,7 @@ class _Solve(torch.autograd.Function):
         if torch.is_grad_enabled():
             found = differentiable_gradients(specified, [kept[index] for index in DIFFERENTIABLE], needs, upstream)
         else:
-            found = list(opaque.backward(problem, kept[end:], upstream, needs))
+            found = list(custom_ops.backward(problem, kept[end:], upstream, needs))
         gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         for index, needed in zip(DIFFERENTIABLE, needs, strict=True):
             if needed:
@@ -111,7 +111,7 @@ class _Solve(torch.autograd.Function):
 class _Prototypes(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, support: Tensor, labels: Tensor, num_classes: int, backend: str) -> tuple[Tensor, ...]:
-        means, counts, classes, centre = opaque.prototypes(support, labels, num_classes, backend)
+        means, counts, classes, centre = custom_ops.prototypes(support, labels, num_classes, backend)
         ctx.save_for_backward(labels, counts)
         ctx.dtype, ctx.backend = support.dtype, backend
         ctx.mark_non_differentiable(classes, centre)
@@ -126,5 +126,5 @@ class _Prototypes(torch.autograd.Function):
         elif torch.is_grad_enabled():
             gradient = blocked.prototypes_gradient(upstream, labels, counts, ctx.dtype)
         else:
-            gradient = opaque.prototypes_gradient(upstream, labels, counts, ctx.dtype, ctx.backend)[0]
+            gradient = custom_ops.prototypes_gradient(upstream, labels, counts, ctx.dtype, ctx.backend)[0]
         return gradient, None, None, None

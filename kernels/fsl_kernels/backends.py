@@ -10,7 +10,7 @@ from torch import Tensor
 from fsl_kernels import blocked, native
 from fsl_kernels.problem import Gradients, Needs, Prepared, Problem, Saved
 
-OLDEST_CARD = (7, 5)
+MIN_CAPABILITY = (7, 5)
 
 
 class BackendError(RuntimeError):
@@ -62,7 +62,7 @@ def why_not_triton(device: torch.device, dtype: torch.dtype = torch.float32) -> 
             f"the tensors are on {device}, and the kernels need an NVIDIA GPU. To run them slowly on a CPU, "
             "set TRITON_INTERPRET=1 before Python starts"
         )
-    return _unsupported_card(device)
+    return _unsupported_gpu(device)
 
 
 TABLE = {
@@ -94,8 +94,8 @@ def _import_failure() -> str | None:
 
 
 @cache
-def _unsupported_card(device: torch.device) -> str | None:
-    if torch.version.hip or torch.cuda.get_device_capability(device) < OLDEST_CARD:
+def _unsupported_gpu(device: torch.device) -> str | None:
+    if torch.version.hip or torch.cuda.get_device_capability(device) < MIN_CAPABILITY:
         name = torch.cuda.get_device_name(device)
         return f"the kernels need an NVIDIA GPU of compute capability 7.5 or more, not {name}"
     return None

@@ -1,4 +1,4 @@
-"""Tries the kernels before they are trusted on a card, and remembers the verdict for that card and those versions."""
+"""Tries the kernels before they are trusted on a GPU, and remembers the verdict for that GPU and those versions."""
 
 import hashlib
 import json
@@ -18,7 +18,7 @@ _verdicts: dict[torch.device, str | None] = {}
 
 
 def failure(device: torch.device) -> str | None:
-    """Why the kernels must not be used on this card, or None."""
+    """Why the kernels must not be used on this GPU, or None."""
     if device not in _verdicts:
         try:
             _verdicts[device] = json.loads(_record(device).read_text())["failure"]
@@ -30,7 +30,7 @@ def failure(device: torch.device) -> str | None:
 
 
 def check(device: torch.device) -> str | None:
-    """Runs the check now, whatever was remembered. Raises `BackendError` if that leaves the card unusable."""
+    """Runs the check now, whatever was remembered. Raises `BackendError` if that leaves the GPU unusable."""
     torch.cuda.synchronize(device)  # a fault of the caller's own shows here, and is not held against the kernels
     setting, record = _setting(device), _record(device)
     lasting, crashed = True, False
@@ -60,7 +60,7 @@ def check(device: torch.device) -> str | None:
             record.write_text(json.dumps({"setting": setting, "failure": fault}))
             advice = "Start it again, and it will take the blocked backend"
     if crashed:
-        raise BackendError(f"This process can no longer use the card. {advice}, since {fault}")
+        raise BackendError(f"This process can no longer use the GPU. {advice}, since {fault}")
     return fault
 
 

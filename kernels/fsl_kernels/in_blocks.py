@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fsl_kernels import autograd, backends, dispatch, opaque, reference
+from fsl_kernels import autograd, backends, custom_ops, dispatch, reference
 from fsl_kernels.problem import Problem, result_dtype
 
 Blocks: TypeAlias = Iterable[tuple[Tensor, Tensor]]
@@ -26,7 +26,7 @@ def matching_log_probs(
     for _, problem in _problems(query, blocks, metric, backend):
         problem = problem._replace(num_classes=num_classes, fixed_scale=scale)
         is_reference = backends.TABLE[problem.backend].is_reference
-        lse = reference.class_lse(problem) if is_reference else opaque.forward(problem, "none")[1]
+        lse = reference.class_lse(problem) if is_reference else custom_ops.forward(problem, "none")[1]
         torch.logaddexp(total, lse[0], out=total)
     return reference.normalise(total).to(result_dtype(query))
 
@@ -68,7 +68,7 @@ def _means(rows: Tensor, labels: Tensor, num_classes: int, normalise: bool, back
     backend = dispatch.resolve_for(backend, rows, rows)
     if normalise and (unit_prototypes := backends.TABLE[backend].unit_prototypes):
         return unit_prototypes(rows, labels, num_classes)
-    if not rows.is_cpu:  # a card adds in any order, which float64 keeps out of the result
+    if not rows.is_cpu:  # a GPU adds in any order, which float64 keeps out of the result
         rows, backend = rows.double(), backends.FALLBACK
     rows = functional.normalize(rows.to(result_dtype(rows))) if normalise else rows
     return autograd.prototypes(rows[None], labels[None], num_classes, backend)[0][0]

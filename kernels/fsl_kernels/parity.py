@@ -41,12 +41,12 @@ def disagreement(backend: str, device: torch.device) -> str | None:
 
 
 def _cases(device: torch.device) -> Iterator[Case]:
-    on_card = device.type == "cuda"
-    half = torch.float16 if on_card and torch.cuda.get_device_capability(device) < (8, 0) else torch.bfloat16
+    on_gpu = device.type == "cuda"
+    half = torch.float16 if on_gpu and torch.cuda.get_device_capability(device) < (8, 0) else torch.bfloat16
     yield Case(_proto_loss, torch.float32)
     yield Case(_matching_log_probs, half)
     yield Case(_nearest, torch.float32)
-    if on_card:  # large problems have kernels and tiles of their own, which would take the interpreter too long
+    if on_gpu:  # large problems have kernels and tiles of their own, which would take the interpreter too long
         # Float32 too: on Hopper its large tile feeds wgmma from registers, which ptxas 12.9 can get wrong.
         for dtype in (half, torch.float32):
             yield Case(_matching_loss, dtype, 256, 1100, 200)

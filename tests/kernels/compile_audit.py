@@ -1,4 +1,4 @@
-"""Builds the kernels for one architecture, with no card, and prints what the compiler made of each as JSON lines.
+"""Builds the kernels for one architecture, with no GPU, and prints what the compiler made of each as JSON lines.
 
     python tests/kernels/compile_audit.py 90 [--full]
 
@@ -19,7 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from fsl_kernels import backends, ops
-from fsl_kernels.fused import card
+from fsl_kernels.fused import gpu
 
 SIZES = {  # queries, rows, classes
     "episode": (100, 500, 20),
@@ -108,7 +108,7 @@ def main(capability, full):
     built = {}
 
     def compile_only(kernel, programs, device, **arguments):
-        compiled = kernel.warmup(**arguments, **card.COMPILER_OPTIONS, grid=(programs,))
+        compiled = kernel.warmup(**arguments, **gpu.COMPILER_OPTIONS, grid=(programs,))
         if compiled.hash not in built:
             built[compiled.hash] = resources(compiled)
         tile = [arguments.get(name) for name in ("QUERIES", "ROWS", "num_warps", "num_stages")]
@@ -117,8 +117,8 @@ def main(capability, full):
         report["one_step"] = "query" in arguments and arguments["DIM"] <= arguments["STEP"]
         print(json.dumps({**report, **built[compiled.hash]}), flush=True)
 
-    card.launch = compile_only
-    card.describe = lambda device: card.Card(capability, 132)
+    gpu.launch = compile_only
+    gpu.describe = lambda device: gpu.Properties(capability, 132)
     backends.TABLE["triton"] = backends.TABLE["triton"]._replace(why_not=lambda *_: None)
     for case in cases:
         run(*case)

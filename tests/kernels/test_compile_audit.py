@@ -1,4 +1,4 @@
-"""Builds the kernels for real cards, through their launchers. The compiler is stricter than the interpreter."""
+"""Builds the kernels for real GPUs, through their launchers. The compiler is stricter than the interpreter."""
 
 import json
 import os
@@ -12,7 +12,7 @@ import pytest
 from tests.kernels.cases import kernel_names
 
 SHARED_MEMORY = {75: 65_536, 80: 166_912, 86: 101_376, 90: 232_448}
-CARDS = [pytest.param(capability, marks=pytest.mark.xdist_group(f"sm_{capability}")) for capability in SHARED_MEMORY]
+GPUS = [pytest.param(capability, marks=pytest.mark.xdist_group(f"sm_{capability}")) for capability in SHARED_MEMORY]
 
 
 @cache
@@ -28,7 +28,7 @@ def in_half_precision(capability):
     return [launch for launch in launches(capability) if launch["dtypes"] in (["torch.bfloat16"], ["torch.float16"])]
 
 
-@pytest.mark.parametrize("capability", CARDS)
+@pytest.mark.parametrize("capability", GPUS)
 def test_every_kernel_builds_and_fits(capability):
     built = launches(capability)
     assert {launch["kernel"] for launch in built} == kernel_names() != set()
@@ -36,7 +36,7 @@ def test_every_kernel_builds_and_fits(capability):
     assert [launch for launch in built if launch["has_atomics"]] == []
 
 
-@pytest.mark.parametrize("capability", CARDS[1:])
+@pytest.mark.parametrize("capability", GPUS[1:])
 def test_half_precision_uses_tensor_cores(capability):
     half = in_half_precision(capability)
     assert len({launch["kernel"] for launch in half}) == 6
@@ -45,12 +45,12 @@ def test_half_precision_uses_tensor_cores(capability):
         assert {launch["tensor_cores"] for launch in half if "large" in launch["case"]} == {"wgmma"}
 
 
-@pytest.mark.parametrize("capability", CARDS[1:])
+@pytest.mark.parametrize("capability", GPUS[1:])
 def test_no_tile_spills_registers(capability):
     assert [launch for launch in launches(capability) if launch["spilled"]] == []
 
 
-@pytest.mark.parametrize("capability", CARDS)
+@pytest.mark.parametrize("capability", GPUS)
 def test_a_program_keeps_its_own_rows_if_one_step_takes_them_whole(capability):
     """Each pass then loads one tile, the other side's. The gradient kernel relies on the compiler for this."""
     walks = [launch for launch in in_half_precision(capability) if launch["one_step"] and launch["half_tiles_loaded"]]

@@ -1,4 +1,4 @@
-"""The check of a card's first use, rehearsed with the interpreter standing in for the card."""
+"""The check of a GPU's first use, rehearsed with the interpreter standing in for the GPU."""
 
 import warnings
 from types import SimpleNamespace
@@ -8,21 +8,21 @@ import torch
 from triton.runtime.errors import PTXASError
 
 from fsl_kernels import backends, dispatch, first_use, fused, parity
-from fsl_kernels.fused import card, scoring, tiles
+from fsl_kernels.fused import gpu, scoring, tiles
 from tests.kernels.cases import DEVICE, kernel_names
 
-CARD = torch.device("cuda", 0)
+GPU = torch.device("cuda", 0)
 
 
 @pytest.fixture
 def checks(monkeypatch, tmp_path):
-    """A card that has not been seen before. Yields a list with an entry for each check that is run."""
+    """A GPU that has not been seen before. Yields a list with an entry for each check that is run."""
     runs, disagreement = [], parity.disagreement
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(first_use, "_verdicts", {})
     monkeypatch.setattr(dispatch, "_warned", set())
-    monkeypatch.setattr(backends, "_unsupported_card", lambda device: None)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Test Card")
+    monkeypatch.setattr(backends, "_unsupported_gpu", lambda device: None)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Test GPU")
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda device=None: None)
     monkeypatch.setattr(
@@ -31,11 +31,11 @@ def checks(monkeypatch, tmp_path):
     return runs
 
 
-def test_a_pass_is_remembered_for_that_card_and_version(checks, monkeypatch):
+def test_a_pass_is_remembered_for_that_gpu_and_version(checks, monkeypatch):
     with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
-        assert dispatch.resolve("auto", CARD) == "triton"
+        assert dispatch.resolve("auto", GPU) == "triton"
     first_use._verdicts.clear()  # a new process
-    assert dispatch.resolve("triton", CARD) == "triton"
+    assert dispatch.resolve("triton", GPU) == "triton"
     assert len(checks) == 1
     monkeypatch.setattr(parity, "disagreement", lambda backend, device: checks.append(device))
     for owner, name, value in (
@@ -45,7 +45,7 @@ def test_a_pass_is_remembered_for_that_card_and_version(checks, monkeypatch):
     ):
         monkeypatch.setattr(owner, name, value)
         first_use._verdicts.clear()
-        dispatch.resolve("auto", CARD)
+        dispatch.resolve("auto", GPU)
     assert len(checks) == 4
 
 
@@ -53,7 +53,7 @@ def fail_to_compile(monkeypatch):
     def launch(*_, **__):
         raise PTXASError("ptxas fatal: out of registers")
 
-    monkeypatch.setattr(card, "launch", launch)
+    monkeypatch.setattr(gpu, "launch", launch)
     return "ptxas fatal"
 
 
@@ -66,16 +66,16 @@ def compute_wrongly(monkeypatch):
 def test_after_a_failure_auto_warns_once_and_triton_raises(checks, monkeypatch, fault):
     with monkeypatch.context() as broken:
         message = fault(broken)
-        with pytest.warns(UserWarning, match=f"(?s)blocked backend.*Test Card with torch .*{message}.*report"):
-            assert dispatch.resolve("auto", CARD) == "blocked"
+        with pytest.warns(UserWarning, match=f"(?s)blocked backend.*Test GPU with torch .*{message}.*report"):
+            assert dispatch.resolve("auto", GPU) == "blocked"
     first_use._verdicts.clear()
     with warnings.catch_warnings(action="error"):
-        assert dispatch.resolve("auto", CARD) == "blocked"
+        assert dispatch.resolve("auto", GPU) == "blocked"
     with pytest.raises(backends.BackendError, match=message):
-        dispatch.resolve("triton", CARD)
+        dispatch.resolve("triton", GPU)
     assert len(checks) == 1
-    assert first_use.check(CARD) is None  # as `fslfast doctor` does, once the cause is mended
-    assert dispatch.resolve("auto", CARD) == "triton"
+    assert first_use.check(GPU) is None  # as `fslfast doctor` does, once the cause is mended
+    assert dispatch.resolve("auto", GPU) == "triton"
 
 
 def test_a_missing_c_compiler_is_not_held_against_the_next_process(checks, monkeypatch):
@@ -83,16 +83,16 @@ def test_a_missing_c_compiler_is_not_held_against_the_next_process(checks, monke
         raise RuntimeError("Failed to find C compiler")
 
     with monkeypatch.context() as broken, pytest.warns(UserWarning, match="C compiler"):
-        broken.setattr(card, "launch", launch)
-        assert dispatch.resolve("auto", CARD) == "blocked"
+        broken.setattr(gpu, "launch", launch)
+        assert dispatch.resolve("auto", GPU) == "blocked"
     first_use._verdicts.clear()
-    assert dispatch.resolve("auto", CARD) == "triton"
+    assert dispatch.resolve("auto", GPU) == "triton"
 
 
 ILLEGAL_ACCESS = "CUDA error: an illegal memory access was encountered\n" + "Advice on debugging.\n" * 40
 
 
-def lose_the_card(monkeypatch, error=torch.AcceleratorError):
+def lose_the_gpu(monkeypatch, error=torch.AcceleratorError):
     def fail(*_):
         raise torch.AcceleratorError(ILLEGAL_ACCESS)
 
@@ -103,23 +103,23 @@ def lose_the_card(monkeypatch, error=torch.AcceleratorError):
 @pytest.mark.parametrize("error", [torch.AcceleratorError, RuntimeError])  # met by PyTorch, or by Triton's launcher
 def test_an_illegal_access_ends_this_process_and_spares_the_next(checks, monkeypatch, error):
     def launch(*_, **__):
-        raise lose_the_card(broken, error)
+        raise lose_the_gpu(broken, error)
 
     with monkeypatch.context() as broken:
-        broken.setattr(card, "launch", launch)
+        broken.setattr(gpu, "launch", launch)
         with pytest.raises(backends.BackendError, match=r"Start it again, and it will.*illegal memory access"):
-            dispatch.resolve("auto", CARD)
+            dispatch.resolve("auto", GPU)
     first_use._verdicts.clear()
     with pytest.warns(UserWarning, match="illegal memory access"):
-        assert dispatch.resolve("auto", CARD) == "blocked"
+        assert dispatch.resolve("auto", GPU) == "blocked"
     assert len(checks) == 1
 
 
 def test_the_callers_own_illegal_access_is_no_verdict(checks, monkeypatch):
-    lose_the_card(monkeypatch)
+    lose_the_gpu(monkeypatch)
     with pytest.raises(torch.AcceleratorError):
-        dispatch.resolve("auto", CARD)
-    assert first_use._verdicts == {} and not first_use._record(CARD).exists()
+        dispatch.resolve("auto", GPU)
+    assert first_use._verdicts == {} and not first_use._record(GPU).exists()
 
 
 @pytest.fixture
@@ -127,11 +127,11 @@ def cases(monkeypatch):
     with monkeypatch.context() as patch:
         if DEVICE.type != "cuda":
             patch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-        return list(parity._cases(CARD))
+        return list(parity._cases(GPU))
 
 
 @pytest.mark.unwatched
-def test_a_cards_cases_pass(cases, monkeypatch):
+def test_a_gpus_cases_pass(cases, monkeypatch):
     monkeypatch.setattr(parity, "_cases", lambda device: cases)
     assert parity.disagreement("blocked", DEVICE) is None  # so the tolerances are fair
     if DEVICE.type != "cuda":  # the interpreter takes half a minute over the small gradient tiles of these
@@ -139,7 +139,7 @@ def test_a_cards_cases_pass(cases, monkeypatch):
     assert parity.disagreement("triton", DEVICE) is None
 
 
-def test_a_cards_cases_reach_every_kernel_and_the_large_tiles_of_both_precisions(cases, monkeypatch):
+def test_a_gpus_cases_reach_every_kernel_and_the_large_tiles_of_both_precisions(cases, monkeypatch):
     launched, large, choose = set(), set(), tiles.choose
 
     def note(kernel, problem):
@@ -148,7 +148,7 @@ def test_a_cards_cases_reach_every_kernel_and_the_large_tiles_of_both_precisions
         return choose(kernel, problem)
 
     monkeypatch.setattr(tiles, "choose", note)
-    monkeypatch.setattr(card, "launch", lambda kernel, *_, **__: launched.add(kernel.__name__))
+    monkeypatch.setattr(gpu, "launch", lambda kernel, *_, **__: launched.add(kernel.__name__))
     for case in cases:
         rows = torch.zeros(case.queries + case.rows, case.width, dtype=case.dtype, device="meta")
         parity._results(case.operation, *rows.split([case.queries, case.rows]), "triton")
@@ -162,16 +162,16 @@ def test_running_out_of_memory_is_no_verdict(checks, monkeypatch):
 
     monkeypatch.setattr(fused, "prototypes", out_of_memory)
     with pytest.raises(torch.OutOfMemoryError):
-        dispatch.resolve("auto", CARD)
-    assert first_use._verdicts == {} and not first_use._record(CARD).exists()
+        dispatch.resolve("auto", GPU)
+    assert first_use._verdicts == {} and not first_use._record(GPU).exists()
 
 
 def test_a_damaged_record_or_an_unwritable_cache_means_checking_again(checks, monkeypatch, tmp_path):
     monkeypatch.setattr(parity, "disagreement", lambda backend, device: checks.append(device))
-    dispatch.resolve("auto", CARD)
-    first_use._record(CARD).write_text('{"fail')
-    for cache in (tmp_path, first_use._record(CARD)):  # the second is a file, so no folder can be made in it
+    dispatch.resolve("auto", GPU)
+    first_use._record(GPU).write_text('{"fail')
+    for cache in (tmp_path, first_use._record(GPU)):  # the second is a file, so no folder can be made in it
         monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
         first_use._verdicts.clear()
-        assert dispatch.resolve("auto", CARD) == "triton"
+        assert dispatch.resolve("auto", GPU) == "triton"
     assert len(checks) == 3

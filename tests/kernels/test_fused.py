@@ -9,11 +9,11 @@ import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from fsl_kernels import centre, fused, ops
-from fsl_kernels.fused import card, centres, columns, means, normalise, tiles
+from fsl_kernels.fused import centres, columns, gpu, means, normalise, tiles
 from tests.kernels import watch
 from tests.kernels.cases import DEVICE, assert_matches_truth, assert_near, call, expected, make_case
 
-interpreted = pytest.mark.skipif(not card.INTERPRETED, reason="counts the interpreter's launches and loads")
+interpreted = pytest.mark.skipif(not gpu.INTERPRETED, reason="counts the interpreter's launches and loads")
 
 
 @pytest.fixture
@@ -42,8 +42,8 @@ def loads(monkeypatch):
 def test_an_episode_takes_few_launches_and_no_pytorch_arithmetic(
     operation, metric, forward, backward, launched, monkeypatch
 ):
-    monkeypatch.setattr(card, "describe", lambda device: card.Card(90, 132))
-    monkeypatch.setattr(card, "launch", lambda kernel, *_, **__: launched.append(kernel))
+    monkeypatch.setattr(gpu, "describe", lambda device: gpu.Properties(90, 132))
+    monkeypatch.setattr(gpu, "launch", lambda kernel, *_, **__: launched.append(kernel))
     query, support, labels, targets = make_case(1, 100, 500, 64, 20).on_device()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         result = call(
@@ -140,7 +140,7 @@ def merge_random_parts(counts, queries, splits):
         assert_near(log_probs[episode].cpu(), true.log_softmax(1))
 
 
-@pytest.mark.card_check
+@pytest.mark.gpu_check
 def test_large_classes_are_merged_wherever_they_lie():
     """Of equal size, after an empty class, at either end of a tile of classes, and elsewhere in the next episode."""
     counts = [20_000, 0, 20_000, *[3] * 124, 9000, 5000, 0, 7, 3000]
@@ -172,18 +172,18 @@ def test_one_class_with_most_of_the_rows(monkeypatch):
 
 
 def test_tf32_only_where_the_user_allowed_it(monkeypatch):
-    monkeypatch.setattr(card, "describe", lambda device: card.Card(90, 132))
-    assert card.dot_precision(DEVICE, torch.float32) == "tf32x3"
+    monkeypatch.setattr(gpu, "describe", lambda device: gpu.Properties(90, 132))
+    assert gpu.dot_precision(DEVICE, torch.float32) == "tf32x3"
     before = torch.backends.cuda.matmul.fp32_precision  # monkeypatch cannot undo this property
     torch.backends.cuda.matmul.fp32_precision = "tf32"
     try:
-        assert card.dot_precision(DEVICE, torch.float32) == "tf32"
+        assert gpu.dot_precision(DEVICE, torch.float32) == "tf32"
     finally:
         torch.backends.cuda.matmul.fp32_precision = before
 
 
-def test_few_queries_split_the_support_axis_to_fill_the_card(monkeypatch):
-    monkeypatch.setattr(card, "describe", lambda device: card.Card(90, 132))
+def test_few_queries_split_the_support_axis_to_fill_the_gpu(monkeypatch):
+    monkeypatch.setattr(gpu, "describe", lambda device: gpu.Properties(90, 132))
     tile = tiles.Tile(128, 128, 8, 3)
     assert tiles.split(512, 8, tile, DEVICE) == (32, 16)
     assert tiles.split(2048, 16, tile, DEVICE) == (16, 128)  # a 17th part would start a third wave
@@ -197,9 +197,9 @@ def test_offsets_beyond_32_bits(operation, monkeypatch):
     """Only the last of 2²⁰ + 1 episodes holds data. The interpreter skips the others' programs and pages."""
     episodes, rows, width, dtype = 2**20 + 1, 32, 64, torch.float16
     if DEVICE.type == "cuda" and torch.cuda.mem_get_info()[0] < 30e9:
-        pytest.skip("needs 30 GB on the card")
+        pytest.skip("needs 30 GB on the GPU")
     if DEVICE.type == "cpu":
-        monkeypatch.setattr(card, "launch", launch_last_episode(episodes))
+        monkeypatch.setattr(gpu, "launch", launch_last_episode(episodes))
     case = make_case(1, 1, rows, width, classes=2, padding=False).to(dtype)
     case.targets = 1 - case.targets  # so that the loss and its gradient are far from zero
     query, support, labels, targets = (
@@ -228,7 +228,7 @@ def test_offsets_beyond_32_bits(operation, monkeypatch):
 
 def launch_last_episode(episodes):
     def launch(kernel, programs, device, **arguments):
-        chosen = [0, *range(programs - card.cdiv(programs, episodes), programs)]  # the first writes a loss's divisor
+        chosen = [0, *range(programs - gpu.cdiv(programs, episodes), programs)]  # the first writes a loss's divisor
 
         def program_id(builder, axis):
             return TensorHandle(np.array([chosen[builder.grid_idx[0]]], np.int32), tl.int32)

@@ -12,7 +12,7 @@ def blocks_of(support, labels):
     return zip(support.split([2, 20, 1, 14]), labels.split([2, 20, 1, 14]), strict=True)
 
 
-@pytest.mark.card_check
+@pytest.mark.gpu_check
 @pytest.mark.parametrize("metric", METRICS)
 def test_merged_blocks_give_the_whole(metric, plain_backend):
     query, support, labels = (x[0] for x in make_case(episodes=1, queries=5).on_device()[:3])

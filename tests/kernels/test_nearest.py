@@ -23,7 +23,7 @@ def assert_same(found, true):
     assert torch.equal(found[1].cpu(), true[1])
 
 
-@pytest.mark.card_check
+@pytest.mark.gpu_check
 @pytest.mark.parametrize(
     ("metric", "dtype"), list(zip(METRICS * 2, [torch.float32] * 3 + [torch.bfloat16, torch.float16] * 2, strict=False))
 )
@@ -41,7 +41,7 @@ def test_any_k_up_to_every_row(k, backend):
     assert_same([x[None] for x in found], best(query, support, k, "cosine"))
 
 
-@pytest.mark.card_check
+@pytest.mark.gpu_check
 @pytest.mark.parametrize("metric", ["sqeuclidean", "dot"])
 def test_ties_go_to_the_lower_index(metric, backend):
     generator = torch.Generator().manual_seed(0)

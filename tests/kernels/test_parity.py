@@ -35,14 +35,14 @@ def test_float32(operation, metric, any_tiling):
     assert_matches_truth(operation, make_case(), any_tiling, metric)
 
 
-@pytest.mark.card_check
+@pytest.mark.gpu_check
 @pytest.mark.parametrize(("operation", "metric", "dtype"), in_turn(METRICS, [torch.float32, *HALVES]))
 def test_an_episode_of_real_size(operation, metric, dtype, plain_backend):
     case = make_case(episodes=1, queries=100, rows=100, width=64, classes=20, padding=False).to(dtype)
     assert_matches_truth(operation, case, plain_backend, metric, "mean")
 
 
-@pytest.mark.card_check
+@pytest.mark.gpu_check
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="too slow for the interpreter; small tiles stand in for it")
 @pytest.mark.parametrize("width", [64, 200])
 @pytest.mark.parametrize(("operation", "metric", "dtype"), in_turn(METRICS, [*HALVES, torch.float32, HALVES[1]]))
@@ -172,7 +172,7 @@ def test_at_one_shot_proto_is_matching(metric, plain_backend):
     assert_near(ops.proto_log_probs(*arguments, **options), ops.matching_log_probs(*arguments, **options))
 
 
-@pytest.mark.card_check
+@pytest.mark.gpu_check
 def test_several_episodes_of_many_classes_share_a_launch(plain_backend):
     case = make_case(episodes=3, queries=3, rows=90, width=8, classes=70)
     assert_matches_truth("matching_log_probs", case, plain_backend, "cosine")

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fsl_kernels import backends, blocked, opaque, ops, reference
+from fsl_kernels import backends, blocked, custom_ops, ops, reference
 from fsl_kernels.centre import find_centre
 from fsl_kernels.problem import Problem
 from tests.kernels.cases import DEVICE, OPERATIONS, assert_near, call, make_case, with_gradients
@@ -66,7 +66,9 @@ def test_the_compiler_is_told_the_true_shapes(backend, with_targets, metric):
     problem = Problem(
         query, support, labels, targets if with_targets else None, metric=metric, backend=backend, num_classes=3
     )
-    for real, promised in zip(opaque.forward(problem, "mean"), opaque._forward_shapes(problem, "mean"), strict=True):
+    for real, promised in zip(
+        custom_ops.forward(problem, "mean"), custom_ops._forward_shapes(problem, "mean"), strict=True
+    ):
         assert (real.shape, real.dtype) == (promised.shape, promised.dtype)
 
 
@@ -85,7 +87,7 @@ def test_no_host_sync_and_no_stray_cpu_tensor(metric, backend, monkeypatch):
     """The meta device has no values, so whatever would wait for one raises."""
     if backend == "triton":
         monkeypatch.setitem(backends.TABLE, "triton", backends.TABLE["triton"]._replace(why_not=lambda *_: None))
-        monkeypatch.setattr("fsl_kernels.fused.card.launch", lambda *_, **__: None)
+        monkeypatch.setattr("fsl_kernels.fused.gpu.launch", lambda *_, **__: None)
     query, support, labels, targets = (x.to("meta") for x in make_case(2, 17, 20, 8, 3).on_device())
     inputs = [x.requires_grad_() for x in (query, support, torch.ones((), device="meta"))]
     with NoStrayTensors():
@@ -94,8 +96,8 @@ def test_no_host_sync_and_no_stray_cpu_tensor(metric, backend, monkeypatch):
     assert [gradient.shape for gradient in gradients] == [x.shape for x in inputs]
 
 
-@pytest.mark.card_check
-@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a card")
+@pytest.mark.gpu_check
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 def test_a_cuda_graph_replays_on_new_values():
     query, support, labels, targets = make_case(2, 19, 37, 20, 3).on_device()
     inputs = [x.requires_grad_() for x in (query, support, torch.tensor(2.0, device=DEVICE))]

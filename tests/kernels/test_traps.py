@@ -28,7 +28,7 @@ def one_episode(**options):
     return make_case(episodes=1, **options)
 
 
-@pytest.mark.card_check
+@pytest.mark.gpu_check
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_padding_is_never_used_even_if_it_fills_the_first_tiles(operation, backend):
     case = one_episode(rows=50, queries=7)
@@ -47,7 +47,7 @@ def test_a_target_found_only_in_the_last_tile(operation, backend):
     assert_matches_truth(operation, case, backend, "cosine")
 
 
-@pytest.mark.card_check
+@pytest.mark.gpu_check
 @pytest.mark.parametrize("operation", OPERATIONS[:4])
 def test_an_empty_class_is_infinite_and_passes_no_gradient(operation, backend):
     case = one_episode(queries=6)
@@ -85,7 +85,7 @@ def test_empty_axes(episodes, queries, rows, metric, plain_backend):
         assert not result.isnan().any()
 
 
-@pytest.mark.card_check
+@pytest.mark.gpu_check
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_a_distant_class_keeps_its_digits(operation, backend):
     """`log(softmax @ one_hot + 1e-6)` would stop at 13.8, with no gradient."""
@@ -111,7 +111,7 @@ def test_raw_pixel_magnitudes_give_the_right_gradient(operation, backend):
     assert_matches_truth(operation, case, backend, "sqeuclidean")
 
 
-@pytest.mark.card_check
+@pytest.mark.gpu_check
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("operation", ["matching_loss", "proto_log_probs", "prepared"])
 def test_features_far_from_the_origin(operation, dtype, backend):
@@ -143,7 +143,7 @@ def test_unusual_scales(scale, backend):
     assert_matches_truth("matching_loss", case, backend, "cosine", tolerance=1e-5 * max(abs(scale) / 20, 1))
 
 
-@pytest.mark.card_check
+@pytest.mark.gpu_check
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_nan_shows_in_its_own_episode_only(operation, metric, backend):
@@ -156,10 +156,10 @@ def test_nan_shows_in_its_own_episode_only(operation, metric, backend):
     assert operation == "nca_loss" or result[0, 1].isnan().all()
 
 
-@pytest.mark.card_check
+@pytest.mark.gpu_check
 @pytest.mark.parametrize("operation", ["matching_log_probs", "proto_log_probs", "proto_loss", "prepared"])
-def test_on_a_card_a_label_out_of_range_makes_its_episode_nan(operation, backend, monkeypatch):
-    monkeypatch.setattr(arguments, "check_range", lambda *_: None)  # as on a card
+def test_on_a_gpu_a_label_out_of_range_makes_its_episode_nan(operation, backend, monkeypatch):
+    monkeypatch.setattr(arguments, "check_range", lambda *_: None)  # as on a GPU
     case = make_case(queries=3, rows=18, padding=False)
     case.labels[1, 4] = 2**40
     result, query_gradient, *_ = run(operation, case, backend, "sqeuclidean")
@@ -167,7 +167,7 @@ def test_on_a_card_a_label_out_of_range_makes_its_episode_nan(operation, backend
     assert not result[0].isnan().any() and query_gradient[0].isfinite().all()
 
 
-def test_on_a_card_a_target_out_of_range_is_nan(backend, monkeypatch):
+def test_on_a_gpu_a_target_out_of_range_is_nan(backend, monkeypatch):
     monkeypatch.setattr(arguments, "check_range", lambda *_: None)
     case = one_episode(queries=3, padding=False)
     case.targets[0, 1] = 5
@@ -183,7 +183,7 @@ def test_the_matching_loss_takes_any_label_values(backend):
         assert_near(*pair)
 
 
-@pytest.mark.card_check
+@pytest.mark.gpu_check
 @pytest.mark.parametrize("operation", OPERATIONS[:4])
 def test_strided_inputs_and_upstream_gradients(operation, plain_backend):
     query, support, labels, targets = make_case(queries=5, rows=12, classes=3, padding=False).on_device()
@@ -206,7 +206,7 @@ def test_strided_inputs_and_upstream_gradients(operation, plain_backend):
             assert_near(*pair)
 
 
-@pytest.mark.card_check
+@pytest.mark.gpu_check
 @pytest.mark.parametrize(
     "dtypes", [(torch.bfloat16, torch.float32), (torch.float32, torch.float16), (torch.float16, torch.bfloat16)]
 )
@@ -217,20 +217,20 @@ def test_mixed_dtypes_meet_in_the_wider(operation, dtypes, plain_backend):
     assert_matches_truth(operation, case.to(*dtypes), plain_backend, "sqeuclidean")
 
 
-@pytest.mark.card_check
+@pytest.mark.gpu_check
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_autocast_lowers_nothing(operation, plain_backend):
     case = one_episode(queries=5, rows=12, padding=False)
     plain = run(operation, case, plain_backend, "sqeuclidean")
     with torch.autocast(DEVICE.type, torch.bfloat16):
         inside = run(operation, case, plain_backend, "sqeuclidean")
-    tolerance = 1e-6 if DEVICE.type == "cpu" else FLOAT32_ERROR  # PyTorch's scatter on a card adds in any order
+    tolerance = 1e-6 if DEVICE.type == "cpu" else FLOAT32_ERROR  # PyTorch's scatter on a GPU adds in any order
     # PyTorch itself runs the reference's backward pass, and does lower it if it is started inside autocast.
     for pair in list(zip(inside, plain, strict=True))[: 1 if plain_backend == "reference" else None]:
         assert_near(*pair, tolerance)
 
 
-@pytest.mark.card_check
+@pytest.mark.gpu_check
 def test_small_float16_gradients_do_not_underflow(plain_backend):
     """Each score's gradient is below float16's smallest number, but their sum over the support set is not."""
     case = one_episode(queries=2, rows=2048, width=16, classes=2, padding=False)
@@ -243,11 +243,11 @@ def test_small_float16_gradients_do_not_underflow(plain_backend):
     assert_near(found, true)
 
 
-@pytest.mark.card_check
+@pytest.mark.gpu_check
 @pytest.mark.parametrize("operation", ["matching_log_probs", "proto_loss"])
 def test_results_repeat_bit_for_bit_and_leave_the_inputs_alone(operation, backend):
     if DEVICE.type == "cuda" and backend != "triton":
-        pytest.skip("PyTorch's scatter on a card adds in any order")
+        pytest.skip("PyTorch's scatter on a GPU adds in any order")
     inputs = one_episode().on_device()
     rows = [x.requires_grad_() for x in inputs[:2]]
 
@@ -303,7 +303,7 @@ def test_labels_changed_before_the_backward_pass_are_noticed(plain_backend):
         assert "modified by an inplace operation" in str(error)
 
 
-@pytest.mark.card_check
+@pytest.mark.gpu_check
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="too slow for the interpreter; every grid has a single axis")
 @pytest.mark.parametrize("operation", ["matching_log_probs", "proto_loss"])
 def test_70000_episodes(operation):
@@ -316,8 +316,8 @@ def test_70000_episodes(operation):
         assert_near(*pair)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two cards")
-def test_tensors_on_a_card_that_is_not_the_current_one():
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_tensors_on_a_gpu_that_is_not_the_current_one():
     case = make_case()
     query, support, labels, _ = (x.to("cuda:1") for x in case.on_device())
     with torch.cuda.device(0):

@@ -5,9 +5,9 @@ import torch
 import triton
 import triton.language as tl
 
-from fsl_kernels.fused import card
+from fsl_kernels.fused import gpu
 
-pytestmark = pytest.mark.skipif(not card.INTERPRETED, reason="only the interpreter can be watched")
+pytestmark = pytest.mark.skipif(not gpu.INTERPRETED, reason="only the interpreter can be watched")
 
 
 @triton.jit
@@ -29,7 +29,7 @@ def copy(source, out, count, FAULT: tl.constexpr):
 
 def run(fault):
     source, out = torch.arange(16.0)[:12], torch.zeros(16)[:12]
-    card.launch(copy, 2, out.device, source=source, out=out, count=12, FAULT=fault)
+    gpu.launch(copy, 2, out.device, source=source, out=out, count=12, FAULT=fault)
     return out
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from triton.runtime.interpreter import InterpreterBuilder
 
-from fsl_kernels.fused import card
+from fsl_kernels.fused import gpu
 
 SEVERAL = -1
 
@@ -46,7 +46,7 @@ class Region:
 def watching():
     """Yields the names of the kernels launched. The patched names are private, so test_watch.py plants faults."""
     regions, launched = [], []
-    launch, load, store = card.launch, InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
+    launch, load, store = gpu.launch, InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
 
     def watched_launch(kernel, programs, device, **arguments):
         regions[:] = [Region(name, value) for name, value in arguments.items() if isinstance(value, torch.Tensor)]
@@ -71,7 +71,7 @@ def watching():
         return store(builder, pointers, value, mask, *rest, **named)
 
     with (
-        patch.object(card, "launch", watched_launch),
+        patch.object(gpu, "launch", watched_launch),
         patch.object(InterpreterBuilder, "create_masked_load", watched_load),
         patch.object(InterpreterBuilder, "create_masked_store", watched_store),
     ):

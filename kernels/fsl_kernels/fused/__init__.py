@@ -1,8 +1,8 @@
 """The operations as Triton kernels. Every tensor that a kernel sees is contiguous, and every grid has one axis."""
 
-from fsl_kernels.fused.card import INTERPRETED
 from fsl_kernels.fused.centres import centre
 from fsl_kernels.fused.columns import prepare
+from fsl_kernels.fused.gpu import INTERPRETED
 from fsl_kernels.fused.gradient import gradients
 from fsl_kernels.fused.matching import log_probs
 from fsl_kernels.fused.means import prototypes, prototypes_gradient

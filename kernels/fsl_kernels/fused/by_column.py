@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fsl_kernels.fused import card, scoring, tiles
-from fsl_kernels.fused.card import cdiv
+from fsl_kernels.fused import gpu, scoring, tiles
 from fsl_kernels.fused.columns import column_length
+from fsl_kernels.fused.gpu import cdiv
 from fsl_kernels.fused.numerics import INF, LOWEST, exp, place
 from fsl_kernels.fused.scoring import Terms, hold_queries, load_scale, score_tile
 from fsl_kernels.problem import Problem
@@ -80,7 +80,7 @@ def column_parts(problem: Problem, terms: Terms, table: Tensor, order: Tensor | 
     programs = episodes * cdiv(queries, tile.queries) * cdiv(columns, tile.rows)
     splits, steps = tiles.split(column_length(rows), programs, tile, device, LEAST_STEPS)
     parts = problem.query.new_empty(episodes, queries, columns, splits, dtype=torch.float32)
-    card.launch(
+    gpu.launch(
         _column_lse_kernel,
         programs * splits,
         device,

@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from fsl_kernels.centre import find_centre
-from fsl_kernels.fused import card
-from fsl_kernels.fused.card import cdiv
+from fsl_kernels.fused import gpu
+from fsl_kernels.fused.gpu import cdiv
 from fsl_kernels.fused.numerics import INF, only_if, place, rounded
 
 MOST_ROWS = 1024
@@ -135,7 +135,7 @@ def centre(support: Tensor, labels: Tensor) -> Tensor:
     if rows > MOST_ROWS:
         return _centre_of_many(support, labels)
     out = support.new_empty(episodes, width)
-    card.launch(
+    gpu.launch(
         _centre_kernel,
         episodes * cdiv(width, WIDTH),
         support.device,
@@ -157,7 +157,7 @@ def _centre_of_many(support: Tensor, labels: Tensor) -> Tensor:
         return middles
     episodes, rows, width = support.shape
     reach = middles.new_empty(episodes, cdiv(rows, ROWS_A_PROGRAM), width)
-    card.launch(
+    gpu.launch(
         _reach_kernel,
         episodes * reach.shape[1] * cdiv(width, WIDTH),
         support.device,

@@ -1,6 +1,6 @@
 """Groups a support set for the column kernel, with static shapes and no host sync.
 
-The rows are sorted by class, and each class is dealt out, like cards, into as few columns as keep them short.
+The rows are sorted by class, and each class is dealt round-robin into as few columns as keep them short.
 """
 
 from typing import NamedTuple

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fsl_kernels.fused import card, score_matrix, scoring, tiles
-from fsl_kernels.fused.card import cdiv
+from fsl_kernels.fused import gpu, score_matrix, scoring, tiles
+from fsl_kernels.fused.gpu import cdiv
 from fsl_kernels.fused.gradient_kernel import gradient_kernel
 from fsl_kernels.fused.normalise import normalise_gradient
 from fsl_kernels.problem import Gradients, Needs, Problem, Saved, part_of, pieces
@@ -97,7 +97,7 @@ def _launch(
     query_gradient = torch.empty_like(problem.query, dtype=query_dtype) if needs.query or needs.scale else None
     query_side, support_side = _side(query_gradient, rows, tile, strips), _side(support_gradient, queries, tile, strips)
     scale_parts = given.lse.new_empty(query_side.programs // strips) if needs.scale else None
-    card.launch(
+    gpu.launch(
         gradient_kernel,
         query_side.programs + support_side.programs,
         problem.query.device,
@@ -131,7 +131,7 @@ def _launch(
 
 
 def _side(gradient: Tensor | None, others: int, tile: tiles.Tile, strips: int) -> Side:
-    """The programs for one side. If they are too few to fill the card, each takes a part of the other side."""
+    """The programs for one side. If they are too few to fill the GPU, each takes a part of the other side."""
     if gradient is None:
         return Side()
     episodes, count, width = gradient.shape

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fsl_kernels.fused import card, scoring, tiles
-from fsl_kernels.fused.card import cdiv, power_of_two
+from fsl_kernels.fused import gpu, scoring, tiles
+from fsl_kernels.fused.gpu import cdiv, power_of_two
 from fsl_kernels.fused.numerics import INF, LOWEST, place, poisoned
 from fsl_kernels.fused.scoring import Terms, hold_queries, load_scale, score_tile
 from fsl_kernels.problem import Problem
@@ -89,7 +89,7 @@ def class_parts(problem: Problem, terms: Terms) -> Tensor:
     programs = episodes * cdiv(queries, tile.queries)
     splits, steps = tiles.split(cdiv(rows, tile.rows), programs, tile, device)
     parts = problem.query.new_empty(episodes, queries, problem.num_classes, splits, dtype=torch.float32)
-    card.launch(
+    gpu.launch(
         _masked_lse_kernel,
         programs * splits,
         device,

@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fsl_kernels import blocked
-from fsl_kernels.fused import card, centres, tiles
-from fsl_kernels.fused.card import cdiv
+from fsl_kernels.fused import centres, gpu, tiles
 from fsl_kernels.fused.centres import load_labelled, median_of_nine
+from fsl_kernels.fused.gpu import cdiv
 from fsl_kernels.fused.numerics import place, poisoned, rounded
 
 MOST_CLASSES = 128  # each class reads all the labels, so beyond an episode's size PyTorch's scatter is the faster
@@ -81,7 +81,7 @@ def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> tuple[Tenso
     means = support.new_empty(episodes, num_classes, width, dtype=torch.float32)
     counts, class_labels = labels.new_empty(episodes, num_classes), labels.new_empty(episodes, num_classes)
     centre, strip = means.new_empty(episodes, width), tiles.strip(width)
-    card.launch(
+    gpu.launch(
         _means_kernel,
         episodes * (num_classes + 1) * cdiv(width, strip),
         support.device,
@@ -104,7 +104,7 @@ def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> tuple[Tenso
 def prototypes_gradient(upstream: Tensor, labels: Tensor, counts: Tensor, dtype: torch.dtype) -> Tensor:
     (episodes, num_classes, width), rows = upstream.shape, labels.shape[1]
     out, strip = upstream.new_empty(episodes, rows, width, dtype=dtype), tiles.strip(width)
-    card.launch(
+    gpu.launch(
         _means_gradient_kernel,
         episodes * cdiv(rows, ROWS_AT_ONCE) * cdiv(width, strip),
         upstream.device,

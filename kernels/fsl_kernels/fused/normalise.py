@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fsl_kernels.fused import card
-from fsl_kernels.fused.card import cdiv, power_of_two
+from fsl_kernels.fused import gpu
 from fsl_kernels.fused.columns import Columns
+from fsl_kernels.fused.gpu import cdiv, power_of_two
 from fsl_kernels.fused.numerics import INF, LOWEST, accumulate, merged, place, poisoned
 
 TILE = 2048  # values that a program holds at once
@@ -145,7 +145,7 @@ def normalise(parts: Tensor, columns: Columns | None, lse: Tensor, log_probs: Te
     mean_parts = cdiv(column_count * splits, classes)
     part_tile = min(power_of_two(mean_parts), TILE // class_tile)
     query_tile = min(TILE // (class_tile * part_tile), 16)
-    card.launch(
+    gpu.launch(
         _normalise_kernel,
         episodes * cdiv(queries, query_tile),
         parts.device,
@@ -172,7 +172,7 @@ def normalise_gradient(lse: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor]:
     lse_gradient, peaks = lse.new_empty(lse.shape), lse.new_empty(episodes, queries)
     class_tile = _class_tile(classes)
     query_tile = TILE // 2 // class_tile
-    card.launch(
+    gpu.launch(
         _normalise_gradient_kernel,
         cdiv(episodes * queries, query_tile),
         lse.device,

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from fsl_kernels.fused import card
+from fsl_kernels.fused import gpu
 
-INTERPRETED = tl.constexpr(card.INTERPRETED)
+INTERPRETED = tl.constexpr(gpu.INTERPRETED)
 INF = tl.constexpr(float("inf"))
 # A running peak starts here, and masked scores are -inf: their difference is then -inf, and never NaN.
 LOWEST = tl.constexpr(-3.4e38)

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fsl_kernels.fused import card, scoring, tiles
-from fsl_kernels.fused.card import cdiv
+from fsl_kernels.fused import gpu, scoring, tiles
+from fsl_kernels.fused.gpu import cdiv
 from fsl_kernels.fused.numerics import INF, place
 from fsl_kernels.fused.scoring import Terms, dot_tile, load_scale, score_tile
 from fsl_kernels.problem import Problem
@@ -63,7 +63,7 @@ def _launch(problem: Problem, terms: Terms, labels: Tensor | None, measure: bool
     episodes, queries, rows, _ = problem.sizes
     tile = tiles.choose("scores", problem)
     out = problem.query.new_empty(episodes, queries, rows, dtype=torch.float32)
-    card.launch(
+    gpu.launch(
         _score_matrix_kernel,
         episodes * cdiv(queries, tile.queries) * cdiv(rows, tile.rows),
         out.device,

@@ -16,8 +16,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fsl_kernels.fused import card, tiles
-from fsl_kernels.fused.card import cdiv
+from fsl_kernels.fused import gpu, tiles
+from fsl_kernels.fused.gpu import cdiv
 from fsl_kernels.fused.numerics import multiply, only_if
 from fsl_kernels.problem import Problem
 
@@ -212,7 +212,7 @@ def make_terms(problem: Problem, *, measure_now: bool) -> Terms:
         episodes, count, width = rows.shape
         terms = rows.new_empty(episodes, count, dtype=torch.float32)
         if measure_now:
-            card.launch(
+            gpu.launch(
                 _terms_kernel,
                 episodes * cdiv(count, MEASURED_AT_ONCE),
                 rows.device,
@@ -251,7 +251,7 @@ def operands(problem: Problem, terms: Terms, tile: tiles.Tile) -> dict[str, Any]
         "METRIC": problem.metric,
         "DIM": width,
         "STEP": tiles.dot_step(problem),
-        "PRECISION": card.dot_precision(problem.query.device, tiles.dot_dtype(problem)),
+        "PRECISION": gpu.dot_precision(problem.query.device, tiles.dot_dtype(problem)),
         "QUERIES": tile.queries,
         "ROWS": tile.rows,
         "num_warps": tile.warps,

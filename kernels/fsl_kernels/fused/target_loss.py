@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fsl_kernels.fused import card, scoring, tiles
-from fsl_kernels.fused.card import cdiv
+from fsl_kernels.fused import gpu, scoring, tiles
+from fsl_kernels.fused.gpu import cdiv
 from fsl_kernels.fused.numerics import INF, LOWEST, exp, merged, place, poisoned
 from fsl_kernels.fused.scoring import hold_queries, load_scale, score_tile
 from fsl_kernels.problem import Problem, Saved
@@ -127,7 +127,7 @@ def loss(problem: Problem, reduction: str) -> tuple[Tensor, Saved]:
     programs = episodes * cdiv(queries, tile.queries)
     splits, steps = tiles.split(cdiv(rows, tile.rows), programs, tile, device)
     parts = problem.query.new_empty(episodes, queries, 2, splits, dtype=torch.float32)
-    card.launch(
+    gpu.launch(
         _target_lse_kernel,
         programs * splits,
         device,
@@ -153,7 +153,7 @@ def _reduce(problem: Problem, parts: Tensor, reduction: str) -> tuple[Tensor, Te
     each_program = () if programs == 1 else (programs,)
     lse, divisor = parts.new_empty(episodes, queries, 2), parts.new_empty(each_program)
     result = parts.new_empty((episodes, queries) if reduction == "none" else each_program)
-    card.launch(
+    gpu.launch(
         _loss_kernel,
         programs,
         parts.device,

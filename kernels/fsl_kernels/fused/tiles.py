@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from fsl_kernels.fused import card
-from fsl_kernels.fused.card import cdiv, power_of_two
+from fsl_kernels.fused import gpu
+from fsl_kernels.fused.gpu import cdiv, power_of_two
 from fsl_kernels.problem import Problem
 
 NARROW = 128  # up to this width a tile holds whole rows
@@ -28,7 +28,7 @@ class Tile(NamedTuple):
 ANY = None
 
 # (kernel, architecture, precision, size class, tile): the first row that matches is taken.
-# `benchmarks/gpu_check.py --sweep-tiles` measures candidates on a card, and prints rows in this form.
+# `benchmarks/gpu_check.py --sweep-tiles` measures candidates on a GPU, and prints rows in this form.
 TABLE: list[tuple[str | None, str | None, str | None, str | None, Tile]] = [
     (ANY, "turing", ANY, ANY, Tile(16, 32, 4, 1)),
     ("nearest", ANY, "half", "few", Tile(16, 128, 8, 2, fill=4)),
@@ -58,8 +58,8 @@ def _look_up(*key: str) -> Tile:
 
 
 def architecture(device: torch.device) -> str:
-    """By shared memory: 64 KB on Turing, 227 KB on Hopper, and at least 99 KB on every other card since Ampere."""
-    capability = card.describe(device).capability
+    """By shared memory: 64 KB on Turing, 227 KB on Hopper, and at least 99 KB on every other GPU since Ampere."""
+    capability = gpu.describe(device).capability
     return "turing" if capability < 80 else "hopper" if capability == 90 else "ampere"
 
 
@@ -86,8 +86,8 @@ def dot_step(problem: Problem) -> int:
 
 
 def split(steps: int, programs: int, tile: Tile, device: torch.device, least_steps: int = 1) -> tuple[int, int]:
-    """Cuts a loop of `steps` until `programs` of them fill the card. Returns the parts, and the steps in each."""
-    return _split(steps, programs, tile.fill, card.describe(device).multiprocessors, least_steps)
+    """Cuts a loop of `steps` until `programs` of them fill the GPU. Returns the parts, and the steps in each."""
+    return _split(steps, programs, tile.fill, gpu.describe(device).multiprocessors, least_steps)
 
 
 @lru_cache(maxsize=1024)

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fsl_kernels.fused import card, scoring, tiles
-from fsl_kernels.fused.card import cdiv, power_of_two
+from fsl_kernels.fused import gpu, scoring, tiles
+from fsl_kernels.fused.gpu import cdiv, power_of_two
 from fsl_kernels.fused.numerics import place
 from fsl_kernels.fused.scoring import Terms, dot_tile, hold_queries, unscaled_scores
 from fsl_kernels.problem import Problem
@@ -110,7 +110,7 @@ def _one_pass(
     programs = episodes * cdiv(queries, tile.queries)
     splits, steps = tiles.split(cdiv(rows, tile.rows), programs, tile, device, LEAST_STEPS)
     out = problem.labels.new_empty(episodes, queries, splits * k)
-    card.launch(
+    gpu.launch(
         _top_k_kernel,
         programs * splits,
         device,

@@ -16,21 +16,21 @@ INTERPRETED = not isinstance(tl.sum, triton.runtime.JITFunction)
 COMPILER_OPTIONS = {"maxnreg": 255, "enable_fp_fusion": True}
 
 
-class Card(NamedTuple):
+class Properties(NamedTuple):
     capability: int  # 90 for sm_90
     multiprocessors: int
 
 
 @cache
-def describe(device: torch.device) -> Card:
+def describe(device: torch.device) -> Properties:
     if device.type != "cuda":
-        return Card(capability=90, multiprocessors=2)  # the interpreter is quickest with few, large tiles
+        return Properties(capability=90, multiprocessors=2)  # the interpreter is quickest with few, large tiles
     properties = torch.cuda.get_device_properties(device)
-    return Card(10 * properties.major + properties.minor, properties.multi_processor_count)
+    return Properties(10 * properties.major + properties.minor, properties.multi_processor_count)
 
 
 def launch(kernel: Any, programs: int, device: torch.device, **arguments: Any) -> None:
-    # Triton launches on the current card, which need not be the one that holds the tensors.
+    # Triton launches on the current GPU, which need not be the one that holds the tensors.
     # The interpreter computes with NumPy, which would warn of each log(0) for an empty class.
     with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(device):
         kernel[(programs,)](**arguments, **COMPILER_OPTIONS)

@@ -1,4 +1,4 @@
-"""The backends' entry points, as operators that `torch.compile` calls without looking inside.
+"""The backends' entry points, as custom operators that `torch.compile` calls without looking inside.
 
 Outside `torch.compile` they are plain calls, which saves the dispatcher's cost on small episodes.
 """
