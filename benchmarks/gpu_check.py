@@ -26,10 +26,10 @@ TEST_PROCESSES = min(CORES, 8)
 TEST_SECONDS = 110 + 240 // TEST_PROCESSES
 
 # Each part's seconds by default. What a part leaves over goes to those after it.
-SHARES = {"tests": TEST_SECONDS, "training": 70, "episode": 45, "large": 50, "million": 20, "memory": 25}
-SLOW_SHARES = {"episode+slow-peers": 70, "large+slow-peers": 50}
+BUDGETS = {"tests": TEST_SECONDS, "training": 70, "episode": 45, "large": 50, "million": 20, "memory": 25}
+SLOW_BUDGETS = {"episode+slow-peers": 70, "large+slow-peers": 50}
 LOG_TAIL = 3000
-LEAST_ACCURACY = 0.9  # at 5-way 1-shot; far under a sound training's, and far over an untrained network's
+MIN_ACCURACY = 0.9  # at 5-way 1-shot; far under a sound training's, and far over an untrained network's
 
 
 def commands(part: str, out: Path, *, rehearse: bool) -> list[list[str]]:
@@ -92,7 +92,7 @@ def faults(rows: list[dict[str, Any]], *, rehearse: bool) -> list[str]:
     if "triton" not in (rows[0].get("impl"), rows[0].get("backend")):
         found.append("the Triton kernels were not used; 'fslfast doctor' says why")
     accuracies = [row["accuracy"]["5-way 1-shot"] for row in rows if "accuracy" in row]
-    return found + [f"a training reached only {share:.1%}" for share in accuracies if share < LEAST_ACCURACY]
+    return found + [f"a training reached only {accuracy:.1%}" for accuracy in accuracies if accuracy < MIN_ACCURACY]
 
 
 def check(parts: list[str], out: Path, seconds: float) -> bool:
@@ -104,12 +104,12 @@ def check(parts: list[str], out: Path, seconds: float) -> bool:
     from fsl_fast._utils.devices import choose_device
     from fsl_fast.bench.machine import describe_machine
 
-    rehearse, shares = not torch.cuda.is_available(), SHARES | SLOW_SHARES
+    rehearse, budgets = not torch.cuda.is_available(), BUDGETS | SLOW_BUDGETS
     result: dict[str, Any] = {**describe_machine(choose_device()), "rehearsal": rehearse, "parts": {}}
     if rehearse:
         print("PyTorch sees no CUDA GPU. This is a rehearsal on tiny sizes, and its figures mean nothing.")
     for index, part in enumerate(parts):
-        allowed = max(0, deadline - time.monotonic()) * shares[part] / sum(shares[name] for name in parts[index:])
+        allowed = max(0, deadline - time.monotonic()) * budgets[part] / sum(budgets[name] for name in parts[index:])
         with tempfile.TemporaryDirectory() as folder:
             data = Path(folder, "part.json")
             outcome = run(commands(part, data, rehearse=rehearse), allowed)
@@ -130,12 +130,12 @@ def check(parts: list[str], out: Path, seconds: float) -> bool:
     print(f"Wrote {out}")
     # The slow peers take what time is left, and say nothing about whether fslfast works.
     return not any(
-        status == "failed" or (status == "out of time" and part in SHARES) for part, status in statuses.items()
+        status == "failed" or (status == "out of time" and part in BUDGETS) for part, status in statuses.items()
     )
 
 
 def main() -> None:
-    parts, seconds = [*SHARES, *SLOW_SHARES], sum((SHARES | SLOW_SHARES).values())
+    parts, seconds = [*BUDGETS, *SLOW_BUDGETS], sum((BUDGETS | SLOW_BUDGETS).values())
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("gpu_check.json"), help="default: %(default)s")
     parser.add_argument("--part", action="append", choices=parts, help="run only this part; repeatable")

@@ -120,17 +120,17 @@ class _Functions(TorchFunctionMode):
 
 
 class _Operators(TorchDispatchMode):
-    """What the dispatcher sees, backward passes included: it checks the operands, and places the results."""
+    """What the dispatcher sees, backward passes included: it checks the operands, and marks the results."""
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs, kind = kwargs or {}, operator.overloadpacket
         operands = _tensors(args, kwargs)
-        places = list(map(on_gpu, operands))
-        is_on_gpu = any(places)
-        if kind is aten.copy_ and places[0] != places[1]:
+        are_on_gpu = list(map(on_gpu, operands))
+        is_on_gpu = any(are_on_gpu)
+        if kind is aten.copy_ and are_on_gpu[0] != are_on_gpu[1]:
             _wait("a copy between the host and the GPU")
-        elif is_on_gpu and not all(places):
-            _check_mixture(operator, operands, places)
+        elif is_on_gpu and not all(are_on_gpu):
+            _check_mixture(operator, operands, are_on_gpu)
         if is_on_gpu and torch.Tag.dynamic_output_shape in operator.tags and _has_dynamic_shape(kind, operands):
             _wait(operator)
         run = state.capture.record if state.capture and (is_on_gpu or not operands) else lambda f, a, k: f(*a, **k)
@@ -142,13 +142,13 @@ class _Operators(TorchDispatchMode):
         return result
 
 
-def _check_mixture(operator, operands, places):
+def _check_mixture(operator, operands, are_on_gpu):
     """A GPU's operator takes indices from the host, and an elementwise one takes single numbers."""
-    kind, strays = operator.overloadpacket, [x for x, place in zip(operands, places, strict=True) if not place]
-    if kind in INDEXING and places[0] and (kind is aten.index or places[-1] or operands[-1].ndim == 0):
+    kind, strays = operator.overloadpacket, [x for x, there in zip(operands, are_on_gpu, strict=True) if not there]
+    if kind in INDEXING and are_on_gpu[0] and (kind is aten.index or are_on_gpu[-1] or operands[-1].ndim == 0):
         return _wait("indices from the host")
     takes_numbers = torch.Tag.pointwise in operator.tags or kind in FILLS
-    if not (takes_numbers and all(x.ndim == 0 for x in strays) and (places[0] or not operator._schema.is_mutable)):
+    if not (takes_numbers and all(x.ndim == 0 for x in strays) and (are_on_gpu[0] or not operator._schema.is_mutable)):
         raise RuntimeError(f"Expected all tensors to be on the same device, but {operator} got cuda:0 and cpu")
 
 

@@ -101,10 +101,10 @@ def slices(length: int, step: int) -> Iterator[slice]:
         yield slice(start, min(start + step, length))
 
 
-def pieces(episodes: int, rows: int, most_rows: int) -> Iterator[tuple[slice, slice]]:
-    """Cut `[episodes, rows]` into contiguous pieces: several whole episodes, or a part of one."""
-    for some_episodes in slices(episodes, most_rows // max(rows, 1)):
-        for some_rows in slices(rows, most_rows):
+def chunks(episodes: int, rows: int, max_rows: int) -> Iterator[tuple[slice, slice]]:
+    """Cut `[episodes, rows]` into contiguous chunks: several whole episodes, or a part of one."""
+    for some_episodes in slices(episodes, max_rows // max(rows, 1)):
+        for some_rows in slices(rows, max_rows):
             yield some_episodes, some_rows
 
 

@@ -37,9 +37,9 @@ def grouped_lse(values: Tensor, groups: Tensor, count: int) -> Tensor:
     """The log-sum-exp of each of `count` groups along the last axis; `-inf` for an empty one. Group −1 is dropped."""
     slots = groups.where(groups >= 0, count).expand_as(values)
     zeros = values.new_zeros(*values.shape[:-1], count + 1)
-    peaks = zeros.scatter_reduce(-1, slots, values.detach(), "amax", include_self=False).nan_to_num(neginf=0)
-    sums = zeros.scatter_add(-1, slots, (values - peaks.gather(-1, slots)).exp())
-    return (peaks + sums.where(sums != 0, 1).log()).where(sums != 0, -inf)[..., :count]
+    maxima = zeros.scatter_reduce(-1, slots, values.detach(), "amax", include_self=False).nan_to_num(neginf=0)
+    sums = zeros.scatter_add(-1, slots, (values - maxima.gather(-1, slots)).exp())
+    return (maxima + sums.where(sums != 0, 1).log()).where(sums != 0, -inf)[..., :count]
 
 
 def class_lse(problem: Problem) -> Tensor:

@@ -104,13 +104,13 @@ def expected(operation, case, metric, reduction="none", upstream=None):
     return with_gradients(function, inputs, upstream)
 
 
-def assert_near(found, true, tolerance=FLOAT32_ERROR, name="result", least_size=0.0):
-    """Relative to the largest true value. A half-precision gradient may be off by one last place of that value."""
+def assert_near(found, true, tolerance=FLOAT32_ERROR, name="result", min_size=0.0):
+    """Relative to the largest true value. A half-precision gradient may be off by one ulp of that value."""
     assert found.shape == true.shape, name
     finite = true.isfinite()
     assert torch.equal(found[~finite].double(), true[~finite].double()), f"{name}: infinities differ"
     if finite.any():
-        size = max(float(true[finite].abs().max()), least_size)
+        size = max(float(true[finite].abs().max()), min_size)
         if found.dtype.itemsize == 2:
             tolerance += torch.finfo(found.dtype).eps
         error = float((found.double() - true)[finite].abs().max())
@@ -123,9 +123,8 @@ def assert_matches_truth(operation, case, backend, metric, reduction="none", tol
     assert [gradient.dtype for gradient in found[1:3]] == [case.query.dtype, case.support.dtype]
     # Scores are of order 1, and a result that is near zero is a difference of them. The scale's gradient is a sum of
     # such differences, one for each upstream gradient.
-    least_sizes = [1.0, 0.1, 0.1, found[0].numel() ** 0.5]
-    for name, *pair, least in zip(("result", "query", "support", "scale"), found, true, least_sizes, strict=True):
-        assert_near(
-            *pair, tolerance, name, least if name == "result" or reduction != "mean" else least / case.targets.numel()
-        )
+    min_sizes = [1.0, 0.1, 0.1, found[0].numel() ** 0.5]
+    for name, *pair, min_size in zip(("result", "query", "support", "scale"), found, true, min_sizes, strict=True):
+        divisor = 1 if name == "result" or reduction != "mean" else case.targets.numel()
+        assert_near(*pair, tolerance, name, min_size / divisor)
     return found

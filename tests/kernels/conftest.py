@@ -35,20 +35,20 @@ def force_small_tiles(monkeypatch, split):
 
     monkeypatch.setattr(tiles, "choose", lambda kernel, problem: tiles.Tile(16, 16, 4, 2))
     monkeypatch.setattr(tiles, "split", lambda steps, *_: (-(-steps // 2), 2) if split else (1, steps))
-    monkeypatch.setattr(target_loss, "SPLITS_AT_ONCE", 1)
-    monkeypatch.setattr(columns, "SHORTEST", 3)
+    monkeypatch.setattr(target_loss, "BLOCK_SPLITS", 1)
+    monkeypatch.setattr(columns, "MIN_LENGTH", 3)
     if split:
         monkeypatch.setattr(tiles, "EPISODE_SCORES", 0)
         monkeypatch.setattr(tiles, "WORKSPACE", 300)
-        monkeypatch.setattr(target_loss, "REDUCED_AT_ONCE", 16)
+        monkeypatch.setattr(target_loss, "BLOCK_QUERIES", 16)
         monkeypatch.setattr(normalise, "TILE", 512)
 
 
 def force_small_blocks(monkeypatch):
     monkeypatch.setattr(blocks, "CPU_BLOCK", 200)
     monkeypatch.setattr(blocks, "DEVICE_BLOCK", 200)
-    monkeypatch.setattr(blocks, "MOST_QUERIES", 8)
-    monkeypatch.setattr(means, "ELEMENTS_AT_ONCE", 200)
+    monkeypatch.setattr(blocks, "MAX_QUERIES", 8)
+    monkeypatch.setattr(means, "CHUNK_ELEMENTS", 200)
 
 
 def force_onednn(monkeypatch):
@@ -56,7 +56,7 @@ def force_onednn(monkeypatch):
     if not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         pytest.skip("this PyTorch has no oneDNN")
     monkeypatch.setattr(products, "PREFERS_ONEDNN", True)
-    monkeypatch.setattr(products, "LEAST_PRODUCTS", 0)
+    monkeypatch.setattr(products, "MIN_PRODUCTS", 0)
 
 
 def choose_native(monkeypatch, variant):

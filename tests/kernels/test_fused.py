@@ -84,10 +84,10 @@ def test_the_queries_are_loaded_once_if_one_step_takes_them_whole(operation, dty
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("rows", [1, 2, 8, 150])
-@pytest.mark.parametrize("most_rows", [0, 1024], ids=["split", "one launch"])
-def test_the_centre_is_the_median_wherever_taking_it_off_is_exact(most_rows, rows, dtype, monkeypatch):
-    monkeypatch.setattr(centres, "MOST_ROWS", most_rows)
-    monkeypatch.setattr(centres, "ROWS_A_PROGRAM", 64)
+@pytest.mark.parametrize("max_rows", [0, 1024], ids=["split", "one launch"])
+def test_the_centre_is_the_median_wherever_taking_it_off_is_exact(max_rows, rows, dtype, monkeypatch):
+    monkeypatch.setattr(centres, "MAX_ROWS", max_rows)
+    monkeypatch.setattr(centres, "ROWS_PER_PROGRAM", 64)
     case = make_case(rows=rows, width=40)
     case.support[..., ::2] += 30
     case.support[:, -1, 1::4] += 30
@@ -106,8 +106,8 @@ def test_the_centre_is_the_median_wherever_taking_it_off_is_exact(most_rows, row
 
 @pytest.mark.parametrize("operation", ["matching_loss", "proto_loss"])
 def test_the_centre_and_the_means_beyond_an_episodes_size(operation, monkeypatch):
-    monkeypatch.setattr(centres, "MOST_ROWS", 16)
-    monkeypatch.setattr(means, "MOST_CLASSES", 2)
+    monkeypatch.setattr(centres, "MAX_ROWS", 16)
+    monkeypatch.setattr(means, "MAX_CLASSES", 2)
     case = make_case(queries=4)
     case.query, case.support = case.query + 30, case.support + 30
     assert_matches_truth(operation, case.to(torch.float16), "triton", "sqeuclidean", tolerance=1e-4)
@@ -149,7 +149,7 @@ def test_large_classes_are_merged_wherever_they_lie():
 
 @interpreted
 @pytest.mark.parametrize(
-    ("counts", "splits", "most_steps"),
+    ("counts", "splits", "max_steps"),
     [
         ([65] * 1000, 1, 8),
         ([64_537] + [1] * 999, 1, 12),
@@ -159,13 +159,13 @@ def test_large_classes_are_merged_wherever_they_lie():
     ],
     ids=["even", "one large", "Zipf", "even, split", "one large, split"],
 )
-def test_the_merge_takes_few_steps_however_skewed_the_classes(counts, splits, most_steps, loads):
+def test_the_merge_takes_few_steps_however_skewed_the_classes(counts, splits, max_steps, loads):
     merge_random_parts([counts], queries=1, splits=splits)
-    assert loads["parts"][1] <= most_steps
+    assert loads["parts"][1] <= max_steps
 
 
 def test_one_class_with_most_of_the_rows(monkeypatch):
-    monkeypatch.setattr(columns, "SHORTEST", 2)
+    monkeypatch.setattr(columns, "MIN_LENGTH", 2)
     case = make_case(episodes=1, queries=3, rows=120, classes=20)
     case.labels[:, 20:] = 7
     assert_matches_truth("prepared", case, "triton", "cosine")

@@ -59,8 +59,8 @@ def assert_matches_float64(operation, case, metric, found=None):
     """Against the blocked backend in float64, which the other tests hold to 1e-13; the plain truth would be slow."""
     found = found or run(operation, case, "native", metric)
     true = run(operation, case.to(torch.float64), "blocked", metric)
-    for *pair, least in zip(found, true, [1.0, 0.1, 0.1, found[0].numel() ** 0.5], strict=True):
-        assert_near(*pair, least_size=least)
+    for *pair, min_size in zip(found, true, [1.0, 0.1, 0.1, found[0].numel() ** 0.5], strict=True):
+        assert_near(*pair, min_size=min_size)
 
 
 @pytest.mark.parametrize("shape", LARGE)
@@ -174,14 +174,14 @@ def test_every_half_precision_value_is_read_exactly(dtype):
     torch.testing.assert_close(found, values.float(), rtol=0, atol=tiny, equal_nan=True)
 
 
-def test_exp_and_log_are_within_a_few_last_places():
+def test_exp_and_log_are_within_a_few_ulps():
     gaps = torch.linspace(-87, 87, 50_001)
     rows, labels = torch.tensor([[1.0], [0.0]]), torch.arange(2)
     found = ops.matching_loss(
         gaps[:, None], rows, labels, labels[1].expand(len(gaps)), metric="dot", reduction="none", backend="native"
     )
     true = gaps.double().exp().log1p()
-    # Rounding x · log2(e) moves exp(x) by about |x| last places.
+    # Rounding x · log2(e) moves exp(x) by about |x| ulps.
     assert ((found - true).abs() / true <= (3 + gaps.abs()) * 2**-23).all()
 
 
@@ -268,9 +268,9 @@ def test_forward_mode_is_not_dropped_in_silence():
 def test_a_tensor_with_no_storage_is_refused():
     query, support, labels, targets = make_case().on_device()
     hollow = [torch._efficientzerotensor(x.shape, dtype=x.dtype) for x in (query, support, labels, targets)]
-    for place in range(4):
+    for index in range(4):
         tensors = [query, support, labels, targets]
-        tensors[place] = hollow[place]
+        tensors[index] = hollow[index]
         with pytest.raises(RuntimeError, match="hold their own values"):
             ops.matching_loss(*tensors, backend="native")
 

@@ -18,15 +18,15 @@ def gradients(problem: Problem, saved: Saved, upstream: Tensor, needs: Needs) ->
     dtype, distances = problem.result_dtype, problem.metric == "sqeuclidean"
     factor = 2 * problem.scale if distances else problem.scale
     lse, lse_gradient = _tables(problem, saved, upstream)
-    pull = problem.query.new_zeros(problem.query.shape, dtype=dtype)  # on each query: Σ weight · support row
+    query_sums = problem.query.new_zeros(problem.query.shape, dtype=dtype)  # on each query: Σ weight · support row
     support_gradient = problem.support.new_empty(problem.support.shape) if needs.support else None
-    scale_gradient = pull.new_zeros(())
+    scale_gradient = query_sums.new_zeros(())
     baseline = _baseline(saved.lse, problem.scale) if needs.scale else None
 
     blocks = Blocks(problem)
     for block in blocks.support_blocks(clear_padding=True):
         runs, support = blocks.runs(block), block.rows.values
-        push = torch.zeros_like(support) if needs.support else None  # on each support row: Σ weight · query
+        support_sums = torch.zeros_like(support) if needs.support else None  # on each support row: Σ weight · query
         row_sums = support.new_zeros(*support.shape[:2], 1)
         for span, queries in blocks.query_blocks(block.episodes, clear_ignored=True):
             weights = blocks.scores(block, span, queries)
@@ -34,26 +34,26 @@ def gradients(problem: Problem, saved: Saved, upstream: Tensor, needs: Needs) ->
             # No score exceeds its log-sum-exp, but rounding may say otherwise where scores are huge.
             exp_(weights.clamp_(max=0)).mul_(_spread(blocks, lse_gradient, block, runs, span, 0.0))
             if needs.query or needs.scale:
-                add_products_(pull[block.episodes, span], weights.mT, support)
-            if push is not None:
-                add_products_(push, weights, queries.values)
+                add_products_(query_sums[block.episodes, span], weights.mT, support)
+            if support_sums is not None:
+                add_products_(support_sums, weights, queries.values)
             if distances:
                 row_sums += weights.sum(2, keepdim=True)
             if baseline is not None:
                 scale_gradient -= (weights.sum(1) * baseline[block.episodes, span]).sum()
         if needs.scale and block.squares is not None:
             scale_gradient -= (row_sums * block.squares).sum()
-        if push is not None and support_gradient is not None:
+        if support_sums is not None and support_gradient is not None:
             if distances:
-                push.addcmul_(row_sums, support, value=-1)
-            _store(support_gradient[block.episodes], _through_norm(push, block.rows, factor), block)
+                support_sums.addcmul_(row_sums, support, value=-1)
+            _store(support_gradient[block.episodes], _through_norm(support_sums, block.rows, factor), block)
 
     for episodes in blocks.episode_blocks():
         for span, queries in blocks.query_blocks(episodes, clear_ignored=True):
             if needs.scale:
-                scale_gradient += (pull[episodes, span] * queries.values).sum() * (2 if distances else 1)
-            _through_norm(pull[episodes, span], queries, factor)
-    return pull.to(problem.query.dtype), support_gradient, scale_gradient
+                scale_gradient += (query_sums[episodes, span] * queries.values).sum() * (2 if distances else 1)
+            _through_norm(query_sums[episodes, span], queries, factor)
+    return query_sums.to(problem.query.dtype), support_gradient, scale_gradient
 
 
 def _tables(problem: Problem, saved: Saved, upstream: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,12 +65,11 @@ def _tables(problem: Problem, saved: Saved, upstream: Tensor) -> tuple[Tensor, T
         gradient = upstream - lse.softmax(-1) * upstream.sum(-1, keepdim=True)
     else:
         unused = unused | (unused[..., :1] | (problem.targets[..., None] < 0))
-        miss = torch.sigmoid(lse[..., 1] - lse[..., 0]) * (upstream / saved.divisor)
-        gradient = torch.stack([-miss, miss], -1)
+        rest_gradient = torch.sigmoid(lse[..., 1] - lse[..., 0]) * (upstream / saved.divisor)
+        gradient = torch.stack([-rest_gradient, rest_gradient], -1)
     spare_slot = (0, 0, 0, 1)
-    return pad(lse.masked_fill(unused, inf).mT, spare_slot, value=inf), pad(
-        gradient.masked_fill(unused, 0).mT, spare_slot
-    )
+    lse, gradient = lse.masked_fill(unused, inf).mT, gradient.masked_fill(unused, 0).mT
+    return pad(lse, spare_slot, value=inf), pad(gradient, spare_slot)
 
 
 def _spread(blocks: Blocks, table: Tensor, block: SupportBlock, runs: Runs, span: slice, padding: float) -> Tensor:
@@ -94,8 +93,8 @@ def _baseline(lse: Tensor, scale: Tensor | float) -> Tensor:
     A query's weights sum to zero, so taking this off its scores leaves the scale's gradient as it is, and keeps large
     scores from magnifying the weights' rounding errors.
     """
-    peak = lse.amax(-1)
-    return (peak / scale).where(peak.isfinite() & (peak.abs() > LARGE_LSE), 0)
+    maximum = lse.amax(-1)
+    return (maximum / scale).where(maximum.isfinite() & (maximum.abs() > LARGE_LSE), 0)
 
 
 def _through_norm(gradient: Tensor, rows: Rows, factor: Tensor | float) -> Tensor:

@@ -18,11 +18,11 @@ from fsl_kernels.problem import Prepared, Problem, result_dtype, slices, take_ro
 CPU_BLOCK = 1 << 21  # scores in a block: 8 MB, which stays in the last-level cache
 DEVICE_BLOCK = 1 << 24  # on an accelerator, launches cost more than cache misses
 LOG2_E = 1 / log(2)
-MOST_QUERIES = 1024
+MAX_QUERIES = 1024
 SHORT_BLOCK = 16  # rows
 # A float32 sum of more rows than this could lose a fourth digit. Few queries need longer blocks, and sum in float64.
 LONG_RUN = 1 << 13
-FEW_QUERIES, MOST_ROWS = 32, 1 << 17
+FEW_QUERIES, MAX_ROWS = 32, 1 << 17
 
 
 class Rows(NamedTuple):
@@ -34,8 +34,8 @@ class Rows(NamedTuple):
 
 class SupportBlock(NamedTuple):
     episodes: slice
-    span: slice  # its place in the walk
-    positions: Tensor | None  # [e, rows]: its place in `problem.support`, if that is not `span`
+    span: slice  # its position in the walk
+    positions: Tensor | None  # [e, rows]: its position in `problem.support`, if that is not `span`
     labels: Tensor  # [e, rows]
     rows: Rows
     squares: Tensor | None  # [e, rows, 1], for squared distance
@@ -54,10 +54,10 @@ class Blocks:
         episodes, queries, rows, width = problem.sizes
         budget = CPU_BLOCK if problem.query.is_cpu else DEVICE_BLOCK
         self.problem = problem
-        self.queries = min(queries, MOST_QUERIES)
+        self.queries = min(queries, MAX_QUERIES)
         per_row = self.queries if problem.groups else max(self.queries, width)  # unprepared rows are copied
-        most_rows = LONG_RUN if problem.query.is_cpu and queries > FEW_QUERIES else MOST_ROWS
-        self.rows = min(rows, most_rows, max(budget // per_row, 1))
+        max_rows = LONG_RUN if problem.query.is_cpu and queries > FEW_QUERIES else MAX_ROWS
+        self.rows = min(rows, max_rows, max(budget // per_row, 1))
         self.episodes = min(episodes, max(budget // max(self.rows * per_row, self.queries * width), 1))
         self.labels, self.order = problem.labels, None
         if by_label and not (problem.groups or problem.rows_are_classes):

@@ -79,7 +79,7 @@ def class_slots(runs: Runs, classes: int) -> Tensor:
 
 
 def _is_bounded(problem: Problem) -> bool:
-    """Cosines at a usual scale can neither overflow nor underflow, so they need no peak taken off."""
+    """Cosines at a usual scale can neither overflow nor underflow, so they need no maximum taken off."""
     if problem.metric != "cosine" or problem.rows_are_classes:
         return False
     readable = problem.learned_scale is None or problem.learned_scale.is_cpu
@@ -101,14 +101,14 @@ def _run_sums(values: Tensor, runs: Runs) -> Tensor:
 
 
 def _run_lse(blocks: Blocks, scores: Tensor, runs: Runs) -> Tensor:
-    """`[e, runs, queries]`. Each run is shifted by its own peak, so that a distant class keeps its digits."""
+    """`[e, runs, queries]`. Each run is shifted by its own maximum, so that a distant class keeps its digits."""
     if runs.of_row is None:
         return scores
     rows = scores.flatten(0, 1)
-    peaks = rows.new_full((runs.labels.numel(), rows.shape[1]), torch.finfo(rows.dtype).min)
-    peaks.scatter_reduce_(0, runs.of_row[:, None].expand_as(rows), rows, "amax")
-    rows.sub_(torch.index_select(peaks, 0, runs.of_row, out=blocks.buffer("spread", *rows.shape)))
-    return _run_sums(exp_(scores), runs).log_().add_(peaks.unflatten(0, runs.labels.shape))
+    maxima = rows.new_full((runs.labels.numel(), rows.shape[1]), torch.finfo(rows.dtype).min)
+    maxima.scatter_reduce_(0, runs.of_row[:, None].expand_as(rows), rows, "amax")
+    rows.sub_(torch.index_select(maxima, 0, runs.of_row, out=blocks.buffer("spread", *rows.shape)))
+    return _run_sums(exp_(scores), runs).log_().add_(maxima.unflatten(0, runs.labels.shape))
 
 
 def _merge_by_class(so_far: Tensor, parts: Tensor, runs: Runs) -> None:

@@ -8,10 +8,10 @@ from torch.nn.functional import pad
 
 from fsl_kernels.blocked.blocks import flat_index
 from fsl_kernels.centre import find_centre
-from fsl_kernels.problem import pieces, result_dtype, take_rows
+from fsl_kernels.problem import chunks, result_dtype, take_rows
 from fsl_kernels.reference import class_labels
 
-ELEMENTS_AT_ONCE = 1 << 21
+CHUNK_ELEMENTS = 1 << 21
 DEVICE_FACTOR = 8  # on an accelerator, launches cost more than cache misses
 
 
@@ -21,9 +21,9 @@ def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> tuple[Tenso
     slots = _slots(labels, num_classes)
     counts = slots.new_zeros(episodes, num_classes + 1).scatter_add_(1, slots, torch.ones_like(slots))[:, :-1]
     sums = support.new_zeros(episodes, num_classes + 1, width, dtype=result_dtype(support))
-    # Each piece is summed from zero: a running float32 sum of a million rows would lose three digits.
-    elements = ELEMENTS_AT_ONCE if support.is_cpu else ELEMENTS_AT_ONCE * DEVICE_FACTOR
-    for some, span in pieces(episodes, rows, max(elements // width, num_classes)):
+    # Each chunk is summed from zero: a running float32 sum of a million rows would lose three digits.
+    elements = CHUNK_ELEMENTS if support.is_cpu else CHUNK_ELEMENTS * DEVICE_FACTOR
+    for some, span in chunks(episodes, rows, max(elements // width, num_classes)):
         values = support[some, span].to(sums.dtype).flatten(0, 1)
         index = flat_index(slots[some, span], num_classes + 1)[:, None].expand_as(values)
         part = sums[some] if span.start == 0 else torch.zeros_like(sums[some])
@@ -36,8 +36,8 @@ def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> tuple[Tenso
 
 
 def prototypes_gradient(upstream: Tensor, labels: Tensor, counts: Tensor, dtype: torch.dtype) -> Tensor:
-    shares = pad((upstream / counts.clamp(min=1)[..., None]).to(dtype), (0, 0, 0, 1))
-    return take_rows(shares, _slots(labels, counts.shape[1]))
+    gradient = pad((upstream / counts.clamp(min=1)[..., None]).to(dtype), (0, 0, 0, 1))
+    return take_rows(gradient, _slots(labels, counts.shape[1]))
 
 
 def _slots(labels: Tensor, num_classes: int) -> Tensor:

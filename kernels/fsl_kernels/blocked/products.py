@@ -6,7 +6,7 @@
 import torch
 from torch import Tensor
 
-LEAST_PRODUCTS = 1 << 21  # below this, oneDNN's longer call costs more than it gains
+MIN_PRODUCTS = 1 << 21  # below this, oneDNN's longer call costs more than it gains
 
 PREFERS_ONEDNN = (
     torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -18,7 +18,7 @@ PREFERS_ONEDNN = (
 def suits_onednn(like: Tensor, dtype: torch.dtype, products: int) -> bool:
     return (
         PREFERS_ONEDNN
-        and products >= LEAST_PRODUCTS
+        and products >= MIN_PRODUCTS
         and like.is_cpu
         and dtype == torch.float32
         and bool(torch.backends.mkldnn.enabled)

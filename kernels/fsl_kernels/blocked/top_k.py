@@ -26,9 +26,9 @@ def nearest(problem: Problem, order: Tensor | None, k: int) -> tuple[Tensor, Ten
             if may_be_padded:
                 scores.masked_fill_(block.labels[..., None] < 0, -inf)
             found, found_indices = _candidates(scores.mT, indices[:, None].expand_as(scores.mT), k)
-            place = (block.episodes, span)
-            best[place], best_indices[place] = best_first(
-                torch.cat([best[place], found], -1), torch.cat([best_indices[place], found_indices], -1), k
+            where = (block.episodes, span)
+            best[where], best_indices[where] = best_first(
+                torch.cat([best[where], found], -1), torch.cat([best_indices[where], found_indices], -1), k
             )
     return best, best_indices
 
@@ -37,21 +37,21 @@ def _candidates(scores: Tensor, indices: Tensor, k: int) -> tuple[Tensor, Tensor
     """At least the block's k best. `topk` breaks ties as it likes, so a query with a tie at the cut is sorted."""
     if scores.shape[-1] <= k or not scores.is_cpu:  # finding those queries would be a host sync
         return scores, indices
-    values, places, tied = _top(scores, k)
-    chosen = indices.gather(-1, places)
+    values, top_indices, tied = _top(scores, k)
+    chosen = indices.gather(-1, top_indices)
     if tied.any():
         values[tied], chosen[tied] = best_first(scores[tied], indices[tied], k)
     return values, chosen
 
 
 def _top(scores: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The k best scores, their places, and whether a tie makes that choice unsure."""
+    """The k best scores, their indices, and whether a tie makes that choice unsure."""
     rows = scores.shape[-1]
     if rows % GROUP or rows < 4 * GROUP * k:
-        values, places = scores.topk(k + 1)
-        return values[..., :k], places[..., :k], ~(values[..., k - 1] > values[..., k])
-    # `amax` is many times as fast as `topk`, and the k best rows lie in the k groups with the highest peaks.
+        values, indices = scores.topk(k + 1)
+        return values[..., :k], indices[..., :k], ~(values[..., k - 1] > values[..., k])
+    # `amax` is many times as fast as `topk`, and the k best rows lie in the k groups with the highest maxima.
     _, groups, tied_groups = _top(scores.mT.unflatten(1, (GROUP, -1)).amax(1).mT, k)
     members = (groups[..., None] + torch.arange(0, rows, rows // GROUP, device=scores.device)).flatten(-2)
-    values, places, tied = _top(scores.gather(-1, members), k)
-    return values, members.gather(-1, places), tied | tied_groups
+    values, indices, tied = _top(scores.gather(-1, members), k)
+    return values, members.gather(-1, indices), tied | tied_groups

@@ -12,11 +12,11 @@ from torch import Tensor
 from fsl_kernels.fused import gpu, scoring, tiles
 from fsl_kernels.fused.columns import column_length
 from fsl_kernels.fused.gpu import cdiv
-from fsl_kernels.fused.numerics import INF, LOWEST, exp, place
+from fsl_kernels.fused.numerics import INF, LOWEST, exp, unravel
 from fsl_kernels.fused.scoring import Terms, hold_queries, load_scale, score_tile
 from fsl_kernels.problem import Problem
 
-LEAST_STEPS = 4
+MIN_STEPS = 4
 
 
 @triton.jit(do_not_specialize=["queries", "rows", "columns", "splits", "span"])
@@ -43,10 +43,10 @@ def _column_lse_kernel(
     QUERIES: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    episode, piece, tile = place(tl.program_id(0), tl.cdiv(queries, QUERIES), tl.cdiv(columns, ROWS) * splits)
-    split = piece % splits
+    episode, column_split, tile = unravel(tl.program_id(0), tl.cdiv(queries, QUERIES), tl.cdiv(columns, ROWS) * splits)
+    split = column_split % splits
     i = tile * QUERIES + tl.arange(0, QUERIES)
-    column = piece // splits * ROWS + tl.arange(0, ROWS)
+    column = column_split // splits * ROWS + tl.arange(0, ROWS)
     query_side = (query, query_terms, episode * queries + i, i < queries)
     held = hold_queries(query_side, centre, episode, DIM, STEP)
     entries = table + episode * 3 * columns + column
@@ -55,22 +55,22 @@ def _column_lse_kernel(
     length = tl.load(entries + 2 * columns, mask=column < columns, other=0)
     scale = load_scale(learned_scale, fixed_scale)
 
-    peak, total = tl.full((QUERIES, ROWS), LOWEST, tl.float32), tl.zeros((QUERIES, ROWS), tl.float32)
+    maximum, total = tl.full((QUERIES, ROWS), LOWEST, tl.float32), tl.zeros((QUERIES, ROWS), tl.float32)
     for member in range(split * span, tl.minimum(split * span + span, tl.max(length))):
-        live = member < length
-        numbers = episode * rows + (first + member * step)
+        valid = member < length
+        indices = episode * rows + (first + member * step)
         if order is not None:
-            numbers = episode * rows + tl.load(order + numbers, mask=live, other=0)
-        side = (support, support_terms, numbers, live)
+            indices = episode * rows + tl.load(order + indices, mask=valid, other=0)
+        side = (support, support_terms, indices, valid)
         scores = score_tile(query_side, held, side, centre, episode, tile, member, METRIC, DIM, STEP, PRECISION, False)
-        scores = tl.where(live[None, :], scale * scores, -INF)
-        # Either the score or the peak is the new peak, so one exp does for both.
-        ratio = exp(-tl.abs(scores - peak))
-        total = tl.where(scores > peak, total * ratio + 1, total + ratio)
-        peak = tl.maximum(peak, scores)
+        scores = tl.where(valid[None, :], scale * scores, -INF)
+        # Either the score or the maximum is the new maximum, so one exp does for both.
+        ratio = exp(-tl.abs(scores - maximum))
+        total = tl.where(scores > maximum, total * ratio + 1, total + ratio)
+        maximum = tl.maximum(maximum, scores)
 
     slots = parts + ((episode * queries + i)[:, None] * columns + column[None, :]) * splits + split
-    tl.store(slots, peak + tl.log(total), mask=(i < queries)[:, None] & (column < columns)[None, :])
+    tl.store(slots, maximum + tl.log(total), mask=(i < queries)[:, None] & (column < columns)[None, :])
 
 
 def column_parts(problem: Problem, terms: Terms, table: Tensor, order: Tensor | None) -> Tensor:
@@ -78,7 +78,7 @@ def column_parts(problem: Problem, terms: Terms, table: Tensor, order: Tensor | 
     episodes, queries, rows, _ = problem.sizes
     device, tile, columns = problem.query.device, tiles.choose("columns", problem), table.shape[2]
     programs = episodes * cdiv(queries, tile.queries) * cdiv(columns, tile.rows)
-    splits, steps = tiles.split(column_length(rows), programs, tile, device, LEAST_STEPS)
+    splits, steps = tiles.split(column_length(rows), programs, tile, device, MIN_STEPS)
     parts = problem.query.new_empty(episodes, queries, columns, splits, dtype=torch.float32)
     gpu.launch(
         _column_lse_kernel,

@@ -12,8 +12,8 @@ from torch.nn.functional import pad
 from fsl_kernels.problem import Prepared, slices, take_rows
 
 COLUMNS = 2048  # about this many, and one more for each class: with 1,024 queries they fill an H100 twice
-SHORTEST = 32  # shorter columns would make the partial results a large share of query × support
-ELEMENTS_AT_ONCE = 1 << 24
+MIN_LENGTH = 32  # shorter columns would make the partial results a large share of query × support
+CHUNK_ELEMENTS = 1 << 24
 
 
 class Columns(NamedTuple):
@@ -23,7 +23,7 @@ class Columns(NamedTuple):
 
 
 def column_length(rows: int) -> int:
-    return max(-(-rows // COLUMNS), SHORTEST)
+    return max(-(-rows // COLUMNS), MIN_LENGTH)
 
 
 def group(sorted_labels: Tensor, num_classes: int) -> Columns:
@@ -62,5 +62,5 @@ def _biases(rows: Tensor, centre: Tensor | None) -> Tensor:
     """As `scoring` defines them: `|s − c|² + 2 c·(s − c)`."""
     episodes, count, width = rows.shape
     offset = 0.0 if centre is None else centre[:, None].float()
-    blocks = (rows[:, some].float() for some in slices(count, ELEMENTS_AT_ONCE // (episodes * width)))
+    blocks = (rows[:, some].float() for some in slices(count, CHUNK_ELEMENTS // (episodes * width)))
     return torch.cat([((block - offset) * (block + offset)).sum(-1) for block in blocks], 1)

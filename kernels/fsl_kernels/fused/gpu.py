@@ -47,6 +47,6 @@ def cdiv(count: int, step: int) -> int:
     return -(-count // step)
 
 
-def power_of_two(count: int) -> int:
-    """The least that is not below `count`. Triton's own helper costs microseconds a call."""
+def next_power_of_2(count: int) -> int:
+    """Triton's own helper costs microseconds a call."""
     return 1 << max(count - 1, 0).bit_length()

@@ -1,7 +1,7 @@
 """Launches the backward kernel.
 
 Narrow rows fit a tile whole, and their scores are computed again inside that kernel. Wide rows take several programs
-each, which would all compute the same scores; so their dot products are written out first, a bounded piece at a time.
+each, which would all compute the same scores; so their dot products are written out first, a bounded chunk at a time.
 """
 
 from typing import NamedTuple
@@ -13,9 +13,9 @@ from fsl_kernels.fused import gpu, score_matrix, scoring, tiles
 from fsl_kernels.fused.gpu import cdiv
 from fsl_kernels.fused.gradient_kernel import gradient_kernel
 from fsl_kernels.fused.normalise import normalise_gradient
-from fsl_kernels.problem import Gradients, Needs, Problem, Saved, part_of, pieces
+from fsl_kernels.problem import Gradients, Needs, Problem, Saved, chunks, part_of
 
-LEAST_STEPS = 16  # a shorter loop is not worth the launch that adds up the parts
+MIN_STEPS = 16  # a shorter loop is not worth the launch that adds up the parts
 
 
 class Upstream(NamedTuple):
@@ -24,7 +24,7 @@ class Upstream(NamedTuple):
     lse: Tensor
     gradient: Tensor
     stride: int  # of `gradient`, from one query to the next: 0 for a reduced loss
-    peaks: Tensor | None
+    maxima: Tensor | None
     divisor: Tensor | None
     query_terms: Tensor | None
 
@@ -32,7 +32,7 @@ class Upstream(NamedTuple):
         return self._replace(
             lse=self.lse[some],
             gradient=self.gradient[some] if self.stride else self.gradient,
-            peaks=part_of(self.peaks, some),
+            maxima=part_of(self.maxima, some),
             query_terms=part_of(self.query_terms, some),
         )
 
@@ -51,8 +51,8 @@ def gradients(problem: Problem, saved: Saved, upstream: Tensor, needs: Needs) ->
         problem = problem._replace(terms=saved.support_terms if problem.metric != "dot" else None)
     query_terms = saved.query_terms if problem.metric == "cosine" else None
     if problem.targets is None:
-        lse_gradient, peaks = normalise_gradient(saved.lse, upstream.contiguous())
-        given = Upstream(saved.lse, lse_gradient, problem.num_classes, peaks, None, query_terms)
+        lse_gradient, maxima = normalise_gradient(saved.lse, upstream.contiguous())
+        given = Upstream(saved.lse, lse_gradient, problem.num_classes, maxima, None, query_terms)
     else:
         given = Upstream(saved.lse, upstream.contiguous(), min(upstream.ndim, 1), None, saved.divisor, query_terms)
     support_gradient = torch.empty_like(problem.support) if needs.support else None
@@ -63,9 +63,9 @@ def gradients(problem: Problem, saved: Saved, upstream: Tensor, needs: Needs) ->
 
     query_gradient = torch.zeros_like(problem.query, dtype=torch.float32)
     scale_gradient = query_gradient.new_zeros(())
-    # Each piece rewrites the queries' gradient, so it is never much smaller than that.
-    for some, span in pieces(episodes, rows, max(tiles.WORKSPACE // queries, width // 2)):
-        piece = problem._replace(
+    # Each chunk rewrites the queries' gradient, so it is never much smaller than that.
+    for some, span in chunks(episodes, rows, max(tiles.WORKSPACE // queries, width // 2)):
+        chunk = problem._replace(
             query=problem.query[some],
             support=problem.support[some, span],
             labels=problem.labels[some, span],
@@ -74,7 +74,7 @@ def gradients(problem: Problem, saved: Saved, upstream: Tensor, needs: Needs) ->
             terms=part_of(problem.terms, some, span),
         )
         out = part_of(support_gradient, some, span)
-        query_part, scale_part = _launch(piece, given.of_episodes(some), needs, out, torch.float32, span.start)
+        query_part, scale_part = _launch(chunk, given.of_episodes(some), needs, out, torch.float32, span.start)
         if query_part is not None:
             query_gradient[some] += query_part
         if scale_part is not None:
@@ -108,7 +108,7 @@ def _launch(
         stored_dots=score_matrix.dot_products(problem) if width > tiles.NARROW else None,
         lse=given.lse,
         upstream=given.gradient,
-        peaks=given.peaks,
+        maxima=given.maxima,
         divisor=given.divisor,
         query_out=query_side.out,
         support_out=support_side.out,
@@ -136,6 +136,6 @@ def _side(gradient: Tensor | None, others: int, tile: tiles.Tile, strips: int) -
         return Side()
     episodes, count, width = gradient.shape
     programs = episodes * cdiv(count, tile.queries) * strips
-    splits, steps = tiles.split(cdiv(others, tile.rows), programs, tile, gradient.device, LEAST_STEPS)
+    splits, steps = tiles.split(cdiv(others, tile.rows), programs, tile, gradient.device, MIN_STEPS)
     out = gradient if splits == 1 else gradient.new_empty(episodes, splits, count, width, dtype=torch.float32)
     return Side(programs * splits, splits, steps * tile.rows, out)

@@ -8,7 +8,7 @@ repeat bit for bit. The first programs of a launch take the queries, and the oth
 import triton
 import triton.language as tl
 
-from fsl_kernels.fused.numerics import INF, exp, multiply, place, rounded
+from fsl_kernels.fused.numerics import INF, exp, multiply, rounded, unravel
 from fsl_kernels.fused.scoring import dot_tile, load_rows, load_scale, load_terms, unscaled_scores
 
 LARGE_LSE = tl.constexpr(32.0)  # more than the logarithm of any number of rows, so the scale cannot be zero there
@@ -16,27 +16,28 @@ LARGE_LSE = tl.constexpr(32.0)  # more than the logarithm of any number of rows,
 
 @triton.jit
 def _class_gradients(
-    saved: tl.tuple, query_rows: tl.tensor, label: tl.tensor, live: tl.tensor, query_live: tl.tensor
+    saved: tl.tuple, query_rows: tl.tensor, label: tl.tensor, valid: tl.tensor, query_valid: tl.tensor
 ) -> tl.tuple:
     """For log-probabilities: each score's log-sum-exp and its gradient, and each query's greatest log-sum-exp."""
     slots = query_rows[:, None] * saved[4] + label[None, :]
-    lse = tl.load(saved[0] + slots, mask=live, other=0.0)
+    lse = tl.load(saved[0] + slots, mask=valid, other=0.0)
     return (
         lse,
-        tl.load(saved[1] + slots, mask=live, other=0.0),
-        tl.load(saved[2] + query_rows, mask=query_live, other=0.0),
+        tl.load(saved[1] + slots, mask=valid, other=0.0),
+        tl.load(saved[2] + query_rows, mask=query_valid, other=0.0),
     )
 
 
 @triton.jit
-def _target_gradients(saved: tl.tuple, query_rows: tl.tensor, is_target: tl.tensor, query_live: tl.tensor) -> tl.tuple:
+def _target_gradients(saved: tl.tuple, query_rows: tl.tensor, is_target: tl.tensor, query_valid: tl.tensor) -> tl.tuple:
     """The same for a loss, which is `softplus(rest − target)`. A query whose target has no rows gets no gradient."""
-    target = tl.load(saved[0] + 2 * query_rows, mask=query_live, other=-INF)
-    rest = tl.load(saved[0] + 2 * query_rows + 1, mask=query_live, other=-INF)
-    upstream = tl.load(saved[1] + query_rows * saved[4], mask=query_live, other=0.0) / tl.load(saved[3])
-    miss = tl.where(target == -INF, 0.0, upstream / (1 + tl.exp(target - rest)))[:, None]
-    peak = tl.where(target == -INF, 0.0, tl.maximum(target, rest))
-    return tl.where(is_target, target[:, None], rest[:, None]), tl.where(is_target, -miss, miss), peak
+    target = tl.load(saved[0] + 2 * query_rows, mask=query_valid, other=-INF)
+    rest = tl.load(saved[0] + 2 * query_rows + 1, mask=query_valid, other=-INF)
+    upstream = tl.load(saved[1] + query_rows * saved[4], mask=query_valid, other=0.0) / tl.load(saved[3])
+    rest_gradient = tl.where(target == -INF, 0.0, upstream / (1 + tl.exp(target - rest)))[:, None]
+    maximum = tl.where(target == -INF, 0.0, tl.maximum(target, rest))
+    lse = tl.where(is_target, target[:, None], rest[:, None])
+    return lse, tl.where(is_target, -rest_gradient, rest_gradient), maximum
 
 
 @triton.jit
@@ -81,7 +82,7 @@ def _side_gradient(
     own_count, other_count = (queries, rows) if OF_QUERY else (rows, queries)
     STRIPS: tl.constexpr = (DIM + WIDTH - 1) // WIDTH
     DOT_DTYPE: tl.constexpr = query.dtype.element_ty if query.dtype == support.dtype else tl.float32
-    episode, split, tile = place(program // STRIPS, tl.cdiv(own_count, OWN), splits)
+    episode, split, tile = unravel(program // STRIPS, tl.cdiv(own_count, OWN), splits)
     dims = program % STRIPS * WIDTH + tl.arange(0, WIDTH)
     own = tile * OWN + tl.arange(0, OWN)
 
@@ -94,40 +95,40 @@ def _side_gradient(
         query_rows, support_rows = episode * queries + i, episode * rows + j
         label = tl.load(labels + support_rows, mask=j < rows, other=-1)
         if targets is None:
-            query_live, support_live = i < queries, (label >= 0) & (label < saved[4])
+            query_valid, support_valid = i < queries, (label >= 0) & (label < saved[4])
         else:
-            wanted = tl.load(targets + query_rows, mask=i < queries, other=-1)
-            query_live, support_live = wanted >= 0, label >= 0
-        query_side = (query, query_terms, query_rows, query_live)
-        side = (support, support_terms, support_rows, support_live)
-        live = query_live[:, None] & support_live[None, :]
+            target_class = tl.load(targets + query_rows, mask=i < queries, other=-1)
+            query_valid, support_valid = target_class >= 0, label >= 0
+        query_side = (query, query_terms, query_rows, query_valid)
+        side = (support, support_terms, support_rows, support_valid)
+        valid = query_valid[:, None] & support_valid[None, :]
         if LEAVE_OUT_SELF:
-            live = live & (i[:, None] != first_row + j[None, :])
+            valid = valid & (i[:, None] != first_row + j[None, :])
 
         if stored_dots is None:
             dots, query_term, support_term = dot_tile(
                 query_side, None, side, centre, episode, METRIC, DIM, STEP, PRECISION, False, width
             )
         else:
-            dots = tl.load(stored_dots + query_rows[:, None] * rows + j[None, :], mask=live, other=0.0)
+            dots = tl.load(stored_dots + query_rows[:, None] * rows + j[None, :], mask=valid, other=0.0)
             query_term, support_term = load_terms(query_side), load_terms(side)
         scores = unscaled_scores(dots, query_term, support_term, METRIC)
 
         if targets is None:
-            lse, lse_gradient, peak = _class_gradients(saved, query_rows, label, live, query_live)
+            lse, lse_gradient, maximum = _class_gradients(saved, query_rows, label, valid, query_valid)
         else:
-            lse, lse_gradient, peak = _target_gradients(
-                saved, query_rows, label[None, :] == wanted[:, None], query_live
+            lse, lse_gradient, maximum = _target_gradients(
+                saved, query_rows, label[None, :] == target_class[:, None], query_valid
             )
         # The mask comes first, as in the forward pass, so that the product is rounded as it was there.
-        excess = tl.where(live, scale * scores, -INF) - lse
+        excess = tl.where(valid, scale * scores, -INF) - lse
         # No score exceeds its log-sum-exp, but rounding may say otherwise where scores are huge.
-        weights = tl.where(live, exp(tl.where(excess > 0, 0.0, excess)) * lse_gradient, 0.0)
+        weights = tl.where(valid, exp(tl.where(excess > 0, 0.0, excess)) * lse_gradient, 0.0)
 
         if scale_out is not None:
             # A query's weights sum to zero, so a baseline changes nothing, and keeps large scores from magnifying
             # the weights' rounding errors.
-            baseline = tl.where(tl.abs(peak) > LARGE_LSE, peak / scale, 0.0)
+            baseline = tl.where(tl.abs(maximum) > LARGE_LSE, maximum / scale, 0.0)
             scale_total += tl.sum(weights * (scores - baseline[:, None]), 1)
 
         weights *= 2 * scale if METRIC == "sqeuclidean" else scale
@@ -143,14 +144,14 @@ def _side_gradient(
         along += tl.sum(weights * dots if METRIC == "cosine" else weights, 1)
 
     own_rows = episode * own_count + own
-    own_live = own < own_count
+    own_valid = own < own_count
     if OF_QUERY:
         if targets is not None:
-            own_live = tl.load(targets + own_rows, mask=own_live, other=-1) >= 0
-        own_side = (query, query_terms, own_rows, own_live)
+            own_valid = tl.load(targets + own_rows, mask=own_valid, other=-1) >= 0
+        own_side = (query, query_terms, own_rows, own_valid)
     else:
-        own_live = tl.load(labels + own_rows, mask=own_live, other=-1) >= 0
-        own_side = (support, support_terms, own_rows, own_live)
+        own_valid = tl.load(labels + own_rows, mask=own_valid, other=-1) >= 0
+        own_side = (support, support_terms, own_rows, own_valid)
     if METRIC == "cosine":
         inverse_norm = load_terms(own_side)
         along = along * inverse_norm * inverse_norm
@@ -158,7 +159,7 @@ def _side_gradient(
         total -= along[:, None] * load_rows(own_side, centre, episode, dims, DIM, False).to(tl.float32)
 
     slots = out + ((episode * splits + split) * own_count + own)[:, None] * DIM + dims[None, :]
-    total = tl.where(own_live[:, None], total, 0.0)
+    total = tl.where(own_valid[:, None], total, 0.0)
     tl.store(slots, rounded(total, out.dtype.element_ty), mask=(own < own_count)[:, None] & (dims < DIM)[None, :])
     if scale_out is not None:
         tl.store(scale_out + program // STRIPS, tl.sum(scale_total), mask=program % STRIPS == 0)
@@ -191,7 +192,7 @@ def gradient_kernel(
     stored_dots: tl.tensor,  # None to compute them again
     lse: tl.tensor,
     upstream: tl.tensor,  # the gradient of the loss, or of the log-sum-exps
-    peaks: tl.tensor,  # for log-probabilities
+    maxima: tl.tensor,  # for log-probabilities
     divisor: tl.tensor,  # for a loss
     query_out: tl.tensor,  # None if not needed, as are the next two
     support_out: tl.tensor,
@@ -199,7 +200,7 @@ def gradient_kernel(
     queries: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,  # equals DIM: see `dot_tile`
-    first_row: tl.tensor,  # where `support` starts, if it is a piece of an episode
+    first_row: tl.tensor,  # where `support` starts, if it is a chunk of an episode
     upstream_stride: tl.tensor,  # from one query to the next
     query_programs: tl.tensor,
     query_splits: tl.tensor,
@@ -217,7 +218,7 @@ def gradient_kernel(
 ) -> None:
     scale = load_scale(learned_scale, fixed_scale)
     inputs = (query, support, centre, query_terms, support_terms, labels, targets, stored_dots, scale)
-    saved = (lse, upstream, peaks, divisor, upstream_stride)
+    saved = (lse, upstream, maxima, divisor, upstream_stride)
     sizes = (queries, rows, width, first_row)
     program = tl.program_id(0)
     # fmt: off

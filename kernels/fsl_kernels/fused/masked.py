@@ -6,12 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from fsl_kernels.fused import gpu, scoring, tiles
-from fsl_kernels.fused.gpu import cdiv, power_of_two
-from fsl_kernels.fused.numerics import INF, LOWEST, place, poisoned
+from fsl_kernels.fused.gpu import cdiv, next_power_of_2
+from fsl_kernels.fused.numerics import INF, LOWEST, nan_where, unravel
 from fsl_kernels.fused.scoring import Terms, hold_queries, load_scale, score_tile
 from fsl_kernels.problem import Problem
 
-MOST_CLASSES = 64
+MAX_CLASSES = 64
 
 
 @triton.jit(do_not_specialize=["queries", "rows", "classes", "splits", "span"])
@@ -38,7 +38,7 @@ def _masked_lse_kernel(
     ROWS: tl.constexpr,
     CLASSES: tl.constexpr,
 ) -> None:
-    episode, split, tile = place(tl.program_id(0), tl.cdiv(queries, QUERIES), splits)
+    episode, split, tile = unravel(tl.program_id(0), tl.cdiv(queries, QUERIES), splits)
     i = tile * QUERIES + tl.arange(0, QUERIES)
     c = tl.arange(0, CLASSES)
     query_side = (query, query_terms, episode * queries + i, i < queries)
@@ -46,39 +46,37 @@ def _masked_lse_kernel(
     scale = load_scale(learned_scale, fixed_scale)
     SUM_PRECISION: tl.constexpr = "ieee" if PRECISION == "ieee" else "tf32x3"
 
-    peak, total = tl.full((QUERIES, CLASSES), LOWEST, tl.float32), tl.zeros((QUERIES, CLASSES), tl.float32)
+    maximum, total = tl.full((QUERIES, CLASSES), LOWEST, tl.float32), tl.zeros((QUERIES, CLASSES), tl.float32)
     for start in range(split * span, tl.minimum(split * span + span, rows), ROWS):
         j = start + tl.arange(0, ROWS)
         side = (support, support_terms, episode * rows + j, j < rows)
         scores = score_tile(query_side, held, side, centre, episode, tile, start, METRIC, DIM, STEP, PRECISION, True)
         label = tl.load(labels + episode * rows + j, mask=j < rows, other=-1)
-        scores = poisoned(tl.where((label >= 0)[None, :], scale * scores, -INF), (label >= classes)[None, :])
+        scores = nan_where(tl.where((label >= 0)[None, :], scale * scores, -INF), (label >= classes)[None, :])
         label = tl.minimum(tl.maximum(label, -1), classes - 1).to(tl.int32)
 
-        # Each score is shifted by the peak of its own class, so that a distant class keeps its digits.
-        tile_peak, shifts = tl.full((QUERIES, CLASSES), LOWEST, tl.float32), tl.zeros((QUERIES, ROWS), tl.float32)
+        # Each score is shifted by the maximum of its own class, so that a distant class keeps its digits.
+        tile_max, shifts = tl.full((QUERIES, CLASSES), LOWEST, tl.float32), tl.zeros((QUERIES, ROWS), tl.float32)
         for present in range(tl.min(tl.where(label >= 0, label, classes)), tl.max(label) + 1):
             member = (label == present)[None, :]
-            class_peak = tl.maximum(tl.max(tl.where(member, scores, -INF), 1), LOWEST)[:, None]
-            shifts = tl.where(member, class_peak, shifts)
-            tile_peak = tl.where((c == present)[None, :], class_peak, tile_peak)
+            class_max = tl.maximum(tl.max(tl.where(member, scores, -INF), 1), LOWEST)[:, None]
+            shifts = tl.where(member, class_max, shifts)
+            tile_max = tl.where((c == present)[None, :], class_max, tile_max)
         one_hot = (label[:, None] == c[None, :]).to(tl.float32)
         tile_total = tl.dot(tl.exp(scores - shifts), one_hot, input_precision=SUM_PRECISION)
 
-        new_peak = tl.maximum(peak, tile_peak)
-        total = total * tl.exp(peak - new_peak) + tile_total * tl.exp(tile_peak - new_peak)
-        peak = new_peak
+        new_max = tl.maximum(maximum, tile_max)
+        total = total * tl.exp(maximum - new_max) + tile_total * tl.exp(tile_max - new_max)
+        maximum = new_max
 
     slots = parts + ((episode * queries + i)[:, None] * classes + c[None, :]) * splits + split
-    tl.store(slots, peak + tl.log(total), mask=(i < queries)[:, None] & (c < classes)[None, :])
+    tl.store(slots, maximum + tl.log(total), mask=(i < queries)[:, None] & (c < classes)[None, :])
 
 
 def suits(problem: Problem) -> bool:
     _, queries, rows, _ = problem.sizes
     return (
-        scoring.measures_in_tile(problem)
-        and problem.num_classes <= MOST_CLASSES
-        and queries * rows <= tiles.EPISODE_SCORES
+        scoring.fuses_norms(problem) and problem.num_classes <= MAX_CLASSES and queries * rows <= tiles.EPISODE_SCORES
     )
 
 
@@ -100,6 +98,6 @@ def class_parts(problem: Problem, terms: Terms) -> Tensor:
         classes=problem.num_classes,
         splits=splits,
         span=steps * tile.rows,
-        CLASSES=max(power_of_two(problem.num_classes), 16),
+        CLASSES=max(next_power_of_2(problem.num_classes), 16),
     )
     return parts

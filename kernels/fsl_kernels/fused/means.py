@@ -9,10 +9,10 @@ from fsl_kernels import blocked
 from fsl_kernels.fused import centres, gpu, tiles
 from fsl_kernels.fused.centres import load_labelled, median_of_nine
 from fsl_kernels.fused.gpu import cdiv
-from fsl_kernels.fused.numerics import place, poisoned, rounded
+from fsl_kernels.fused.numerics import nan_where, rounded, unravel
 
-MOST_CLASSES = 128  # each class reads all the labels, so beyond an episode's size PyTorch's scatter is the faster
-ROWS_AT_ONCE = 64
+MAX_CLASSES = 128  # each class reads all the labels, so beyond an episode's size PyTorch's scatter is the faster
+BLOCK_ROWS = 64
 
 
 @triton.jit(do_not_specialize=["rows", "classes"])
@@ -28,27 +28,28 @@ def _means_kernel(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
-    MOST: tl.constexpr,
+    MAX_ROWS: tl.constexpr,
 ) -> None:
-    episode, c, strip = place(tl.program_id(0), (DIM + WIDTH - 1) // WIDTH, classes + 1)
+    episode, c, strip = unravel(tl.program_id(0), (DIM + WIDTH - 1) // WIDTH, classes + 1)
     dims = strip * WIDTH + tl.arange(0, WIDTH)
     support, labels = support + episode * rows * DIM, labels + episode * rows
     if c == classes:  # one more program finds the centre
-        tl.store(centre + episode * DIM + dims, median_of_nine(support, labels, rows, dims, DIM, MOST), mask=dims < DIM)
+        median = median_of_nine(support, labels, rows, dims, DIM, MAX_ROWS)
+        tl.store(centre + episode * DIM + dims, median, mask=dims < DIM)
     else:
         sums = tl.zeros((ROWS, WIDTH), tl.float32)
-        members, strays = tl.zeros((ROWS,), tl.int32), tl.zeros((ROWS,), tl.int32)
+        members, out_of_range = tl.zeros((ROWS,), tl.int32), tl.zeros((ROWS,), tl.int32)
         for start in range(0, rows, ROWS):
             j = start + tl.arange(0, ROWS)
             label = tl.load(labels + j, mask=j < rows, other=-1)
             sums += load_labelled(support, j, label == c, dims, DIM)
             members += (label == c).to(tl.int32)
-            strays += (label >= classes).to(tl.int32)
+            out_of_range += (label >= classes).to(tl.int32)
         count, slot = tl.sum(members), episode * classes + c
         mean = tl.div_rn(tl.sum(sums, 0), tl.maximum(count, 1).to(tl.float32))
-        tl.store(means + slot * DIM + dims, poisoned(mean, tl.sum(strays) > 0), mask=dims < DIM)
+        tl.store(means + slot * DIM + dims, nan_where(mean, tl.sum(out_of_range) > 0), mask=dims < DIM)
         tl.store(counts + slot, count.to(tl.int64), mask=strip == 0)
-        tl.store(class_labels + slot, tl.where(count + tl.sum(strays) > 0, c, -1).to(tl.int64), mask=strip == 0)
+        tl.store(class_labels + slot, tl.where(count + tl.sum(out_of_range) > 0, c, -1).to(tl.int64), mask=strip == 0)
 
 
 @triton.jit(do_not_specialize=["rows", "classes"])
@@ -63,20 +64,20 @@ def _means_gradient_kernel(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    episode, tile, strip = place(tl.program_id(0), (DIM + WIDTH - 1) // WIDTH, tl.cdiv(rows, ROWS))
+    episode, tile, strip = unravel(tl.program_id(0), (DIM + WIDTH - 1) // WIDTH, tl.cdiv(rows, ROWS))
     dims, j = strip * WIDTH + tl.arange(0, WIDTH), tile * ROWS + tl.arange(0, ROWS)
     label = tl.load(labels + episode * rows + j, mask=j < rows, other=-1)
-    live = (label >= 0) & (label < classes)
-    count = tl.load(counts + episode * classes + label, mask=live, other=1).to(tl.float32)
-    shares = load_labelled(upstream, episode * classes + label, live, dims, DIM) / count[:, None]
+    valid = (label >= 0) & (label < classes)
+    count = tl.load(counts + episode * classes + label, mask=valid, other=1).to(tl.float32)
+    gradient = load_labelled(upstream, episode * classes + label, valid, dims, DIM) / count[:, None]
     slots = out + (episode * rows + j)[:, None] * DIM + dims[None, :]
-    tl.store(slots, rounded(shares, out.dtype.element_ty), mask=(j < rows)[:, None] & (dims < DIM)[None, :])
+    tl.store(slots, rounded(gradient, out.dtype.element_ty), mask=(j < rows)[:, None] & (dims < DIM)[None, :])
 
 
 def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The class means, their counts, their labels, and a centre for them."""
     episodes, rows, width = support.shape
-    if rows > centres.MOST_ROWS or num_classes > MOST_CLASSES:
+    if rows > centres.MAX_ROWS or num_classes > MAX_CLASSES:
         return blocked.prototypes(support, labels, num_classes)
     means = support.new_empty(episodes, num_classes, width, dtype=torch.float32)
     counts, class_labels = labels.new_empty(episodes, num_classes), labels.new_empty(episodes, num_classes)
@@ -95,8 +96,8 @@ def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> tuple[Tenso
         classes=num_classes,
         DIM=width,
         WIDTH=strip,
-        ROWS=ROWS_AT_ONCE,
-        MOST=centres.MOST_ROWS,
+        ROWS=BLOCK_ROWS,
+        MAX_ROWS=centres.MAX_ROWS,
     )
     return means, counts, class_labels, centre
 
@@ -106,7 +107,7 @@ def prototypes_gradient(upstream: Tensor, labels: Tensor, counts: Tensor, dtype:
     out, strip = upstream.new_empty(episodes, rows, width, dtype=dtype), tiles.strip(width)
     gpu.launch(
         _means_gradient_kernel,
-        episodes * cdiv(rows, ROWS_AT_ONCE) * cdiv(width, strip),
+        episodes * cdiv(rows, BLOCK_ROWS) * cdiv(width, strip),
         upstream.device,
         upstream=upstream.contiguous(),
         labels=labels,
@@ -116,6 +117,6 @@ def prototypes_gradient(upstream: Tensor, labels: Tensor, counts: Tensor, dtype:
         classes=num_classes,
         DIM=width,
         WIDTH=strip,
-        ROWS=ROWS_AT_ONCE,
+        ROWS=BLOCK_ROWS,
     )
     return out

@@ -6,46 +6,46 @@ from torch import Tensor
 
 from fsl_kernels.fused import gpu
 from fsl_kernels.fused.columns import Columns
-from fsl_kernels.fused.gpu import cdiv, power_of_two
-from fsl_kernels.fused.numerics import INF, LOWEST, accumulate, merged, place, poisoned
+from fsl_kernels.fused.gpu import cdiv, next_power_of_2
+from fsl_kernels.fused.numerics import INF, LOWEST, accumulate, merged, nan_where, unravel
 
 TILE = 2048  # values that a program holds at once
-MOST_CLASSES = 128
+MAX_CLASSES = 128
 FEW_STEPS = 8  # a class that needs no more beside the others is not worth merging on its own
 
 
 @triton.jit
 def _merge_side_by_side(
-    parts: tl.tensor, live: tl.tensor, firsts: tl.tensor, counts: tl.tensor, PARTS: tl.constexpr
+    parts: tl.tensor, valid: tl.tensor, firsts: tl.tensor, counts: tl.tensor, PARTS: tl.constexpr
 ) -> tl.tensor:
     """`[queries, classes]`. Each step takes `PARTS` parts of every class."""
-    peak = tl.full((live.shape[0], counts.shape[0]), LOWEST, tl.float32)
-    total = tl.zeros_like(peak)
+    maximum = tl.full((valid.shape[0], counts.shape[0]), LOWEST, tl.float32)
+    total = tl.zeros_like(maximum)
     class_parts = parts[:, None, None] + firsts[None, :, None]
     for start in range(0, tl.max(counts), PARTS):
         k = (start + tl.arange(0, PARTS))[None, None, :]
-        values = tl.load(class_parts + k, mask=live[:, None, None] & (k < counts[None, :, None]), other=-INF)
-        peak, total = accumulate(peak, total, values, 2)
-    return peak + tl.log(total)
+        values = tl.load(class_parts + k, mask=valid[:, None, None] & (k < counts[None, :, None]), other=-INF)
+        maximum, total = accumulate(maximum, total, values, 2)
+    return maximum + tl.log(total)
 
 
 @triton.jit
 def _merge_one_by_one(
-    class_lse: tl.tensor, parts: tl.tensor, live: tl.tensor, firsts: tl.tensor, counts: tl.tensor, PARTS: tl.constexpr
+    class_lse: tl.tensor, parts: tl.tensor, valid: tl.tensor, firsts: tl.tensor, counts: tl.tensor, PARTS: tl.constexpr
 ) -> tl.tensor:
     """Replaces in `class_lse` each class whose count is not zero. Each step takes a whole tile of one class's parts."""
     CLASSES: tl.constexpr = counts.shape[0]
     count = tl.max(counts)
     while count > 0:
         largest = tl.arange(0, CLASSES) == tl.argmax(counts, 0)
-        lse = merged(parts + tl.sum(tl.where(largest, firsts, 0)), live, count, CLASSES * PARTS)
+        lse = merged(parts + tl.sum(tl.where(largest, firsts, 0)), valid, count, CLASSES * PARTS)
         class_lse = tl.where(largest[None, :], lse[:, None], class_lse)
         counts = tl.where(largest, 0, counts)
         count = tl.max(counts)
     return class_lse
 
 
-@triton.jit(do_not_specialize=["queries", "classes", "columns", "splits", "most_parts"])
+@triton.jit(do_not_specialize=["queries", "classes", "columns", "splits", "max_parts"])
 def _normalise_kernel(
     parts: tl.tensor,  # [E, Q, columns, splits]
     first_of_class: tl.tensor,  # None if each class is one column
@@ -56,17 +56,17 @@ def _normalise_kernel(
     classes: tl.tensor,
     columns: tl.tensor,
     splits: tl.tensor,
-    most_parts: tl.tensor,  # a class with more is merged on its own
+    max_parts: tl.tensor,  # a class with more is merged on its own
     QUERIES: tl.constexpr,
     CLASSES: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
-    episode, _, tile = place(tl.program_id(0), tl.cdiv(queries, QUERIES), 1)
+    episode, _, tile = unravel(tl.program_id(0), tl.cdiv(queries, QUERIES), 1)
     i = tile * QUERIES + tl.arange(0, QUERIES)
     query_rows = (episode * queries + i)[:, None]
     query_parts = parts + (episode * queries + i) * columns * splits
 
-    peak, total = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    maximum, total = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
     for start in range(0, classes, CLASSES):
         c = start + tl.arange(0, CLASSES)
         if first_of_class is None:
@@ -79,30 +79,30 @@ def _normalise_kernel(
             class_lse = _merge_side_by_side(query_parts, i < queries, firsts, counts, PARTS)
         else:
             # Side by side, a class far larger than the others would have one narrow lane, and keep them all waiting.
-            large = tl.where(counts > most_parts, counts, 0)
+            large = tl.where(counts > max_parts, counts, 0)
             class_lse = _merge_side_by_side(query_parts, i < queries, firsts, counts - large, PARTS)
             class_lse = _merge_one_by_one(class_lse, query_parts, i < queries, firsts, large, PARTS)
         if largest_label is not None:
-            class_lse = poisoned(class_lse, tl.load(largest_label + episode) >= classes)
+            class_lse = nan_where(class_lse, tl.load(largest_label + episode) >= classes)
         tl.store(
             lse + query_rows * classes + c[None, :], class_lse, mask=(i < queries)[:, None] & (c < classes)[None, :]
         )
-        peak, total = accumulate(peak, total, class_lse, 1)
+        maximum, total = accumulate(maximum, total, class_lse, 1)
 
     tl.debug_barrier()  # below, a thread may load what another has stored
     log_total = tl.log(tl.where(total == 0, 1.0, total))  # with no support at all, every class stays -inf
     for start in range(0, classes, CLASSES):
         c = start + tl.arange(0, CLASSES)
-        slots, inside = query_rows * classes + c[None, :], (i < queries)[:, None] & (c < classes)[None, :]
-        shifted = tl.load(lse + slots, mask=inside, other=0.0) - peak[:, None]
-        tl.store(log_probs + slots, shifted - log_total[:, None], mask=inside)
+        slots, mask = query_rows * classes + c[None, :], (i < queries)[:, None] & (c < classes)[None, :]
+        shifted = tl.load(lse + slots, mask=mask, other=0.0) - maximum[:, None]
+        tl.store(log_probs + slots, shifted - log_total[:, None], mask=mask)
 
 
 @triton.jit
-def _load_classes(lse: tl.tensor, upstream: tl.tensor, slots: tl.tensor, inside: tl.tensor) -> tl.tuple:
+def _load_classes(lse: tl.tensor, upstream: tl.tensor, slots: tl.tensor, mask: tl.tensor) -> tl.tuple:
     """An empty class passes on none of its upstream gradient."""
-    class_lse = tl.load(lse + slots, mask=inside, other=-INF)
-    return class_lse, tl.where(class_lse == -INF, 0.0, tl.load(upstream + slots, mask=inside, other=0.0))
+    class_lse = tl.load(lse + slots, mask=mask, other=-INF)
+    return class_lse, tl.where(class_lse == -INF, 0.0, tl.load(upstream + slots, mask=mask, other=0.0))
 
 
 @triton.jit(do_not_specialize=["queries", "classes"])
@@ -110,30 +110,30 @@ def _normalise_gradient_kernel(
     lse: tl.tensor,
     upstream: tl.tensor,
     lse_gradient: tl.tensor,
-    peaks: tl.tensor,
+    maxima: tl.tensor,
     queries: tl.tensor,  # of all episodes
     classes: tl.tensor,
     QUERIES: tl.constexpr,
     CLASSES: tl.constexpr,
 ) -> None:
     i = tl.program_id(0).to(tl.int64) * QUERIES + tl.arange(0, QUERIES)
-    peak, total = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    maximum, total = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
     upstream_sum = tl.zeros((QUERIES,), tl.float32)
     for start in range(0, classes, CLASSES):
         c = (start + tl.arange(0, CLASSES))[None, :]
         class_lse, gradient = _load_classes(
             lse, upstream, i[:, None] * classes + c, (i < queries)[:, None] & (c < classes)
         )
-        peak, total = accumulate(peak, total, class_lse, 1)
+        maximum, total = accumulate(maximum, total, class_lse, 1)
         upstream_sum += tl.sum(gradient, 1)
 
-    tl.store(peaks + i, tl.where(total == 0, 0.0, peak), mask=i < queries)
-    share = upstream_sum / tl.where(total == 0, 1.0, total)
+    tl.store(maxima + i, tl.where(total == 0, 0.0, maximum), mask=i < queries)
+    factor = upstream_sum / tl.where(total == 0, 1.0, total)
     for start in range(0, classes, CLASSES):
         c = (start + tl.arange(0, CLASSES))[None, :]
-        slots, inside = i[:, None] * classes + c, (i < queries)[:, None] & (c < classes)
-        class_lse, gradient = _load_classes(lse, upstream, slots, inside)
-        tl.store(lse_gradient + slots, gradient - tl.exp(class_lse - peak[:, None]) * share[:, None], mask=inside)
+        slots, mask = i[:, None] * classes + c, (i < queries)[:, None] & (c < classes)
+        class_lse, gradient = _load_classes(lse, upstream, slots, mask)
+        tl.store(lse_gradient + slots, gradient - tl.exp(class_lse - maximum[:, None]) * factor[:, None], mask=mask)
 
 
 def normalise(parts: Tensor, columns: Columns | None, lse: Tensor, log_probs: Tensor) -> None:
@@ -141,9 +141,9 @@ def normalise(parts: Tensor, columns: Columns | None, lse: Tensor, log_probs: Te
     episodes, queries, column_count, splits = parts.shape
     classes = lse.shape[2]
     # Few classes of a large support set have many parts each, and the tile is better spent on those.
-    class_tile = _class_tile(classes, least=32 if columns is None else 1)
+    class_tile = _class_tile(classes, min_size=32 if columns is None else 1)
     mean_parts = cdiv(column_count * splits, classes)
-    part_tile = min(power_of_two(mean_parts), TILE // class_tile)
+    part_tile = min(next_power_of_2(mean_parts), TILE // class_tile)
     query_tile = min(TILE // (class_tile * part_tile), 16)
     gpu.launch(
         _normalise_kernel,
@@ -158,7 +158,7 @@ def normalise(parts: Tensor, columns: Columns | None, lse: Tensor, log_probs: Te
         classes=classes,
         columns=column_count,
         splits=splits,
-        most_parts=max(2 * mean_parts, FEW_STEPS * part_tile),
+        max_parts=max(2 * mean_parts, FEW_STEPS * part_tile),
         QUERIES=query_tile,
         CLASSES=class_tile,
         PARTS=part_tile,
@@ -169,7 +169,7 @@ def normalise(parts: Tensor, columns: Columns | None, lse: Tensor, log_probs: Te
 def normalise_gradient(lse: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor]:
     """The gradient of the log-sum-exps, and each query's greatest one."""
     episodes, queries, classes = lse.shape
-    lse_gradient, peaks = lse.new_empty(lse.shape), lse.new_empty(episodes, queries)
+    lse_gradient, maxima = lse.new_empty(lse.shape), lse.new_empty(episodes, queries)
     class_tile = _class_tile(classes)
     query_tile = TILE // 2 // class_tile
     gpu.launch(
@@ -179,14 +179,14 @@ def normalise_gradient(lse: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor]:
         lse=lse,
         upstream=upstream,
         lse_gradient=lse_gradient,
-        peaks=peaks,
+        maxima=maxima,
         queries=episodes * queries,
         classes=classes,
         QUERIES=query_tile,
         CLASSES=class_tile,
     )
-    return lse_gradient, peaks
+    return lse_gradient, maxima
 
 
-def _class_tile(classes: int, least: int = 32) -> int:
-    return min(max(power_of_two(classes), least), MOST_CLASSES)
+def _class_tile(classes: int, min_size: int = 32) -> int:
+    return min(max(next_power_of_2(classes), min_size), MAX_CLASSES)

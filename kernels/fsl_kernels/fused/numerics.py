@@ -7,7 +7,7 @@ from fsl_kernels.fused import gpu
 
 INTERPRETED = tl.constexpr(gpu.INTERPRETED)
 INF = tl.constexpr(float("inf"))
-# A running peak starts here, and masked scores are -inf: their difference is then -inf, and never NaN.
+# A running maximum starts here, and masked scores are -inf: their difference is then -inf, and never NaN.
 LOWEST = tl.constexpr(-3.4e38)
 
 
@@ -43,31 +43,31 @@ def only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def poisoned(values: tl.tensor, bad: tl.tensor) -> tl.tensor:
+def nan_where(values: tl.tensor, bad: tl.tensor) -> tl.tensor:
     """NaN where `bad`: how a kernel reports a label out of range, since it cannot raise."""
     return tl.where(bad, float("nan"), values)
 
 
 @triton.jit
-def accumulate(peak: tl.tensor, total: tl.tensor, values: tl.tensor, AXIS: tl.constexpr) -> tl.tuple:
-    """Adds values to a running log-sum-exp, `peak + log(total)`. A NaN that `max` passes over shows in the total."""
-    new_peak = tl.maximum(peak, tl.max(values, AXIS))
-    return new_peak, total * tl.exp(peak - new_peak) + tl.sum(tl.exp(values - tl.expand_dims(new_peak, AXIS)), AXIS)
+def accumulate(maximum: tl.tensor, total: tl.tensor, values: tl.tensor, AXIS: tl.constexpr) -> tl.tuple:
+    """Adds values to a running log-sum-exp, `maximum + log(total)`. A NaN that `max` passes over shows in the total."""
+    new_max = tl.maximum(maximum, tl.max(values, AXIS))
+    return new_max, total * tl.exp(maximum - new_max) + tl.sum(tl.exp(values - tl.expand_dims(new_max, AXIS)), AXIS)
 
 
 @triton.jit
-def merged(parts: tl.tensor, live: tl.tensor, count: tl.tensor, AT_ONCE: tl.constexpr) -> tl.tensor:
+def merged(parts: tl.tensor, valid: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     """The log-sum-exp of the `count` values that start at each of the pointers `parts`, in a fixed order."""
-    peak, total = tl.full(live.shape, LOWEST, tl.float32), tl.zeros(live.shape, tl.float32)
-    for start in range(0, count, AT_ONCE):
-        k = start + tl.arange(0, AT_ONCE)
-        values = tl.load(parts[:, None] + k[None, :], mask=live[:, None] & (k < count)[None, :], other=-INF)
-        peak, total = accumulate(peak, total, values, 1)
-    return peak + tl.log(total)
+    maximum, total = tl.full(valid.shape, LOWEST, tl.float32), tl.zeros(valid.shape, tl.float32)
+    for start in range(0, count, BLOCK):
+        k = start + tl.arange(0, BLOCK)
+        values = tl.load(parts[:, None] + k[None, :], mask=valid[:, None] & (k < count)[None, :], other=-INF)
+        maximum, total = accumulate(maximum, total, values, 1)
+    return maximum + tl.log(total)
 
 
 @triton.jit
-def place(program: tl.tensor, tiles: tl.tensor, splits: tl.tensor) -> tl.tuple:
+def unravel(program: tl.tensor, tiles: tl.tensor, splits: tl.tensor) -> tl.tuple:
     """A program's episode, split and tile. Neighbours walk the same rows, and so share them in the L2 cache.
 
     The episode is 64 bits wide, which makes every offset that is derived from it so.

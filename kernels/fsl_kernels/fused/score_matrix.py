@@ -1,4 +1,4 @@
-"""The one kernel that writes scores out: where they are the result, and a bounded piece for a wide backward pass."""
+"""The one kernel that writes scores out: where they are the result, and a bounded chunk for a wide backward pass."""
 
 import torch
 import triton
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fsl_kernels.fused import gpu, scoring, tiles
 from fsl_kernels.fused.gpu import cdiv
-from fsl_kernels.fused.numerics import INF, place
+from fsl_kernels.fused.numerics import INF, unravel
 from fsl_kernels.fused.scoring import Terms, dot_tile, load_scale, score_tile
 from fsl_kernels.problem import Problem
 
@@ -29,11 +29,11 @@ def _score_matrix_kernel(
     DIM: tl.constexpr,
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
-    MEASURE: tl.constexpr,
+    FUSE_NORMS: tl.constexpr,
     QUERIES: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    episode, row_tile, tile = place(tl.program_id(0), tl.cdiv(queries, QUERIES), tl.cdiv(rows, ROWS))
+    episode, row_tile, tile = unravel(tl.program_id(0), tl.cdiv(queries, QUERIES), tl.cdiv(rows, ROWS))
     i = tile * QUERIES + tl.arange(0, QUERIES)
     j = row_tile * ROWS + tl.arange(0, ROWS)
     query_side = (query, query_terms, episode * queries + i, i < queries)
@@ -42,24 +42,24 @@ def _score_matrix_kernel(
         values, _, _ = dot_tile(query_side, None, side, centre, episode, METRIC, DIM, STEP, PRECISION, False)
     else:
         values = score_tile(
-            query_side, None, side, centre, episode, tile, row_tile, METRIC, DIM, STEP, PRECISION, MEASURE
+            query_side, None, side, centre, episode, tile, row_tile, METRIC, DIM, STEP, PRECISION, FUSE_NORMS
         )
-        live = tl.load(labels + episode * rows + j, mask=j < rows, other=-1) >= 0
-        values = tl.where(live[None, :], load_scale(learned_scale, fixed_scale) * values, -INF)
+        valid = tl.load(labels + episode * rows + j, mask=j < rows, other=-1) >= 0
+        values = tl.where(valid[None, :], load_scale(learned_scale, fixed_scale) * values, -INF)
     slots = out + (episode * queries + i)[:, None] * rows + j[None, :]
     tl.store(slots, values, mask=(i < queries)[:, None] & (j < rows)[None, :])
 
 
-def prototype_scores(problem: Problem, terms: Terms, measure: bool) -> Tensor:
+def prototype_scores(problem: Problem, terms: Terms, fuse_norms: bool) -> Tensor:
     """With one row a class, a class's log-sum-exp is that row's score."""
-    return _launch(problem, terms, problem.labels, measure)
+    return _launch(problem, terms, problem.labels, fuse_norms)
 
 
 def dot_products(problem: Problem) -> Tensor:
     return _launch(problem._replace(learned_scale=None, metric="dot"), (None, None), None, False)
 
 
-def _launch(problem: Problem, terms: Terms, labels: Tensor | None, measure: bool) -> Tensor:
+def _launch(problem: Problem, terms: Terms, labels: Tensor | None, fuse_norms: bool) -> Tensor:
     episodes, queries, rows, _ = problem.sizes
     tile = tiles.choose("scores", problem)
     out = problem.query.new_empty(episodes, queries, rows, dtype=torch.float32)
@@ -71,6 +71,6 @@ def _launch(problem: Problem, terms: Terms, labels: Tensor | None, measure: bool
         **scoring.scale_operands(problem),
         labels=labels,
         out=out,
-        MEASURE=measure,
+        FUSE_NORMS=fuse_norms,
     )
     return out

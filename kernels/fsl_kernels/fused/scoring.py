@@ -6,7 +6,7 @@
 Float32 rows are centred on both sides. In half precision, rounding `q − c` would lose digits, so the query stays as
 it is and the bias takes over `2 c·(s − c)`. `s − c` is exact by the choice of centre.
 
-A `side` is the tuple (rows, their terms, the tile's row numbers counted over all episodes, which of them exist).
+A `side` is the tuple (rows, their terms, the tile's row indices counted over all episodes, which of them exist).
 """
 
 from typing import Any
@@ -22,7 +22,7 @@ from fsl_kernels.fused.numerics import multiply, only_if
 from fsl_kernels.problem import Problem
 
 Terms = tuple[Tensor | None, Tensor | None]  # of the queries and of the support rows
-MEASURED_AT_ONCE = 32
+BLOCK_ROWS = 32
 
 
 @triton.jit
@@ -40,9 +40,9 @@ def load_rows(
     ALWAYS_CENTRE: tl.constexpr,
 ) -> tl.tensor:
     """`[rows, dims]`, less the centre if that is float32 or `ALWAYS_CENTRE`."""
-    pointer, numbers, live = side[0], side[2], side[3]
-    inside = live[:, None] & (dims < DIM)[None, :]
-    rows = tl.load(pointer + numbers[:, None] * DIM + dims[None, :], mask=inside, other=0.0)
+    pointer, indices, valid = side[0], side[2], side[3]
+    in_bounds = valid[:, None] & (dims < DIM)[None, :]
+    rows = tl.load(pointer + indices[:, None] * DIM + dims[None, :], mask=in_bounds, other=0.0)
     if centre is not None:  # noqa: SIM102 (the second test must not be compiled without a centre)
         if ALWAYS_CENTRE or centre.dtype.element_ty == tl.float32:
             rows = (rows.to(tl.float32) - load_centre(centre, episode, dims, DIM)).to(centre.dtype.element_ty)
@@ -51,7 +51,7 @@ def load_rows(
 
 @triton.jit
 def _squares(rows: tl.tensor, centre: tl.tensor, episode: tl.tensor, dims: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    """One step's share of each row's squared norm, or of its bias."""
+    """One step's part of each row's squared norm, or of its bias."""
     rows = rows.to(tl.float32)
     other = rows
     if centre is not None:  # noqa: SIM102
@@ -88,7 +88,7 @@ def hold_queries(
 ) -> tl.tensor:
     """The queries' first step, loaded before the walk over the support rows. It is used only if it is the only step.
 
-    The compiler moves a load out of a loop only if that loop stores nothing, and with `MEASURE` there are stores.
+    The compiler moves a load out of a loop only if that loop stores nothing, and with `FUSE_NORMS` there are stores.
     """
     return load_rows(queries, centre, episode, tl.arange(0, STEP), DIM, False)
 
@@ -104,10 +104,10 @@ def dot_tile(
     DIM: tl.constexpr,
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
-    MEASURE: tl.constexpr,
+    FUSE_NORMS: tl.constexpr,
     width: tl.tensor = None,
 ) -> tl.tuple:
-    """The dot products `[queries, rows]` and both sides' terms, which are loaded, or with `MEASURE` computed here.
+    """The dot products `[queries, rows]` and both sides' terms, which are loaded, or with `FUSE_NORMS` computed here.
 
     `width` is `DIM` as a run-time value. It keeps ptxas from unrolling the loop, for callers short of registers.
     """
@@ -119,11 +119,11 @@ def dot_tile(
         query_rows = load_rows(queries, centre, episode, dims, DIM, False) if held is None or DIM > STEP else held
         support_rows = load_rows(support, centre, episode, dims, DIM, True)
         dots = multiply(query_rows, tl.trans(support_rows), dots, PRECISION)
-        if MEASURE and METRIC == "cosine":
+        if FUSE_NORMS and METRIC == "cosine":
             query_terms += _squares(query_rows, None, episode, dims, DIM)
-        if MEASURE and METRIC != "dot":
+        if FUSE_NORMS and METRIC != "dot":
             support_terms += _squares(support_rows, centre, episode, dims, DIM)
-    if MEASURE:
+    if FUSE_NORMS:
         query_terms, support_terms = _term(query_terms, METRIC), _term(support_terms, METRIC)
     else:
         query_terms, support_terms = load_terms(queries), load_terms(support)
@@ -154,13 +154,13 @@ def score_tile(
     DIM: tl.constexpr,
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
-    MEASURE: tl.constexpr,
+    FUSE_NORMS: tl.constexpr,
 ) -> tl.tensor:
-    """Unscaled scores. Terms that are measured here are kept for the backward pass, by the first tile to see them."""
+    """Unscaled scores. Terms that are computed here are kept for the backward pass, by the first tile to see them."""
     dots, query_terms, support_terms = dot_tile(
-        queries, held, support, centre, episode, METRIC, DIM, STEP, PRECISION, MEASURE
+        queries, held, support, centre, episode, METRIC, DIM, STEP, PRECISION, FUSE_NORMS
     )
-    if MEASURE:
+    if FUSE_NORMS:
         store_terms(queries, query_terms, first_row == 0)
         store_terms(support, support_terms, query_tile == 0)
     return unscaled_scores(dots, query_terms, support_terms, METRIC)
@@ -187,8 +187,8 @@ def _terms_kernel(
 ) -> None:
     tile_count = tl.cdiv(count, ROWS)
     episode = (tl.program_id(0) // tile_count).to(tl.int64)
-    numbers = tl.program_id(0) % tile_count * ROWS + tl.arange(0, ROWS)
-    side = (rows, terms, episode * count + numbers, numbers < count)
+    indices = tl.program_id(0) % tile_count * ROWS + tl.arange(0, ROWS)
+    side = (rows, terms, episode * count + indices, indices < count)
     squares = tl.zeros((ROWS,), tl.float32)
     for start in range(0, DIM, STEP):
         dims = start + tl.arange(0, STEP)
@@ -202,19 +202,19 @@ def contiguous(problem: Problem) -> Problem:
     return problem._replace(query=problem.query.contiguous(), support=problem.support.contiguous())
 
 
-def measures_in_tile(problem: Problem) -> bool:
-    """Small work saves a launch or two by measuring its rows while it scores them."""
+def fuses_norms(problem: Problem) -> bool:
+    """Small work saves a launch or two by computing its rows' terms while it scores them."""
     return not problem.groups and tiles.size_class(problem) != "large"
 
 
-def make_terms(problem: Problem, *, measure_now: bool) -> Terms:
+def make_terms(problem: Problem, *, compute_now: bool) -> Terms:
     def for_rows(rows: Tensor) -> Tensor:
         episodes, count, width = rows.shape
         terms = rows.new_empty(episodes, count, dtype=torch.float32)
-        if measure_now:
+        if compute_now:
             gpu.launch(
                 _terms_kernel,
-                episodes * cdiv(count, MEASURED_AT_ONCE),
+                episodes * cdiv(count, BLOCK_ROWS),
                 rows.device,
                 rows=rows,
                 terms=terms,
@@ -223,7 +223,7 @@ def make_terms(problem: Problem, *, measure_now: bool) -> Terms:
                 METRIC=problem.metric,
                 DIM=width,
                 STEP=tiles.strip(width),
-                ROWS=MEASURED_AT_ONCE,
+                ROWS=BLOCK_ROWS,
             )
         return terms
 

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from fsl_kernels.fused import gpu, scoring, tiles
 from fsl_kernels.fused.gpu import cdiv
-from fsl_kernels.fused.numerics import INF, LOWEST, exp, merged, place, poisoned
+from fsl_kernels.fused.numerics import INF, LOWEST, exp, merged, nan_where, unravel
 from fsl_kernels.fused.scoring import hold_queries, load_scale, score_tile
 from fsl_kernels.problem import Problem, Saved
 
-REDUCED_AT_ONCE = 512
-SPLITS_AT_ONCE = 8
+BLOCK_QUERIES = 512
+BLOCK_SPLITS = 8
 
 
 @triton.jit(do_not_specialize=["queries", "rows", "splits", "span"])
@@ -35,45 +35,45 @@ def _target_lse_kernel(
     DIM: tl.constexpr,
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
-    MEASURE: tl.constexpr,
+    FUSE_NORMS: tl.constexpr,
     QUERIES: tl.constexpr,
     ROWS: tl.constexpr,
     LEAVE_OUT_SELF: tl.constexpr,
 ) -> None:
-    episode, split, tile = place(tl.program_id(0), tl.cdiv(queries, QUERIES), splits)
+    episode, split, tile = unravel(tl.program_id(0), tl.cdiv(queries, QUERIES), splits)
     i = tile * QUERIES + tl.arange(0, QUERIES)
     query_rows = episode * queries + i
     query_side = (query, query_terms, query_rows, i < queries)
     held = hold_queries(query_side, centre, episode, DIM, STEP)
-    wanted = tl.load(targets + query_rows, mask=i < queries, other=-1)
+    target_class = tl.load(targets + query_rows, mask=i < queries, other=-1)
     scale = load_scale(learned_scale, fixed_scale)
 
-    target_peak, target_total = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
-    rest_peak, rest_total = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    target_max, target_total = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    rest_max, rest_total = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
     for start in range(split * span, tl.minimum(split * span + span, rows), ROWS):
         j = start + tl.arange(0, ROWS)
         side = (support, support_terms, episode * rows + j, j < rows)
-        scores = score_tile(query_side, held, side, centre, episode, tile, start, METRIC, DIM, STEP, PRECISION, MEASURE)
-        classes = tl.load(labels + episode * rows + j, mask=j < rows, other=-1)
-        live = (classes >= 0)[None, :]
-        if LEAVE_OUT_SELF:
-            live = live & (i[:, None] != j[None, :])
-        scores = tl.where(live, scale * scores, -INF)
-        is_target = classes[None, :] == wanted[:, None]
-
-        # Each score is shifted by the peak of its own group: one exp serves both, and a far target keeps its digits.
-        new_target_peak = tl.maximum(target_peak, tl.max(tl.where(is_target, scores, -INF), 1))
-        new_rest_peak = tl.maximum(rest_peak, tl.max(tl.where(is_target, -INF, scores), 1))
-        shares = exp(scores - tl.where(is_target, new_target_peak[:, None], new_rest_peak[:, None]))
-        target_total = target_total * tl.exp(target_peak - new_target_peak) + tl.sum(
-            tl.where(is_target, shares, 0.0), 1
+        scores = score_tile(
+            query_side, held, side, centre, episode, tile, start, METRIC, DIM, STEP, PRECISION, FUSE_NORMS
         )
-        rest_total = rest_total * tl.exp(rest_peak - new_rest_peak) + tl.sum(tl.where(is_target, 0.0, shares), 1)
-        target_peak, rest_peak = new_target_peak, new_rest_peak
+        classes = tl.load(labels + episode * rows + j, mask=j < rows, other=-1)
+        valid = (classes >= 0)[None, :]
+        if LEAVE_OUT_SELF:
+            valid = valid & (i[:, None] != j[None, :])
+        scores = tl.where(valid, scale * scores, -INF)
+        is_target = classes[None, :] == target_class[:, None]
+
+        # Each score is shifted by the maximum of its own group: one exp serves both, and a far target keeps its digits.
+        new_target_max = tl.maximum(target_max, tl.max(tl.where(is_target, scores, -INF), 1))
+        new_rest_max = tl.maximum(rest_max, tl.max(tl.where(is_target, -INF, scores), 1))
+        weights = exp(scores - tl.where(is_target, new_target_max[:, None], new_rest_max[:, None]))
+        target_total = target_total * tl.exp(target_max - new_target_max) + tl.sum(tl.where(is_target, weights, 0.0), 1)
+        rest_total = rest_total * tl.exp(rest_max - new_rest_max) + tl.sum(tl.where(is_target, 0.0, weights), 1)
+        target_max, rest_max = new_target_max, new_rest_max
 
     slots = parts + query_rows * 2 * splits + split
-    tl.store(slots, target_peak + tl.log(target_total), mask=i < queries)
-    tl.store(slots + splits, rest_peak + tl.log(rest_total), mask=i < queries)
+    tl.store(slots, target_max + tl.log(target_total), mask=i < queries)
+    tl.store(slots + splits, rest_max + tl.log(rest_total), mask=i < queries)
 
 
 @triton.jit(do_not_specialize=["queries", "splits", "classes"])
@@ -98,13 +98,13 @@ def _loss_kernel(
     tl.store(lse + 2 * i, target, mask=i < queries)
     tl.store(lse + 2 * i + 1, rest, mask=i < queries)
 
-    wanted = tl.load(targets + i, mask=i < queries, other=-1)
-    counted = wanted >= 0
+    target_class = tl.load(targets + i, mask=i < queries, other=-1)
+    counted = target_class >= 0
     if SKIP_MISSING:
         counted = counted & (target != -INF)
     odds = tl.where((target == -INF) & (rest == -INF), INF, rest - target)
     loss = tl.where(odds > 0, odds, 0.0) + tl.log(1 + tl.exp(-tl.abs(odds)))
-    loss = poisoned(tl.where(counted, loss, 0.0), (classes > 0) & (wanted >= classes))
+    loss = nan_where(tl.where(counted, loss, 0.0), (classes > 0) & (target_class >= classes))
 
     count = tl.sum(counted.to(tl.float32))
     is_alone = tl.num_programs(0) == 1  # otherwise the launcher adds the programs up, and divides
@@ -122,8 +122,8 @@ def _loss_kernel(
 def loss(problem: Problem, reduction: str) -> tuple[Tensor, Saved]:
     problem = scoring.contiguous(problem)
     episodes, queries, rows, _ = problem.sizes
-    device, tile, measure = problem.query.device, tiles.choose("loss", problem), scoring.measures_in_tile(problem)
-    terms = scoring.make_terms(problem, measure_now=not measure)
+    device, tile, fuse_norms = problem.query.device, tiles.choose("loss", problem), scoring.fuses_norms(problem)
+    terms = scoring.make_terms(problem, compute_now=not fuse_norms)
     programs = episodes * cdiv(queries, tile.queries)
     splits, steps = tiles.split(cdiv(rows, tile.rows), programs, tile, device)
     parts = problem.query.new_empty(episodes, queries, 2, splits, dtype=torch.float32)
@@ -138,7 +138,7 @@ def loss(problem: Problem, reduction: str) -> tuple[Tensor, Saved]:
         parts=parts,
         splits=splits,
         span=steps * tile.rows,
-        MEASURE=measure,
+        FUSE_NORMS=fuse_norms,
         LEAVE_OUT_SELF=problem.leave_out_self,
     )
     result, lse, divisor = _reduce(problem, parts, reduction)
@@ -148,7 +148,7 @@ def loss(problem: Problem, reduction: str) -> tuple[Tensor, Saved]:
 def _reduce(problem: Problem, parts: Tensor, reduction: str) -> tuple[Tensor, Tensor, Tensor]:
     episodes, queries, _, splits = parts.shape
     # Few queries have many splits each, and the tile is better spent on those.
-    query_tile = tiles.FEW_QUERIES if episodes * queries <= tiles.FEW_QUERIES else REDUCED_AT_ONCE
+    query_tile = tiles.FEW_QUERIES if episodes * queries <= tiles.FEW_QUERIES else BLOCK_QUERIES
     programs = cdiv(episodes * queries, query_tile)
     each_program = () if programs == 1 else (programs,)
     lse, divisor = parts.new_empty(episodes, queries, 2), parts.new_empty(each_program)
@@ -168,7 +168,7 @@ def _reduce(problem: Problem, parts: Tensor, reduction: str) -> tuple[Tensor, Te
         REDUCTION=reduction,
         SKIP_MISSING=problem.leave_out_self,
         QUERIES=query_tile,
-        SPLITS=SPLITS_AT_ONCE * REDUCED_AT_ONCE // query_tile,
+        SPLITS=BLOCK_SPLITS * BLOCK_QUERIES // query_tile,
         num_warps=8,
     )
     if programs > 1:

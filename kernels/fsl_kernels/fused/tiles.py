@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from fsl_kernels.fused import gpu
-from fsl_kernels.fused.gpu import cdiv, power_of_two
+from fsl_kernels.fused.gpu import cdiv, next_power_of_2
 from fsl_kernels.problem import Problem
 
 NARROW = 128  # up to this width a tile holds whole rows
@@ -72,9 +72,9 @@ def dot_dtype(problem: Problem) -> torch.dtype:
     return problem.query.dtype if problem.query.dtype == problem.support.dtype else torch.float32
 
 
-def strip(width: int, most: int = WIDE_STEP) -> int:
+def strip(width: int, max_width: int = WIDE_STEP) -> int:
     """How many of a row's values a program takes at once."""
-    return min(max(power_of_two(width), 16), most)
+    return min(max(next_power_of_2(width), 16), max_width)
 
 
 def dot_step(problem: Problem) -> int:
@@ -85,16 +85,16 @@ def dot_step(problem: Problem) -> int:
     return strip(width, NARROW if width <= NARROW else WIDE_STEP)
 
 
-def split(steps: int, programs: int, tile: Tile, device: torch.device, least_steps: int = 1) -> tuple[int, int]:
+def split(steps: int, programs: int, tile: Tile, device: torch.device, min_steps: int = 1) -> tuple[int, int]:
     """Cuts a loop of `steps` until `programs` of them fill the GPU. Returns the parts, and the steps in each."""
-    return _split(steps, programs, tile.fill, gpu.describe(device).multiprocessors, least_steps)
+    return _split(steps, programs, tile.fill, gpu.describe(device).multiprocessors, min_steps)
 
 
 @lru_cache(maxsize=1024)
-def _split(steps: int, programs: int, fill: int, multiprocessors: int, least_steps: int) -> tuple[int, int]:
-    fewest = fill * multiprocessors // programs
-    counts = range(fewest, fewest + 3) if fewest else [1]
-    lengths = [max(cdiv(steps, count), least_steps) for count in counts]
+def _split(steps: int, programs: int, fill: int, multiprocessors: int, min_steps: int) -> tuple[int, int]:
+    min_splits = fill * multiprocessors // programs
+    counts = range(min_splits, min_splits + 3) if min_splits else [1]
+    lengths = [max(cdiv(steps, count), min_steps) for count in counts]
     # Programs run in waves, and a last wave that is almost empty takes as long as a full one.
     steps_each = min(lengths, key=lambda each: cdiv(programs * cdiv(steps, each), multiprocessors) * each)
     return cdiv(steps, steps_each), steps_each

@@ -12,13 +12,13 @@ import triton.language as tl
 from torch import Tensor
 
 from fsl_kernels.fused import gpu, scoring, tiles
-from fsl_kernels.fused.gpu import cdiv, power_of_two
-from fsl_kernels.fused.numerics import place
+from fsl_kernels.fused.gpu import cdiv, next_power_of_2
+from fsl_kernels.fused.numerics import unravel
 from fsl_kernels.fused.scoring import Terms, dot_tile, hold_queries, unscaled_scores
 from fsl_kernels.problem import Problem
 
-MOST_IN_A_PASS = 64
-LEAST_STEPS = 4
+MAX_K_PER_PASS = 64
+MIN_STEPS = 4
 SIGN, LOW_HALF = 0x7FFFFFFF, 0xFFFFFFFF
 NO_KEY = tl.constexpr(-(2**63) + 1)  # this and the next few lie below the key of any score
 
@@ -39,7 +39,7 @@ def _top_k_kernel(
     support_terms: tl.tensor,
     labels: tl.tensor,  # None, as is `order`, unless the support set was prepared
     order: tl.tensor,
-    ceilings: tl.tensor,  # [E, Q]; None in the first pass
+    upper_bounds: tl.tensor,  # [E, Q]; None in the first pass
     out: tl.tensor,  # [E, Q, splits, k], in no order
     queries: tl.tensor,
     rows: tl.tensor,
@@ -50,12 +50,12 @@ def _top_k_kernel(
     DIM: tl.constexpr,
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
-    MEASURE: tl.constexpr,
+    FUSE_NORMS: tl.constexpr,
     QUERIES: tl.constexpr,
     ROWS: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> None:
-    episode, split, tile = place(tl.program_id(0), tl.cdiv(queries, QUERIES), splits)
+    episode, split, tile = unravel(tl.program_id(0), tl.cdiv(queries, QUERIES), splits)
     i, slot = tile * QUERIES + tl.arange(0, QUERIES), tl.arange(0, SLOTS)
     query_rows = episode * queries + i
     query_side = (query, query_terms, query_rows, i < queries)
@@ -67,15 +67,15 @@ def _top_k_kernel(
         j = start + tl.arange(0, ROWS)
         side = (support, support_terms, episode * rows + j, j < rows)
         dots, query_term, support_term = dot_tile(
-            query_side, held, side, centre, episode, METRIC, DIM, STEP, PRECISION, MEASURE
+            query_side, held, side, centre, episode, METRIC, DIM, STEP, PRECISION, FUSE_NORMS
         )
-        indices, live = j, j < rows
+        indices, valid = j, j < rows
         if order is not None:
-            indices = tl.load(order + episode * rows + j, mask=live, other=0).to(tl.int32)
-            live = tl.load(labels + episode * rows + j, mask=live, other=-1) >= 0
-        keys = tl.where(live[None, :], _keys(unscaled_scores(dots, query_term, support_term, METRIC), indices), NO_KEY)
-        if ceilings is not None:
-            keys = tl.where(keys < tl.load(ceilings + query_rows, mask=i < queries, other=0)[:, None], keys, NO_KEY)
+            indices = tl.load(order + episode * rows + j, mask=valid, other=0).to(tl.int32)
+            valid = tl.load(labels + episode * rows + j, mask=valid, other=-1) >= 0
+        keys = tl.where(valid[None, :], _keys(unscaled_scores(dots, query_term, support_term, METRIC), indices), NO_KEY)
+        if upper_bounds is not None:
+            keys = tl.where(keys < tl.load(upper_bounds + query_rows, mask=i < queries, other=0)[:, None], keys, NO_KEY)
 
         # The tile's best replaces the worst so far, until it no longer beats it: soon, most tiles end here at once.
         top, worst = tl.max(keys, 1)[:, None], tl.min(best, 1)[:, None]
@@ -89,26 +89,26 @@ def _top_k_kernel(
 
 def nearest(problem: Problem, order: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
     problem = scoring.contiguous(problem)
-    measure = scoring.measures_in_tile(problem)
-    terms = (None, None) if measure else scoring.make_terms(problem, measure_now=True)
+    fuse_norms = scoring.fuses_norms(problem)
+    terms = (None, None) if fuse_norms else scoring.make_terms(problem, compute_now=True)
     found: list[Tensor] = []
-    for done in range(0, k, MOST_IN_A_PASS):
-        ceilings = found[-1][..., -1].contiguous() if found else None
-        found.append(_one_pass(problem, terms, measure, order, ceilings, min(k - done, MOST_IN_A_PASS)))
+    for done in range(0, k, MAX_K_PER_PASS):
+        upper_bounds = found[-1][..., -1].contiguous() if found else None
+        found.append(_one_pass(problem, terms, fuse_norms, order, upper_bounds, min(k - done, MAX_K_PER_PASS)))
     keys = found[0] if len(found) == 1 else torch.cat(found, -1)
 
-    ordered, missing = (keys >> 32).int(), keys <= NO_KEY.value + MOST_IN_A_PASS
+    ordered, missing = (keys >> 32).int(), keys <= NO_KEY.value + MAX_K_PER_PASS
     scores = ordered.where(ordered >= 0, ordered ^ SIGN).view(torch.float32)
     return scores.masked_fill_(missing, -inf), (SIGN - (keys & LOW_HALF)).masked_fill_(missing, -1)
 
 
 def _one_pass(
-    problem: Problem, terms: Terms, measure: bool, order: Tensor | None, ceilings: Tensor | None, k: int
+    problem: Problem, terms: Terms, fuse_norms: bool, order: Tensor | None, upper_bounds: Tensor | None, k: int
 ) -> Tensor:
     episodes, queries, rows, _ = problem.sizes
     device, tile = problem.query.device, tiles.choose("nearest", problem)
     programs = episodes * cdiv(queries, tile.queries)
-    splits, steps = tiles.split(cdiv(rows, tile.rows), programs, tile, device, LEAST_STEPS)
+    splits, steps = tiles.split(cdiv(rows, tile.rows), programs, tile, device, MIN_STEPS)
     out = problem.labels.new_empty(episodes, queries, splits * k)
     gpu.launch(
         _top_k_kernel,
@@ -117,12 +117,12 @@ def _one_pass(
         **scoring.operands(problem, terms, tile),
         labels=None if order is None else problem.labels,
         order=order,
-        ceilings=ceilings,
+        upper_bounds=upper_bounds,
         out=out,
         k=k,
         splits=splits,
         span=steps * tile.rows,
-        MEASURE=measure,
-        SLOTS=max(power_of_two(k), 16),
+        FUSE_NORMS=fuse_norms,
+        SLOTS=max(next_power_of_2(k), 16),
     )
     return out.topk(k).values

@@ -9,8 +9,8 @@
 // What one episode's backward pass is given.
 struct Upstream {
     const float* lse;       // [queries, slots]
-    const float* gradient;  // [queries, classes]; for a loss [queries], or null if each has `share`
-    float share;
+    const float* gradient;  // [queries, classes]; for a loss [queries], or null if each has `weight`
+    float weight;
 };
 
 // The log-sum-exps of some queries and their gradients, as [slots, lanes]. A slot that gets no gradient has +inf and 0.
@@ -33,11 +33,11 @@ struct SlotTables {
         for (Index lane = 0; lane < count; lane += LANES) {
             const LogSumExp total = LogSumExp::of(lse + lane, slots, stride);
             constexpr float LARGE = 32;  // more than the logarithm of any number of rows
-            store(baselines + lane, total.peak * total.peak > LARGE * LARGE ? total.peak : Floats{});
+            store(baselines + lane, total.max * total.max > LARGE * LARGE ? total.max : Floats{});
             if (episode.targets) {
-                const Floats share =
-                    upstream.gradient ? load(upstream.gradient + first + lane, count - lane) : splat(upstream.share);
-                through_loss(lane, total, share, load_as<Ints>(queries.targets + lane) != -1);
+                const Floats weight =
+                    upstream.gradient ? load(upstream.gradient + first + lane, count - lane) : splat(upstream.weight);
+                through_loss(lane, total, weight, load_as<Ints>(queries.targets + lane) != -1);
             } else {
                 through_normalising(lane, total, slots, first_lanes(std::min<Index>(count - lane, LANES)));
             }
@@ -51,11 +51,11 @@ struct SlotTables {
         store(lse + at, is_used ? load(lse + at) : splat(INF));
     }
 
-    void through_loss(Index lane, const LogSumExp& total, Floats share, Ints has_target) {
+    void through_loss(Index lane, const LogSumExp& total, Floats weight, Ints has_target) {
         const Ints is_used = has_target & (load(lse + lane) != -INF);
-        const Floats miss = exp(load(lse + stride + lane) - total.peak) / total.sum * share;
-        set(lane, is_used, -miss);
-        set(stride + lane, is_used, miss);
+        const Floats rest_gradient = exp(load(lse + stride + lane) - total.max) / total.sum * weight;
+        set(lane, is_used, -rest_gradient);
+        set(stride + lane, is_used, rest_gradient);
     }
 
     void through_normalising(Index lane, const LogSumExp& total, Index classes, Ints is_query) {
@@ -64,7 +64,7 @@ struct SlotTables {
             sum += load(lse + at) == -INF ? Floats{} : load(gradients + at);
         sum /= total.sum;
         for (Index at = lane; at < classes * stride; at += stride)
-            set(at, is_query, load(gradients + at) - exp(load(lse + at) - total.peak) * sum);
+            set(at, is_query, load(gradients + at) - exp(load(lse + at) - total.max) * sum);
     }
 };
 
@@ -208,20 +208,20 @@ struct BackwardPlan {
     Index groups = 1, splits = 1;
 
     BackwardPlan(const Episode& episode, const Gradients& out) {
-        constexpr Index MAX_TASKS = 64, MAX_PART_VALUES = 1 << 24, SHORTEST = 512, LONGEST = 1 << 15;
+        constexpr Index MAX_TASKS = 64, MAX_PART_VALUES = 1 << 24, MIN_ROWS = 512, MAX_ROWS = 1 << 15;
         const Index queries = episode.queries, length = episode.length, width = episode.width;
         const Index episodes = episode.problem.episodes;
-        if (episodes >= MAX_TASKS && length <= LONGEST) return;
+        if (episodes >= MAX_TASKS && length <= MAX_ROWS) return;
         if (Episode::work(queries, length, width) < 5e5) return;
-        const auto parts = [&](Index side, Index shortest, Index other_side) {
-            const Index most = std::min(MAX_TASKS, MAX_PART_VALUES / std::max<Index>(other_side * width, 1));
-            return std::max<Index>(std::min(side / shortest, most) / 2 * 2, 2);
+        const auto parts = [&](Index side, Index min_rows, Index other_side) {
+            const Index max_parts = std::min(MAX_TASKS, MAX_PART_VALUES / std::max<Index>(other_side * width, 1));
+            return std::max<Index>(std::min(side / min_rows, max_parts) / 2 * 2, 2);
         };
-        if (length < queries || (!out.support && queries >= 2 * SHORTEST)) {
-            groups = std::min(parts(queries, SHORTEST / 2, out.support ? episode.rows : 0), divide_up(queries, LANES));
-            if (length > 2 * LONGEST) splits = parts(length, LONGEST, queries);  // a longer sum would lose digits
+        if (length < queries || (!out.support && queries >= 2 * MIN_ROWS)) {
+            groups = std::min(parts(queries, MIN_ROWS / 2, out.support ? episode.rows : 0), divide_up(queries, LANES));
+            if (length > 2 * MAX_ROWS) splits = parts(length, MAX_ROWS, queries);  // a longer sum would lose digits
         } else {
-            splits = parts(length, std::max(SHORTEST, 4 * episode.slots()), out.query ? queries : 0);
+            splits = parts(length, std::max(MIN_ROWS, 4 * episode.slots()), out.query ? queries : 0);
         }
     }
 };
@@ -266,7 +266,7 @@ inline double backward(const Episode& episode, const Upstream& upstream, const G
 }
 
 // What a reduced loss hands to each query that counts.
-inline float loss_share(const Problem& problem, const float* lse, float upstream) {
+inline float loss_weight(const Problem& problem, const float* lse, float upstream) {
     if (problem.reduction == Reduction::sum) return upstream;
     Index counted = 0;
     for (Index number = 0; number < problem.episodes; ++number)
@@ -278,7 +278,7 @@ inline float loss_share(const Problem& problem, const float* lse, float upstream
 inline void gradients(const Problem& problem, const float* lse, const float* upstream, float* query, float* support,
                       float* scale) {
     const bool is_loss = problem.targets.data, is_reduced = is_loss && problem.reduction != Reduction::none;
-    const float share = is_reduced ? loss_share(problem, lse, *upstream) : 0;
+    const float weight = is_reduced ? loss_weight(problem, lse, *upstream) : 0;
     const Index queries = problem.queries, width = problem.width, classes = problem.classes;
     Buffer<double> scale_parts(problem.episodes);
     for_each_episode(problem, [&](Index number, Index threads) {
@@ -288,7 +288,7 @@ inline void gradients(const Problem& problem, const float* lse, const float* ups
         Buffer<float> means(rows && problem.prototypes ? classes * width : 0);
         const Gradients out{query ? query + number * queries * width : nullptr, means ? &means[0] : rows,
                             scale != nullptr};
-        scale_parts[number] = backward(episode, {lse + number * queries * episode.slots(), own, share}, out);
+        scale_parts[number] = backward(episode, {lse + number * queries * episode.slots(), own, weight}, out);
         if (!means) return;
         const auto count = [&](Index label) { return episode.groups.count(label); };
         spread_to_rows(means, classes, count, problem.labels.of_episode(number), problem.rows, width, rows,

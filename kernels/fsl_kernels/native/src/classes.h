@@ -92,8 +92,8 @@ inline void class_means(const Rows& rows, Index width, const Groups& groups, Ind
                 sum_run(begin + done, std::min(RUN, count - done), 1, mean);
                 for (Index d = 0; d < width; ++d) total[d] += mean[d];
             }
-            const double share = 1 / double(count);
-            for (Index d = 0; d < width; ++d) mean[d] = static_cast<float>(total[d] * share);
+            const double weight = 1 / double(count);
+            for (Index d = 0; d < width; ++d) mean[d] = static_cast<float>(total[d] * weight);
         }
     });
 }
@@ -110,9 +110,9 @@ void spread_to_rows(const float* upstream, Index classes, Count count, const Ind
                 std::fill_n(out, width, 0.0f);
                 continue;
             }
-            const float share = 1.0f / static_cast<float>(count(label));
+            const float weight = 1.0f / static_cast<float>(count(label));
             for (Index d = 0; d < width; d += LANES)
-                store(out + d, load(upstream + label * width + d, width - d) * share, width - d);
+                store(out + d, load(upstream + label * width + d, width - d) * weight, width - d);
         }
     });
 }

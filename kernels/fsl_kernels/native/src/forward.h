@@ -7,21 +7,21 @@
 template <int VECTORS>
 INLINE void add_run(const Block& block, Range run, LogSumExp* totals, bool is_first) {
     const auto score = [&](Index row, int v) { return load(block.scores + (row * VECTORS + v) * LANES); };
-    Floats peaks[VECTORS], sums[VECTORS] = {};
+    Floats maxima[VECTORS], sums[VECTORS] = {};
     UNROLL
-    for (int v = 0; v < VECTORS; ++v) peaks[v] = is_first ? splat(LOWEST) : totals[v].peak;
+    for (int v = 0; v < VECTORS; ++v) maxima[v] = is_first ? splat(LOWEST) : totals[v].max;
     for (Index row = run.begin; row < run.end; ++row) {
         UNROLL
-        for (int v = 0; v < VECTORS; ++v) peaks[v] = larger(score(row, v), peaks[v]);
+        for (int v = 0; v < VECTORS; ++v) maxima[v] = larger(score(row, v), maxima[v]);
     }
     for (Index row = run.begin; row < run.end; ++row) {
         UNROLL
-        for (int v = 0; v < VECTORS; ++v) sums[v] += exp(score(row, v) - peaks[v]);
+        for (int v = 0; v < VECTORS; ++v) sums[v] += exp(score(row, v) - maxima[v]);
     }
     UNROLL
     for (int v = 0; v < VECTORS; ++v) {
-        if (is_first) totals[v] = LogSumExp{peaks[v], sums[v], Floats{}};
-        else totals[v].add(peaks[v], sums[v]);
+        if (is_first) totals[v] = LogSumExp{maxima[v], sums[v], Floats{}};
+        else totals[v].add(maxima[v], sums[v]);
     }
 }
 
@@ -52,19 +52,19 @@ inline void add_ungrouped(const Block& block, LogSumExp* classes) {
 // Adds one vector of a block's scores to each query's target or to the rest, with one `exp` a score.
 inline void add_by_target(const float* scores, Index stride, const std::int32_t* codes, Index rows, Ints targets,
                           LogSumExp& target, LogSumExp& rest) {
-    Floats target_peak = target.peak, rest_peak = rest.peak, target_sum = {}, rest_sum = {};
+    Floats target_max = target.max, rest_max = rest.max, target_sum = {}, rest_sum = {};
     for (Index row = 0; row < rows; ++row) {
         const Floats score = load(scores + row * stride);
-        target_peak = larger(targets == codes[row] ? score : splat(-INF), target_peak);
-        rest_peak = larger(targets == codes[row] ? splat(-INF) : score, rest_peak);
+        target_max = larger(targets == codes[row] ? score : splat(-INF), target_max);
+        rest_max = larger(targets == codes[row] ? splat(-INF) : score, rest_max);
     }
     for (Index row = 0; row < rows; ++row) {
-        const Floats term = exp(load(scores + row * stride) - (targets == codes[row] ? target_peak : rest_peak));
+        const Floats term = exp(load(scores + row * stride) - (targets == codes[row] ? target_max : rest_max));
         target_sum += targets == codes[row] ? term : Floats{};
         rest_sum += targets == codes[row] ? Floats{} : term;
     }
-    target.add(target_peak, target_sum);
-    rest.add(rest_peak, rest_sum);
+    target.add(target_max, target_sum);
+    rest.add(rest_max, rest_sum);
 }
 
 // The primitive: each slot's log-sum-exp over a part of the walk, as `lse[slot * stride + query in the group]`.
@@ -115,7 +115,7 @@ inline void log_sum_exps(const Episode& episode, Range group, Range part, float*
 inline void normalise(float* lse, Index classes, Index stride) {
     const LogSumExp total = LogSumExp::of(lse, classes, stride);
     const Floats log_sum = total.sum == 0.0f ? Floats{} : log(total.sum);
-    for (Index c = 0; c < classes; ++c) store(lse + c * stride, (load(lse + c * stride) - total.peak) - log_sum);
+    for (Index c = 0; c < classes; ++c) store(lse + c * stride, (load(lse + c * stride) - total.max) - log_sum);
 }
 
 // log(1 + exp(rest − target)), with the digits of a loss that is near zero.

@@ -15,8 +15,8 @@ INLINE void prefetch_row(const Value* row, Index width) {
 // the memory like any load, and the arithmetic would then leave the memory idle.
 class Lookahead {
   public:
-    // A loop's share. It calls `next` once a step.
-    struct Share {
+    // One loop's part of the range. It calls `next` once a step.
+    struct Cursor {
         std::uintptr_t address, step;  // not a pointer, since it may pass the end
 
         INLINE void next() {
@@ -31,19 +31,19 @@ class Lookahead {
     // At most two spans.
     void add(const void* begin, Index bytes) { spans_[count_++] = {reinterpret_cast<std::uintptr_t>(begin), bytes}; }
 
-    INLINE Share take(Index steps, Index bytes_a_step) {
+    INLINE Cursor take(Index steps, Index bytes_per_step) {
         if (!count_) return {reinterpret_cast<std::uintptr_t>(this), 0};
         auto& [address, left] = spans_[count_ - 1];
-        const Share share{address, std::uintptr_t(bytes_a_step)};
-        address += std::uintptr_t(steps * bytes_a_step);
-        count_ -= (left -= steps * bytes_a_step) <= 0;
-        return share;
+        const Cursor cursor{address, std::uintptr_t(bytes_per_step)};
+        address += std::uintptr_t(steps * bytes_per_step);
+        count_ -= (left -= steps * bytes_per_step) <= 0;
+        return cursor;
     }
 
     INLINE void fetch(Index lines) {
         if (!count_) return;
-        Share share = take(lines, CACHE_LINE);
-        for (Index line = 0; line < lines; ++line) share.next();
+        Cursor cursor = take(lines, CACHE_LINE);
+        for (Index line = 0; line < lines; ++line) cursor.next();
     }
 
   private:

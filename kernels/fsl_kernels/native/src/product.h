@@ -19,7 +19,7 @@ struct Product {
 
 template <int ROWS, int VECTORS>
 INLINE void multiply_tile(const Product& p, Index row) {
-    Lookahead::Share ahead = p.lookahead->take(p.depth, CACHE_LINE / 2);
+    Lookahead::Cursor ahead = p.lookahead->take(p.depth, CACHE_LINE / 2);
     Floats sums[ROWS][VECTORS] = {};
     const float *left = p.left + row * p.left_row_stride, *right = p.right;
     const Index row_stride = p.left_row_stride, depth_stride = p.left_depth_stride, right_stride = p.right_stride;

@@ -53,7 +53,7 @@ class Queries {
         const Index start = range.begin + first, lines = divide_up(width, 32), *given = episode.targets;
         const float* centre = episode.centre;
         Floats squares[LANES];
-        Lookahead::Share ahead = episode.lookahead.take(count * lines, CACHE_LINE);
+        Lookahead::Cursor ahead = episode.lookahead.take(count * lines, CACHE_LINE);
         episode.query.typed([&](auto* data) {
             for (Index i = 0; i < count; ++i) {
                 for (Index line = 0; line < lines; ++line) ahead.next();

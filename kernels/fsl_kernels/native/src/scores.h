@@ -80,7 +80,7 @@ class Block {
             next_block_.add(static_cast<const char*>(e.support.data) +
                                 std::min(end + (lines ? SHORT_BLOCK : 0), length) * row_bytes,
                             positions.size() * row_bytes);
-        Lookahead::Share ahead = lookahead.take(positions.size() * lines, CACHE_LINE);
+        Lookahead::Cursor ahead = lookahead.take(positions.size() * lines, CACHE_LINE);
         const Index rows_ahead = is_stream || e.looks_ahead ? length : std::max<Index>(2048 / width, 2);
 
         Floats squares[BLOCK_ROWS];
@@ -125,7 +125,7 @@ class Block {
             for (Index q = 0; q < few; ++q) {
                 const float* query = queries.rows + q * pitch;
                 const Index own_lines = q ? 0 : lines;
-                Lookahead::Share ahead = lookahead.take(some * own_lines, CACHE_LINE);
+                Lookahead::Cursor ahead = lookahead.take(some * own_lines, CACHE_LINE);
                 Floats products[LANES];
                 for (Index i = 0; i < some; ++i) {
                     for (Index line = 0; line < own_lines; ++line) ahead.next();

@@ -19,11 +19,11 @@ INLINE Index random_bits(Index start, Index index) {
 inline void draw(Index start, Index count, Index k, Index* values, Index* indices, Index* out) {
     // The values are uniform, so a bound with a few standard deviations to spare nearly always keeps enough of them.
     Index kept = 0;
-    for (double share = (double(k) + 3 * std::sqrt(double(k)) + 2) / double(count); kept < k; share *= 2) {
+    for (double fraction = (double(k) + 3 * std::sqrt(double(k)) + 2) / double(count); kept < k; fraction *= 2) {
         for (Index i = 0; i < count; ++i) values[i] = random_bits(start, i), indices[i] = i;
         kept = count;
-        if (share > 0.5) break;
-        const Index bound = Index((share - 0.5) * 0x1p64);
+        if (fraction > 0.5) break;
+        const Index bound = Index((fraction - 0.5) * 0x1p64);
         kept = 0;
         for (Index i = 0; i < count; ++i)
             if (__builtin_expect(values[i] < bound, 0)) values[kept] = values[i], indices[kept++] = i;
@@ -47,9 +47,9 @@ inline void draw(Index start, Index count, Index k, Index* values, Index* indice
 }
 
 inline void draw_many(const Index* starts, const Index* counts, Index draws, Index k, Index* out, Index threads) {
-    const Index most = *std::max_element(counts, counts + draws) + LANES;
-    parallel_ranges(draws, threads_for(50.0 * double(draws * most), threads), [&](Range some) {
-        Buffer<Index> values(most), indices(most);
+    const Index max_count = *std::max_element(counts, counts + draws) + LANES;
+    parallel_ranges(draws, threads_for(50.0 * double(draws * max_count), threads), [&](Range some) {
+        Buffer<Index> values(max_count), indices(max_count);
         for (Index i = some.begin; i < some.end; ++i) draw(starts[i], counts[i], k, values, indices, out + i * k);
     });
 }

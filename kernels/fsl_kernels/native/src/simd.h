@@ -258,19 +258,19 @@ INLINE Floats log(Floats x) {
 
 // A running log-sum-exp in each lane.
 struct LogSumExp {
-    Floats peak = splat(LOWEST);  // finite, so that a score of −inf adds 0 and not NaN
-    Floats sum = {};              // of exp(score − peak)
-    Floats excess = {};           // what rounding has added to the sum (Kahan), or a million equal terms would drift
+    Floats max = splat(LOWEST);  // finite, so that a score of −inf adds 0 and not NaN
+    Floats sum = {};             // of exp(score − max)
+    Floats excess = {};          // what rounding has added to the sum (Kahan), or a million equal terms would drift
 
-    // `part` is a sum about `new_peak`, which is at least the old one.
-    INLINE void add(Floats new_peak, Floats part) {
-        const Floats factor = exp(peak - new_peak), old = sum * factor, term = part - excess * factor;
-        peak = new_peak;
+    // `part` is a sum about `new_max`, which is at least the old one.
+    INLINE void add(Floats new_max, Floats part) {
+        const Floats factor = exp(max - new_max), old = sum * factor, term = part - excess * factor;
+        max = new_max;
         sum = old + term;
         excess = (sum - old) - term;
     }
 
-    INLINE Floats value() const { return peak + log(sum); }
+    INLINE Floats value() const { return max + log(sum); }
 
     // Of `count` vectors that lie `stride` apart.
     static LogSumExp of(const float* values, Index count, Index stride) {
@@ -278,7 +278,7 @@ struct LogSumExp {
         LogSumExp total;
         for (Index first = 0; first < count; first += RUN) {
             const Index end = std::min(first + RUN, count);
-            Floats top = total.peak, part = {};
+            Floats top = total.max, part = {};
             for (Index i = first; i < end; ++i) top = larger(load(values + i * stride), top);
             for (Index i = first; i < end; ++i) part += exp(load(values + i * stride) - top);
             total.add(top, part);
