@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fsl_kernels import backends, blocked, custom_ops, reference
 from fsl_kernels.centre import find_centre
-from fsl_kernels.problem import Problem
+from fsl_kernels.problem import Problem, Prototypes
 
 TENSORS = Problem._fields.index("groups")  # a problem's fields are tensors, then its groups, then settings
 DIFFERENTIABLE = [Problem._fields.index(name) for name in ("query", "support", "learned_scale")]
@@ -111,12 +111,12 @@ class _Solve(torch.autograd.Function):
 class _Prototypes(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, support: Tensor, labels: Tensor, num_classes: int, backend: str) -> tuple[Tensor, ...]:
-        means, counts, classes, centre = custom_ops.prototypes(support, labels, num_classes, backend)
-        ctx.save_for_backward(labels, counts)
+        found = Prototypes(*custom_ops.prototypes(support, labels, num_classes, backend))
+        ctx.save_for_backward(labels, found.counts)
         ctx.dtype, ctx.backend = support.dtype, backend
-        ctx.mark_non_differentiable(classes, centre)
+        ctx.mark_non_differentiable(found.labels, found.centre)
         ctx.set_materialize_grads(False)
-        return means, classes, centre
+        return found.means, found.labels, found.centre
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:

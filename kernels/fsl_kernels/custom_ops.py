@@ -111,7 +111,6 @@ def _prototype_shapes(support: Tensor, labels: Tensor, num_classes: int, backend
 
 @operator("Tensor support, Tensor labels, SymInt num_classes, str backend", _prototype_shapes)
 def prototypes(support: Tensor, labels: Tensor, num_classes: int, backend: str) -> list[Tensor]:
-    """The class means, their counts, their labels, and a centre for them."""
     return list(backends.module(backend).prototypes(support, labels, num_classes))
 
 

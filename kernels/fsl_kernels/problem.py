@@ -76,6 +76,13 @@ class Needs(NamedTuple):
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # in the order of Needs
 
 
+class Prototypes(NamedTuple):
+    means: Tensor  # [E, C, D]
+    counts: Tensor  # [E, C]
+    labels: Tensor  # [E, C]: an empty class is padding
+    centre: Tensor  # [E, D]
+
+
 class Prepared(NamedTuple):
     """A support set sorted by class. `shift` has been taken off its rows, and must be taken off each query."""
 

@@ -8,15 +8,14 @@ from torch.nn.functional import pad
 
 from fsl_kernels.blocked.blocks import flat_index
 from fsl_kernels.centre import find_centre
-from fsl_kernels.problem import chunks, result_dtype, take_rows
+from fsl_kernels.problem import Prototypes, chunks, result_dtype, take_rows
 from fsl_kernels.reference import class_labels
 
 CHUNK_ELEMENTS = 1 << 21
 DEVICE_FACTOR = 8  # on an accelerator, launches cost more than cache misses
 
 
-def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The class means, their counts, their labels, and a centre for them."""
+def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> Prototypes:
     episodes, rows, width = support.shape
     slots = _slots(labels, num_classes)
     counts = slots.new_zeros(episodes, num_classes + 1).scatter_add_(1, slots, torch.ones_like(slots))[:, :-1]
@@ -32,7 +31,7 @@ def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> tuple[Tenso
             sums[some] += part
     divisors = counts.clamp(min=1).to(sums.dtype).masked_fill_(labels.amax(1, keepdim=True) >= num_classes, nan)
     means, classes = sums[:, :-1] / divisors[..., None], class_labels(counts)
-    return means, counts.contiguous(), classes, find_centre(means, classes)
+    return Prototypes(means, counts.contiguous(), classes, find_centre(means, classes))
 
 
 def prototypes_gradient(upstream: Tensor, labels: Tensor, counts: Tensor, dtype: torch.dtype) -> Tensor:

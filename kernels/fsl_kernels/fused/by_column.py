@@ -13,7 +13,7 @@ from fsl_kernels.fused import gpu, scoring, tiles
 from fsl_kernels.fused.columns import column_length
 from fsl_kernels.fused.gpu import cdiv
 from fsl_kernels.fused.numerics import INF, LOWEST, exp, unravel
-from fsl_kernels.fused.scoring import Terms, hold_queries, load_scale, score_tile
+from fsl_kernels.fused.scoring import Side, Terms, hold_queries, load_scale, score_tile
 from fsl_kernels.problem import Problem
 
 MIN_STEPS = 4
@@ -47,8 +47,8 @@ def _column_lse_kernel(
     split = column_split % splits
     i = tile * QUERIES + tl.arange(0, QUERIES)
     column = column_split // splits * ROWS + tl.arange(0, ROWS)
-    query_side = (query, query_terms, episode * queries + i, i < queries)
-    held = hold_queries(query_side, centre, episode, DIM, STEP)
+    query_side = Side(query, query_terms, episode * queries + i, i < queries, centre, episode)
+    held = hold_queries(query_side, DIM, STEP)
     entries = table + episode * 3 * columns + column
     first = tl.load(entries, mask=column < columns, other=0)
     step = tl.load(entries + columns, mask=column < columns, other=0)
@@ -61,8 +61,8 @@ def _column_lse_kernel(
         indices = episode * rows + (first + member * step)
         if order is not None:
             indices = episode * rows + tl.load(order + indices, mask=valid, other=0)
-        side = (support, support_terms, indices, valid)
-        scores = score_tile(query_side, held, side, centre, episode, tile, member, METRIC, DIM, STEP, PRECISION, False)
+        side = Side(support, support_terms, indices, valid, centre, episode)
+        scores = score_tile(query_side, held, side, tile, member, METRIC, DIM, STEP, PRECISION, False)
         scores = tl.where(valid[None, :], scale * scores, -INF)
         # Either the score or the maximum is the new maximum, so one exp does for both.
         ratio = exp(-tl.abs(scores - maximum))

@@ -11,33 +11,14 @@ from torch import Tensor
 
 from fsl_kernels.fused import gpu, score_matrix, scoring, tiles
 from fsl_kernels.fused.gpu import cdiv
-from fsl_kernels.fused.gradient_kernel import gradient_kernel
+from fsl_kernels.fused.gradient_kernel import Upstream, gradient_kernel
 from fsl_kernels.fused.normalise import normalise_gradient
 from fsl_kernels.problem import Gradients, Needs, Problem, Saved, chunks, part_of
 
 MIN_STEPS = 16  # a shorter loop is not worth the launch that adds up the parts
 
 
-class Upstream(NamedTuple):
-    """What the kernel is given by the forward pass and by the caller."""
-
-    lse: Tensor
-    gradient: Tensor
-    stride: int  # of `gradient`, from one query to the next: 0 for a reduced loss
-    maxima: Tensor | None
-    divisor: Tensor | None
-    query_terms: Tensor | None
-
-    def of_episodes(self, some: slice) -> "Upstream":
-        return self._replace(
-            lse=self.lse[some],
-            gradient=self.gradient[some] if self.stride else self.gradient,
-            maxima=part_of(self.maxima, some),
-            query_terms=part_of(self.query_terms, some),
-        )
-
-
-class Side(NamedTuple):
+class Grid(NamedTuple):
     programs: int = 0
     splits: int = 1
     span: int = 1
@@ -95,13 +76,13 @@ def _launch(
     tile, strip = tiles.choose("gradient", problem), tiles.strip(width, tiles.NARROW)
     strips = cdiv(width, strip)
     query_gradient = torch.empty_like(problem.query, dtype=query_dtype) if needs.query or needs.scale else None
-    query_side, support_side = _side(query_gradient, rows, tile, strips), _side(support_gradient, queries, tile, strips)
-    scale_parts = given.lse.new_empty(query_side.programs // strips) if needs.scale else None
+    query_grid, support_grid = _grid(query_gradient, rows, tile, strips), _grid(support_gradient, queries, tile, strips)
+    scale_parts = given.lse.new_empty(query_grid.programs // strips) if needs.scale else None
     gpu.launch(
         gradient_kernel,
-        query_side.programs + support_side.programs,
+        query_grid.programs + support_grid.programs,
         problem.query.device,
-        **scoring.operands(problem, (given.query_terms, problem.terms), tile),
+        **scoring.operands(problem, scoring.Terms(given.query_terms, problem.terms), tile),
         **scoring.scale_operands(problem),
         labels=problem.labels,
         targets=problem.targets,
@@ -110,32 +91,32 @@ def _launch(
         upstream=given.gradient,
         maxima=given.maxima,
         divisor=given.divisor,
-        query_out=query_side.out,
-        support_out=support_side.out,
+        query_out=query_grid.out,
+        support_out=support_grid.out,
         scale_out=scale_parts,
         width=width,
         first_row=first_row,
         upstream_stride=given.stride,
-        query_programs=query_side.programs,
-        query_splits=query_side.splits,
-        query_span=query_side.span,
-        support_splits=support_side.splits,
-        support_span=support_side.span,
+        query_programs=query_grid.programs,
+        query_splits=query_grid.splits,
+        query_span=query_grid.span,
+        support_splits=support_grid.splits,
+        support_span=support_grid.span,
         WIDTH=strip,
         LEAVE_OUT_SELF=problem.leave_out_self,
     )
-    for gradient, side in ((query_gradient, query_side), (support_gradient, support_side)):
-        if gradient is not None and side.out is not None and side.splits > 1:
-            gradient.copy_(side.out.sum(1))
+    for gradient, grid in ((query_gradient, query_grid), (support_gradient, support_grid)):
+        if gradient is not None and grid.out is not None and grid.splits > 1:
+            gradient.copy_(grid.out.sum(1))
     return query_gradient, None if scale_parts is None else scale_parts.sum()
 
 
-def _side(gradient: Tensor | None, others: int, tile: tiles.Tile, strips: int) -> Side:
+def _grid(gradient: Tensor | None, others: int, tile: tiles.Tile, strips: int) -> Grid:
     """The programs for one side. If they are too few to fill the GPU, each takes a part of the other side."""
     if gradient is None:
-        return Side()
+        return Grid()
     episodes, count, width = gradient.shape
     programs = episodes * cdiv(count, tile.queries) * strips
     splits, steps = tiles.split(cdiv(others, tile.rows), programs, tile, gradient.device, MIN_STEPS)
     out = gradient if splits == 1 else gradient.new_empty(episodes, splits, count, width, dtype=torch.float32)
-    return Side(programs * splits, splits, steps * tile.rows, out)
+    return Grid(programs * splits, splits, steps * tile.rows, out)

@@ -8,7 +8,7 @@ from torch import Tensor
 from fsl_kernels.fused import gpu, scoring, tiles
 from fsl_kernels.fused.gpu import cdiv, next_power_of_2
 from fsl_kernels.fused.numerics import INF, LOWEST, nan_where, unravel
-from fsl_kernels.fused.scoring import Terms, hold_queries, load_scale, score_tile
+from fsl_kernels.fused.scoring import Side, Terms, hold_queries, load_scale, score_tile
 from fsl_kernels.problem import Problem
 
 MAX_CLASSES = 64
@@ -41,16 +41,16 @@ def _masked_lse_kernel(
     episode, split, tile = unravel(tl.program_id(0), tl.cdiv(queries, QUERIES), splits)
     i = tile * QUERIES + tl.arange(0, QUERIES)
     c = tl.arange(0, CLASSES)
-    query_side = (query, query_terms, episode * queries + i, i < queries)
-    held = hold_queries(query_side, centre, episode, DIM, STEP)
+    query_side = Side(query, query_terms, episode * queries + i, i < queries, centre, episode)
+    held = hold_queries(query_side, DIM, STEP)
     scale = load_scale(learned_scale, fixed_scale)
     SUM_PRECISION: tl.constexpr = "ieee" if PRECISION == "ieee" else "tf32x3"
 
     maximum, total = tl.full((QUERIES, CLASSES), LOWEST, tl.float32), tl.zeros((QUERIES, CLASSES), tl.float32)
     for start in range(split * span, tl.minimum(split * span + span, rows), ROWS):
         j = start + tl.arange(0, ROWS)
-        side = (support, support_terms, episode * rows + j, j < rows)
-        scores = score_tile(query_side, held, side, centre, episode, tile, start, METRIC, DIM, STEP, PRECISION, True)
+        side = Side(support, support_terms, episode * rows + j, j < rows, centre, episode)
+        scores = score_tile(query_side, held, side, tile, start, METRIC, DIM, STEP, PRECISION, True)
         label = tl.load(labels + episode * rows + j, mask=j < rows, other=-1)
         scores = nan_where(tl.where((label >= 0)[None, :], scale * scores, -INF), (label >= classes)[None, :])
         label = tl.minimum(tl.maximum(label, -1), classes - 1).to(tl.int32)

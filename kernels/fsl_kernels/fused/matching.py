@@ -39,6 +39,6 @@ def _by_columns(problem: Problem, terms: Terms, lse: Tensor, result: Tensor) -> 
         chunk = problem._replace(
             query=problem.query[some, span], support=problem.support[some], centre=part_of(problem.centre, some)
         )
-        chunk_terms = (part_of(terms[0], some, span), part_of(terms[1], some))
+        chunk_terms = Terms(part_of(terms.query, some, span), part_of(terms.support, some))
         parts = by_column.column_parts(chunk, chunk_terms, columns.table[some], part_of(order, some))
         normalise(parts, Columns(*(field[some] for field in columns)), lse[some, span], result[some, span])

@@ -10,6 +10,7 @@ from fsl_kernels.fused import centres, gpu, tiles
 from fsl_kernels.fused.centres import load_labelled, median_of_nine
 from fsl_kernels.fused.gpu import cdiv
 from fsl_kernels.fused.numerics import nan_where, rounded, unravel
+from fsl_kernels.problem import Prototypes
 
 MAX_CLASSES = 128  # each class reads all the labels, so beyond an episode's size PyTorch's scatter is the faster
 BLOCK_ROWS = 64
@@ -74,8 +75,7 @@ def _means_gradient_kernel(
     tl.store(slots, rounded(gradient, out.dtype.element_ty), mask=(j < rows)[:, None] & (dims < DIM)[None, :])
 
 
-def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The class means, their counts, their labels, and a centre for them."""
+def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> Prototypes:
     episodes, rows, width = support.shape
     if rows > centres.MAX_ROWS or num_classes > MAX_CLASSES:
         return blocked.prototypes(support, labels, num_classes)
@@ -99,7 +99,7 @@ def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> tuple[Tenso
         ROWS=BLOCK_ROWS,
         MAX_ROWS=centres.MAX_ROWS,
     )
-    return means, counts, class_labels, centre
+    return Prototypes(means, counts, class_labels, centre)
 
 
 def prototypes_gradient(upstream: Tensor, labels: Tensor, counts: Tensor, dtype: torch.dtype) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from fsl_kernels.fused import gpu, scoring, tiles
 from fsl_kernels.fused.gpu import cdiv
 from fsl_kernels.fused.numerics import INF, unravel
-from fsl_kernels.fused.scoring import Terms, dot_tile, load_scale, score_tile
+from fsl_kernels.fused.scoring import Side, Terms, dot_tile, load_scale, score_tile
 from fsl_kernels.problem import Problem
 
 
@@ -36,14 +36,12 @@ def _score_matrix_kernel(
     episode, row_tile, tile = unravel(tl.program_id(0), tl.cdiv(queries, QUERIES), tl.cdiv(rows, ROWS))
     i = tile * QUERIES + tl.arange(0, QUERIES)
     j = row_tile * ROWS + tl.arange(0, ROWS)
-    query_side = (query, query_terms, episode * queries + i, i < queries)
-    side = (support, support_terms, episode * rows + j, j < rows)
+    query_side = Side(query, query_terms, episode * queries + i, i < queries, centre, episode)
+    side = Side(support, support_terms, episode * rows + j, j < rows, centre, episode)
     if labels is None:
-        values, _, _ = dot_tile(query_side, None, side, centre, episode, METRIC, DIM, STEP, PRECISION, False)
+        values, _, _ = dot_tile(query_side, None, side, METRIC, DIM, STEP, PRECISION, False)
     else:
-        values = score_tile(
-            query_side, None, side, centre, episode, tile, row_tile, METRIC, DIM, STEP, PRECISION, FUSE_NORMS
-        )
+        values = score_tile(query_side, None, side, tile, row_tile, METRIC, DIM, STEP, PRECISION, FUSE_NORMS)
         valid = tl.load(labels + episode * rows + j, mask=j < rows, other=-1) >= 0
         values = tl.where(valid[None, :], load_scale(learned_scale, fixed_scale) * values, -INF)
     slots = out + (episode * queries + i)[:, None] * rows + j[None, :]
@@ -56,7 +54,7 @@ def prototype_scores(problem: Problem, terms: Terms, fuse_norms: bool) -> Tensor
 
 
 def dot_products(problem: Problem) -> Tensor:
-    return _launch(problem._replace(learned_scale=None, metric="dot"), (None, None), None, False)
+    return _launch(problem._replace(learned_scale=None, metric="dot"), Terms(), None, False)
 
 
 def _launch(problem: Problem, terms: Terms, labels: Tensor | None, fuse_norms: bool) -> Tensor:

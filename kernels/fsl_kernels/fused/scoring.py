@@ -5,11 +5,9 @@
 
 Float32 rows are centred on both sides. In half precision, rounding `q − c` would lose digits, so the query stays as
 it is and the bias takes over `2 c·(s − c)`. `s − c` is exact by the choice of centre.
-
-A `side` is the tuple (rows, their terms, the tile's row indices counted over all episodes, which of them exist).
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -21,42 +19,49 @@ from fsl_kernels.fused.gpu import cdiv
 from fsl_kernels.fused.numerics import multiply, only_if
 from fsl_kernels.problem import Problem
 
-Terms = tuple[Tensor | None, Tensor | None]  # of the queries and of the support rows
 BLOCK_ROWS = 32
 
 
-@triton.jit
-def load_centre(centre: tl.tensor, episode: tl.tensor, dims: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    return tl.load(centre + episode * DIM + dims, mask=dims < DIM, other=0.0).to(tl.float32)[None, :]
+class Terms(NamedTuple):
+    query: Tensor | None = None
+    support: Tensor | None = None
+
+
+class Side(NamedTuple):
+    """Inside a kernel: one tile of queries, or of support rows."""
+
+    rows: tl.tensor
+    terms: tl.tensor  # may be None, as may `centre`
+    indices: tl.tensor  # of the tile's rows, counted over all episodes
+    valid: tl.tensor
+    centre: tl.tensor
+    episode: tl.tensor
 
 
 @triton.jit
-def load_rows(
-    side: tl.tuple,
-    centre: tl.tensor,
-    episode: tl.tensor,
-    dims: tl.tensor,
-    DIM: tl.constexpr,
-    ALWAYS_CENTRE: tl.constexpr,
-) -> tl.tensor:
+def _load_centre(side: Side, dims: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    return tl.load(side.centre + side.episode * DIM + dims, mask=dims < DIM, other=0.0).to(tl.float32)[None, :]
+
+
+@triton.jit
+def load_rows(side: Side, dims: tl.tensor, DIM: tl.constexpr, ALWAYS_CENTRE: tl.constexpr) -> tl.tensor:
     """`[rows, dims]`, less the centre if that is float32 or `ALWAYS_CENTRE`."""
-    pointer, indices, valid = side[0], side[2], side[3]
-    in_bounds = valid[:, None] & (dims < DIM)[None, :]
-    rows = tl.load(pointer + indices[:, None] * DIM + dims[None, :], mask=in_bounds, other=0.0)
-    if centre is not None:  # noqa: SIM102 (the second test must not be compiled without a centre)
-        if ALWAYS_CENTRE or centre.dtype.element_ty == tl.float32:
-            rows = (rows.to(tl.float32) - load_centre(centre, episode, dims, DIM)).to(centre.dtype.element_ty)
+    mask = side.valid[:, None] & (dims < DIM)[None, :]
+    rows = tl.load(side.rows + side.indices[:, None] * DIM + dims[None, :], mask=mask, other=0.0)
+    if side.centre is not None:  # noqa: SIM102 (the second test must not be compiled without a centre)
+        if ALWAYS_CENTRE or side.centre.dtype.element_ty == tl.float32:
+            rows = (rows.to(tl.float32) - _load_centre(side, dims, DIM)).to(side.centre.dtype.element_ty)
     return rows
 
 
 @triton.jit
-def _squares(rows: tl.tensor, centre: tl.tensor, episode: tl.tensor, dims: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+def _squares(rows: tl.tensor, side: Side, dims: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
     """One step's part of each row's squared norm, or of its bias."""
     rows = rows.to(tl.float32)
     other = rows
-    if centre is not None:  # noqa: SIM102
-        if centre.dtype.element_ty != tl.float32:
-            other = rows + 2 * load_centre(centre, episode, dims, DIM)
+    if side.centre is not None:  # noqa: SIM102
+        if side.centre.dtype.element_ty != tl.float32:
+            other = rows + 2 * _load_centre(side, dims, DIM)
     # A bare product would be fused into the sum, and leave a row's threads with results that differ in the last bit.
     return tl.sum(tl.fma(rows, other, tl.zeros_like(rows)), 1)
 
@@ -69,37 +74,33 @@ def _term(squares: tl.tensor, METRIC: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_terms(side: tl.tuple) -> tl.tensor:
-    terms = tl.zeros(side[2].shape, tl.float32)
-    if side[1] is not None:
-        terms = tl.load(side[1] + side[2], mask=side[3], other=0.0)
+def load_terms(side: Side) -> tl.tensor:
+    terms = tl.zeros(side.indices.shape, tl.float32)
+    if side.terms is not None:
+        terms = tl.load(side.terms + side.indices, mask=side.valid, other=0.0)
     return terms
 
 
 @triton.jit
-def store_terms(side: tl.tuple, terms: tl.tensor, is_owner: tl.tensor) -> None:
-    if side[1] is not None:
-        tl.store(side[1] + side[2], terms, mask=only_if(is_owner, side[3]))
+def store_terms(side: Side, terms: tl.tensor, is_owner: tl.tensor) -> None:
+    if side.terms is not None:
+        tl.store(side.terms + side.indices, terms, mask=only_if(is_owner, side.valid))
 
 
 @triton.jit
-def hold_queries(
-    queries: tl.tuple, centre: tl.tensor, episode: tl.tensor, DIM: tl.constexpr, STEP: tl.constexpr
-) -> tl.tensor:
+def hold_queries(queries: Side, DIM: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
     """The queries' first step, loaded before the walk over the support rows. It is used only if it is the only step.
 
     The compiler moves a load out of a loop only if that loop stores nothing, and with `FUSE_NORMS` there are stores.
     """
-    return load_rows(queries, centre, episode, tl.arange(0, STEP), DIM, False)
+    return load_rows(queries, tl.arange(0, STEP), DIM, False)
 
 
 @triton.jit
 def dot_tile(
-    queries: tl.tuple,
+    queries: Side,
     held: tl.tensor,  # from `hold_queries`, or None
-    support: tl.tuple,
-    centre: tl.tensor,
-    episode: tl.tensor,
+    support: Side,
     METRIC: tl.constexpr,
     DIM: tl.constexpr,
     STEP: tl.constexpr,
@@ -111,18 +112,18 @@ def dot_tile(
 
     `width` is `DIM` as a run-time value. It keeps ptxas from unrolling the loop, for callers short of registers.
     """
-    dots = tl.zeros((queries[2].shape[0], support[2].shape[0]), tl.float32)
-    query_terms = tl.zeros(queries[2].shape, tl.float32)
-    support_terms = tl.zeros(support[2].shape, tl.float32)
+    dots = tl.zeros((queries.indices.shape[0], support.indices.shape[0]), tl.float32)
+    query_terms = tl.zeros(queries.indices.shape, tl.float32)
+    support_terms = tl.zeros(support.indices.shape, tl.float32)
     for start in range(0, DIM if width is None or DIM <= STEP else width, STEP):
         dims = start + tl.arange(0, STEP)
-        query_rows = load_rows(queries, centre, episode, dims, DIM, False) if held is None or DIM > STEP else held
-        support_rows = load_rows(support, centre, episode, dims, DIM, True)
+        query_rows = load_rows(queries, dims, DIM, False) if held is None or DIM > STEP else held
+        support_rows = load_rows(support, dims, DIM, True)
         dots = multiply(query_rows, tl.trans(support_rows), dots, PRECISION)
         if FUSE_NORMS and METRIC == "cosine":
-            query_terms += _squares(query_rows, None, episode, dims, DIM)
+            query_terms += _squares(query_rows, queries, dims, DIM)
         if FUSE_NORMS and METRIC != "dot":
-            support_terms += _squares(support_rows, centre, episode, dims, DIM)
+            support_terms += _squares(support_rows, support, dims, DIM)
     if FUSE_NORMS:
         query_terms, support_terms = _term(query_terms, METRIC), _term(support_terms, METRIC)
     else:
@@ -143,11 +144,9 @@ def unscaled_scores(
 
 @triton.jit
 def score_tile(
-    queries: tl.tuple,
+    queries: Side,
     held: tl.tensor,
-    support: tl.tuple,
-    centre: tl.tensor,
-    episode: tl.tensor,
+    support: Side,
     query_tile: tl.tensor,
     first_row: tl.tensor,
     METRIC: tl.constexpr,
@@ -157,9 +156,7 @@ def score_tile(
     FUSE_NORMS: tl.constexpr,
 ) -> tl.tensor:
     """Unscaled scores. Terms that are computed here are kept for the backward pass, by the first tile to see them."""
-    dots, query_terms, support_terms = dot_tile(
-        queries, held, support, centre, episode, METRIC, DIM, STEP, PRECISION, FUSE_NORMS
-    )
+    dots, query_terms, support_terms = dot_tile(queries, held, support, METRIC, DIM, STEP, PRECISION, FUSE_NORMS)
     if FUSE_NORMS:
         store_terms(queries, query_terms, first_row == 0)
         store_terms(support, support_terms, query_tile == 0)
@@ -168,10 +165,7 @@ def score_tile(
 
 @triton.jit
 def load_scale(learned_scale: tl.tensor, fixed_scale: tl.tensor) -> tl.tensor:
-    scale = fixed_scale
-    if learned_scale is not None:
-        scale = tl.load(learned_scale)
-    return scale
+    return fixed_scale if learned_scale is None else tl.load(learned_scale)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -188,11 +182,11 @@ def _terms_kernel(
     tile_count = tl.cdiv(count, ROWS)
     episode = (tl.program_id(0) // tile_count).to(tl.int64)
     indices = tl.program_id(0) % tile_count * ROWS + tl.arange(0, ROWS)
-    side = (rows, terms, episode * count + indices, indices < count)
+    side = Side(rows, terms, episode * count + indices, indices < count, centre, episode)
     squares = tl.zeros((ROWS,), tl.float32)
     for start in range(0, DIM, STEP):
         dims = start + tl.arange(0, STEP)
-        squares += _squares(load_rows(side, centre, episode, dims, DIM, True), centre, episode, dims, DIM)
+        squares += _squares(load_rows(side, dims, DIM, True), side, dims, DIM)
     store_terms(side, _term(squares, METRIC), True)
 
 
@@ -228,12 +222,12 @@ def make_terms(problem: Problem, *, compute_now: bool) -> Terms:
         return terms
 
     query_terms = for_rows(problem.query) if problem.metric == "cosine" else None
-    return query_terms, problem.terms if problem.groups or problem.metric == "dot" else for_rows(problem.support)
+    return Terms(query_terms, problem.terms if problem.groups or problem.metric == "dot" else for_rows(problem.support))
 
 
 def saved_terms(problem: Problem, terms: Terms) -> list[Tensor]:
     """The terms as `Saved` holds them. A prepared support set keeps its own."""
-    kept = (terms[0], None if problem.groups else terms[1])
+    kept = (terms.query, None if problem.groups else terms.support)
     return [problem.query.new_empty(0, dtype=torch.float32) if term is None else term for term in kept]
 
 
@@ -244,8 +238,8 @@ def operands(problem: Problem, terms: Terms, tile: tiles.Tile) -> dict[str, Any]
         "query": problem.query,
         "support": problem.support,
         "centre": problem.centre,
-        "query_terms": terms[0],
-        "support_terms": terms[1],
+        "query_terms": terms.query,
+        "support_terms": terms.support,
         "queries": queries,
         "rows": rows,
         "METRIC": problem.metric,

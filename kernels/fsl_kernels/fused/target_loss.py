@@ -8,7 +8,7 @@ from torch import Tensor
 from fsl_kernels.fused import gpu, scoring, tiles
 from fsl_kernels.fused.gpu import cdiv
 from fsl_kernels.fused.numerics import INF, LOWEST, exp, merged, nan_where, unravel
-from fsl_kernels.fused.scoring import hold_queries, load_scale, score_tile
+from fsl_kernels.fused.scoring import Side, hold_queries, load_scale, score_tile
 from fsl_kernels.problem import Problem, Saved
 
 BLOCK_QUERIES = 512
@@ -43,8 +43,8 @@ def _target_lse_kernel(
     episode, split, tile = unravel(tl.program_id(0), tl.cdiv(queries, QUERIES), splits)
     i = tile * QUERIES + tl.arange(0, QUERIES)
     query_rows = episode * queries + i
-    query_side = (query, query_terms, query_rows, i < queries)
-    held = hold_queries(query_side, centre, episode, DIM, STEP)
+    query_side = Side(query, query_terms, query_rows, i < queries, centre, episode)
+    held = hold_queries(query_side, DIM, STEP)
     target_class = tl.load(targets + query_rows, mask=i < queries, other=-1)
     scale = load_scale(learned_scale, fixed_scale)
 
@@ -52,10 +52,8 @@ def _target_lse_kernel(
     rest_max, rest_total = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
     for start in range(split * span, tl.minimum(split * span + span, rows), ROWS):
         j = start + tl.arange(0, ROWS)
-        side = (support, support_terms, episode * rows + j, j < rows)
-        scores = score_tile(
-            query_side, held, side, centre, episode, tile, start, METRIC, DIM, STEP, PRECISION, FUSE_NORMS
-        )
+        side = Side(support, support_terms, episode * rows + j, j < rows, centre, episode)
+        scores = score_tile(query_side, held, side, tile, start, METRIC, DIM, STEP, PRECISION, FUSE_NORMS)
         classes = tl.load(labels + episode * rows + j, mask=j < rows, other=-1)
         valid = (classes >= 0)[None, :]
         if LEAVE_OUT_SELF:

@@ -54,7 +54,7 @@ def choose(kernel: str, problem: Problem) -> Tile:
 
 @cache
 def _look_up(*key: str) -> Tile:
-    return next(row[4] for row in TABLE if all(want in (ANY, have) for want, have in zip(row[:4], key, strict=True)))
+    return next(tile for *row, tile in TABLE if all(want in (ANY, have) for want, have in zip(row, key, strict=True)))
 
 
 def architecture(device: torch.device) -> str:

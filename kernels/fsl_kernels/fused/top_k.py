@@ -14,7 +14,7 @@ from torch import Tensor
 from fsl_kernels.fused import gpu, scoring, tiles
 from fsl_kernels.fused.gpu import cdiv, next_power_of_2
 from fsl_kernels.fused.numerics import unravel
-from fsl_kernels.fused.scoring import Terms, dot_tile, hold_queries, unscaled_scores
+from fsl_kernels.fused.scoring import Side, Terms, dot_tile, hold_queries, unscaled_scores
 from fsl_kernels.problem import Problem
 
 MAX_K_PER_PASS = 64
@@ -58,17 +58,15 @@ def _top_k_kernel(
     episode, split, tile = unravel(tl.program_id(0), tl.cdiv(queries, QUERIES), splits)
     i, slot = tile * QUERIES + tl.arange(0, QUERIES), tl.arange(0, SLOTS)
     query_rows = episode * queries + i
-    query_side = (query, query_terms, query_rows, i < queries)
-    held = hold_queries(query_side, centre, episode, DIM, STEP)
+    query_side = Side(query, query_terms, query_rows, i < queries, centre, episode)
+    held = hold_queries(query_side, DIM, STEP)
     in_use = (i < queries)[:, None] & (slot < k)[None, :]
     best = tl.where(in_use, NO_KEY + slot.to(tl.int64)[None, :], -NO_KEY)  # a slot not in use is never the worst
 
     for start in range(split * span, tl.minimum(split * span + span, rows), ROWS):
         j = start + tl.arange(0, ROWS)
-        side = (support, support_terms, episode * rows + j, j < rows)
-        dots, query_term, support_term = dot_tile(
-            query_side, held, side, centre, episode, METRIC, DIM, STEP, PRECISION, FUSE_NORMS
-        )
+        side = Side(support, support_terms, episode * rows + j, j < rows, centre, episode)
+        dots, query_term, support_term = dot_tile(query_side, held, side, METRIC, DIM, STEP, PRECISION, FUSE_NORMS)
         indices, valid = j, j < rows
         if order is not None:
             indices = tl.load(order + episode * rows + j, mask=valid, other=0).to(tl.int32)
@@ -90,7 +88,7 @@ def _top_k_kernel(
 def nearest(problem: Problem, order: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
     problem = scoring.contiguous(problem)
     fuse_norms = scoring.fuses_norms(problem)
-    terms = (None, None) if fuse_norms else scoring.make_terms(problem, compute_now=True)
+    terms = Terms() if fuse_norms else scoring.make_terms(problem, compute_now=True)
     found: list[Tensor] = []
     for done in range(0, k, MAX_K_PER_PASS):
         upper_bounds = found[-1][..., -1].contiguous() if found else None

@@ -6,7 +6,7 @@ from torch.autograd import forward_ad
 
 from fsl_kernels import reference
 from fsl_kernels.native import calls, library
-from fsl_kernels.problem import Gradients, Needs, Prepared, Problem, Saved, Task, take_rows
+from fsl_kernels.problem import Gradients, Needs, Prepared, Problem, Prototypes, Saved, Task, take_rows
 
 
 def why_not(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -53,12 +53,12 @@ def gradients(problem: Problem, saved: Saved, upstream: Tensor, needs: Needs) ->
     )
 
 
-def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> Prototypes:
     means = calls.empty(support.shape[0], num_classes, support.shape[2])
     counts = calls.empty(support.shape[0], num_classes, dtype=torch.int64)
     _on_rows("fsl_prototypes", support, labels, num_classes, means, counts)
     classes = reference.class_labels(counts)
-    return means, counts, classes, centre(means, classes)
+    return Prototypes(means, counts, classes, centre(means, classes))
 
 
 def unit_prototypes(support: Tensor, labels: Tensor, num_classes: int) -> Tensor:
