@@ -79,7 +79,7 @@ def module(backend: str) -> Kernels:
 
 
 def is_interpreted() -> bool:
-    from fsl_kernels.fused import INTERPRETED
+    from fsl_kernels.fused.gpu import INTERPRETED
 
     return INTERPRETED
 

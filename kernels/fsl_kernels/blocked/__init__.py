@@ -2,19 +2,9 @@
 
 from fsl_kernels.blocked.backward import gradients
 from fsl_kernels.blocked.blocks import prepare
-from fsl_kernels.blocked.forward import class_lse, log_probs, loss
+from fsl_kernels.blocked.forward import log_probs, loss
 from fsl_kernels.blocked.means import prototypes, prototypes_gradient
 from fsl_kernels.blocked.top_k import nearest
 from fsl_kernels.centre import find_centre as centre
 
-__all__ = [
-    "centre",
-    "class_lse",
-    "gradients",
-    "log_probs",
-    "loss",
-    "nearest",
-    "prepare",
-    "prototypes",
-    "prototypes_gradient",
-]
+__all__ = ["centre", "gradients", "log_probs", "loss", "nearest", "prepare", "prototypes", "prototypes_gradient"]
