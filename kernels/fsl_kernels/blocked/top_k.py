@@ -27,9 +27,8 @@ def nearest(problem: Problem, order: Tensor | None, k: int) -> tuple[Tensor, Ten
                 scores.masked_fill_(block.labels[..., None] < 0, -inf)
             found, found_indices = _candidates(scores.mT, indices[:, None].expand_as(scores.mT), k)
             where = (block.episodes, span)
-            best[where], best_indices[where] = best_first(
-                torch.cat([best[where], found], -1), torch.cat([best_indices[where], found_indices], -1), k
-            )
+            candidates = torch.cat([best[where], found], -1), torch.cat([best_indices[where], found_indices], -1)
+            best[where], best_indices[where] = best_first(*candidates, k)
     return best, best_indices
 
 

@@ -37,9 +37,7 @@ class Upstream(NamedTuple):
         )
 
 
-class Inputs(NamedTuple):
-    """The arguments of `gradient_kernel` that both sides read."""
-
+class Inputs(NamedTuple):  # the arguments of `gradient_kernel` that both sides read
     query: tl.tensor
     support: tl.tensor
     centre: tl.tensor

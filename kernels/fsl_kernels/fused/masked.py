@@ -75,9 +75,8 @@ def _masked_lse_kernel(
 
 def suits(problem: Problem) -> bool:
     _, queries, rows, _ = problem.sizes
-    return (
-        scoring.fuses_norms(problem) and problem.num_classes <= MAX_CLASSES and queries * rows <= tiles.EPISODE_SCORES
-    )
+    is_small = problem.num_classes <= MAX_CLASSES and queries * rows <= tiles.EPISODE_SCORES
+    return scoring.fuses_norms(problem) and is_small
 
 
 def class_parts(problem: Problem, terms: Terms) -> Tensor:

@@ -84,9 +84,8 @@ def _normalise_kernel(
             class_lse = _merge_one_by_one(class_lse, query_parts, i < queries, firsts, large, PARTS)
         if largest_label is not None:
             class_lse = nan_where(class_lse, tl.load(largest_label + episode) >= classes)
-        tl.store(
-            lse + query_rows * classes + c[None, :], class_lse, mask=(i < queries)[:, None] & (c < classes)[None, :]
-        )
+        slots, mask = query_rows * classes + c[None, :], (i < queries)[:, None] & (c < classes)[None, :]
+        tl.store(lse + slots, class_lse, mask=mask)
         maximum, total = accumulate(maximum, total, class_lse, 1)
 
     tl.debug_barrier()  # below, a thread may load what another has stored
@@ -121,9 +120,8 @@ def _normalise_gradient_kernel(
     upstream_sum = tl.zeros((QUERIES,), tl.float32)
     for start in range(0, classes, CLASSES):
         c = (start + tl.arange(0, CLASSES))[None, :]
-        class_lse, gradient = _load_classes(
-            lse, upstream, i[:, None] * classes + c, (i < queries)[:, None] & (c < classes)
-        )
+        slots, mask = i[:, None] * classes + c, (i < queries)[:, None] & (c < classes)
+        class_lse, gradient = _load_classes(lse, upstream, slots, mask)
         maximum, total = accumulate(maximum, total, class_lse, 1)
         upstream_sum += tl.sum(gradient, 1)
 
