@@ -35,8 +35,8 @@ def _means_kernel(
     dims = strip * WIDTH + tl.arange(0, WIDTH)
     support, labels = support + episode * rows * DIM, labels + episode * rows
     if c == classes:  # one more program finds the centre
-        median = median_of_nine(support, labels, rows, dims, DIM, MAX_ROWS)
-        tl.store(centre + episode * DIM + dims, median, mask=dims < DIM)
+        slots = centre + episode * DIM + dims
+        tl.store(slots, median_of_nine(support, labels, rows, dims, DIM, MAX_ROWS), mask=dims < DIM)
     else:
         sums = tl.zeros((ROWS, WIDTH), tl.float32)
         members, out_of_range = tl.zeros((ROWS,), tl.int32), tl.zeros((ROWS,), tl.int32)

@@ -84,8 +84,8 @@ def _normalise_kernel(
             class_lse = _merge_one_by_one(class_lse, query_parts, i < queries, firsts, large, PARTS)
         if largest_label is not None:
             class_lse = nan_where(class_lse, tl.load(largest_label + episode) >= classes)
-        slots, mask = query_rows * classes + c[None, :], (i < queries)[:, None] & (c < classes)[None, :]
-        tl.store(lse + slots, class_lse, mask=mask)
+        slots = lse + query_rows * classes + c[None, :]
+        tl.store(slots, class_lse, mask=(i < queries)[:, None] & (c < classes)[None, :])
         maximum, total = accumulate(maximum, total, class_lse, 1)
 
     tl.debug_barrier()  # below, a thread may load what another has stored
