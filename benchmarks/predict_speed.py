@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("support", type=Path)
     options = parser.parse_args()
     tune_process()
-    device, pictures = choose_device(), read_unlabelled([options.photos])[0].pictures
+    device, files = choose_device(), read_unlabelled([options.photos])[0].files
     encoder = from_library(DEFAULT_ENCODER).to(device).eval()
     batch = torch.rand(batch_size(encoder.decoding.shape, device), *encoder.decoding.shape, device=device)
 
@@ -61,20 +61,20 @@ def main() -> None:
             assert Path(folder, "out.csv").exists()
 
         # Half of the bare encoder's work comes before and half after, so that a drift in speed cancels.
-        half = len(pictures) // 2
+        half = len(files) // 2
         before, whole, after = (
             seconds(lambda: bare(half)),
             seconds(predict),
-            seconds(lambda: bare(len(pictures) - half)),
+            seconds(lambda: bare(len(files) - half)),
         )
-        turned = [pictures[0].open().rotate(angle) for angle in range(1, 22)]
+        turned = [files[0].open().rotate(angle) for angle in range(1, 22)]
         one = statistics.median(seconds(lambda image=image: classifier.predict(image)) for image in turned)
         commands = []
         for number, image in enumerate(turned[:3]):
             image.rotate(90).save(photo := Path(folder, f"{number}.png"))
             command = [sys.executable, "-m", "fsl_cli", "predict", photo, "--classifier", saved]
             commands.append(seconds(lambda command=command: subprocess.run(command, check=True, capture_output=True)))
-    result = {"photos": len(pictures), "size": pictures[0].open().size, "bare_seconds": before + after}
+    result = {"photos": len(files), "size": files[0].open().size, "bare_seconds": before + after}
     result |= {"predict_seconds": whole, "share_of_bare_speed": (before + after) / whole}
     result |= {"one_photo_ms": 1000 * one, "one_photo_command_seconds": statistics.median(commands)}
     print(json.dumps(describe_machine(device) | result))

@@ -18,7 +18,6 @@ from fsl_fast.bench.cases import Case, default_dtype
 from fsl_fast.bench.contenders import Contender, fslfast
 from fsl_fast.bench.inputs import Inputs, Operation
 from fsl_fast.bench.operations import Row, run_case
-from fsl_fast.hardware import choose_device
 from fsl_kernels import dispatch
 
 Shape = tuple[int, int, int, int, int]  # the fields of a `Tile`

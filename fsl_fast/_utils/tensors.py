@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from fsl_fast._utils.devices import without_tf32
-from fsl_kernels import opaque
+from fsl_kernels import custom_ops
 
 
 def in_float32(like: Tensor) -> AbstractContextManager:
     """Mixed precision is for the backbone. A head is too small to gain from it."""
-    return opaque.without_autocast(like)
+    return custom_ops.without_autocast(like)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from fsl_fast._utils.errors import InputError
 from fsl_fast.bench import faiss_index, keops, peers
 from fsl_fast.bench.cases import COSINE_SCALE, Case
 from fsl_fast.bench.inputs import Inputs, Operation
-from fsl_kernels import backends, ops
+from fsl_kernels import backends, dispatch, ops
 from fsl_kernels.blocked import blocks, products
 
 
@@ -75,7 +75,7 @@ def contenders(case: Case, device: torch.device, backend: str = "auto", *, slow_
 
 def timed_backends(device: torch.device, backend: str) -> list[str]:
     """With "auto", all that really run on the device, starting with the one that it chooses."""
-    chosen = backends.resolve(backend, device)
+    chosen = dispatch.resolve(backend, device)
     if chosen == "triton" and backends.is_interpreted():
         raise InputError(
             "Triton is in its interpreter, whose timings say nothing about speed. "

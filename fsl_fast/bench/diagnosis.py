@@ -10,7 +10,7 @@ from fsl_fast._utils.devices import choose_precision
 from fsl_fast.bench.machine import describe_machine
 from fsl_fast.datasets import omniglot
 from fsl_fast.io.download import is_offline
-from fsl_kernels import backends, parity
+from fsl_kernels import backends, dispatch, parity
 from fsl_kernels.cache import cache_dir
 from fsl_kernels.native import library
 
@@ -21,7 +21,7 @@ def diagnose(device: torch.device, backend: str = "auto") -> dict[str, Any]:
     machine = describe_machine(device)
     machine["versions"] |= {name: metadata.version(name) for name in ("torchvision", "numpy")}
     kernel_failure = _check_kernels_again(device) if backend in ("auto", "triton") else None
-    chosen = backends.resolve(backend, device)
+    chosen = dispatch.resolve(backend, device)
     return machine | {
         "precision": choose_precision("auto", device),
         "backend": chosen,

@@ -24,7 +24,7 @@ from fsl_fast.methods.base import Info, Method
 from fsl_fast.models.choosing import choose_method, with_backend
 from fsl_fast.store.embeddings import Embeddings
 from fsl_fast.training.fine_tuning import FineTuning, tuned_encoder
-from fsl_kernels import backends
+from fsl_kernels import dispatch
 
 DEFAULT_METHOD = "whitened"  # the best that was measured
 
@@ -44,7 +44,7 @@ def fit(
     """A `support` that is a path is a zero-shot model's metadata."""
     seed, device = embedder.request.seed, choose_device(embedder.request.device)
     check_share("unknown", unknown)
-    backends.resolve(backend, device)
+    dispatch.resolve(backend, device)
     method_class(method or DEFAULT_METHOD)
     several = [] if isinstance(support, Path) else support
     if tuning and not (several and all(isinstance(some, ImageList) for some in several)):

@@ -23,7 +23,7 @@ from fsl_fast.models.blueprint import Blueprint, check_given, load_weights, stor
 from fsl_fast.models.choosing import with_backend
 from fsl_fast.runs.config import RunConfig
 from fsl_fast.store.embeddings import Embeddings, Part
-from fsl_kernels import backends
+from fsl_kernels import dispatch
 
 FORMAT = Format("fslfast-classifier", 2)
 
@@ -58,7 +58,7 @@ def load_classifier(
     """`method` and `backbone` are the user's own parts."""
     if path.is_dir():
         raise InputError(f"{path} is a folder, and a classifier is a file. Give a run as --model.")
-    backends.resolve(backend, device)
+    dispatch.resolve(backend, device)
     tensors, header = read_tensors(path, FORMAT)
     if header["format_version"] == 1:
         _migrate_from_version_1(header)

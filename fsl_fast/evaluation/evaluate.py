@@ -30,7 +30,7 @@ from fsl_fast.methods.base import Method
 from fsl_fast.models.building import build_network
 from fsl_fast.models.choosing import choose_method, with_backend
 from fsl_fast.training.fine_tuning import FineTuning
-from fsl_kernels import backends
+from fsl_kernels import dispatch
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ def evaluate(
     fit_scale = model is None and not finetune if fit_scale is None else fit_scale
     group, source = ProcessGroup.of(distributed), _backbone_to_score(model, backbone, data, image_size)
     device = choose_device(device or (next(model.parameters(), torch.empty(0)).device if model else "auto"))
-    backends.resolve(backend, device)
+    dispatch.resolve(backend, device)
     config = model.run_config if model else None
     with seeded_torch(seed, device):
         source = from_library(source)

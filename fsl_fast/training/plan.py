@@ -20,7 +20,7 @@ from fsl_fast.runs.config import RunConfig
 from fsl_fast.training.parts import gather_parts
 from fsl_fast.training.recipes import Recipe, choose_recipe
 from fsl_fast.training.request import Request
-from fsl_kernels import backends
+from fsl_kernels import dispatch
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ def make_plan(request: Request, device: torch.device, backend: str, processes: i
         settings=asdict(recipe),
         seed=seed,
         device=str(device),
-        backend=backends.resolve(backend, device),
+        backend=dispatch.resolve(backend, device),
         precision=choose_precision(request.precision, device),
         torch_version=str(torch.__version__),
         decoding=asdict(data.decoding) if data.decoding else None,

@@ -30,7 +30,7 @@ from fsl_fast.training.loop import Loop, Progress
 from fsl_fast.training.plan import Plan, make_plan
 from fsl_fast.training.request import Request, check_same_training
 from fsl_fast.training.step import Step
-from fsl_kernels import backends
+from fsl_kernels import dispatch
 
 VALIDATION_WAY = 20  # 5-way episodes are too easy to tell good models apart
 
@@ -91,7 +91,7 @@ def train(
     """
     method_class(method)
     device, folder = choose_device(device), None if out is None else Path(out)
-    backends.resolve(backend, device)
+    dispatch.resolve(backend, device)
     if folder is None and (resume or checkpoint_every is not None):
         raise InputError("--resume and --checkpoint-every need the run's folder. Give it as --out.")
     if checkpoint_every is not None:

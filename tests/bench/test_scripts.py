@@ -119,15 +119,15 @@ def test_easyfsl_must_agree_before_it_is_timed(script, monkeypatch):
 
 def test_the_tile_sweep_tries_each_tile_and_prints_a_row_of_the_table(script, monkeypatch):
     pytest.importorskip("triton")
-    from fsl_kernels.fused import card, tiles
+    from fsl_kernels.fused import gpu, tiles
 
-    sweep, seen, launch, choose = script("tile_sweep"), set(), card.launch, tiles.choose
+    sweep, seen, launch, choose = script("tile_sweep"), set(), gpu.launch, tiles.choose
 
     def watch(kernel, *where, **arguments):
         seen.add((kernel.__name__, arguments.get("QUERIES"), arguments.get("ROWS")))
         launch(kernel, *where, **arguments)
 
-    monkeypatch.setattr(card, "launch", watch)
+    monkeypatch.setattr(gpu, "launch", watch)
     case = Case("matching_loss", 8, 2, dim=8, way=2, gradients=("query",))
     rows = sweep.sweep("gradient", case, [(16, 64, 4, 2, 2), (16, 17, 4, 2, 2)], choose_device())
     assert [row.status for row in rows if not row.graphed] == ["ok", "ok", "failed"]

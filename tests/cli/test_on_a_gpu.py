@@ -55,7 +55,7 @@ def test_a_transformer_is_fine_tuned_saved_and_loaded_on_a_cpu(transformer, run)
 
 
 def test_bench(run, monkeypatch):
-    monkeypatch.setattr("fsl_kernels.fused.INTERPRETED", False)  # or it refuses to time the kernels
+    monkeypatch.setattr("fsl_kernels.backends.is_interpreted", lambda: False)  # or it refuses to time the kernels
     sizes = "--support-size 8 --query-size 4 --dim 8 --way 2 --seconds 0.001"
     rows = run(f"bench --op matching_loss --backend triton {sizes}")["rows"]
     ours = [(row["graphed"], row["status"]) for row in rows if row["impl"] == "triton"]

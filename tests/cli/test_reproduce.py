@@ -15,7 +15,7 @@ def tiny(monkeypatch):
     monkeypatch.setattr(runner, "QUICK_IMAGES", 1)
     monkeypatch.setitem(runner.EPISODES, "quick", 2)
     monkeypatch.setattr("fsl_fast.training.loop.VALIDATION_EPISODES", 2)
-    monkeypatch.setattr("fsl_fast.training.fine_tuning.DEFAULT_STEPS", 1)
+    monkeypatch.setattr("fsl_fast.evaluation.fine_tuned.EPISODE_STEPS", 1)
 
 
 def test_every_row_is_measured_once_and_written_with_a_plot(fslfast, tiny, monkeypatch):

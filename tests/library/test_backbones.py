@@ -139,7 +139,7 @@ def test_what_cannot_be_built_is_explained(monkeypatch, tmp_path):
 def test_linear_layers_through_onednn_give_the_same_embeddings(transformer, monkeypatch):
     model, images = from_library(f"hf:{transformer[1]}").eval(), torch.rand(3, 3, 16, 16)
     monkeypatch.setattr(products, "PREFERS_ONEDNN", True)
-    monkeypatch.setattr(products, "LEAST_PRODUCTS", 0)
+    monkeypatch.setattr(products, "MIN_PRODUCTS", 0)
     expected = model(images)  # with a gradient, and so without oneDNN
     with torch.no_grad(), torch.autograd.profiler.profile() as profile:
         torch.testing.assert_close(model(images), expected)

@@ -8,6 +8,7 @@ from torch import nn
 
 from fsl_fast import EpisodeSampler, evaluate, train
 from fsl_fast._utils.errors import DivergedError, InputError
+from fsl_fast.encoders import network
 from fsl_fast.inference import episodes as scoring
 from fsl_fast.methods.base import Info
 from fsl_fast.methods.proto import Proto
@@ -35,7 +36,7 @@ def test_it_equals_a_plain_loop_over_the_same_episodes():
 def test_the_result_does_not_depend_on_how_work_is_batched(monkeypatch):
     expected = evaluate(pixels(), blobs(), episodes=50)
     monkeypatch.setitem(scoring.VALUES_PER_CALL, "cpu", 1)
-    monkeypatch.setitem(scoring.PIXELS_PER_CALL, "cpu", 1)
+    monkeypatch.setitem(network.PIXELS_PER_CALL, "cpu", 1)
     assert evaluate(pixels(), blobs(), episodes=50) == expected
     assert evaluate(pixels(), blobs(), episodes=50, seed=1).accuracy != expected.accuracy
 

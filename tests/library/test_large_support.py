@@ -11,7 +11,7 @@ import torch
 from safetensors.numpy import save_file
 
 from fsl_fast import FewShotClassifier
-from fsl_fast.inference import held_out
+from fsl_fast.inference import folds
 from fsl_fast.io import tensor_files
 from fsl_fast.store import embeddings
 from fsl_fast.store.embedding_files import embedding_files
@@ -31,7 +31,7 @@ def lower_the_limits(monkeypatch):
     take = Embeddings.take
 
     def take_few(self, indices):
-        assert len(indices) <= held_out.SAMPLE
+        assert len(indices) <= folds.SAMPLE
         return take(self, indices)
 
     monkeypatch.setattr(Embeddings, "take", take_few)
@@ -49,7 +49,7 @@ def lower_the_limits(monkeypatch):
     ],
 )
 def test_many_files_read_by_blocks_give_the_result_in_memory(head, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(held_out, "MAX_CHECKED", 100)
+    monkeypatch.setattr(folds, "MAX_CHECKED", 100)
     expected = FewShotClassifier(**head, unknown=0.1).fit(ROWS, LABELS)
     (tmp_path / "store").mkdir()
     np.savez(tmp_path / "store/a.npz", embeddings=ROWS[:3], labels=LABELS[:3])
@@ -113,7 +113,7 @@ def test_saving_copies_only_tied_tensors(tmp_path, monkeypatch):
 
 
 def test_a_class_is_removed_from_a_large_store(monkeypatch):
-    monkeypatch.setattr(held_out, "MAX_CHECKED", 100)
+    monkeypatch.setattr(folds, "MAX_CHECKED", 100)
     kept = LABELS != "c3"
     expected = FewShotClassifier().fit(ROWS[kept], LABELS[kept]).predict_proba(QUERIES)
     lower_the_limits(monkeypatch)

@@ -75,7 +75,7 @@ def test_conv4_stays_channels_last(channels):
 @pytest.mark.parametrize("metric", ["cosine", "sqeuclidean", "dot"])
 @pytest.mark.parametrize("name", ["proto", "matching"])
 def test_a_fused_loss_is_the_likelihood_of_its_own_classifier(name, metric):
-    model = build_model(name, IMAGES, metric=metric)
+    model = build_model(name, IMAGES, options={"metric": metric})
     fused, plain = model.loss(episodes()), Method.loss(model, episodes())
     torch.testing.assert_close(fused, plain, rtol=1e-4, atol=1e-4)
     gradients = [torch.autograd.grad(loss, list(model.parameters())) for loss in (fused, plain)]
@@ -92,7 +92,7 @@ def test_nca_is_each_image_against_all_the_others():
 
 
 def test_at_one_shot_proto_is_matching():
-    proto, matching = (build_model(name, IMAGES, metric="cosine") for name in ("proto", "matching"))
+    proto, matching = (build_model(name, IMAGES, options={"metric": "cosine"}) for name in ("proto", "matching"))
     torch.testing.assert_close(proto.classify(episodes(shot=1)), matching.classify(episodes(shot=1)))
 
 

@@ -13,6 +13,7 @@ from fsl_fast import evaluate, load_run, train
 from fsl_fast._utils.errors import InputError
 from fsl_fast.datasets.images import ImageSet
 from fsl_fast.evaluation.fine_tuned import FineTuned
+from fsl_fast.training.fine_tuning import FineTuning
 from tests.library.parts import Linear, blobs
 
 pytestmark = pytest.mark.usefixtures("few_glyphs")
@@ -81,13 +82,13 @@ def test_fine_tuning_never_sees_a_query_or_changes_the_model(method, options):
     )
     generator = torch.Generator().manual_seed(0)
     images, labels = ImageSet(torch.rand(9, 1, 8, 8, generator=generator), ["a"], [9]), torch.tensor([2, 0, 1, 0])
-    support, query = FineTuned(model, images, None).numbered.images[None].split([4, 5], 1)
+    support, query = FineTuned(model, images, None, FineTuning()).numbered.images[None].split([4, 5], 1)
 
     def classify(query, lr):
         with torch.no_grad():
-            return FineTuned(model, images, lambda views, step: views.flip(-1), 2, lr).condition(support, labels, 3)(
-                query
-            )
+            return FineTuned(model, images, lambda views, step: views.flip(-1), FineTuning(2, lr)).condition(
+                support, labels, 3
+            )(query)
 
     tuned = classify(query, 0.01)
     allowed = {round(float(image.sum()), 3) for image in images.images[:4]}

@@ -32,7 +32,7 @@ RECIPE = Recipe(way=4, shot=2, query=2, episodes=8, lr=0.001)
 def make_step(method="proto", device="cpu", backend="auto", backbone=None, rank=0, **settings):
     images = noise_images([5, 8, 6, 4, 9, 7]).to(torch.device(device))
     name, *options = method.split() if isinstance(method, str) else [method]
-    model = build_model(name, images, backbone=backbone, way=RECIPE.way, **dict.fromkeys(options, True))
+    model = build_model(name, images, backbone=backbone, way=RECIPE.way, options=dict.fromkeys(options, True))
     model.backend = backend
     return Step(model, images, replace(RECIPE, **settings), group=ProcessGroup(rank), precision="float32")
 

@@ -5,8 +5,9 @@ from torch import nn
 from fsl_fast import evaluate, load_run, train
 from fsl_fast._utils.errors import InputError
 from fsl_fast.datasets.sources import load_data
+from fsl_fast.methods import method_class
 from fsl_fast.methods.base import Info
-from fsl_fast.training.recipes import choose_recipe
+from fsl_fast.training.recipes import Recipe, choose_recipe
 from tests.library.parts import Linear, NearestMean, blobs
 
 pytestmark = pytest.mark.usefixtures("few_glyphs")
@@ -72,7 +73,7 @@ def test_a_default_way_shrinks_and_a_typed_one_is_refused():
 
 
 def test_the_fast_nca_recipe_keeps_within_a_million_images():
-    recipe = FAST["nca"]
+    recipe = Recipe(**method_class("nca").recipe)
     assert recipe.episodes * recipe.way * (recipe.shot + recipe.query) <= 1_000_000
 
 
