@@ -42,7 +42,8 @@ def read_labelled(paths: Sequence[str | os.PathLike], known: Sequence[Label] = (
 
 
 def classes_of(several: Sequence[Examples]) -> list[Label]:
-    return list({x for some in several for x in (some.classes if isinstance(some, Embeddings) else some.labels or ())})
+    labels = (some.classes if isinstance(some, Embeddings) else some.labels for some in several)
+    return list({label for own in labels if own is not None for label in own})
 
 
 def read_unlabelled(paths: Sequence[str | os.PathLike]) -> list[Examples]:

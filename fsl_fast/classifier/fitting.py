@@ -52,8 +52,10 @@ def fit(
     if any(isinstance(some, ImageList) and some.splits for some in several):
         warnings.warn("The support set has splits, and all are used. To use one, name its folder.", stacklevel=3)
     encoder = embedder.encoder_for(several)
-    if bool(encoder and encoder.network.zero_shot) != isinstance(support, Path):
-        raise InputError("A zeroshot run takes --metadata FILE in place of a support set, and no other --model does.")
+    if (is_zero_shot := bool(encoder and encoder.network.zero_shot)) and several:
+        raise InputError("A zeroshot run takes --metadata FILE in place of a support set.")
+    if not (is_zero_shot or several):
+        raise InputError("--metadata is for a zeroshot run. Give that as --model.")
     stored = next((some for some in several if isinstance(some, Embeddings)), None)
     if encoder is None and stored and (stored.encoder or {}).get("roles", 1) > 1:
         raise InputError(f"{stored.parts[0].source} holds the embeddings of two encoders. Give their run as --model.")

@@ -148,9 +148,9 @@ def test_a_newer_version_is_refused(tmp_path):
     victims.embedding(write_classes(tmp_path / "photos", 2, 2), tmp_path / "rows.safetensors", 1)
     for name, read in (("file", FewShotClassifier.load), ("rows.safetensors", FewShotClassifier().fit)):
         with safe_open(tmp_path / name, "pt") as file:
-            metadata = file.metadata() | {"format_version": "2"}
+            metadata = file.metadata() | {"format_version": "9"}
         save_file({"other": Linear().weight}, tmp_path / name, metadata)
-        with pytest.raises(InputError, match=r"format version 2.*Upgrade"):
+        with pytest.raises(InputError, match=r"format version 9.*Upgrade"):
             read(tmp_path / name)
 
 

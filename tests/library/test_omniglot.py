@@ -13,7 +13,7 @@ from PIL import Image
 from fsl_fast._utils.errors import DataUnavailableError, InputError
 from fsl_fast.datasets import omniglot
 from fsl_fast.datasets.sources import load_data
-from fsl_fast.io.download import download
+from fsl_fast.io import download
 
 REAL = Path(__file__).parents[3] / "shared" / "data"
 PARTS = {
