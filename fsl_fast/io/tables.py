@@ -4,36 +4,38 @@ import csv
 import io
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 
-import charset_normalizer
+import chardet
 import clevercsv
 
 from fsl_fast._utils.errors import InputError
 
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
-DIALECT_LINES = 40
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+DIALECT_LINES = 40  # a million would take ten seconds
 FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 
 def read_text(content: bytes, name: str) -> str:
-    matches = charset_normalizer.from_bytes(content, cp_isolation=ENCODINGS, threshold=1.0)
-    # It ranks by how much a text looks like prose, which a table does not. Bytes are hardly ever valid UTF-8 by chance.
-    match = min(matches, key=lambda x: ("\0" in str(x), "utf_8" not in x.could_be_from_charset), default=None)
-    if match is None or "\0" in str(match):
-        raise InputError(f"{name} is not text. Save it as CSV in UTF-8.")
-    return str(match)
+    encoding = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=ENCODINGS)["encoding"]
+    with suppress(UnicodeDecodeError):
+        if "\0" not in (text := content.decode(encoding or "ascii")):  # it names none for text with control codes
+            return text
+    raise InputError(f"{name} is not text. Save it as CSV in UTF-8.")
 
 
 def read_table(content: bytes, name: str) -> dict[int, list[str]]:
     """The rows that are not empty, by line number, with their cells trimmed."""
-    text = read_text(content, name)
-    sample = "".join(text.splitlines(keepends=True)[:DIALECT_LINES])
-    dialect = clevercsv.Detector().detect(sample, delimiters=[",", ";", "\t", "|"]) if sample.strip() else None
-    if dialect is None:
+    lines = io.StringIO(read_text(content, name), newline="").readlines()
+    dialect = clevercsv.Detector().detect("".join(lines[:DIALECT_LINES]), delimiters=",;\t|")
+    if dialect is None or not any(map(str.strip, lines)):
         raise InputError(f"{name} is empty, or its separator is unclear. Save it as CSV with commas.")
-    dialect.escapechar = ""  # a backslash is part of a path
-    reader = clevercsv.reader(io.StringIO(text, newline=""), dialect)
-    rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+    # Only the separator is detected. Detected quoting would take the apostrophes off 'Gala', or a path's backslashes.
+    reader = csv.reader(lines, delimiter=dialect.delimiter or "\t", skipinitialspace=True, strict=True)
+    try:
+        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+    except csv.Error as error:
+        raise InputError(f"Check the quotation marks of {name}, up to line {reader.line_num}: {error}.") from error
     return {line: row for line, row in rows if any(row)}
 
 
