@@ -1,14 +1,16 @@
 """Safetensors files with a versioned header and a checksum. Large tensors are read through a memory map."""
 
 import json
+import math
 import os
 import warnings
 import zlib
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import safetensors.torch
@@ -67,37 +69,43 @@ def read_tensors(
     path: Path, kind: Format | None = None, *, or_foreign: bool = False, mapped: bool = False
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """A small file is copied unless `mapped`. Another program's has no checksum, and its metadata need not be JSON."""
-    with path.open("rb") as file:  # once, since another process may replace it meanwhile
-        try:
-            with safe_open(path, "numpy"):  # which checks the layout
-                pass
-        except SafetensorError as error:
-            raise InputError(f"{path} is damaged, or is no safetensors file ({error}).") from error
-        # safetensors maps a file writably, which the system refuses if it is larger than memory.
-        length = int.from_bytes(file.read(8), "little")
-        entries = json.loads(file.read(length))
-        whole = np.memmap(file, mode="r")
-    content = (without_open_file(whole, path) if mapped else whole)[8 + length :]
-    is_copied = not mapped and len(content) <= MAX_COPIED
-    metadata = entries.pop("__metadata__", None) or {}
+    try:
+        with path.open("rb") as file, safe_open(path, "pt", backend="pread") as stored:
+            metadata = stored.metadata() or {}
+            is_copied = not mapped and os.fstat(file.fileno()).st_size <= MAX_COPIED
+            if not is_copied and _is_replaced(file):  # then the two may be different files
+                return read_tensors(path, kind, or_foreign=or_foreign, mapped=mapped)
+            tensors = stored.get_tensors() if is_copied else _mapped_tensors(stored, memory_map(file), path)
+    except SafetensorError as error:
+        raise InputError(f"{path} is damaged, or is no safetensors file ({error}).") from error
     header = {key: _parsed(value) for key, value in metadata.items()}
     if kind and (header.get("format") == kind.name or not or_foreign):
         kind.check(header, path)
         metadata.setdefault("crc32", "lost")
-    tensors = {key: _tensor(content, entry, path, is_copied) for key, entry in entries.items()}
-    if (stored := metadata.pop("crc32", None)) and stored != _checksum(tensors, metadata):
+    if (expected := metadata.pop("crc32", None)) and expected != _checksum(tensors, metadata):
         raise InputError(f"{path} is damaged: it has changed since it was written. Restore it, or make it again.")
     return tensors, header
 
 
-def without_open_file(array: np.memmap, path: Path) -> np.ndarray:
-    """NumPy's map keeps its file open, and a store may have more files than a process may open."""
-    size = path.stat().st_size
-    if size > MAX_COPIED:  # PyTorch maps writably too; of such files there are few
-        return array
-    name: Any = os.fsencode(path)  # as text, PyTorch takes only UTF-8
-    whole = torch.from_file(name, shared=False, size=size, dtype=torch.uint8)
-    return np.ndarray(array.shape, array.dtype, whole.numpy(), array.offset, array.strides)
+def memory_map(file: IO[bytes]) -> np.ndarray:
+    """Its bytes. NumPy's map keeps the file open, and a store may have more files than a process may open."""
+    size = os.fstat(file.fileno()).st_size
+    if size <= MAX_COPIED:  # PyTorch maps writably, which the system refuses beyond the size of memory
+        name: Any = os.fsencode(file.name)  # as text, PyTorch takes only UTF-8
+        with suppress(RuntimeError):
+            content = torch.from_file(name, shared=False, size=size, dtype=torch.uint8).numpy()
+            if not _is_replaced(file):
+                return content
+    return np.memmap(file, mode="r")
+
+
+def npy_view(file: IO[bytes], content: np.ndarray) -> np.ndarray:
+    """The array of an .npy file, within its mapped `content`. NumPy maps only whole files, by their name."""
+    file.seek(0)
+    is_first_version = np.lib.format.read_magic(file) == (1, 0)
+    read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+    shape, by_column, dtype = read_header(file)
+    return np.frombuffer(content, dtype, math.prod(shape), file.tell()).reshape(shape, order="F" if by_column else "C")
 
 
 def read_only(array: np.ndarray) -> Tensor:
@@ -117,13 +125,21 @@ def _checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str
     return f"{total:08x}"
 
 
-def _tensor(content: np.ndarray, entry: dict[str, Any], path: Path, is_copied: bool) -> Tensor:
-    if entry["dtype"] not in DTYPES:
-        raise InputError(f"{path} holds values of type {entry['dtype']}, which fslfast cannot read.")
-    raw, dtype = content[slice(*entry["data_offsets"])], DTYPES[entry["dtype"]]
-    if not len(raw):
-        return torch.empty(entry["shape"], dtype=dtype)
-    return read_only(np.array(raw) if is_copied else raw).view(dtype).view(entry["shape"])
+def _mapped_tensors(stored: safe_open, content: np.ndarray, path: Path) -> dict[str, Tensor]:
+    """safetensors' own map is PyTorch's, so it fails for a file larger than memory, and for a name not in UTF-8."""
+    tensors, end = {}, len(content)
+    for key in reversed(stored.offset_keys()):  # they fill the file to its end with no gaps, as it has checked
+        entry = stored.get_slice(key)
+        if (dtype := DTYPES.get(entry.get_dtype())) is None:
+            raise InputError(f"{path} holds values of type {entry.get_dtype()}, which fslfast cannot read.")
+        size = math.prod(entry.get_shape()) * dtype.itemsize
+        values = read_only(content[end - size : end]).view(dtype) if size else torch.empty(0, dtype=dtype)
+        tensors[key], end = values.view(entry.get_shape()), end - size
+    return tensors
+
+
+def _is_replaced(file: IO[bytes]) -> bool:
+    return not os.path.samestat(os.fstat(file.fileno()), Path(file.name).stat())
 
 
 def _parsed(text: str) -> Any:

@@ -2,12 +2,12 @@
 
 import json
 import re
-import struct
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from tokenize import TokenError
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor
 from fsl_fast._utils.errors import InputError, listed
 from fsl_fast._utils.files import writing_atomically
 from fsl_fast.io.matlab import read_xlsa
-from fsl_fast.io.tensor_files import MAX_COPIED, Format, read_only, read_tensors, without_open_file, write_tensors
+from fsl_fast.io.tensor_files import MAX_COPIED, Format, memory_map, npy_view, read_only, read_tensors, write_tensors
 from fsl_fast.io.trees import check_expansion
 from fsl_fast.store.embeddings import Embeddings, Part
 
@@ -85,7 +85,7 @@ def _read_file(path: Path, labelled: bool, mapped: bool) -> Stored:
         fields = _fields(path, mapped)
     except InputError:
         raise
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, TokenError, ValueError) as error:
         raise InputError(f"{path} is damaged, or holds rows of different widths or Python objects: {error}") from error
     arrays = [key for key, value in fields.items() if isinstance(value, Tensor | np.ndarray)]
     key = next((key for key in ("embeddings", "features") if key in arrays), arrays[0] if len(arrays) == 1 else None)
@@ -149,10 +149,8 @@ def _fields(path: Path, mapped: bool) -> Mapping[str, Any]:
         tensors, header = read_tensors(path, FORMAT, or_foreign=True, mapped=mapped)
         fields = header | tensors
     else:
-        with zipfile.ZipFile(path) as archive:
-            check_expansion(path, [member for member in archive.infolist() if member.compress_type])
-            members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
-            fields = {member.filename.removesuffix(".npy"): _member(archive, member, mapped) for member in members}
+        with path.open("rb") as file:
+            fields = dict(_npz(file, mapped))
         fields |= json.loads(str(fields.pop("header"))) if "header" in fields else {}
     if fields.get("format") == FORMAT.name:
         FORMAT.check(fields, path)
@@ -160,27 +158,26 @@ def _fields(path: Path, mapped: bool) -> Mapping[str, Any]:
 
 
 def _npy(path: Path, mapped: bool) -> np.ndarray:
-    array = np.lib.format.open_memmap(path, mode="r")
-    return without_open_file(array, path) if mapped else np.array(array)
+    with path.open("rb") as file:
+        array = npy_view(file, memory_map(file))
+    return array if mapped else np.array(array)
 
 
-def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, mapped: bool) -> np.ndarray:
+def _npz(file: IO[bytes], mapped: bool) -> Iterator[tuple[str, np.ndarray]]:
     """NumPy maps no member of an .npz, though one that is not compressed lies in the file as it is."""
-    with archive.open(member) as file:
-        if member.compress_type or not mapped or np.lib.format.read_magic(file) != (1, 0):
-            file.seek(0)
-            return np.lib.format.read_array(file)
-        shape, by_column, dtype = np.lib.format.read_array_header_1_0(file)
-        offset = file.tell()
-        while file.read(1 << 24):  # at the end, zipfile compares the checksum
-            pass
-    if dtype.hasobject:
-        raise ValueError("it needs pickle")
-    path = Path(str(archive.filename))
-    with path.open("rb") as whole:
-        whole.seek(member.header_offset + 26)  # to the lengths of the two fields that end the member's own header
-        offset += member.header_offset + 30 + sum(struct.unpack("<HH", whole.read(4)))
-        return without_open_file(np.memmap(whole, dtype, "r", offset, shape, "F" if by_column else "C"), path)
+    with zipfile.ZipFile(file) as archive:
+        check_expansion(Path(file.name), [member for member in archive.infolist() if member.compress_type])
+        content = memory_map(file) if mapped else None
+        for member in (member for member in archive.infolist() if member.filename.endswith(".npy")):
+            with archive.open(member) as opened:
+                if content is None or member.compress_type:
+                    array = np.lib.format.read_array(opened)
+                else:
+                    start = file.tell()  # zipfile has read up to the member's first byte
+                    array = npy_view(opened, content[start : start + member.file_size])
+                    while opened.read(1 << 24):  # at the end, zipfile compares the checksum
+                        pass
+            yield member.filename.removesuffix(".npy"), array
 
 
 def as_rows(rows: Tensor | np.ndarray, path: Path | str) -> Tensor:

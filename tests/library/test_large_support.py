@@ -13,8 +13,7 @@ from safetensors.numpy import save_file
 from fsl_fast import FewShotClassifier
 from fsl_fast.inference import folds
 from fsl_fast.io import tensor_files
-from fsl_fast.store import embeddings
-from fsl_fast.store.embedding_files import embedding_files
+from fsl_fast.store import embedding_files, embeddings
 from fsl_fast.store.embeddings import Embeddings
 from tests.library.parts import clusters
 
