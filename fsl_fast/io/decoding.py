@@ -11,7 +11,6 @@ from PIL import Image, ImageOps
 
 from fsl_fast._utils.errors import InputError, UnreadableImageError, check_count
 
-CACHE_VERSION = 1  # raise it whenever the same files would decode to other pixels
 HEIF_SUFFIXES = (".heic", ".heif")
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif")
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "HEIF")  # not EPS, which Pillow would run
