@@ -14,58 +14,65 @@ from torch.distributed.run import get_args_parser
 
 import fsl_fast
 from fsl_cli.main import app
+from fsl_fast.classifier.predictions import Predictions
 from fsl_fast.datasets.episodes import Episodes
 from fsl_fast.evaluation.advice import Advice
 from fsl_fast.evaluation.result import Evaluation
+from fsl_fast.methods import METHODS
 from fsl_fast.methods.proto import Proto
 from fsl_fast.training.loop import Progress
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = {"fsl_kernels": ROOT / "kernels", "fsl_fast": ROOT, "fsl_cli": ROOT / "cli"}
-# Each may import those before it.
-LAYERS = ["fsl_kernels", *(f"fsl_fast.{name}" for name in ("data", "backbones", "methods", "training", "report"))]
-LAYERS += ["fsl_fast.classifying", "fsl_fast.bench", "fsl_fast.reproduction", "fsl_cli"]
+# Each may import only those before it.
+FOLDERS = "_utils io store datasets runs encoders heads methods models metrics inference training report evaluation"
+FOLDERS += " classifier bench reproduction"
+LAYERS = ["fsl_kernels", *(f"fsl_fast.{name}" for name in FOLDERS.split()), "fsl_fast", "fsl_cli"]
+MODULES = {
+    ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text("utf-8"))
+    for package, root in PACKAGES.items()
+    for path in (root / package).rglob("*.py")
+}
 
 
-def imports():
-    """Of each module, but for those that serve only annotations."""
-    files = {
-        ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): path
-        for package, root in PACKAGES.items()
-        for path in (root / package).rglob("*.py")
-    }
-    found = {}
-    for module, path in files.items():
-        tree = ast.parse(re.sub(r"if TYPE_CHECKING:\n(    .*\n)+", "", path.read_text("utf-8")))
-        names = {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names}
-        for node in ast.walk(tree):
-            if isinstance(node, ast.ImportFrom):
-                assert not node.level, f"{module} has a relative import"
-                names |= {name if (name := f"{node.module}.{x.name}") in files else node.module for x in node.names}
-        found[module] = names & files.keys()
-    return found
+def imports(tree):
+    """Wherever they stand: in a function, under TYPE_CHECKING, or as a module's name in a string."""
+    names = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "an import is relative"
+            names |= {name if (name := f"{node.module}.{x.name}") in MODULES else node.module for x in node.names}
+        elif isinstance(node, ast.Constant) and "." in str(node.value):
+            names.add(node.value)
+    return names & MODULES.keys()
+
+
+def layer(module):
+    return next(index for index, name in enumerate(LAYERS) if f"{module}.".startswith(f"{name}."))
 
 
 def test_imports_run_one_way():
-    graph = imports()
+    graph = {module: imports(tree) for module, tree in MODULES.items()}
+    assert [(module, other) for module in graph for other in graph[module] if layer(other) > layer(module)] == []
+    TopologicalSorter(graph).prepare()
 
-    def reached(module, seen):
-        for other in graph[module] - seen:
-            seen.add(other)
-            reached(other, seen)
-        return seen
 
-    def layer(module):
-        return next((place for place, name in enumerate(LAYERS) if f"{module}.".startswith(f"{name}.")), None)
+def test_only_its_own_file_and_the_table_know_a_method():
+    files = {kind.__module__ for kind in METHODS.values()}
+    users = {module for module, tree in MODULES.items() if imports(tree) & files}
+    # Fine-tuning borrows one's loss for a backbone that has none.
+    assert users - files == {"fsl_fast.methods", "fsl_fast.training.fine_tuning"}
 
-    for module in graph:
-        others = reached(module, set())
-        if module.startswith("fsl_kernels"):
-            assert all(other.startswith("fsl_kernels") for other in others), module
-        own = len(LAYERS) - 2 if layer(module) is None else layer(module)
-        assert [other for other in others if (layer(other) or 0) > own] == [], module
-    # The kernels' check on first use runs the operations that ask for it, so only the rest is free of cycles.
-    TopologicalSorter({module: graph[module] for module in graph if not module.startswith("fsl_kernels")}).prepare()
+
+def test_the_commands_use_only_what_is_public_of_the_classifier():
+    trees = [tree for module, tree in MODULES.items() if module.startswith("fsl_cli")]
+    below = ("encoders", "heads", "inference", "evaluation", "models")
+    assert not [x for tree in trees for x in imports(tree) if x.startswith(tuple(f"fsl_fast.{name}" for name in below))]
+    attributes = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+    used = {node.attr for node in attributes if isinstance(node.value, ast.Name) and node.value.id == "classifier"}
+    assert used and not [name for name in used if name.startswith("_")]
 
 
 def commands(command=None, name="fslfast"):
@@ -73,6 +80,17 @@ def commands(command=None, name="fslfast"):
     yield name, [flag for parameter in command.params for flag in (*parameter.opts, *parameter.secondary_opts)]
     for own_name, own in getattr(command, "commands", {}).items():
         yield from commands(own, f"{name} {own_name}")
+
+
+def members(thing):
+    """Its own public methods and properties, but for the set_…_request methods that scikit-learn adds."""
+    kinds = [kind for kind in getattr(thing, "__mro__", ()) if kind.__module__.startswith("fsl_")]
+    found = {key: member for kind in reversed(kinds) for key, member in vars(kind).items()}
+    return {
+        key: member
+        for key, member in found.items()
+        if not key.startswith(("_", "set_")) and (inspect.isroutine(member) or isinstance(member, property))
+    }
 
 
 def interface():
@@ -85,11 +103,9 @@ def interface():
     found = {name: " ".join(flags) for name, flags in commands()}
     for name, thing in exported.items():
         found[name] = "made by fslfast" if name in ("ops.SupportSet", "StoppedError") else signature(thing)
-        for key, member in vars(thing).items() if inspect.isclass(thing) else ():
-            if not key.startswith(("_", "set_")) and (
-                inspect.isroutine(member) or isinstance(member, property)
-            ):  # scikit-learn adds the set_…_request methods
-                found[f"{name}.{key}"] = "property" if isinstance(member, property) else signature(getattr(thing, key))
+        for key, member in members(thing).items():
+            found[f"{name}.{key}"] = "property" if isinstance(member, property) else signature(getattr(thing, key))
+    found |= {f"Predictions.{key}": signature(member) for key, member in members(Predictions).items()}
     for record in (Evaluation, Progress, Episodes, Advice):
         found[f"fields of {record.__name__}"] = " ".join(field.name for field in fields(record))
     return found | {"as_linear": signature(Proto.as_linear)}

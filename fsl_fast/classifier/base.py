@@ -13,6 +13,7 @@ from torch import nn
 from fsl_fast._utils.devices import choose_device
 from fsl_fast._utils.errors import InputError, listed
 from fsl_fast._utils.process_group import ProcessGroup
+from fsl_fast.classifier.arrays import ARRAY
 from fsl_fast.classifier.embedder import Embedder
 from fsl_fast.classifier.embedding_job import write_embedded
 from fsl_fast.classifier.examples import classes_of, read_examples, read_unlabelled, read_with_any_labels
@@ -240,6 +241,12 @@ class BaseFewShotClassifier:
         return self._fitted.threshold
 
     @property
+    def n_features_in_(self) -> int:
+        """The width of the embeddings that it takes."""
+        support, encoder = self._fitted.support, self._embedder.encoder
+        return encoder.image_shape[0] if encoder and not encoder.decoding else support.width
+
+    @property
     def ids_(self) -> np.ndarray:
         """Of the support examples, in their order. An example keeps its id, and none is given twice."""
         return self._fitted.support.ids.numpy().copy()
@@ -262,6 +269,15 @@ class BaseFewShotClassifier:
         """If the answers must be `lined_up` with the examples, none may be skipped."""
         support = self._fitted.support
         several = read_examples(examples, labels, labelled=labelled, known=support.classes)
+        if (
+            isinstance(rows := several[0], Embeddings)
+            and rows.parts[0].source == ARRAY
+            and rows.width != self.n_features_in_
+        ):
+            raise InputError(
+                f"The widths differ: X has {rows.width} features, "
+                f"but {type(self).__name__} is expecting {self.n_features_in_} features as input."
+            )
         return self._current_embedder().embed(several, support, may_skip=not lined_up)
 
     def _current_embedder(self) -> Embedder:

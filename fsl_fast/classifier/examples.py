@@ -7,17 +7,16 @@ from pathlib import Path, PurePath
 from typing import Any, TypeAlias
 
 import numpy as np
-import torch
 from PIL import Image
-from torch import Tensor
 
 from fsl_fast._utils.errors import InputError, NoClassesError
+from fsl_fast.classifier.arrays import as_embeddings, as_sequence, checked_labels
 from fsl_fast.classifier.sorting import folder_name
 from fsl_fast.io import listings
 from fsl_fast.io.image_files import ImageFile, is_image_name, open_tree
 from fsl_fast.io.layouts import find_classes
-from fsl_fast.store.embedding_files import are_large, as_rows, embedding_files, read_embeddings
-from fsl_fast.store.embeddings import Embeddings, Label, Part
+from fsl_fast.store.embedding_files import are_large, embedding_files, read_embeddings
+from fsl_fast.store.embeddings import Embeddings, Label
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ def read_with_any_labels(path: Path) -> list[Examples]:
 
 def read_examples(examples: Any, labels: Any = None, *, labelled: bool, known: Sequence[Label] = ()) -> list[Examples]:
     """From Python: as above, or a sequence of images or of their paths, or a 2-d array of embeddings."""
-    examples = _as_sequence([] if examples is None else examples, has_labels=labels is not None)
+    examples = as_sequence([] if examples is None else examples, has_labels=labels is not None)
     if not len(examples):
         raise InputError("There are no examples.")
     if isinstance(examples[0], ImageList | Embeddings):  # read already, so that a mistake showed before any long work
@@ -78,29 +77,11 @@ def read_examples(examples: Any, labels: Any = None, *, labelled: bool, known: S
     if labels is None and are_paths:
         return read_labelled(examples, known) if labelled else read_unlabelled(examples)
     if labels is None and labelled:
-        raise InputError("Give a label for each example, or the path of a folder of class folders.")
-    labels = None if labels is None else _checked_labels(labels, len(examples))
+        raise InputError("Give a label for each example (y should be a 1d array), or a folder of class folders.")
+    labels = None if labels is None else checked_labels(labels, len(examples))
     if not isinstance(examples[0], str | os.PathLike | Image.Image) and np.ndim(examples[0]) < 2:
-        return [_embeddings(examples, labels)]
+        return [as_embeddings(examples, labels)]
     return [ImageList([_file(example, index) for index, example in enumerate(examples)], labels)]
-
-
-def _as_sequence(examples: Any, *, has_labels: bool) -> Any:
-    if hasattr(examples, "toarray"):  # a sparse matrix
-        return examples.toarray()
-    if isinstance(examples, str | os.PathLike | Image.Image):
-        return [examples]
-    examples = examples.to_numpy() if hasattr(examples, "to_numpy") else examples  # pandas
-    if not isinstance(examples, Tensor | np.ndarray):
-        return list(examples)
-    if examples.ndim == 2 and isinstance(examples, np.ndarray) and examples.dtype.kind in "OU":
-        is_column = examples.shape[1] == 1 and isinstance(examples.flat[0], str | os.PathLike | Image.Image)
-        return examples[:, 0] if is_column else examples.astype(np.float32)
-    if examples.ndim == 3 and examples.shape[2] <= 4 < len(examples):
-        return [examples]
-    if examples.ndim == 3 and len(examples) == 3 and not has_labels:
-        raise InputError(f"Shape {tuple(examples.shape)} may be one image or three. Give [image], or list(images).")
-    return examples
 
 
 def _found(paths: Sequence[str | os.PathLike]) -> tuple[list[tuple[Path, list[Path]]], bool]:
@@ -155,39 +136,6 @@ def _with_known_names(some: Examples, known: set[Label]) -> Examples:
         return next((by_folder[ending] for ending in endings if ending in by_folder), label)
 
     return replace(some, labels=list(map(name, some.files, some.labels)))
-
-
-def _checked_labels(labels: Any, count: int) -> Any:
-    # As objects, or NumPy would turn a NaN among strings into "nan".
-    labels = np.array(labels, dtype=object) if isinstance(labels, list | tuple) else np.asarray(_on_host(labels))
-    if labels.shape not in ((count,), (count, 1)):
-        raise InputError(f"{count:,} examples need as many labels, not an array of shape {labels.shape}.")
-    if labels.dtype == object:
-        for index, label in enumerate(labels.flat):
-            if label is None or str(label != label) != "False":  # pandas' NA is neither equal nor unequal
-                raise InputError(f"Label {index} is {label}. Give each example a label.")
-        labels = np.array([np.asarray(label).item() for label in labels.flat])
-    return labels.reshape(-1)
-
-
-def _on_host(values: Any) -> Any:
-    return values.detach().cpu() if isinstance(values, Tensor) else values
-
-
-def _embeddings(rows: Any, labels: Any) -> Embeddings:
-    if np.ndim(rows[0]) == 0:
-        raise InputError("Embeddings must have shape [rows, width]. Give a single one as [embedding].")
-    if isinstance(rows, list):
-        for index, row in enumerate(rows):
-            if np.shape(row) != np.shape(rows[0]):
-                raise InputError(f"Row {index} has shape {tuple(np.shape(row))}, and row 0 {tuple(np.shape(rows[0]))}.")
-        rows = torch.stack(rows) if isinstance(rows[0], Tensor) else np.array(rows)
-    rows = as_rows(_on_host(rows), "the array")
-    embeddings = Embeddings.of(Part.of(rows, source="the array"), labels)
-    embeddings.check_finite()
-    if embeddings.fits_in_memory:  # so that the caller may go on to change theirs
-        return replace(embeddings, parts=(embeddings.parts[0]._replace(rows=rows.clone()),))
-    return embeddings
 
 
 def _file(example: Any, index: int) -> ImageFile:

@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -85,7 +86,7 @@ def export_onnx(encoder: Encoder | None, fitted: Fitted, path: Path) -> dict[str
 
 
 def _translations() -> dict[Any, Any]:
-    """For the two operators of the reference that PyTorch's exporter lacks."""
+    """For operators that heads use and that PyTorch's exporter lacks."""
     from onnxscript import opset18 as op
 
     def searchsorted(in_order: Any, values: Any, right: bool = False) -> Any:
@@ -95,7 +96,14 @@ def _translations() -> dict[Any, Any]:
     def stable_sort(values: Any, stable: bool = True, dim: int = -1, descending: bool = False) -> Any:
         return op.TopK(values, op.Gather(op.Shape(values), [dim]), axis=dim, largest=descending)
 
-    return {torch.ops.aten.searchsorted.Tensor: searchsorted, torch.ops.aten.sort.stable: stable_sort}
+    def cdist(left: Any, right: Any, p: float, mode: Any = None) -> Any:
+        gaps = op.Abs(op.Sub(op.Unsqueeze(left, [-2]), op.Unsqueeze(right, [-3])))
+        if not 0 < p < math.inf:
+            raise ValueError(f"cdist has no translation for p = {p}")
+        return op.Pow(op.ReduceSum(op.Pow(gaps, float(p)), [-1], keepdims=0), 1 / p)
+
+    aten = torch.ops.aten
+    return {aten.searchsorted.Tensor: searchsorted, aten.sort.stable: stable_sort, aten._cdist_forward.default: cdist}
 
 
 @contextmanager

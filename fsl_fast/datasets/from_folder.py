@@ -77,7 +77,7 @@ def _fault(file: ImageFile) -> str | None:
 
 
 def _decoded(files: Sequence[ImageFile], decoding: Decoding) -> Iterator[np.ndarray]:
-    logger.info("Decoding %s images (%s); later runs read them from the cache", f"{len(files):,}", decoding)
+    logger.info("Decoding %s images (%s)", f"{len(files):,}", decoding)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         for start in range(0, len(files), DECODED_AT_ONCE):
             some = files[start : start + DECODED_AT_ONCE]

@@ -94,7 +94,7 @@ def _download_part(part: str) -> Path:
 
 
 def _decode(sources: dict[str, Path], size: int) -> ImageSet:
-    logger.info("Decoding Omniglot; later runs read it from the cache")
+    logger.info("Decoding Omniglot")
     drawings: dict[tuple[str, str], np.ndarray] = {}
     for part, source in sources.items():
         try:

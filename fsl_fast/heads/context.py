@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 
 from fsl_fast._utils.errors import check_count
 from fsl_fast._utils.randomness import shuffled
@@ -33,7 +32,7 @@ class FullContext(nn.Module):
             features = query.flatten(0, 1)
             hidden = cell = torch.zeros_like(features)
             for _ in range(self.steps):
-                read = scaled_dot_product_attention(hidden.view_as(query), support, support, scale=1.0)
+                read = (hidden.view_as(query) @ support.mT).softmax(-1) @ support
                 hidden, cell = self.cell(torch.cat([features, read.flatten(0, 1)], -1), (hidden, cell))
                 hidden = hidden + features
         return support, hidden.view_as(query)

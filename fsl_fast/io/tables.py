@@ -30,8 +30,9 @@ def read_table(content: bytes, name: str) -> dict[int, list[str]]:
     dialect = clevercsv.Detector().detect("".join(lines[:DIALECT_LINES]), delimiters=",;\t|")
     if dialect is None or not any(map(str.strip, lines)):
         raise InputError(f"{name} is empty, or its separator is unclear. Save it as CSV with commas.")
-    # Only the separator is detected. Detected quoting would take the apostrophes off 'Gala', or a path's backslashes.
-    reader = csv.reader(lines, delimiter=dialect.delimiter or "\t", skipinitialspace=True, strict=True)
+    # Detected quoting alone would take the apostrophes off 'Gala', or a path's backslashes.
+    quote = "'" if dialect.quotechar == "'" == lines[0][0] else '"'
+    reader = csv.reader(lines, delimiter=dialect.delimiter or "\t", quotechar=quote, skipinitialspace=True, strict=True)
     try:
         rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
     except csv.Error as error:

@@ -75,6 +75,8 @@ class Method(Network):
         self.backend = "auto"  # for `ops`; a choice of this machine, and so not an option
         self.run_config: RunConfig | None = None  # how it was trained
 
+    __new__.__signature__ = inspect.signature(__init__)  # type: ignore[attr-defined]
+
     def __init_subclass__(cls, **settings: Any) -> None:
         super().__init_subclass__(**settings)
         if "condition" in vars(cls) and "condition_on_blocks" not in vars(cls):  # the parent's would fit another head

@@ -10,7 +10,7 @@ from torch.nn import functional
 from fsl_fast._utils.errors import InputError, check_choice, check_count, check_flag
 from fsl_fast.heads.base import Classifier
 from fsl_fast.heads.clusters import cluster_classes
-from fsl_fast.heads.fused import Attention, NearestMean
+from fsl_fast.heads.fused import Attention, FusedHead, NearestMean
 from fsl_fast.heads.scale import INITIAL_SCALES, Scale
 from fsl_fast.heads.whitening import UnitLength, Whitening
 from fsl_fast.methods.base import Blocks, Info
@@ -60,10 +60,14 @@ class Proto(MetricMethod):
 
     def _head(self, rows: Tensor, labels: Tensor, num_classes: int, whitening: Whitening | None) -> nn.Module:
         """`rows` have been normalised, and may be the class means alone."""
-        rows = whitening(rows) if whitening else rows
+        whiten = whitening or (lambda rows: rows)
+        head: FusedHead
         if self.prototypes > 1:
-            rows, labels = cluster_classes(rows, labels, num_classes, self.prototypes, self.backend)
-        head = (Attention if self.prototypes > 1 else NearestMean)(rows, labels, num_classes, self.scale, self.backend)
+            rows, labels = cluster_classes(whiten(rows), labels, num_classes, self.prototypes, self.backend)
+            head = Attention(rows, labels, num_classes, self.scale, self.backend)
+        else:
+            head = NearestMean(rows, labels, num_classes, self.scale, self.backend)
+            head.rows = whiten(head.rows)  # it is linear, so the means alone will do where the head has taken them
         steps = [step for step in (UnitLength() if self.normalise else None, whitening) if step]
         return nn.Sequential(*steps, head) if steps else head
 

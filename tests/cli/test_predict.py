@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from rich.console import Console
 
+from fsl_fast import FewShotClassifier
 from tests.library.parts import look_alike, write_look_alikes
 
 CLASSES = ["fruit/apple", "fruit/pear", "kale"]
@@ -206,3 +207,26 @@ def test_bad_input_is_explained(fslfast, line, message):
 
 def test_photos_may_lie_inside_the_folder_that_they_are_sorted_into(fslfast):
     assert result(fslfast, f"predict new {PIXELS} --sort-into new")["copied"]["sorted"] == 3
+
+
+def test_an_option_passes_through_every_command_as_its_short_form_does(fslfast):
+    write_look_alikes(Path("photos"), [f"kind{number}" for number in range(4)], range(6))
+    pixels = "--backbone pixels --method knn --json"
+    for command in ("predict photos --support photos", "eval --data photos --split all --shot 3 --episodes 3"):
+        default, short, long = (fslfast(f"{command} {pixels} {flag}")[1] for flag in ("", "--k 9", "--option k=9"))
+        assert default != short == long
+    fslfast("fit photos --backbone pixels --method proto --option normalise=False --option metric=dot --out file")
+    assert FewShotClassifier.load("file").get_params()["method_options"] == {"normalise": False}
+    fslfast("train matching --data photos --episodes 1 --option fce=true --option 'fce-steps = 2' --out run")
+    assert json.loads(Path("run/config.json").read_text())["options"] == {
+        "fce": True,
+        "fce_steps": 2,
+        "metric": "cosine",
+    }
+    for flags, message in (
+        ("--option k", "KEY=VALUE"),
+        ("--k 1 --option k=2", "as 1 and as 2"),
+        ("--option x=1", "'x'"),
+    ):
+        status, _, error = fslfast(f"predict photos --support photos {pixels} {flags}")
+        assert status and message in error and "Traceback" not in error

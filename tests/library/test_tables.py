@@ -36,6 +36,10 @@ def test_a_single_column_stays_one():
     assert read_table(b"a.jpg\n" * 60 + b"b, c.jpg\n", "list")[61] == ["b, c.jpg"]
 
 
+def test_a_file_with_every_cell_in_single_quotes():
+    assert read_table(b"'path','label'\n'a.jpg','mug, red'\n'b.jpg','cup'\n", "list")[2] == ["a.jpg", "mug, red"]
+
+
 def test_quotes_typed_by_hand():
     table = read_table(b'path,label\na.jpg,5" nail\nb.jpg, "mug, red"\nc.jpg,cup\n', "list")
     assert [row[1] for row in table.values()] == ["label", '5" nail', "mug, red", "cup"]
