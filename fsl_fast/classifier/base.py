@@ -214,9 +214,7 @@ class BaseFewShotClassifier:
         # The parameters are set so that a clone is fitted in the same way. Fine-tuning is not repeated.
         options = dict(fitted.method.options)
         parameters: dict[str, Any] = {key: options.pop(key) for key in SHORT_FORMS if key in options}
-        usual = (
-            getattr(encoder.network, "options", {}) if encoder and encoder.is_run else fitted.method.untrained_options
-        )
+        usual = vars(encoder.network)["options"] if encoder and encoder.is_run else fitted.method.untrained_options
         options = {key: value for key, value in options.items() if (key, value) not in usual.items()}
         parameters |= {"method": method or method_name(fitted.method), "method_options": options or None}
         if encoder:
@@ -269,11 +267,8 @@ class BaseFewShotClassifier:
         """If the answers must be `lined_up` with the examples, none may be skipped."""
         support = self._fitted.support
         several = read_examples(examples, labels, labelled=labelled, known=support.classes)
-        if (
-            isinstance(rows := several[0], Embeddings)
-            and rows.parts[0].source == ARRAY
-            and rows.width != self.n_features_in_
-        ):
+        rows = several[0]
+        if isinstance(rows, Embeddings) and rows.parts[0].source == ARRAY and rows.width != self.n_features_in_:
             raise InputError(
                 f"The widths differ: X has {rows.width} features, "
                 f"but {type(self).__name__} is expecting {self.n_features_in_} features as input."

@@ -24,7 +24,7 @@ from fsl_fast.inference.scorer import max_cosine
 from fsl_fast.methods import method_name
 
 OUTPUTS = ("probabilities", "unknown")
-MAX_BYTES = 2**31 - 2**24  # bytes: a protobuf message holds 2 GiB
+MAX_BYTES = 2**31 - 2**24  # a protobuf message holds 2 GiB
 
 
 class _Graph(nn.Module):

@@ -70,10 +70,8 @@ def load_classifier(
         load_weights(network, tensors, path)
         if stored["run"] and isinstance(network, Method):
             network.run_config = RunConfig(**stored["run"])
-        decoding, flags = (
-            stored["decoding"] and Decoding(**stored["decoding"]),
-            (bool(stored["run"]), stored["is_tuned"]),
-        )
+        decoding = Decoding(**stored["decoding"]) if stored["decoding"] else None
+        flags = bool(stored["run"]), stored["is_tuned"]
         encoder = Encoder(network.eval(), stored["name"], decoding, blueprint.image_shape, device, *flags)
     support, real = (_examples(name, tensors, header) for name in ("support", "real"))
     assert support is not None

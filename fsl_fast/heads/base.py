@@ -1,30 +1,32 @@
 """A fitted head: a module from `[E, Q, D]` queries to `[E, Q, classes]` log-probabilities."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
 from fsl_kernels import reference
 
-Classifier: TypeAlias = Callable[[Tensor], Tensor]  # a `Head`, or any function that does the same
+Classifier: TypeAlias = Callable[[Tensor], Tensor]  # a module, or any function that does the same
 
 
 class Head(nn.Module):
-    """Its buffers are all that it has learned from the support set, so `state_dict` saves it and `to` moves it."""
+    """`answer(query, **state)` as a module. The tensors of `state` are all that was learned from the support set, and
+    are its buffers: `state_dict` saves them, and `to` moves them."""
 
-    def __init__(self, **tensors: Tensor) -> None:
+    def __init__(self, answer: Callable[..., Tensor], **state: Any) -> None:
         super().__init__()
-        for name, tensor in tensors.items():
-            self.register_buffer(name, tensor)
-
-
-class LinearHead(Head):
-    weights: Tensor  # [E, classes, D]
-    biases: Tensor  # [E, classes]
+        self.answer, self.constants = answer, {name: x for name, x in state.items() if not isinstance(x, Tensor)}
+        for name in sorted(state.keys() - self.constants.keys()):
+            self.register_buffer(name, state[name])
 
     def forward(self, query: Tensor) -> Tensor:
-        return (query @ self.weights.mT + self.biases[:, None]).log_softmax(-1)
+        return self.answer(query, **self._buffers, **self.constants)
+
+
+def linear(query: Tensor, weights: Tensor, biases: Tensor) -> Tensor:
+    """Of `[E, classes, D]` weights and `[E, classes]` biases."""
+    return (query @ weights.mT + biases[:, None]).log_softmax(-1)
 
 
 def sum_by_label(scores: Tensor, labels: Tensor, num_classes: int) -> Tensor:

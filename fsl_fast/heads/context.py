@@ -4,15 +4,12 @@ Both forms take `[E, S, D]` support rows and `[E, Q, D]` queries, and give new o
 the rows shuffled: by each episode's seed in training, and in one fixed way otherwise.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 
 from fsl_fast._utils.errors import check_count
 from fsl_fast._utils.randomness import shuffled
 from fsl_fast._utils.tensors import in_float32
-from fsl_fast.heads.base import Classifier, Head
 
 DEFAULT_STEPS = 3
 
@@ -51,23 +48,6 @@ class JointContext(nn.Module):
             rows, order = (x[:, None].expand(-1, query.shape[1], -1, -1) for x in (support.gather(1, order), order))
             outputs = _read(self.reader, torch.cat([rows, query[:, :, None]], 2).flatten(0, 1))
         return _unshuffle(outputs[:, :-1], order.flatten(0, 1)), outputs[:, -1:]
-
-
-class InContext(Head):
-    """Passes the support rows and the queries through a context, and only then fits a head."""
-
-    rows: Tensor
-    labels: Tensor
-
-    def __init__(
-        self, context: nn.Module, rows: Tensor, labels: Tensor, fit: Callable[[Tensor, Tensor], Classifier]
-    ) -> None:
-        super().__init__(rows=rows, labels=labels)
-        self.context, self.fit = context, fit
-
-    def forward(self, query: Tensor) -> Tensor:
-        rows, queries = self.context(self.rows, query)
-        return self.fit(rows, self.labels)(queries).view(*query.shape[:-1], -1)
 
 
 def _read(reader: nn.LSTM, rows: Tensor) -> Tensor:

@@ -1,25 +1,31 @@
 """Heads on the fused operations. One that will answer many batches goes over its support set only once."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fsl_fast.heads.base import Head
 from fsl_fast.heads.scale import Scale
 from fsl_kernels import ops
 
 
-class FusedHead(Head):
+class FusedHead(nn.Module):
     rows: Tensor
     labels: Tensor
 
     def __init__(self, rows: Tensor, labels: Tensor, num_classes: int, scale: Scale, backend: str) -> None:
-        super().__init__(rows=rows, labels=labels)
+        super().__init__()
+        self.register_buffer("rows", rows)
+        self.register_buffer("labels", labels)
         self.num_classes, self.scale = num_classes, scale
         self.settings: dict[str, Any] = {"metric": scale.metric, "backend": backend}
+        self._prepare()
+
+    @abstractmethod
+    def _prepare(self) -> None: ...
 
     @property
     def is_reused(self) -> bool:
@@ -30,10 +36,6 @@ class FusedHead(Head):
 
 class Attention(FusedHead):
     """`ops.matching_log_probs` as a function of the queries."""
-
-    def __init__(self, rows: Tensor, labels: Tensor, num_classes: int, scale: Scale, backend: str) -> None:
-        super().__init__(rows, labels, num_classes, scale, backend)
-        self._prepare()
 
     def forward(self, query: Tensor) -> Tensor:
         if self.prepared:
@@ -62,9 +64,9 @@ class Attention(FusedHead):
 class NearestMean(FusedHead):
     """`ops.proto_log_probs` as a function of the queries."""
 
-    def __init__(self, rows: Tensor, labels: Tensor, num_classes: int, scale: Scale, backend: str) -> None:
-        super().__init__(rows, labels, num_classes, scale, backend)
+    def _prepare(self) -> None:
         if self.is_reused:
+            rows, labels, num_classes, backend = self.rows, self.labels, self.num_classes, self.settings["backend"]
             with _outside_inference_mode():
                 # A mean of ones is 0 for an empty class, and NaN, which must show, where a GPU met a wrong label.
                 ones = ops.prototypes(torch.ones_like(rows[..., :1]), labels, num_classes, backend=backend)

@@ -11,7 +11,7 @@ from torch.nn import functional
 from fsl_fast._utils.errors import check_choice
 from fsl_fast._utils.tensors import in_float32
 from fsl_fast.datasets.episodes import Episodes
-from fsl_fast.heads.base import Classifier, LinearHead
+from fsl_fast.heads.base import Classifier, Head, linear
 from fsl_fast.heads.fused import Attention
 from fsl_fast.heads.scale import Scale
 from fsl_fast.methods.base import Info, Method
@@ -45,7 +45,7 @@ class Baseline(Method):
         if self.knows_the_episode:
             return nn.Sequential(self.classifier, nn.LogSoftmax(-1))
         weights, biases = fit_softmax(support, labels, num_classes)
-        return LinearHead(weights=weights, biases=biases)
+        return Head(linear, weights=weights, biases=biases)
 
     def copy_for_episode(self, support: Tensor, labels: Tensor, num_classes: int) -> "Baseline":
         """Fine-tuning goes on training the classifier, with a last layer for the episode's classes."""

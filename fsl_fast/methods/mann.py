@@ -62,11 +62,13 @@ class MANN(Method):
         order = shuffled(len(labels), labels.new_zeros(()))
         with in_float32(support):
             state = self._read(support[:, order], labels[order].expand(len(support), -1))[-1]
-        return MemoryHead(self, state, labels[order[-1:]], num_classes)
+        return Head(self._answer, last_label=labels[order[-1:]], num_classes=num_classes, **state._asdict())
 
-    def answer(self, state: State, query: Tensor, last_label: Tensor, num_classes: int) -> Tensor:
+    def _answer(self, query: Tensor, last_label: Tensor, num_classes: int, **state: Tensor) -> Tensor:
         """Each query is read into its own copy of the state."""
-        own = State(*(part[:, None].expand(-1, query.shape[1], *part.shape[1:]).flatten(0, 1) for part in state))
+        own = State(
+            **{key: x[:, None].expand(-1, query.shape[1], *x.shape[1:]).flatten(0, 1) for key, x in state.items()}
+        )
         with in_float32(query):
             inputs = self.images(query.flatten(0, 1)) + self.labels(last_label)
             logits = self._logits([self._step(own, inputs)], num_classes)
@@ -105,17 +107,3 @@ class MANN(Method):
     def _logits(self, states: list[State], num_classes: int) -> Tensor:
         logits = self.output(torch.stack([torch.cat([state.hidden, state.reads], 1) for state in states]))
         return logits[..., :num_classes]
-
-
-class MemoryHead(Head):
-    """The state after the support set has been read."""
-
-    last_label: Tensor
-
-    def __init__(self, method: MANN, state: State, last_label: Tensor, num_classes: int) -> None:
-        super().__init__(**state._asdict(), last_label=last_label)
-        self.method, self.num_classes = method, num_classes
-
-    def forward(self, query: Tensor) -> Tensor:
-        state = State(*map(self.get_buffer, State._fields))
-        return self.method.answer(state, query, self.last_label, self.num_classes)

@@ -2,15 +2,14 @@
 
 import copy
 from abc import abstractmethod
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from fsl_fast._utils.errors import InputError, check_flag
 from fsl_fast.datasets.episodes import Episodes
-from fsl_fast.heads.base import Classifier
-from fsl_fast.heads.context import FullContext, InContext, JointContext
+from fsl_fast.heads.base import Classifier, Head
+from fsl_fast.heads.context import FullContext, JointContext
 from fsl_fast.heads.scale import Scale
 from fsl_fast.methods.base import Info, Method
 
@@ -47,7 +46,12 @@ class MetricMethod(Method):
     def condition(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
         if self.context is None:
             return self.classifier(support, labels, num_classes)
-        return InContext(self.context, support, labels, partial(self.classifier, num_classes=num_classes))
+        return Head(self._in_context, rows=support, labels=labels, num_classes=num_classes)
+
+    def _in_context(self, query: Tensor, rows: Tensor, labels: Tensor, num_classes: int) -> Tensor:
+        assert self.context is not None
+        rows, queries = self.context(rows, query)
+        return self.classifier(rows, labels, num_classes)(queries).view(*query.shape[:-1], num_classes)
 
     def encoder_options(self) -> dict[str, Any]:
         names = ("separate_encoders", "fce", "fce_joint", "fce_steps")

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fsl_fast._utils.errors import InputError, check_choice, check_count, check_flag
-from fsl_fast.heads.base import Classifier
+from fsl_fast.heads.base import Classifier, Head
 from fsl_fast.heads.clusters import cluster_classes
 from fsl_fast.heads.fused import Attention, FusedHead, NearestMean
 from fsl_fast.heads.scale import INITIAL_SCALES, Scale
-from fsl_fast.heads.whitening import UnitLength, Whitening
+from fsl_fast.heads.whitening import whitening_of_rows, whitening_of_scatter
 from fsl_fast.methods.base import Blocks, Info
 from fsl_fast.methods.metric import MetricMethod
 from fsl_kernels import ops
@@ -43,7 +43,7 @@ class Proto(MetricMethod):
 
     def classifier(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
         support = self.normalised(support)
-        whitening = Whitening.of_rows(support, labels, num_classes, self.backend) if self.whitens else None
+        whitening = whitening_of_rows(support, labels, num_classes, self.backend) if self.whitens else None
         return self._head(support, labels, num_classes, whitening)
 
     def condition_on_blocks(self, blocks: Blocks, num_classes: int) -> Classifier | None:
@@ -55,10 +55,10 @@ class Proto(MetricMethod):
             for rows, labels in blocks:
                 residuals = (self.normalised(rows.float()) - means[labels]).mul_(labels[:, None] >= 0)
                 scatter += residuals.T @ residuals
-            whitening = Whitening.of_scatter(scatter, int((blocks.labels >= 0).sum()) - num_classes)
+            whitening = whitening_of_scatter(scatter, int((blocks.labels >= 0).sum()) - num_classes)
         return self._head(means[None], torch.arange(num_classes, device=means.device), num_classes, whitening)
 
-    def _head(self, rows: Tensor, labels: Tensor, num_classes: int, whitening: Whitening | None) -> nn.Module:
+    def _head(self, rows: Tensor, labels: Tensor, num_classes: int, whitening: Head | None) -> nn.Module:
         """`rows` have been normalised, and may be the class means alone."""
         whiten = whitening or (lambda rows: rows)
         head: FusedHead
@@ -68,7 +68,7 @@ class Proto(MetricMethod):
         else:
             head = NearestMean(rows, labels, num_classes, self.scale, self.backend)
             head.rows = whiten(head.rows)  # it is linear, so the means alone will do where the head has taken them
-        steps = [step for step in (UnitLength() if self.normalise else None, whitening) if step]
+        steps = [step for step in (Head(self.normalised) if self.normalise else None, whitening) if step]
         return nn.Sequential(*steps, head) if steps else head
 
     def scale_of_cosines(self) -> float | None:

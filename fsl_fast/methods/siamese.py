@@ -38,16 +38,7 @@ class Siamese(Method):
         return losses.sum((1, 2)).mean() / 2
 
     def condition(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
-        return SiameseHead(self, support, labels, num_classes)
+        return Head(self._answer, rows=support, labels=labels, num_classes=num_classes)
 
-
-class SiameseHead(Head):
-    rows: Tensor
-    labels: Tensor
-
-    def __init__(self, method: Siamese, rows: Tensor, labels: Tensor, num_classes: int) -> None:
-        super().__init__(rows=rows, labels=labels)
-        self.method, self.num_classes = method, num_classes
-
-    def forward(self, query: Tensor) -> Tensor:
-        return sum_by_label(self.method.sameness(query, self.rows), self.labels, self.num_classes)
+    def _answer(self, query: Tensor, rows: Tensor, labels: Tensor, num_classes: int) -> Tensor:
+        return sum_by_label(self.sameness(query, rows), labels, num_classes)

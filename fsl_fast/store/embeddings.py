@@ -21,7 +21,7 @@ from fsl_kernels.cache import cache_dir
 Label: TypeAlias = str | int | float
 MAX_IN_MEMORY = 1 << 25  # values
 BLOCK = 1 << 22  # values
-SAME_FINGERPRINT = 3e-3  # of its length; TF32 rounds by less
+SAME_FINGERPRINT = 0.01  # of its length; at the precision of TF32, DINOv2 moves by 0.0025
 MAX_MERGED = 1024  # rows
 
 
