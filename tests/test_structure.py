@@ -59,11 +59,11 @@ def test_imports_run_one_way():
     TopologicalSorter(graph).prepare()
 
 
-def test_only_its_own_file_and_the_table_know_a_method():
-    files = {kind.__module__ for kind in METHODS.values()}
+def test_no_other_code_knows_a_method():
+    files = {path.rpartition(".")[0] for path in METHODS.values()}
     users = {module for module, tree in MODULES.items() if imports(tree) & files}
     # Fine-tuning borrows one's loss for a backbone that has none.
-    assert users - files == {"fsl_fast.methods", "fsl_fast.training.fine_tuning"}
+    assert users - files == {"fsl_fast.training.fine_tuning"}
 
 
 def test_the_commands_use_only_what_is_public_of_the_classifier():

@@ -50,7 +50,7 @@ class Encoder:
         """What embeddings keep of their maker.
 
         It must survive a library's upgrade, which renames weights and layers. So `identity` is of the weights' values,
-        and the architecture is told by what it makes of one image.
+        and two that differ in `layers` are still the same if their `fingerprint`s, of one image, agree.
         """
         decoding = asdict(self.decoding) if self.decoding else None
         details = [f"{self.decoding.size} px", *["padded"] * (self.decoding.fit == "pad")] if self.decoding else []
@@ -59,6 +59,7 @@ class Encoder:
         return {
             "name": ", ".join([self.name, *details, *["fine-tuned"] * self.is_tuned]),
             "identity": _digest(sorted(self._checksums.values()), decoding),
+            "layers": _digest(repr(self.network if overrides_embed(self.network) else self.network.backbone)),
             "fingerprint": sketch.tolist(),
             "model" if self.is_run else "backbone": self.name,
             "decoding": decoding,
@@ -74,8 +75,7 @@ class Encoder:
         if is_users or not self._checksums:
             return None
         config = backbone.config if isinstance(backbone, LibraryModel) else None
-        layers = repr(self.network if overrides_embed(self.network) else backbone)
-        return _digest(self.record["identity"], list(self._checksums.items()), backbone_name(backbone), config, layers)
+        return _digest(self._checksums, self.record["decoding"], self.record["layers"], backbone_name(backbone), config)
 
     @cached_property
     def _checksums(self) -> dict[str, int]:

@@ -26,7 +26,7 @@ class Prior(NamedTuple):
         """`is_trained` is whether training has suited this very head to its encoder."""
         if is_trained:
             return cls(1.0, NARROW)
-        scale = method.scale_of_cosines()
+        scale = method._scale_of_cosines()
         return cls(USUAL_COSINE_SCALE / scale, NARROW) if scale and scale > 0 else cls(1.0, WIDE)
 
 

@@ -1,6 +1,7 @@
 """The methods by name, and how one is put together."""
 
 import inspect
+import pkgutil
 import re
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -10,28 +11,20 @@ from torch import nn
 
 from fsl_fast._utils.errors import InputError, check_choice
 from fsl_fast.methods.base import Info, Method, is_json
-from fsl_fast.methods.baseline import Baseline
-from fsl_fast.methods.knn import KNN
-from fsl_fast.methods.mann import MANN
-from fsl_fast.methods.matching import Matching
-from fsl_fast.methods.nca import NCA
-from fsl_fast.methods.proto import Proto
-from fsl_fast.methods.siamese import Siamese
-from fsl_fast.methods.whitened import Whitened
-from fsl_fast.methods.zeroshot import ZeroShot
 
 MethodSource: TypeAlias = str | type[Method] | Method
 
-METHODS: dict[str, type[Method]] = {
-    "proto": Proto,
-    "matching": Matching,
-    "nca": NCA,
-    "knn": KNN,
-    "whitened": Whitened,
-    "baseline": Baseline,
-    "siamese": Siamese,
-    "mann": MANN,
-    "zeroshot": ZeroShot,
+# By name, so that only the one that is asked for is imported.
+METHODS = {
+    "proto": "fsl_fast.methods.proto.Proto",
+    "matching": "fsl_fast.methods.matching.Matching",
+    "nca": "fsl_fast.methods.nca.NCA",
+    "knn": "fsl_fast.methods.knn.KNN",
+    "whitened": "fsl_fast.methods.whitened.Whitened",
+    "baseline": "fsl_fast.methods.baseline.Baseline",
+    "siamese": "fsl_fast.methods.siamese.Siamese",
+    "mann": "fsl_fast.methods.mann.MANN",
+    "zeroshot": "fsl_fast.methods.zeroshot.ZeroShot",
 }
 WRONG_ARGUMENT = re.compile(r"__init__\(\) ((?:got|missing) .*?argument.*?'\w+')")
 
@@ -44,13 +37,14 @@ def method_class(method: MethodSource) -> type[Method]:
     if method == "pixels":
         raise InputError("pixels has nothing to train. Score it with: fslfast eval --backbone pixels --method matching")
     check_choice("method", method, METHODS)
-    return METHODS[method]
+    return pkgutil.resolve_name(METHODS[method])
 
 
 def method_name(method: MethodSource) -> str:
     """Its name in the table, or `custom:` and its class's name."""
     kind = method_class(method)
-    return next((name for name, known in METHODS.items() if known is kind), f"custom:{kind.__name__}")
+    path = f"{kind.__module__}.{kind.__qualname__}"
+    return next((name for name, known in METHODS.items() if known == path), f"custom:{kind.__name__}")
 
 
 def build_method(method: MethodSource, backbone: nn.Module, info: Info, options: Mapping[str, Any]) -> Method:

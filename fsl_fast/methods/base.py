@@ -126,14 +126,14 @@ class Method(Network):
     def most_way(self, way: int | None) -> None:
         self.max_way = way
 
-    def scale_of_cosines(self) -> float | None:
+    def _scale_of_cosines(self) -> float | None:
         """What multiplies a cosine in its logits, if they are cosines and it says so."""
         scale = getattr(self, "scale", None) if getattr(self, "metric", None) == "cosine" else None
         with suppress(TypeError, ValueError, RuntimeError):  # it is not one number
             return float(torch.as_tensor(scale() if callable(scale) else scale).detach())
         return None
 
-    def encoder_options(self) -> dict[str, Any]:
+    def _encoder_options(self) -> dict[str, Any]:
         """Those that change the embeddings, and which another head on this encoder must therefore take too."""
         return {}
 

@@ -53,7 +53,7 @@ class MetricMethod(Method):
         rows, queries = self.context(rows, query)
         return self.classifier(rows, labels, num_classes)(queries).view(*query.shape[:-1], num_classes)
 
-    def encoder_options(self) -> dict[str, Any]:
+    def _encoder_options(self) -> dict[str, Any]:
         names = ("separate_encoders", "fce", "fce_joint", "fce_steps")
         return {name: self.options[name] for name in names if self.options.get(name)}
 

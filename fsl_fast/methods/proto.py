@@ -71,9 +71,9 @@ class Proto(MetricMethod):
         steps = [step for step in (Head(self.normalised) if self.normalise else None, whitening) if step]
         return nn.Sequential(*steps, head) if steps else head
 
-    def scale_of_cosines(self) -> float | None:
+    def _scale_of_cosines(self) -> float | None:
         # Between unit vectors, a squared distance is 2 − 2 cos.
-        return 2.0 if self.normalise and self.metric == "sqeuclidean" else super().scale_of_cosines()
+        return 2.0 if self.normalise and self.metric == "sqeuclidean" else super()._scale_of_cosines()
 
     def fused_loss(self, query: Tensor, support: Tensor, labels: Tensor, targets: Tensor, num_classes: int) -> Tensor:
         query, support = self.normalised(query), self.normalised(support)

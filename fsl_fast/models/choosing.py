@@ -26,7 +26,7 @@ def choose_method(
         return network
     if network.zero_shot:
         raise InputError("A zeroshot run has one head. Leave out --method and its options, or use its --backbone.")
-    inherited = network.options if kind is type(network) else network.encoder_options()
+    inherited = network.options if kind is type(network) else network._encoder_options()
     if kind is not type(network) and (unknown := [key for key in inherited if key not in option_names(kind)]):
         raise InputError(f"This run embeds with {unknown[0]}, which {method_name(kind)} cannot use.")
     return _usable(build_method(kind, network.backbone, network.info, {**inherited, **options}), network)

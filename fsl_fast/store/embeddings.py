@@ -21,7 +21,8 @@ from fsl_kernels.cache import cache_dir
 Label: TypeAlias = str | int | float
 MAX_IN_MEMORY = 1 << 25  # values
 BLOCK = 1 << 22  # values
-SAME_FINGERPRINT = 0.01  # of its length; at the precision of TF32, DINOv2 moves by 0.0025
+# Of a fingerprint's length. At the precision of TF32, DINOv2 moves by 0.0025; other layers get no such allowance.
+SAME_FINGERPRINT, SAME_WITH_OTHER_LAYERS = 0.01, 0.0005
 MAX_MERGED = 1024  # rows
 
 
@@ -243,12 +244,12 @@ def check_same_encoder(first: dict[str, Any] | None, whose: str, second: dict[st
         )
 
 
-def _fingerprints_differ(*records: dict[str, Any]) -> bool:
+def _fingerprints_differ(first: dict[str, Any], second: dict[str, Any]) -> bool:
     """By more than another device's rounding. Files of the first release have none."""
-    if not all(record.get("fingerprint") for record in records):
+    if "fingerprint" not in first.keys() & second.keys():
         return False
-    first, second = (record["fingerprint"] for record in records)
-    return math.dist(first, second) > SAME_FINGERPRINT * math.hypot(*first)
+    allowed = SAME_FINGERPRINT if first["layers"] == second["layers"] else SAME_WITH_OTHER_LAYERS
+    return math.dist(first["fingerprint"], second["fingerprint"]) > allowed * math.hypot(*first["fingerprint"])
 
 
 def numbered(labels: Any) -> tuple[Tensor, list[Label]]:
