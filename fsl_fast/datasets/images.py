@@ -1,18 +1,14 @@
 """Labelled images: the one form that every data set is read into."""
 
-import warnings
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from fsl_fast._utils.errors import InputError, check_choice, listed
+from fsl_fast._utils.errors import InputError, check_choice
 from fsl_fast.datasets.mapped import MappedImages
-from fsl_fast.datasets.splits import draw_splits
 from fsl_fast.io.decoding import Decoding
 
 SPLITS = {
@@ -56,7 +52,7 @@ class ImageSet:
         groups = torch.arange(sum(self.counts)).split(list(self.counts))
         rows = torch.cat([groups[index] for same in by_name.values() for index in same])
         return ImageSet(
-            self.images[rows] if isinstance(self.images, Tensor) else self.images.subset(rows),
+            self.images[rows],
             list(by_name),
             [sum(self.counts[index] for index in same) for same in by_name.values()],
             None if self.metadata is None else self.metadata[[same[0] for same in by_name.values()]],
@@ -117,26 +113,6 @@ class Data:
             )
         images = self.images.select(classes)
         return images.with_rotations() if (self.rotations if rotations is None else rotations) else images
-
-
-def labelled_data(
-    name: str,
-    path: Path,
-    images: ImageSet,
-    splits: Sequence[str | None],
-    signature: str,
-    *,
-    drawings: bool = False,
-    decoding: Decoding | None = None,
-) -> Data:
-    """A data set from files, which give each class a split or none."""
-    given = [split for split in splits if split]
-    if shared := [label for label, count in Counter(images.names).items() if count > 1]:
-        warnings.warn(
-            f"The splits of {name} share classes, so this is not a few-shot test: {listed(shared)}.", stacklevel=3
-        )
-    class_splits, identity = given or draw_splits(images.names), str(path.resolve())
-    return Data(name, identity, images, class_splits, drawings, None, decoding, signature, splits_drawn=not given)
 
 
 def as_float(images: Tensor) -> Tensor:

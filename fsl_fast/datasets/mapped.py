@@ -14,7 +14,7 @@ class MappedImages:
     """Stands in for an `[N, C, H, W]` tensor, with those of its methods that sampling and embedding use."""
 
     stored: Tensor  # backed by the file
-    rows: Tensor  # [N]: each image's place there
+    rows: Tensor  # [N]: each image's index there
     turns: Tensor  # [N]: and its quarter turns
     device: torch.device = CPU  # where images go once they have been read
 
@@ -29,7 +29,7 @@ class MappedImages:
     def to(self, device: torch.device) -> "MappedImages":
         return replace(self, device=device)
 
-    def subset(self, rows: Tensor) -> "MappedImages":
+    def __getitem__(self, rows: Tensor) -> "MappedImages":
         return replace(self, rows=self.rows[rows], turns=self.turns[rows])
 
     def with_rotations(self) -> "MappedImages":
@@ -37,7 +37,7 @@ class MappedImages:
 
     def index_select(self, dim: int, rows: Tensor) -> Tensor:
         assert dim == 0
-        chosen = self.subset(rows.cpu())
+        chosen = self[rows.cpu()]
         images = self.stored.index_select(0, chosen.rows)
         for turns in set(chosen.turns.tolist()) - {0}:
             images[chosen.turns == turns] = images[chosen.turns == turns].rot90(turns, (2, 3))

@@ -4,10 +4,8 @@ import io
 import logging
 import os
 import re
-import zipfile
-import zlib
 from collections import Counter
-from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +13,12 @@ import torch
 from PIL import Image
 
 from fsl_fast._utils.errors import DataUnavailableError, InputError
-from fsl_fast._utils.files import write_atomically
-from fsl_fast.datasets.cache import cached
+from fsl_fast._utils.files import replacing
+from fsl_fast.datasets.cache import cached, file_signature
 from fsl_fast.datasets.images import Data, ImageSet
 from fsl_fast.io.decoding import drawing_decoding
 from fsl_fast.io.download import download
+from fsl_fast.io.trees import Tree
 from fsl_kernels.cache import cache_dir
 
 URL = "https://raw.githubusercontent.com/brendenlake/omniglot/master/python"
@@ -49,8 +48,9 @@ logger = logging.getLogger(__name__)
 def load_omniglot(image_size: int | None = None) -> Data:
     size = image_size or 28
     sources = {part: find_part(part) or _download_part(part) for part in CHARACTERS}
-    files = [file for source in sources.values() for file in (source.rglob("*.png") if source.is_dir() else [source])]
-    images = cached(f"omniglot-{size}px", files, lambda: _decode(sources, size))
+    files = [file for source in sources.values() for file in (Tree(source).files() if source.is_dir() else [source])]
+    pixels, counts = cached(f"omniglot {size}", file_signature(files), lambda: _decode(sources, size))
+    images = ImageSet(torch.from_numpy(pixels).unsqueeze(1), list(counts), list(counts.values()))
     splits = [split_of(name) for name in images.names]
     return Data("omniglot", "omniglot", images, splits, drawings=True, decoding=drawing_decoding(size))
 
@@ -83,8 +83,9 @@ def _download_part(part: str) -> Path:
     path = folders[-1] / f"{part}.zip"
     try:
         archive = download(url)
-        _read_part(part, io.BytesIO(archive), "the download")
-        write_atomically(path, archive)
+        with replacing(path) as partial:
+            partial.write_bytes(archive)
+            _read_part(part, partial, "the download")
     except (InputError, OSError) as error:
         wanted = " and ".join(f"{name}.zip" for name in CHARACTERS)
         raise DataUnavailableError(
@@ -93,7 +94,8 @@ def _download_part(part: str) -> Path:
     return path
 
 
-def _decode(sources: dict[str, Path], size: int) -> ImageSet:
+def _decode(sources: dict[str, Path], size: int) -> tuple[np.ndarray, dict[str, int]]:
+    """The drawings, and how many each character has."""
     logger.info("Decoding Omniglot")
     drawings: dict[tuple[str, str], np.ndarray] = {}
     for part, source in sources.items():
@@ -103,16 +105,15 @@ def _decode(sources: dict[str, Path], size: int) -> ImageSet:
         except InputError as error:
             raise InputError(f"Omniglot cannot be read: {error}. Replace it with {URL}/{part}.zip.") from error
     order = sorted(drawings)
-    counts = Counter(character for character, _ in order)
-    images = torch.from_numpy(np.stack([drawings[name] for name in order])).unsqueeze(1)
-    return ImageSet(images, list(counts), list(counts.values()))
+    return np.stack([drawings[name] for name in order]), Counter(character for character, _ in order)
 
 
-def _read_part(part: str, source: Path | io.BytesIO, label: str) -> dict[tuple[str, str], bytes]:
+def _read_part(part: str, source: Path, label: str) -> dict[tuple[str, str], bytes]:
     """Each drawing's file by (character, file name). Re-zipped copies are common, so content is checked, not a hash."""
     try:
-        files = {(path[1], path[2]): content for path, content in _drawing_files(source)}
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        with closing(Tree(source)) as tree:
+            files = {(path[1], path[2]): tree.read(name) for name in tree.names if (path := DRAWING_PATH.search(name))}
+    except InputError as error:
         raise InputError(f"{label} is not a whole zip archive") from error
     counts = Counter(character for character, _ in files)
     if list(counts.values()) != [DRAWINGS] * CHARACTERS[part]:
@@ -121,18 +122,6 @@ def _read_part(part: str, source: Path | io.BytesIO, label: str) -> dict[tuple[s
             f"not {DRAWINGS} each of {CHARACTERS[part]}"
         )
     return files
-
-
-def _drawing_files(source: Path | io.BytesIO) -> Iterator[tuple[re.Match[str], bytes]]:
-    if isinstance(source, Path) and source.is_dir():
-        for file in source.rglob("*.png"):
-            if path := DRAWING_PATH.search(file.as_posix()):
-                yield path, file.read_bytes()
-    else:
-        with zipfile.ZipFile(source) as archive:
-            for name in archive.namelist():
-                if path := DRAWING_PATH.search(name):
-                    yield path, archive.read(name)
 
 
 def _pixels(content: bytes, size: int, label: str) -> np.ndarray:

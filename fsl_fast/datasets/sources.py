@@ -12,8 +12,7 @@ from torch.utils.data import Dataset
 from fsl_fast._utils.errors import DataUnavailableError, InputError
 from fsl_fast.datasets.cache import MAX_IN_MEMORY
 from fsl_fast.datasets.from_dataset import read_dataset
-from fsl_fast.datasets.from_embeddings import load_embeddings
-from fsl_fast.datasets.from_folder import load_folder
+from fsl_fast.datasets.from_files import load_embeddings, load_folder
 from fsl_fast.datasets.glyphs import load_glyphs
 from fsl_fast.datasets.images import Data
 from fsl_fast.datasets.mapped import MappedImages
@@ -103,8 +102,8 @@ def _published_folder(name: str, typed: Path) -> Path:
     candidates = [Path(root).expanduser() / spelling for spelling in PUBLISHED[name]] if root else []
     folder = next((path for path in (*candidates, typed) if path.exists()), None)
     if folder is None:
-        place = candidates[0] if candidates else f"$FSLFAST_DATA/{name}, and set that variable"
+        expected = candidates[0] if candidates else f"$FSLFAST_DATA/{name}, and set that variable"
         raise InputError(
-            f"{name} was not found, and fslfast does not download it. Put it in {place}; or give its path."
+            f"{name} was not found, and fslfast does not download it. Put it in {expected}; or give its path."
         )
     return folder

@@ -20,9 +20,10 @@ Classes: TypeAlias = dict[tuple[str | None, str], list[ImageFile]]  # by (split 
 
 
 def find_classes(tree: Tree) -> Classes:
+    """Sorted by name, then by split."""
     for layout in (_pickles, _file_lists, _class_lists, _cub, _class_folders):
         if classes := layout(tree):
-            return classes
+            return dict(sorted(classes.items(), key=lambda item: (item[0][1], item[0][0] or "")))
     if _images(tree) and all(REVIEW in name.split("/") for name in _images(tree)):
         raise NoClassesError(f"Every image of {tree.root} is still in {REVIEW}. Move them into class folders first.")
     archives = [name for name in tree.names if name.lower().endswith((".zip", ".tar", ".tgz", ".gz"))]
@@ -107,7 +108,7 @@ def _cub(tree: Tree) -> Classes:
     root = next((name.removesuffix(marker) for name in tree.names if name.endswith(marker)), None)
     images = [] if root is None else [name for name in _images(tree) if name.startswith(f"{root}images/")]
     labels = [PurePosixPath(name).parent.name for name in images]
-    splits = {label: ("train", "val", "train", "test")[place % 4] for place, label in enumerate(sorted(set(labels)))}
+    splits = {label: ("train", "val", "train", "test")[index % 4] for index, label in enumerate(sorted(set(labels)))}
     return _grouped(tree, ((splits[label], label, name) for label, name in zip(labels, images, strict=True)))
 
 
@@ -124,4 +125,4 @@ def _grouped(tree: Tree, entries: Iterable[tuple[str | None, str, str]]) -> Clas
     classes: Classes = defaultdict(list)
     for split, label, name in sorted(entries, key=lambda entry: entry[2]):
         classes[split, label].append(ImageFile.in_tree(tree, name))
-    return dict(classes)
+    return classes

@@ -23,7 +23,7 @@ class Tree:
         self._archive: zipfile.ZipFile | None = None
         self._members: dict[str, zipfile.ZipInfo] = {}
         if root.is_dir():
-            names = [path.relative_to(root).as_posix() for path in _walk(root, frozenset())]
+            names = list(_walk(root, frozenset()))
         else:
             try:
                 self._archive = zipfile.ZipFile(root)
@@ -47,7 +47,7 @@ class Tree:
 
     def files(self) -> list[Path]:
         """Those on disk whose change would change the content."""
-        return [self.root] if self._archive else [path for name in self.names if (path := self.root / name).exists()]
+        return [self.root] if self._archive else [self.root / name for name in self.names]
 
     def close(self) -> None:
         if self._archive:
@@ -78,7 +78,7 @@ def _member_name(member: zipfile.ZipInfo) -> str:
     return PurePosixPath(name.replace("\\", "/")).as_posix().lstrip("/")
 
 
-def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+def _walk(folder: Path, above: frozenset[Path]) -> Iterator[str]:
     """Follows symbolic links, but not round in a circle."""
     real = folder.resolve()
     if real in above:
@@ -86,9 +86,9 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
     with os.scandir(folder) as entries:
         for entry in entries:
             if not entry.is_dir():
-                yield folder / entry.name
+                yield entry.name
             elif not _is_hidden(entry.name):
-                yield from _walk(folder / entry.name, above | {real})
+                yield from (f"{entry.name}/{name}" for name in _walk(folder / entry.name, above | {real}))
 
 
 def _is_hidden(name: str) -> bool:

@@ -19,8 +19,8 @@ if sys.platform != "win32":  # where a mapped file cannot be deleted anyway
 CACHE_VERSION = 1  # raise it whenever the same files would decode to other pixels
 DEFAULT_LIMIT = "20GB"
 LIMITED, KEPT = ("embeddings", "decoded"), ("downloads", "native", "kernel-checks")
-# Nothing of another name is counted or deleted.
-OWN_FILE = re.compile(r"([0-9a-f-]{16,33}|[a-z-]+-\d+px)-v\d+\.(sqlite|npy|safetensors)")
+# Nothing of another name is counted or deleted. Earlier releases wrote .npy and .safetensors.
+OWN_FILE = re.compile(r"([0-9a-f-]{16,33}|[a-z-]+-\d+px)-v\d+\.(sqlite|bin|npy|safetensors)")
 ABANDONED_AFTER = 600  # seconds without a write to an unfinished file
 
 
@@ -38,29 +38,29 @@ def cache_usage() -> dict[str, Any]:
     """`size` is what counts towards the `limit`."""
     parts: dict[str, dict[str, Any]] = {}
     for name in (*LIMITED, *KEPT):
-        folder = cache_dir() / name
-        files = _own_files(name) if name in LIMITED else _statuses([x for x in folder.rglob("*") if x.is_file()])
-        parts[name] = {"folder": str(folder), "size": _size(files), "limited": name in LIMITED}
+        size = sum(status.st_size for status in _files(name).values())
+        parts[name] = {"folder": str(cache_dir() / name), "size": size, "limited": name in LIMITED}
     return {"limit": cache_limit(), "size": sum(parts[name]["size"] for name in LIMITED), "parts": parts}
 
 
 def clear_caches() -> int:
     """Gives the bytes freed."""
-    return sum(status.st_size for path, status in _own_files(*LIMITED).items() if remove_unless_held(path))
+    return sum(status.st_size for path, status in _files(*LIMITED).items() if remove_unless_held(path))
 
 
 def enforce_limit(limit: int) -> None:
-    files = _own_files(*LIMITED)
-    excess = _size(files) - limit
+    files = _files(*LIMITED)
+    excess = sum(status.st_size for status in files.values()) - limit
     for path, status in sorted(files.items(), key=lambda item: item[1].st_mtime_ns):
         if excess <= 0 or (path.suffix == ".sqlite" and _shrink(path, status, status.st_size - excess)):
             return
         excess -= status.st_size if remove_unless_held(path) else 0
 
 
-def mark_used(path: Path) -> None:
+def record_use(path: Path, limit: int) -> None:
     with suppress(OSError):
         os.utime(path)
+    enforce_limit(limit)
 
 
 def hold(file: IO[bytes]) -> None:
@@ -72,9 +72,7 @@ def hold(file: IO[bytes]) -> None:
 
 def remove_unless_held(path: Path) -> bool:
     try:
-        if path.parent.name.endswith(PARTIAL) and time.time() - path.stat().st_mtime < ABANDONED_AFTER:
-            return False
-        if path.suffix == ".npy" and _is_held(path):
+        if _is_held(path):
             return False
         path.unlink(missing_ok=True)
     except OSError:
@@ -85,12 +83,14 @@ def remove_unless_held(path: Path) -> bool:
 
 
 def _is_held(path: Path) -> bool:
-    if sys.platform != "win32":
-        with suppress(OSError), path.open("r+b") as file:  # not every file system has locks
-            try:
+    if path.parent.name.endswith(PARTIAL):
+        return time.time() - path.stat().st_mtime < ABANDONED_AFTER
+    if sys.platform != "win32" and path.suffix != ".sqlite":
+        try:
+            with path.open("r+b") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return True
+        except OSError as error:
+            return isinstance(error, BlockingIOError)  # not every file system has locks
     return False
 
 
@@ -113,22 +113,18 @@ def _shrink(path: Path, status: os.stat_result, size: int) -> bool:
     return True
 
 
-def _own_files(*parts: str) -> dict[Path, os.stat_result]:
+def _files(*parts: str) -> dict[Path, os.stat_result]:
     paths: list[Path] = []
-    for folder in (cache_dir() / part for part in parts):
+    for part in parts:
+        folder = cache_dir() / part
         with suppress(OSError):
-            paths += [path for path in folder.iterdir() if OWN_FILE.fullmatch(path.name)]
-            paths += folder.glob(f".*{PARTIAL}/*")
-    return _statuses(paths)
-
-
-def _statuses(paths: list[Path]) -> dict[Path, os.stat_result]:
+            if part in LIMITED:
+                paths += [path for path in folder.iterdir() if OWN_FILE.fullmatch(path.name)]
+                paths += folder.glob(f".*{PARTIAL}/*")
+            else:
+                paths += filter(Path.is_file, folder.rglob("*"))
     found = {}
     for path in paths:
         with suppress(OSError):  # another process has just deleted it
             found[path] = path.lstat()
     return found
-
-
-def _size(files: dict[Path, os.stat_result]) -> int:
-    return sum(status.st_size for status in files.values())

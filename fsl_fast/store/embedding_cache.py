@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 import torch
 from torch import Tensor
 
-from fsl_fast.store.caches import CACHE_VERSION, cache_limit, enforce_limit, mark_used, remove_unless_held
+from fsl_fast.store.caches import CACHE_VERSION, cache_limit, record_use, remove_unless_held
 from fsl_kernels.cache import cache_dir
 
 SCHEMA = """
@@ -35,9 +35,8 @@ class EmbeddingCache:
         self._lock, self._is_writable = threading.Lock(), self._limit > 0
         self._database: sqlite3.Connection | None = None
         self._hits: list[tuple[float, bytes]] = []  # recorded together, so that reading takes no write lock
-        for is_last_try in (False, True):  # a damaged one is made anew
-            with self._tolerating(is_last_try):
-                self._connect()
+        with self._tolerating():  # if it is damaged, `put` makes it anew
+            self._connect()
 
     def get(self, key: bytes) -> Tensor | None:
         with self._tolerating():
@@ -83,8 +82,7 @@ class EmbeddingCache:
             hits, self._hits = self._hits, []
             with suppress(sqlite3.Error, UnicodeDecodeError), self._database:
                 self._database.executemany("UPDATE rows SET used = ? WHERE key = ?", hits)
-            mark_used(self._path)
-            enforce_limit(self._limit)
+            record_use(self._path, self._limit)
 
     @contextmanager
     def _tolerating(self, is_last_try: bool = False) -> Iterator[None]:

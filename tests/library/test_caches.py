@@ -13,7 +13,6 @@ import torch
 
 from fsl_fast._utils.errors import InputError
 from fsl_fast.datasets import cache
-from fsl_fast.datasets.images import ImageSet
 from fsl_fast.store.caches import cache_limit, cache_usage, clear_caches
 from fsl_fast.store.embedding_cache import EmbeddingCache
 
@@ -50,11 +49,11 @@ def images(name, shape=SHAPE):
 
 
 def small_sets():
-    """What the two other kinds of decoded file had to compute."""
+    """What had to be computed, of a data set with metadata and of metadata alone."""
     later()
-    computed, drawings = [], ImageSet(torch.zeros(SHAPE, dtype=torch.uint8), ["a"], [100])
-    cache.cached("omniglot-28px", [], lambda: computed.append("drawings") or drawings)
-    cache.cached_json("faults", "signature", lambda: computed.append("faults"))
+    computed = []
+    cache.cached("omniglot 28", "0" * 64, lambda: computed.append("drawings") or (np.zeros(SHAPE, np.uint8), ["a"]))
+    cache.cached("faults", "0" * 64, lambda: computed.append("faults") or (np.empty(0, np.uint8), [None]))
     return computed
 
 
@@ -203,7 +202,7 @@ def test_a_data_set_stays_while_it_streams(root, limit, monkeypatch):
     assert on_disk(root) <= 150_000
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-m", "fsl_cli", "cache", "--clear"], check=True, env=environment)
-    assert [path.suffix for path in root.glob("*/*")] == [".npy"] and streamed.stored.unique().tolist() == [ord("a")]
+    assert [path.suffix for path in root.glob("*/*")] == [".bin"] and streamed.stored.unique().tolist() == [ord("a")]
     del streamed
     assert clear_caches() > 100_000 and on_disk(root) == 0
 

@@ -83,7 +83,7 @@ def test_caches_survive_kills_a_race_and_damage(tmp_path, photos):
     racers = [victims.begin(victims.caching, tmp_path, photos) for _ in range(2)]
     for _, pipe in racers:
         assert_same_rows(pipe.recv()[0], expected)
-    files = [path for path in (tmp_path / "cache").rglob("*") if path.suffix in (".sqlite", ".npy")]
+    files = [path for path in (tmp_path / "cache").rglob("*") if path.suffix in (".sqlite", ".bin")]
     assert len(files) == 2
     for damage in (
         lambda old: old[: len(old) // 2],

@@ -137,7 +137,7 @@ def test_the_cache_is_used_until_a_file_changes_or_it_is_damaged(tmp_path, monke
     photo(77).save(root / "class00" / "1.png")
     changed = load_data(root).images.images
     assert (changed != first).flatten(1).any(1).tolist() == [False, True, False, False]
-    (copy,) = (tmp_path / "cache").rglob("*.npy")
+    (copy,) = (tmp_path / "cache").rglob("*.bin")
     copy.write_bytes(copy.read_bytes()[:-5])
     assert torch.equal(load_data(root).images.images, changed)
 

@@ -157,7 +157,7 @@ def test_a_changed_drawing_in_a_folder_is_noticed(root):
 
 def test_a_damaged_cache_is_rebuilt(zips, cache):
     before = load_data("omniglot").images.images.clone()
-    (file,) = cache.rglob("*.safetensors")
+    (file,) = cache.rglob("*.bin")
     whole = file.read_bytes()
     file.write_bytes(whole[:-100])
     assert torch.equal(load_data("omniglot").images.images, before)
@@ -197,7 +197,8 @@ def test_it_is_downloaded_once_and_into_the_cache(server, root, cache):
         assert load_data().name == "omniglot"
     assert server.requests == ["/images_background.zip", "/images_evaluation.zip"]
     assert files_in(root) == []
-    assert files_in(cache) == ["images_background.zip", "images_evaluation.zip", "omniglot-28px-v1.safetensors"]
+    (decoded,) = files_in(cache / "fslfast/decoded")
+    assert files_in(cache) == sorted(["images_background.zip", "images_evaluation.zip", decoded])
 
 
 @pytest.mark.parametrize("fault", ["page", "cut", "cut unannounced", "other content", "missing", "silence"])
