@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fsl_fast._utils.errors import InputError, NoClassesError, UnreadableImageError, listed
 from fsl_fast.io.image_files import ImageFile, is_image_name
-from fsl_fast.io.tables import as_typed, read_table
+from fsl_fast.io.tables import as_typed, cell_at, read_table
 
 SUFFIXES = (".csv", ".tsv", ".txt")
 PATH_HEADERS = ("path", "filepath", "imagepath", "filename", "file", "image", "imagefile", "photo", "img")
@@ -21,10 +21,10 @@ def read_listing(path: Path, *, labelled: bool = True) -> list[tuple[ImageFile, 
         if labelled and not label:
             unlabelled.append(str(line))
             continue
-        places = [folder / Path(file).expanduser() for folder in (path.parent, path.parent / "images", Path())]
-        place = next((place for place in places if place.is_file()), None)
+        candidates = [folder / Path(file).expanduser() for folder in (path.parent, path.parent / "images", Path())]
+        image = next((ImageFile.of_file(candidate) for candidate in candidates if candidate.is_file()), None)
         missing = f"Line {line} of {path} lists {file}, which is neither beside that file nor in the current folder."
-        found.append((ImageFile.of_file(place) if place else ImageFile(file, partial(_refuse, missing)), label))
+        found.append((image or ImageFile(file, partial(_refuse, missing)), label))
     if not found:
         raise NoClassesError(f"No row of {path} has a label.")
     if unlabelled:
@@ -46,14 +46,14 @@ def files_and_labels(content: bytes, name: str) -> list[tuple[int, str, str]]:
     if not rows:
         raise InputError(f"{name} has no rows below its header.")
     status = None if header is None else _column(table[header], ["status"])
-    if unsure := [str(line) for line, row in rows.items() if status and row[status : status + 1] == ["review"]]:
+    if unsure := [str(line) for line, row in rows.items() if status and cell_at(row, status) == "review"]:
         warnings.warn(
             f"These lines of {name} are marked for review, and are taken as they are: {listed(unsure)}.", stacklevel=3
         )
     width = max(columns) + 1 if header is None else len(table[header])
     found = []
     for line, row in rows.items():
-        file, label = (as_typed(row[column]) if column < len(row) else "" for column in columns)
+        file, label = (as_typed(cell_at(row, column)) for column in columns)
         if not file:
             raise InputError(f"Line {line} of {name} has no path.")
         if any(row[width:]):
@@ -76,7 +76,7 @@ def _files(content: bytes, name: str) -> list[tuple[int, str, str]]:
     column = next((column for column in headed if column is not None), None)
     if column is None or column not in _image_columns(table[first]):
         column = _image_columns(table[first])[0]
-    cells = {line: "".join(row[column : column + 1]) for line, row in table.items() if line >= first}
+    cells = {line: cell_at(row, column) for line, row in table.items() if line >= first}
     return [(line, as_typed(cell).replace("\\", "/"), "") for line, cell in cells.items()]
 
 

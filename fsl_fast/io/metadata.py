@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fsl_fast._utils.errors import InputError, listed
 from fsl_fast.io.matlab import class_names, read_mat
-from fsl_fast.io.tables import read_table, read_text
+from fsl_fast.io.tables import cell_at, read_table, read_text
 
 CUB_ATTRIBUTES = "class_attribute_labels_continuous.txt"
 NAME_HEADERS = ("class", "classname", "name", "label")
@@ -31,10 +31,8 @@ def _read(path: Path) -> Vectors:
         stored = read_mat(path, "att", "allclasses_names")
         names, rows = class_names(stored), stored["att"].T.tolist()
     elif path.name == CUB_ATTRIBUTES:
-        listing = next(
-            (file for file in (path.with_name("classes.txt"),) if file.exists()),
-            path.resolve().parent.parent / "classes.txt",
-        )
+        beside = path.with_name("classes.txt")
+        listing = beside if beside.exists() else path.resolve().parent.parent / "classes.txt"
         names = [line.split()[-1] for line in _lines(listing)]
         rows = [_numbers(line.split(), number, path) for number, line in enumerate(_lines(path), 1)]
     else:
@@ -45,45 +43,42 @@ def _read(path: Path) -> Vectors:
 
 
 def _read_csv(path: Path) -> Vectors:
-    """A row for each class: its name, and numbers. Titles and the header are what stands above the first such row."""
-    table = read_table(path.read_bytes(), str(path))
-    numeric = {line: row for line, row in table.items() if any(map(_is_number, row[1:]))}
-    header = next(
-        (line for line, row in table.items() if _name_column(row) is not None and sum(map(bool, row)) > 1), None
-    )
-    first = min(numeric, default=math.inf)
-    if header is None and numeric and _numbers_columns(numeric[min(numeric)]):
-        header = min(numeric)
-    if header is not None and header <= first:
-        first = header + 1
-    rows = {line: row for line, row in table.items() if line >= first and (header is None or row != table[header])}
+    """A row for each class: its name, and numbers."""
+    header, rows = _header_and_rows(read_table(path.read_bytes(), str(path)))
     if not rows:
         raise InputError(f"{path} holds no metadata. Each row needs a class's name, then its numbers.")
     used = sorted({column for row in rows.values() for column, cell in enumerate(row) if cell})
-    named = _name_column(table[header]) if header is not None and header < first else None
-    if named is not None and not table[header or 0][0]:
-        used = [column for column in used if column]  # a spreadsheet's row numbers
-    if named is not None:
-        used = [
-            column for column in used if plain_name("".join(table[header or 0][column : column + 1])) not in ID_HEADERS
-        ]
-    name_column = used[0] if named is None else named
-    cells = {line: dict(enumerate(row)) for line, row in rows.items()}
-    if plain_name(cells[max(cells)].get(name_column, "")) == "total":
-        warnings.warn(f"Line {max(cells)} of {path} is taken for a sum, and left out.", stacklevel=2)
-        del cells[max(cells)]
+    if (name_column := _name_column(header)) is None:
+        name_column = used[0]
+    else:
+        used = used if header[0] else [column for column in used if column]  # a spreadsheet's row numbers
+        used = [column for column in used if plain_name(cell_at(header, column)) not in ID_HEADERS]
+    if plain_name(cell_at(rows[max(rows)], name_column)) == "total":
+        warnings.warn(f"Line {max(rows)} of {path} is taken for a sum, and left out.", stacklevel=2)
+        del rows[max(rows)]
     # A column with no number at all holds notes.
-    columns = [c for c in used if c != name_column and any(_is_number(row.get(c, "")) for row in cells.values())]
+    columns = [c for c in used if c != name_column and any(_is_number(cell_at(row, c)) for row in rows.values())]
     if not columns:
         raise InputError(f"{path} holds no numbers. Each row needs a class's name, then its numbers.")
-    values = {line: [row.get(column, "") for column in columns] for line, row in cells.items()}
+    values = {line: [cell_at(row, column) for column in columns] for line, row in rows.items()}
     _check_commas(values, path)
-    return [(cells[line].get(name_column, ""), _numbers(row, line, path)) for line, row in values.items()]
+    return [(cell_at(rows[line], name_column), _numbers(row, line, path)) for line, row in values.items()]
+
+
+def _header_and_rows(table: dict[int, list[str]]) -> tuple[list[str], dict[int, list[str]]]:
+    """Titles and the header are what stands above the first row with a number. A repeated header is no row."""
+    first = next((line for line, row in table.items() if any(map(_is_number, row[1:]))), 0)
+    named = next((line for line, row in table.items() if _name_column(row) is not None and sum(map(bool, row)) > 1), 0)
+    header = named or (first if first and _numbers_columns(table[first]) else 0)
+    rows = {line: row for line, row in table.items() if row != table.get(header)}
+    if header and (header <= first or not first):
+        return table[header], {line: row for line, row in rows.items() if line > header}
+    return [], {line: row for line, row in rows.items() if first and line >= first}
 
 
 def _numbers_columns(row: list[str]) -> bool:
     """Whether it is a header such as pandas writes for columns with no names."""
-    counts = any(row[1:] == [str(start + place) for place in range(len(row) - 1)] for start in (0, 1))
+    counts = any(row[1:] == [str(start + index) for index in range(len(row) - 1)] for start in (0, 1))
     return counts and (not row[0] or len(row) > 3)
 
 

@@ -40,6 +40,11 @@ def read_table(content: bytes, name: str) -> dict[int, list[str]]:
     return {line: row for line, row in rows if any(row)}
 
 
+def cell_at(row: list[str], column: int) -> str:
+    """A row may end early."""
+    return row[column] if column < len(row) else ""
+
+
 def table_bytes(rows: Iterable[Iterable[object]]) -> bytes:
     """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
     text = io.StringIO()
