@@ -99,13 +99,14 @@ def _read_file(path: Path, labelled: bool, mapped: bool) -> Stored:
         part = Part(rows, paths, str(path))
     else:
         part = Part.of(rows, list(map(str, paths)) if paths is not None and len(paths) == len(rows) else (), str(path))
-    encoder = fields.get("encoder") if fields.get("format") == FORMAT.name else None
-    if isinstance(labels, Tensor) and fields.get("format") == FORMAT.name:
+    is_own = fields.get("format") == FORMAT.name
+    encoder = fields.get("encoder") if is_own else None
+    if isinstance(labels, Tensor) and is_own:
         embeddings = Embeddings((part,), labels.long(), fields["classes"], encoder)
     else:
         embeddings = Embeddings.of(part, labels, encoder)
     embeddings.check_finite()
-    if isinstance(splits, Tensor) and fields.get("format") == FORMAT.name:
+    if isinstance(splits, Tensor) and is_own:
         splits = np.array(SPLIT_NAMES, dtype=bytes)[splits.numpy()]
     return Stored(embeddings, splits, fields.get("job"))
 
@@ -139,7 +140,7 @@ def _check_shards(files: list[Path]) -> None:
 
 
 def _fields(path: Path, mapped: bool) -> Mapping[str, Any]:
-    suffix, fields = path.suffix.lower(), dict[str, Any]()
+    suffix = path.suffix.lower()
     if suffix == ".mat":
         return read_xlsa(path)
     if suffix == ".npy":
@@ -147,11 +148,10 @@ def _fields(path: Path, mapped: bool) -> Mapping[str, Any]:
         return {"embeddings": _npy(path, mapped), "labels": _npy(beside[0], mapped) if beside else None}
     if suffix == ".safetensors":
         tensors, header = read_tensors(path, FORMAT, or_foreign=True, mapped=mapped)
-        fields = header | tensors
-    else:
-        with path.open("rb") as file:
-            fields = dict(_npz(file, mapped))
-        fields |= json.loads(str(fields.pop("header"))) if "header" in fields else {}
+        return header | tensors
+    with path.open("rb") as file:
+        fields: dict[str, Any] = dict(_npz(file, mapped))
+    fields |= json.loads(str(fields.pop("header", "{}")))
     if fields.get("format") == FORMAT.name:
         FORMAT.check(fields, path)
     return fields

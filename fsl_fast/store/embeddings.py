@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -58,9 +59,10 @@ class Part(NamedTuple):
 
     @classmethod
     def of(cls, rows: Tensor, paths: Sequence[str] = (), source: str = "row") -> "Part":
+        if not len(paths):
+            return cls(rows, torch.empty(len(rows), 0, dtype=torch.uint8), source)
         packed = np.array([os.fsencode(path) for path in paths], dtype=bytes)
-        text = torch.from_numpy(packed.view(np.uint8).reshape(len(paths), -1)) if len(paths) else None
-        return cls(rows, torch.empty(len(rows), 0, dtype=torch.uint8) if text is None else text, source)
+        return cls(rows, torch.from_numpy(packed.view(np.uint8).reshape(len(paths), -1)), source)
 
 
 @dataclass(frozen=True)
@@ -80,17 +82,16 @@ class Embeddings:
 
     @classmethod
     def joined(cls, several: Sequence["Embeddings"]) -> "Embeddings":
-        first = several[0]
         if len(several) == 1:
-            return first
+            return several[0]
+        reference = next((some for some in several if some.encoder), several[0])
         for other in several:
-            check_comparable(next((some for some in several if some.encoder), first), other)
+            check_comparable(reference, other)
         has_text = any(isinstance(label, str) for some in several for label in some.classes)
         several = [replace(some, classes=list(map(str, some.classes))) if has_text else some for some in several]
         classes = sorted({label for some in several for label in some.classes})
         labels = torch.cat([some.labels_among(classes) for some in several])
-        encoder = next((some.encoder for some in several if some.encoder), None)
-        return cls(tuple(part for some in several for part in some.parts), labels, classes, encoder)
+        return cls(tuple(part for some in several for part in some.parts), labels, classes, reference.encoder)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -118,9 +119,8 @@ class Embeddings:
     def labels_among(self, classes: Sequence[Label]) -> Tensor:
         """As indices in another list of classes, or −1."""
         indices = {key: index for index, label in enumerate(classes) for key in (label, str(label))}
-        return torch.tensor([*(indices.get(label, indices.get(str(label), -1)) for label in self.classes), -1])[
-            self.labels
-        ]
+        own = [indices.get(label, indices.get(str(label), -1)) for label in self.classes]
+        return torch.tensor([*own, -1])[self.labels]
 
     def blocks(self, max_rows: int | None = None, *, keep_half: bool = False) -> Iterator[tuple[slice, Tensor]]:
         """The rows in float32, each block with its index among them. The operations read half precision themselves."""
@@ -138,14 +138,13 @@ class Embeddings:
         return rows
 
     def path(self, index: int) -> str:
-        start, part = self._holding(index)
-        text = part.paths[index - start].numpy().tobytes().rstrip(b"\0")
-        number = index - start if part.numbers is None else int(part.numbers[index - start])
-        return os.fsdecode(text) or f"{part.source}:{number}"
+        part, row = self._locate(index)
+        text = part.paths[row].numpy().tobytes().rstrip(b"\0")
+        return os.fsdecode(text) or f"{part.source}:{row if part.numbers is None else int(part.numbers[row])}"
 
     def file(self, index: int) -> ImageFile:
-        start, part = self._holding(index)
-        return part.files[index - start] if part.files else ImageFile.of_file(Path(self.path(index)))
+        part, row = self._locate(index)
+        return part.files[row] if part.files else ImageFile.of_file(Path(self.path(index)))
 
     def label(self, index: int) -> Label:
         return self.classes[int(self.labels[index])]
@@ -162,12 +161,10 @@ class Embeddings:
                 paths.setdefault(os.path.realpath(self.path(row)), []).append(row)
         indices = []
         for example in examples:
-            is_path = isinstance(example, str | os.PathLike)
-            found = (
-                paths.get(os.path.realpath(example))
-                if is_path
-                else [int(example)] * (-len(self) <= example < len(self))
-            )
+            if isinstance(example, str | os.PathLike):
+                found = paths.get(os.path.realpath(example))
+            else:
+                found = [int(example)] if -len(self) <= example < len(self) else []
             if not found:
                 raise InputError(f"{example} is none of the {len(self):,} examples.")
             indices += found
@@ -196,18 +193,15 @@ class Embeddings:
 
     def extended(self, further: "Embeddings", replaced: Tensor) -> "Embeddings":
         """For each further row, `replaced` is the index of the row that it stands for and whose id it takes, or −1."""
-        is_heir = (replaced >= 0) & (ranks_in_class(replaced) == 0)
+        keeps_id = (replaced >= 0) & (ranks_in_class(replaced) == 0)
         used = max(self.ids_used, len(self))
-        ids = self.ids[replaced].where(is_heir, used + (~is_heir).cumsum(0) - 1)
-        kept = torch.ones(len(self), dtype=torch.bool).index_fill(0, replaced[is_heir], False)
-        rest = self.only(kept) if is_heir.any() else self
-        whole = Embeddings.joined([rest, further]) if rest.parts else further
-        parts = (
-            (*rest.parts[:-1], *rest.parts[-1].followed_by(further.parts[0]), *further.parts[1:])
-            if rest.parts
-            else whole.parts
-        )
-        return replace(whole, parts=parts, given_ids=torch.cat([rest.ids, ids]), ids_used=used + int((~is_heir).sum()))
+        ids = self.ids[replaced].where(keeps_id, used + (~keeps_id).cumsum(0) - 1)
+        kept = torch.ones(len(self), dtype=torch.bool).index_fill(0, replaced[keeps_id], False)
+        rest, whole = self.only(kept) if keeps_id.any() else self, further
+        if rest.parts:
+            parts = (*rest.parts[:-1], *rest.parts[-1].followed_by(further.parts[0]), *further.parts[1:])
+            whole = replace(Embeddings.joined([rest, further]), parts=parts)
+        return replace(whole, given_ids=torch.cat([rest.ids, ids]), ids_used=used + int((~keeps_id).sum()))
 
     def check_finite(self) -> None:
         for span, rows in self.blocks():
@@ -217,14 +211,11 @@ class Embeddings:
                     "Rows count from 0."
                 )
 
-    def _holding(self, index: int) -> tuple[int, Part]:
-        return next((start, part) for start, part in self._with_starts() if index < start + len(part.rows))
+    def _locate(self, index: int) -> tuple[Part, int]:
+        return next((part, index - start) for start, part in self._with_starts() if index < start + len(part.rows))
 
     def _with_starts(self) -> Iterator[tuple[int, Part]]:
-        start = 0
-        for part in self.parts:
-            yield start, part
-            start += len(part.rows)
+        return zip(accumulate((len(part.rows) for part in self.parts), initial=0), self.parts, strict=False)
 
 
 def check_comparable(first: Embeddings, second: Embeddings) -> None:
