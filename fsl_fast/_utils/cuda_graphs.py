@@ -1,4 +1,4 @@
-"""Captures a CUDA graph, and leaves the card fit for work if that fails."""
+"""Captures a CUDA graph, and leaves the GPU fit for work if that fails."""
 
 from collections.abc import Callable
 from contextlib import suppress

@@ -10,7 +10,7 @@ from fsl_fast._utils.errors import InputError, check_choice
 
 
 def choose_device(device: str | torch.device = "auto") -> torch.device:
-    """`"auto"` is the current CUDA card if there is one, and the CPU otherwise."""
+    """`"auto"` is the current CUDA GPU if there is one, and the CPU otherwise."""
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, index = str(device).partition(":")
@@ -18,11 +18,9 @@ def choose_device(device: str | torch.device = "auto") -> torch.device:
         raise InputError(f"Unknown device {str(device)!r}. Choose from: auto, cpu, cuda, cuda:N.")
     if kind == "cpu":
         return torch.device("cpu")
-    cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if int(index or 0) >= cards:
-        raise InputError(
-            f"Device {str(device)!r} is not available: PyTorch sees {cards} CUDA cards. Use --device auto."
-        )
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if int(index or 0) >= gpus:
+        raise InputError(f"Device {str(device)!r} is not available: PyTorch sees {gpus} CUDA GPUs. Use --device auto.")
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())
 
 

@@ -62,5 +62,5 @@ def check_share(name: str, value: float | None) -> None:
         raise InputError(f"{name} must be a fraction from 0 to below 1, such as 0.05, not {value!r}.")
 
 
-def listed(names: Sequence[str], most: int = 10, separator: str = ", ") -> str:
-    return separator.join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+def listed(names: Sequence[str], limit: int = 10, separator: str = ", ") -> str:
+    return separator.join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")

@@ -1,7 +1,7 @@
 """Small things that PyTorch lacks."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -9,10 +9,8 @@ from torch import Tensor, nn
 from fsl_fast._utils.devices import without_tf32
 from fsl_kernels import custom_ops
 
-
-def in_float32(like: Tensor) -> AbstractContextManager:
-    """Mixed precision is for the backbone. A head is too small to gain from it."""
-    return custom_ops.without_autocast(like)
+# Mixed precision is for the backbone. A head is too small to gain from it.
+in_float32 = custom_ops.without_autocast
 
 
 @contextmanager

@@ -6,8 +6,8 @@ from torch.nn import functional
 
 from fsl_fast._utils.randomness import random_uniform
 
-JITTER = 0.12  # the most that an entry of the 2 × 3 affine matrix moves
-CROP = 0.25  # the most of a side that a crop takes off
+JITTER = 0.12  # max change to an entry of the 2 × 3 affine matrix
+CROP = 0.25  # max fraction of a side that a crop takes off
 COLOUR = 0.3
 
 

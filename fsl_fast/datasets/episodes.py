@@ -110,10 +110,9 @@ def fitting_way(counts: Sequence[int], way: int, each: int) -> int:
 def _usable_classes(images: ImageSet, way: int, each: int) -> list[int]:
     usable = [index for index, count in enumerate(images.counts) if count >= each]
     if len(usable) < 2 <= len(images.counts):
-        most = sorted(images.counts)[-2]
-        fix = f"Keep --shot plus --query at {most} or less." if most > 1 else "An episode needs two images a class."
-        fix += f" {INSTEAD}"
-        raise InputError(f"Fewer than two classes have the {each} images that shot + query asks for. {fix}")
+        limit = sorted(images.counts)[-2]
+        fix = f"Keep --shot plus --query at {limit} or less." if limit > 1 else "An episode needs two images a class."
+        raise InputError(f"Fewer than two classes have the {each} images that shot + query asks for. {fix} {INSTEAD}")
     if len(usable) < way:
         fix = f"Use --way {len(usable)} or less." if len(usable) > 1 else f"An episode needs two classes. {INSTEAD}"
         raise InputError(f"{way}-way episodes need {way} classes of {each} images, and there are {len(usable)}. {fix}")

@@ -27,7 +27,7 @@ class Decoding:
     channels: int = 3
     ink: bool = False  # drawings: the background is made 0, and the ink 1
     fit: str = "crop"  # to a square: "crop", "pad" or "squash"
-    crop: float = 1.0  # the share of the shorter side that a crop keeps
+    crop: float = 1.0  # the fraction of the shorter side that a crop keeps
     interpolation: str = "lanczos"
 
     @property

@@ -147,11 +147,11 @@ def test_a_large_data_set_streams_from_disk_with_the_same_results(tmp_path, monk
         model = train("proto", root, episodes=3, rotations=True, device="cpu")
         return model.state_dict(), evaluate(model, episodes=5, rotations=True).accuracies
 
-    root, most = write_classes(tmp_path, 20, 3), cache.MAX_IN_MEMORY
+    root, limit = write_classes(tmp_path, 20, 3), cache.MAX_IN_MEMORY
     monkeypatch.setattr(cache, "MAX_IN_MEMORY", 0)
     assert isinstance(load_data(root).split("train", rotations=True).images, MappedImages)
     streamed = results()
-    monkeypatch.setattr(cache, "MAX_IN_MEMORY", most)
+    monkeypatch.setattr(cache, "MAX_IN_MEMORY", limit)
     torch.testing.assert_close(streamed, results(), rtol=0, atol=0)
 
 
