@@ -109,7 +109,7 @@ def _write(path: Path, shape: tuple[int, ...], batches: Iterable[np.ndarray], me
             remove_unless_held(stale)
     enforce_limit(cache_limit() - math.prod(shape))  # first, so that the disk need not hold both
     with writing_atomically(path) as file:
-        for content in chain([header], (batch.ravel().data for batch in batches)):
+        for content in chain([memoryview(header)], (batch.ravel().data for batch in batches)):
             file.write(content)
             total = zlib.crc32(content, total)
         file.write(total.to_bytes(4))

@@ -231,3 +231,17 @@ def test_clearing_deletes_only_what_the_caches_wrote(root):
     assert clear_caches() == before - on_disk(root)
     assert {path for path in root.rglob("*") if path.is_file()} == {partial, *(root / name for name in others)}
     assert not (root / "decoded/.killed.fslfast-partial").exists()
+
+
+def test_changed_metadata_is_noticed(root):
+    small_sets()
+    for path in root.glob("decoded/*"):
+        path.write_bytes(path.read_bytes().replace(b'["a"]', b'["b"]'))
+    assert small_sets() == ["drawings"]
+
+
+def test_decoded_files_of_earlier_releases_are_cleared(root):
+    (root / "decoded").mkdir(parents=True)
+    for name in ("omniglot-28px-v1.safetensors", f"{'a' * 16}-{'0' * 16}-v1.npy"):
+        (root / "decoded" / name).write_bytes(b"old")
+    assert clear_caches() == 6 and on_disk(root) == 0
