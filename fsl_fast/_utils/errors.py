@@ -57,7 +57,7 @@ def check_rate(name: str, value: float) -> None:
         raise InputError(f"{name} must be a finite number of at least 0, not {value!r}.")
 
 
-def check_share(name: str, value: float | None) -> None:
+def check_fraction(name: str, value: float | None) -> None:
     if value is not None and not (isinstance(value, int | float) and 0 <= value < 1):
         raise InputError(f"{name} must be a fraction from 0 to below 1, such as 0.05, not {value!r}.")
 

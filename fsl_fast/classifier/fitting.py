@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fsl_fast._utils.devices import choose_device
-from fsl_fast._utils.errors import InputError, check_share
+from fsl_fast._utils.errors import InputError, check_fraction
 from fsl_fast._utils.randomness import seeded_torch
 from fsl_fast.classifier.embedder import Embedder
 from fsl_fast.classifier.examples import Examples, ImageList
@@ -43,7 +43,7 @@ def fit(
 ) -> tuple[Embedder, Fitted]:
     """A `support` that is a path is a zero-shot model's metadata."""
     seed, device = embedder.request.seed, choose_device(embedder.request.device)
-    check_share("unknown", unknown)
+    check_fraction("unknown", unknown)
     dispatch.resolve(backend, device)
     method_class(method or DEFAULT_METHOD)
     several = [] if isinstance(support, Path) else support

@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from fsl_fast._utils.errors import InputError, check_share, listed
+from fsl_fast._utils.errors import InputError, check_fraction, listed
 from fsl_fast.encoders.backbones import DEFAULT_ENCODER
 from fsl_fast.encoders.network import Role, image_roles, overrides_embed
 from fsl_fast.inference.calibration import Calibration, Prior
@@ -46,7 +46,7 @@ class Fitted:
     unit_means: Tensor | None = None
 
     def __post_init__(self) -> None:
-        check_share("unknown", self.unknown)
+        check_fraction("unknown", self.unknown)
         if len(self.support.classes) < (1 if self.unknown else 2):
             raise InputError(
                 f"A classifier needs two classes, and there is one class: {self.support.classes[0]}. "
