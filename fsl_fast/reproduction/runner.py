@@ -24,7 +24,7 @@ from fsl_fast.models.loading import load_run
 from fsl_fast.reproduction import report
 from fsl_fast.reproduction.tables import DRAWING_SHAPES, GROUPS, PHOTO_SHAPES, TABLES, Row, Shape, Training
 from fsl_fast.runs.config import CONFIG
-from fsl_fast.runs.reading import WEIGHTS, read_weights
+from fsl_fast.runs.reading import WEIGHTS, read_checkpoint
 from fsl_fast.training.recipes import Recipe, choose_recipe
 from fsl_fast.training.train import train
 
@@ -102,7 +102,7 @@ class Runner:
         cells = [self._tested(row, model, folder, shape) | {"published": papers.get(shape)} for shape in shapes]
         training = None
         if folder and model and model.run_config:
-            last = read_weights(folder / WEIGHTS, model.run_config)[1]["last_report"]
+            last = read_checkpoint(folder, model.run_config).header["last_report"]
             training = {"recipe": self.recipe, "settings": model.run_config.settings}
             training |= {"images": last["images"], "seconds": last["seconds"]}
         return {"name": row.name, "run": folder and folder.name, "training": training, "cells": cells}

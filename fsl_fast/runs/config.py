@@ -9,7 +9,6 @@ from types import UnionType
 from typing import Any, get_args, get_origin
 
 from fsl_fast._utils.errors import InputError
-from fsl_fast._utils.files import write_atomically
 from fsl_fast.datasets.images import SPLITS
 from fsl_fast.datasets.sources import BUILT_IN, PUBLISHED
 from fsl_fast.io.decoding import Decoding
@@ -18,7 +17,7 @@ from fsl_fast.io.tensor_files import Format
 FORMAT = Format("fslfast-run", 1)
 CONFIG = "config.json"
 # Where and with what a run was computed. These may change when it is moved or resumed.
-CIRCUMSTANCES = (
+ENVIRONMENT_KEYS = (
     "dataset",
     "dataset_identity",
     "fallback_reason",
@@ -64,6 +63,10 @@ class RunConfig:
     processes: int = 1
     skip_broken: bool = False
 
+    @property
+    def pretrained(self) -> bool | None:
+        return (self.backbone_config or {}).get("pretrained")
+
     def image_decoding(self) -> Decoding | None:
         """For a run on a Dataset's own tensors, one that gives their shape."""
         if self.decoding:
@@ -89,12 +92,8 @@ class RunConfig:
 
     def checksums(self) -> dict[str, int]:
         """The weights keep these, so that an edit which changes their meaning is noticed."""
-        values = {key: value for key, value in asdict(self).items() if key not in CIRCUMSTANCES}
+        values = {key: value for key, value in asdict(self).items() if key not in ENVIRONMENT_KEYS}
         return {key: zlib.crc32(json.dumps(value, sort_keys=True).encode()) for key, value in values.items()}
-
-
-def write_config(folder: Path, config: RunConfig) -> None:
-    write_atomically(folder / CONFIG, (json.dumps(FORMAT.stamp() | asdict(config), indent=2) + "\n").encode())
 
 
 def read_config(folder: Path) -> RunConfig:

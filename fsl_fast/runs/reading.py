@@ -4,7 +4,7 @@ import json
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -16,14 +16,27 @@ WEIGHTS, CHECKPOINT, METRICS, CURVES = "model.safetensors", "checkpoint.safetens
 REPLACEMENT = "replacement"  # the subfolder in which an overwrite trains, so that the old run stays whole
 
 
-def read_weights(path: Path, config: RunConfig) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    tensors, header = read_tensors(path, FORMAT)
+class Checkpoint(NamedTuple):
+    """The latest state of a training: no file before the first save, and the model's after the last step."""
+
+    folder: Path
+    config: RunConfig
+    file: Path | None
+    tensors: dict[str, Tensor]
+    header: dict[str, Any]
+
+
+def read_checkpoint(folder: Path, config: RunConfig) -> Checkpoint:
+    file = next((folder / name for name in (WEIGHTS, CHECKPOINT) if (folder / name).exists()), None)
+    if file is None:
+        return Checkpoint(folder, config, None, {}, {})
+    tensors, header = read_tensors(file, FORMAT)
     now = config.checksums()
     if changed := [key for key, then in header["config"].items() if now.get(key, then) != then]:
         raise InputError(
-            f"{path.with_name(CONFIG)} has been changed since {path.name} was saved: {', '.join(changed)}. Restore it."
+            f"{folder / CONFIG} has been changed since {file.name} was saved: {', '.join(changed)}. Restore it."
         )
-    return tensors, header
+    return Checkpoint(folder, config, file, tensors, header)
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
@@ -39,15 +52,12 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
 
 
 def read_run(folder: Path) -> tuple[Path, RunConfig, dict[str, Tensor]]:
-    place = folder / REPLACEMENT if (folder / REPLACEMENT / WEIGHTS).exists() else folder  # killed while moving in
-    config = read_config(place if (place / CONFIG).exists() else folder)
-    path = next((place / name for name in (WEIGHTS, CHECKPOINT) if (place / name).is_file()), None)
-    if path is None:
+    newest = folder / REPLACEMENT if (folder / REPLACEMENT / WEIGHTS).exists() else folder  # killed while moving in
+    config = read_config(newest if (newest / CONFIG).exists() else folder)
+    saved = read_checkpoint(newest, config)
+    if saved.file is None:
         raise InputError(f"{folder} has no {WEIGHTS}: its training has not finished. Go on with it: train --resume")
-    tensors, header = read_weights(path, config)
-    if path.name == CHECKPOINT:
-        steps = f"{header['step']} of {config.settings.get('episodes')}"
-        warnings.warn(
-            f"The training of {folder} has not finished. This is its checkpoint at step {steps}.", stacklevel=3
-        )
-    return path, config, tensors
+    if saved.file.name == CHECKPOINT:
+        step = f"step {saved.header['step']} of {config.settings.get('episodes')}"
+        warnings.warn(f"The training of {folder} has not finished. This is its checkpoint at {step}.", stacklevel=3)
+    return saved.file, config, saved.tensors

@@ -4,7 +4,7 @@ import json
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,9 @@ from torch import Tensor
 from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.files import check_writable, remove_partials, write_atomically
 from fsl_fast.io.tensor_files import write_tensors
-from fsl_fast.runs.config import CONFIG, FORMAT, RunConfig, is_run, write_config
+from fsl_fast.runs.config import CONFIG, FORMAT, RunConfig, is_run
 from fsl_fast.runs.curves import plot_curves
-from fsl_fast.runs.reading import CHECKPOINT, CURVES, METRICS, REPLACEMENT, WEIGHTS, read_metrics
+from fsl_fast.runs.reading import CHECKPOINT, CURVES, METRICS, REPLACEMENT, WEIGHTS, Checkpoint, read_metrics
 
 FILES = (CONFIG, METRICS, CURVES, CHECKPOINT, WEIGHTS)
 LOCK = ".lock"
@@ -30,19 +30,12 @@ def check_free(folder: Path, *, overwrite: bool = False, resume: bool = False) -
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Choose a folder for --out.")
     check_writable(folder)
-    for place in (folder, folder / REPLACEMENT):
-        taken = [name for name in FILES if (place / name).exists()]
-        if taken and not is_run(place if (place / CONFIG).exists() else folder):
-            raise InputError(
-                f"{place} holds a {taken[0]} that is damaged or not an fslfast run's. Choose another --out."
-            )
+    for run in (folder, folder / REPLACEMENT):
+        taken = [name for name in FILES if (run / name).exists()]
+        if taken and not is_run(run if (run / CONFIG).exists() else folder):
+            raise InputError(f"{run} holds a {taken[0]} that is damaged or not an fslfast run's. Choose another --out.")
         if taken and not (overwrite or resume):
             raise InputError(f"{folder} already holds a run. Choose another --out, or pass --resume or --overwrite.")
-
-
-def latest_run(folder: Path) -> Path | None:
-    """Where the training that was begun last lies."""
-    return next((place for place in (folder / REPLACEMENT, folder) if (place / CONFIG).exists()), None)
 
 
 @contextmanager
@@ -67,52 +60,41 @@ def claiming(folder: Path, *, overwrite: bool, resume: bool) -> Iterator[None]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-@dataclass(frozen=True)
 class RunWriter:
-    """For a folder that has been claimed."""
+    """Starts a run in `out`, which has been claimed, or goes on from a checkpoint there."""
 
-    folder: Path
-    place: Path  # the folder, or its replacement
-    config: RunConfig
-
-    @classmethod
-    def start(cls, folder: Path, config: RunConfig) -> "RunWriter":
-        _remove_run(folder / REPLACEMENT)
-        place = folder / REPLACEMENT if is_run(folder) else folder
-        write_config(place, config)
-        (place / METRICS).touch()
-        return cls(folder, place, config)
-
-    @classmethod
-    def resume(cls, folder: Path, place: Path, config: RunConfig, step: int) -> "RunWriter":
-        write_config(place, config)
-        write_atomically(place / METRICS, _as_lines([line for line in read_metrics(place) if line["step"] <= step]))
-        return cls(folder, place, config)
+    def __init__(self, out: Path, config: RunConfig, checkpoint: Checkpoint | None) -> None:
+        self.out, self.config = out, config
+        self._header = FORMAT.stamp() | {"config": config.checksums()}
+        if checkpoint:
+            self.folder, step = checkpoint.folder, checkpoint.header.get("step", 0)
+        else:
+            _remove_run(out / REPLACEMENT)
+            self.folder, step = out / REPLACEMENT if is_run(out) else out, 0
+        write_atomically(self.folder / CONFIG, (json.dumps(FORMAT.stamp() | asdict(config), indent=2) + "\n").encode())
+        write_atomically(self.folder / METRICS, _as_lines([x for x in read_metrics(self.folder) if x["step"] <= step]))
 
     @property
     def has_checkpoint(self) -> bool:
-        return (self.place / CHECKPOINT).exists()
+        return (self.folder / CHECKPOINT).exists()
 
     def report(self, metrics: dict[str, Any]) -> None:
         try:
-            with (self.place / METRICS).open("ab") as file:
+            with (self.folder / METRICS).open("ab") as file:
                 file.write(_as_lines([metrics]))
         except OSError as error:
-            error.filename = str(self.place / METRICS)
+            error.filename = str(self.folder / METRICS)
             raise
 
     def checkpoint(self, tensors: dict[str, Tensor], position: dict[str, Any]) -> None:
-        write_tensors(self.place / CHECKPOINT, tensors, self._header() | position)
+        write_tensors(self.folder / CHECKPOINT, tensors, self._header | position)
 
     def finish(self, weights: dict[str, Tensor], last_report: dict[str, Any]) -> None:
-        write_tensors(self.place / WEIGHTS, weights, self._header() | {"last_report": last_report})
-        (self.place / CHECKPOINT).unlink(missing_ok=True)
+        write_tensors(self.folder / WEIGHTS, weights, self._header | {"last_report": last_report})
+        (self.folder / CHECKPOINT).unlink(missing_ok=True)
         title = f"{self.config.method} on {self.config.dataset}"
-        write_atomically(self.place / CURVES, plot_curves(read_metrics(self.place), title))
-        _move_in(self.folder)
-
-    def _header(self) -> dict[str, Any]:
-        return FORMAT.stamp() | {"config": self.config.checksums()}
+        write_atomically(self.folder / CURVES, plot_curves(read_metrics(self.folder), title))
+        _move_in(self.out)
 
 
 @contextmanager
@@ -132,7 +114,7 @@ def new_run_folder(parent: Path, name: str) -> Iterator[Path]:
 
 
 def _move_in(folder: Path) -> None:
-    """A finished replacement takes the old run's place. Until its weights move, last of all, readers take it there."""
+    """A finished replacement is moved over the old run. Until its weights move, last of all, readers take it there."""
     new = folder / REPLACEMENT
     if not (new / WEIGHTS).exists():
         return
@@ -149,12 +131,12 @@ def _move_in(folder: Path) -> None:
     _remove_run(new)
 
 
-def _remove_run(place: Path) -> None:
-    if place.is_dir():
+def _remove_run(folder: Path) -> None:
+    if folder.is_dir():
         for name in reversed(FILES):  # the config last, since it marks the others as ours
-            (place / name).unlink(missing_ok=True)
+            (folder / name).unlink(missing_ok=True)
         with suppress(OSError):
-            place.rmdir()
+            folder.rmdir()
 
 
 def _as_lines(metrics: Sequence[dict[str, Any]]) -> bytes:

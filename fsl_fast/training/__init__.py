@@ -1,1 +1,1 @@
-"""The step, the loop, recipes and run folders."""
+"""The step, the loop and the recipes."""

@@ -47,7 +47,7 @@ class Loop:
     step: Step
     first_weights: dict[str, Tensor]  # for those of a frozen encoder, which the step's model may lack
     validation: EpisodeSampler | None
-    writer: RunWriter | None  # of a group, only the leader has one
+    writer: RunWriter | None  # of a group, only the main process has one
     checkpoint_every: int | None  # steps; None goes by the clock
     progress: Callable[[Progress], None] | None
     stop: Callable[[], bool] | None
@@ -86,7 +86,7 @@ class Loop:
             if stops or saves:
                 self._save(time.perf_counter() - started)
             if stops:
-                step.group.any(False)  # nobody leaves before the leader has saved
+                step.group.any(False)  # nobody leaves before the main process has saved
                 raise StoppedError(f"Stopped at step {self._done} of {step.recipe.episodes}.")
 
     def _report(self, started: float) -> Progress:

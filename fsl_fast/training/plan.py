@@ -2,69 +2,52 @@
 
 import logging
 import warnings
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from fsl_fast._utils.devices import choose_precision
+from fsl_fast._utils.errors import InputError
 from fsl_fast.datasets.images import Data, ImageSet
+from fsl_fast.datasets.metadata import with_metadata
+from fsl_fast.datasets.sources import load_data, stores_embeddings
 from fsl_fast.datasets.splits import record_splits
+from fsl_fast.encoders.backbones import from_library
+from fsl_fast.encoders.backbones.library import LibraryModel
 from fsl_fast.io.tensor_files import checksum
-from fsl_fast.methods import method_name
+from fsl_fast.methods import method_class, method_name
 from fsl_fast.methods.base import Method
 from fsl_fast.models.blueprint import Blueprint
 from fsl_fast.models.building import build_model
+from fsl_fast.models.loading import load_backbone
 from fsl_fast.runs.config import RunConfig
-from fsl_fast.training.parts import gather_parts
-from fsl_fast.training.recipes import Recipe, choose_recipe
+from fsl_fast.runs.data import load_like_run
+from fsl_fast.training.recipes import ENCODER_DEFAULTS, Recipe, choose_recipe
 from fsl_fast.training.request import Request
 from fsl_kernels import dispatch
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Plan:
-    model: Method
-    data: Data
-    images: ImageSet  # to train on
-    recipe: Recipe
-    config: RunConfig
-
-    def announce(self, folder: Path | None) -> None:
-        config, data = self.config, self.data
-        if data.is_path and config.class_splits:
-            counts = " / ".join(str(len(names)) for names in config.class_splits.values())
-            rule = "drawn by name" if data.splits_drawn else "as given"
-            content = data.decoding or f"embeddings of {data.images.shape[0]} values"
-            logger.info("%s: %s; %s classes to train, validate and test, %s", data.name, content, counts, rule)
-        logger.info(
-            "Training %(method)s on %(dataset)s (%(trained_on)s split, %(num_classes)d classes): "
-            "%(episodes)d episodes, %(way)d-way %(shot)d-shot %(query)d-query",
-            asdict(config) | config.settings,
-        )
-        destination = f"; {config.processes} processes" * (config.processes > 1) + f"; writing to {folder}" * bool(
-            folder
-        )
-        logger.info("Device %s, %s, %s backend%s", config.device, config.precision, config.backend, destination)
-
-
-def make_plan(request: Request, device: torch.device, backend: str, processes: int) -> Plan:
-    parts, name, seed = gather_parts(request), method_name(request.method), request.seed or 0
-    data, recipe_name = parts.data, request.recipe or "fast"
-    recipe = choose_recipe(recipe_name, request.method, data, pretrained=parts.is_pretrained, **request.settings)
+def make_plan(
+    request: Request, device: torch.device, backend: str, precision: str, processes: int
+) -> tuple[Method, Data, ImageSet, RunConfig]:
+    """The model, the data, those of its images that are trained on, and the config."""
+    data, init_classes = _load_backbone_and_data(request)
+    method, backbone, recipe_name, seed = request.method, request.backbone, request.recipe or "fast", request.seed or 0
+    is_pretrained = isinstance(backbone, LibraryModel) and request.pretrained is not False
+    recipe = choose_recipe(recipe_name, method, data, pretrained=is_pretrained, **request.settings)
     images = data.split(recipe.train_on, rotations=recipe.rotations).to(device)
-    model = build_model(
-        request.method, images, backbone=parts.backbone, seed=seed, way=recipe.way, options=request.options
-    )
+    model = build_model(method, images, backbone=backbone, seed=seed, way=recipe.way, options=request.options)
     model.backend = backend
-    if recipe.freeze and parts.is_random:
+    is_ours = isinstance(backbone, LibraryModel) or backbone in ("conv4", "resnet12")  # a user's own may be trained
+    if recipe.freeze and is_ours and not (is_pretrained or request.init or request.checkpointed):
         warnings.warn("The frozen encoder has random weights. Give --init or a pretrained --backbone.", stacklevel=3)
     blueprint = Blueprint.of(model, list(images.shape))
     config = RunConfig(
-        method=name,
+        method=method_name(method),
         options=model.options,
         backbone=blueprint.backbone,
         width=model.info.width,
@@ -73,14 +56,14 @@ def make_plan(request: Request, device: torch.device, backend: str, processes: i
         dataset_identity=data.identity,
         fallback_reason=data.fallback_reason,
         image_shape=blueprint.image_shape,
-        image_size=parts.image_size,
+        image_size=request.image_size,
         trained_on=recipe.train_on,
         recipe=recipe_name,
         settings=asdict(recipe),
         seed=seed,
         device=str(device),
         backend=dispatch.resolve(backend, device),
-        precision=choose_precision(request.precision, device),
+        precision=choose_precision(precision, device),
         torch_version=str(torch.__version__),
         decoding=asdict(data.decoding) if data.decoding else None,
         class_splits=record_splits(data.images.names, data.class_splits) if data.class_splits else None,
@@ -88,12 +71,51 @@ def make_plan(request: Request, device: torch.device, backend: str, processes: i
         metadata=_absolute(request.metadata),
         metadata_width=model.info.metadata_width,
         init=_absolute(request.init),
-        init_classes=parts.init_classes,
+        init_classes=init_classes,
         data_checksum=_data_checksum(data.images),
         processes=processes,
         skip_broken=request.skip_broken,
     )
-    return Plan(model, data, images, recipe, config)
+    return model, data, images, config
+
+
+def log_plan(config: RunConfig, recipe: Recipe, data: Data, folder: Path | None) -> None:
+    if data.is_path and config.class_splits:
+        counts = " / ".join(str(len(names)) for names in config.class_splits.values())
+        rule = "drawn by name" if data.splits_drawn else "as given"
+        content = data.decoding or f"embeddings of {data.images.shape[0]} values"
+        logger.info("%s: %s; %s classes to train, validate and test, %s", data.name, content, counts, rule)
+    logger.info(
+        "Training %(method)s on %(dataset)s (%(trained_on)s split, %(num_classes)d classes): "
+        "%(episodes)d episodes, %(way)d-way %(shot)d-shot %(query)d-query",
+        asdict(config) | asdict(recipe),
+    )
+    destination = f"; {config.processes} processes" * (config.processes > 1) + f"; writing to {folder}" * bool(folder)
+    logger.info("Device %s, %s, %s backend%s", config.device, config.precision, config.backend, destination)
+
+
+def _load_backbone_and_data(request: Request) -> tuple[Data, list[str] | None]:
+    """Each has a say in the other. Sets the request's backbone; returns the data, and the classes seen before."""
+    kind, init_classes = method_class(request.method), None
+    if kind.zero_shot != (request.metadata is not None):
+        raise InputError("zeroshot needs --metadata FILE, a vector for each class, and no other method takes it.")
+    if run := request.checkpointed:  # so it needs neither its --init nor a download
+        request.backbone, init_classes = Blueprint.of_run(run).build_backbone(Path(), None), run.init_classes
+    elif request.init is not None:
+        request.backbone, run = load_backbone(Path(request.init), request.backbone)
+        init_classes = sorted(run.seen_classes())
+    elif request.backbone is None and not isinstance(request.method, Method):
+        defaults = {**ENCODER_DEFAULTS, **kind.recipe}
+        request.backbone = defaults["backbone_on_embeddings" if stores_embeddings(request.data) else "backbone"]
+        request.image_size = defaults["image_size"] if request.image_size is None else request.image_size
+    if run:
+        data = load_like_run(request.data, run, request.image_size, skip_broken=request.skip_broken)
+    else:
+        if request.backbone is not None:
+            request.backbone = from_library(request.backbone, pretrained=request.pretrained is not False)
+        decoding = request.backbone.decoding if isinstance(request.backbone, LibraryModel) else None
+        data = load_data(request.data, request.image_size, decoding, skip_broken=request.skip_broken)
+    return data if request.metadata is None else with_metadata(data, Path(request.metadata)), init_classes
 
 
 def _absolute(path: str | Path | None) -> str | None:

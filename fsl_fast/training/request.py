@@ -1,7 +1,7 @@
 """What a training was asked to be, and how a run that is resumed fills in the rest."""
 
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,14 @@ from fsl_fast.datasets.sources import DataSource
 from fsl_fast.methods import MethodSource, method_name
 from fsl_fast.methods.base import Method
 from fsl_fast.models.blueprint import check_given
-from fsl_fast.runs.config import CIRCUMSTANCES, CONFIG, RunConfig
+from fsl_fast.runs.config import CONFIG, ENVIRONMENT_KEYS, RunConfig
+from fsl_fast.runs.reading import Checkpoint
 from fsl_fast.training.recipes import Recipe
 
-CONSEQUENCES = ("width", "num_classes", "image_size", "trained_on", "class_splits", "backbone_config", "data_checksum")
+DERIVED_KEYS = ("width", "num_classes", "image_size", "trained_on", "class_splits", "backbone_config", "data_checksum")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Request:
     """None is whatever was not given."""
 
@@ -34,35 +35,27 @@ class Request:
     recipe: str | None
     settings: dict[str, Any]  # those that replace the recipe's
     seed: int | None
-    precision: str
     checkpointed: RunConfig | None = None  # the run, if its checkpoint holds the encoder that is asked for
 
-    def inheriting(self, run: RunConfig, folder: Path, *, has_weights: bool) -> "Request":
+    def inherit(self, checkpoint: Checkpoint) -> None:
+        run, folder = checkpoint.config, checkpoint.folder
         if method_name(self.method) != run.method:
             raise _refusal(folder, [f"method is {run.method}, not {method_name(self.method)}"])
-        is_whole = isinstance(self.method, Method)
-        if not is_whole:
+        inherited = {key: getattr(run, key) for key in ("init", "metadata", "image_size", "recipe", "seed")}
+        if not isinstance(self.method, Method):  # an instance has its backbone and options already
             check_given("backbone", self.backbone, run.backbone, folder)
+            if checkpoint.file and self.backbone in (None, run.backbone) and self.pretrained in (None, run.pretrained):
+                self.checkpointed = run
+            inherited["backbone"], self.options = run.backbone, run.options | self.options
         try:
-            settings = asdict(Recipe(**run.settings))
+            self.settings = asdict(Recipe(**run.settings)) | self.settings
         except TypeError as error:
             raise InputError(f"The settings in {folder / CONFIG} are damaged: {error}.") from error
-        is_same = self.backbone in (None, run.backbone) and self.pretrained in (None, _is_pretrained(run))
-        inherited = {
-            "data": run.data_source() if self.data is None else None,
-            "backbone": None if is_whole else run.backbone,
-            "pretrained": _is_pretrained(run),
-            **{key: getattr(run, key) for key in ("init", "metadata", "image_size", "recipe", "seed")},
-        }
-        return replace(
-            self,
-            **{key: value for key, value in inherited.items() if getattr(self, key) is None},
-            options=self.options if is_whole else run.options | self.options,
-            settings=settings | self.settings,
-            checkpointed=run if has_weights and is_same and not is_whole else None,
-            skip_broken=self.skip_broken or run.skip_broken,
-            precision=run.precision if self.precision == "auto" else self.precision,
-        )
+        self.data = run.data_source() if self.data is None else self.data
+        self.skip_broken = self.skip_broken or run.skip_broken
+        for key, value in (inherited | {"pretrained": run.pretrained}).items():
+            if getattr(self, key) is None:
+                setattr(self, key, value)
 
 
 def check_same_training(run: RunConfig, asked: RunConfig, folder: Path) -> None:
@@ -84,15 +77,11 @@ def check_same_training(run: RunConfig, asked: RunConfig, folder: Path) -> None:
 
 def _settings(config: RunConfig) -> dict[str, Any]:
     stored = json.loads(json.dumps(asdict(config)))  # where a tuple is a list
-    values = {key: value for key, value in stored.items() if key not in (*CIRCUMSTANCES, *CONSEQUENCES)}
+    values = {key: value for key, value in stored.items() if key not in (*ENVIRONMENT_KEYS, *DERIVED_KEYS)}
     nested = asdict(Recipe(**values.pop("settings")))
     nested |= {f"option {key}": value for key, value in values.pop("options").items()}
     del values["decoding"], values["init_classes"]  # the first shows in the data's checksum
-    return values | nested | {"pretrained": _is_pretrained(config), "init": config.init and Path(config.init).name}
-
-
-def _is_pretrained(config: RunConfig) -> bool | None:
-    return (config.backbone_config or {}).get("pretrained")
+    return values | nested | {"pretrained": config.pretrained, "init": config.init and Path(config.init).name}
 
 
 def _refusal(folder: Path, differences: list[str]) -> InputError:

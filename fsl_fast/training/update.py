@@ -1,6 +1,5 @@
 """One update of the weights, from a batch of episodes. Training and fine-tuning share it."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -51,15 +50,14 @@ class Update:
         return {f"optimizer.{index}.{name}": x for index, own in state.items() for name, x in own.items()}
 
     def restore(self, number: int, tensors: dict[str, Tensor]) -> None:
-        state: dict[int, dict[str, Tensor]] = defaultdict(dict)
         weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
         for key, tensor in tensors.items():
             if key.startswith("optimizer."):
                 _, index, name = key.split(".")
+                weight = weights[int(index)]
                 # A fused update takes a moment to be laid out as its weight is, which may be channels-last.
-                like = tensor if name == "step" else weights[int(index)]
-                state[int(index)][name] = torch.empty_like(like, device=self.device).copy_(tensor)
-        self.optimizer.state.update({weights[index]: own for index, own in state.items()})
+                like = tensor if name == "step" else weight
+                self.optimizer.state[weight][name] = torch.empty_like(like, device=self.device).copy_(tensor)
         self.number.fill_(number)
 
     @contextmanager
