@@ -1,10 +1,8 @@
 """The whole step as one CUDA graph: a Conv-4 step is so short that launching its kernels costs more than they do."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from fsl_fast._utils.cuda_graphs import capture_graph
@@ -34,8 +32,14 @@ def _capture(step: Step) -> Callable[[], Tensor]:
         step.optimizer.zero_grad()
 
     def call() -> Tensor:
-        with _capturable(step.optimizer):
+        # A fused update ignores this flag, but Adam refuses a capture without it, and warns outside one with it.
+        for group in step.optimizer.param_groups:
+            group["capturable"] = True
+        try:
             return step()
+        finally:
+            for group in step.optimizer.param_groups:
+                group["capturable"] = False
 
     graph, loss = capture_graph(call, warm_up, step.device)
 
@@ -44,15 +48,3 @@ def _capture(step: Step) -> Callable[[], Tensor]:
         return loss
 
     return replay
-
-
-@contextmanager
-def _capturable(optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    # A fused update ignores this flag, but Adam refuses a capture without it, and warns outside one with it.
-    for group in optimizer.param_groups:
-        group["capturable"] = True
-    try:
-        yield
-    finally:
-        for group in optimizer.param_groups:
-            group["capturable"] = False
