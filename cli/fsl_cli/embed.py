@@ -20,8 +20,7 @@ def embed(
     overwrite: options.Overwrite = False,
     *,
     encoder: options.Encoder,
-    skip_broken: options.SkipBroken = False,
-    computing: options.Computing,
+    runtime: options.Runtime,
     as_json: options.Json = False,
 ) -> None:
     """Write the embeddings of images, with their paths, their labels and the encoder that made them."""
@@ -29,17 +28,12 @@ def embed(
     from fsl_fast.classifier.base import BaseFewShotClassifier
 
     tune_process()
-    computing.device = torchrun.own_device(computing.device)
+    runtime.device, is_distributed = torchrun.own_device(runtime.device), torchrun.is_distributed()
     with work_display() as display:
-        result = BaseFewShotClassifier(
-            **encoder.given(), **computing.given(), skip_broken=skip_broken, progress=display
-        ).save_embeddings(
-            images, out, dtype=dtype, labels=labels, overwrite=overwrite, distributed=torchrun.is_distributed()
+        classifier = BaseFewShotClassifier(**encoder.given(), **runtime.given(), progress=display)
+        result = classifier.save_embeddings(
+            images, out, dtype=dtype, labels=labels, overwrite=overwrite, distributed=is_distributed
         )
-    if as_json:
-        print(json.dumps(result))
-        return
     classes = f"in {result['classes']:,} classes" if result["classes"] else "with no labels"
-    say(
-        f"Wrote {result['rows']:,} embeddings of {result['width']:,} values, {classes}, to {listed(result['files'], 2)}"
-    )
+    content = f"{result['rows']:,} embeddings of {result['width']:,} values, {classes}"
+    say(json.dumps(result) if as_json else f"Wrote {content}, to {listed(result['files'], 2)}")

@@ -51,21 +51,17 @@ def evaluate(
     save_episodes: Annotated[
         Path | None, _episodes(text="Write each episode's accuracy, for paired comparisons.", metavar="FILE.csv")
     ] = None,
-    encoder: options.Encoder,
-    skip_broken: options.SkipBroken = False,
-    method: options.MethodName = None,
-    method_options: options.MethodOptions,
-    tuning: options.FineTuning,
-    computing: options.Computing,
+    model_options: options.TunedModelOptions,
+    runtime: options.Runtime,
     as_json: options.Json = False,
 ) -> None:
     """Measure accuracy and calibration: on random episodes, or with --support and --test on your own classes."""
     of_episodes = protocol.given() | {"save_episodes": save_episodes}
-    of_a_test = classes.given() | {"metadata": None, "support": support, "pad": encoder.pad}
+    of_a_test = classes.given() | {"metadata": None, "support": support, "pad": model_options.pad}
     if stray := [name for name, value in (of_episodes if test else of_a_test).items() if value is not None]:
         cause = "is for random episodes, and not for --test." if test else "needs --test DIR."
         raise BadParameter(cause, param_hint=f"--{stray[0].replace('_', '-')}")
-    if run and encoder.model:
+    if run and model_options.model:
         raise BadParameter("is another way to give RUN. Give one.", param_hint="--model")
     import fsl_fast
     from fsl_fast._utils.files import check_destination, write_atomically
@@ -75,23 +71,18 @@ def evaluate(
     tune_process()
     check_destination(report, "--report", page.SUFFIXES, overwrite=overwrite)
     check_destination(save_episodes, "--save-episodes", overwrite=overwrite)
-    encoder.model = run or encoder.model
-    parts: dict[str, Any] = encoder.given() | method_options.given() | tuning.given() | {"method": method}
+    model_options.model = run or model_options.model
     if test:
         torchrun.refuse_if_distributed("eval --test")
         with work_display() as display:
-            classifier = obtain_classifier(
-                support, classes, computing, parts, skip_broken=skip_broken, progress=display
-            )
+            classifier = obtain_classifier(support, classes, model_options, runtime, display)
             measured = classifier.evaluate(test, report=report)
         _print_test(measured, as_json)
     else:
-        computing.device = torchrun.own_device(computing.device)
-        parts["model"] = encoder.model and fsl_fast.load_run(encoder.model, device=computing.device)
-        settings = parts | protocol.given() | classes.given() | computing.given()
-        result = fsl_fast.evaluate(
-            **settings, report=report, skip_broken=skip_broken, distributed=torchrun.is_distributed()
-        )
+        settings = model_options.given() | protocol.given() | classes.given()
+        runtime.device, is_distributed = torchrun.own_device(runtime.device), torchrun.is_distributed()
+        settings["model"] = model_options.model and fsl_fast.load_run(model_options.model, device=runtime.device)
+        result = fsl_fast.evaluate(**settings, **runtime.given(), report=report, distributed=is_distributed)
         say(*([json.dumps(result.as_json())] if as_json else str(result).splitlines()))
         if save_episodes and torchrun.is_main():
             write_atomically(save_episodes, table_bytes([("episode", "accuracy"), *enumerate(result.accuracies)]))

@@ -20,12 +20,8 @@ def fit(
     *,
     classes: options.Classes,
     overwrite: options.Overwrite = False,
-    encoder: options.Encoder,
-    skip_broken: options.SkipBroken = False,
-    method: options.MethodName = None,
-    method_options: options.MethodOptions,
-    tuning: options.FineTuning,
-    computing: options.Computing,
+    model_options: options.TunedModelOptions,
+    runtime: options.Runtime,
     as_json: options.Json = False,
 ) -> None:
     """Save a classifier in one file, for 'predict --classifier'."""
@@ -34,9 +30,8 @@ def fit(
 
     tune_process()
     check_destination(out, "--out", overwrite=overwrite)
-    parts = encoder.given() | method_options.given() | tuning.given() | {"method": method}
     with work_display() as display:
-        classifier = obtain_classifier(support, classes, computing, parts, skip_broken=skip_broken, progress=display)
+        classifier = obtain_classifier(support, classes, model_options, runtime, display)
     classifier.save(out)
     advice = None if classes.metadata else classifier.advice()
     if as_json:

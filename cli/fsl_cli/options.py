@@ -13,11 +13,10 @@ from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
-PANEL = "Computing and output"
 DATA_HELP = "omniglot, glyphs, mini-imagenet, cifar-fs or cub; or a folder, a zip or a file of embeddings."
 SUPPORT_HELP = "A folder or a zip of class folders, a CSV of paths and labels, or stored embeddings. Several add up."
 
-_computing = partial(Option, rich_help_panel=PANEL)
+_computing = partial(Option, rich_help_panel="Computing and output")
 _method = partial(Option, show_default=False, rich_help_panel="The method and its options")
 _encoder = partial(Option, rich_help_panel="The encoder, and how it reads images")
 
@@ -33,11 +32,7 @@ class BackendName(StrEnum):
 Json = Annotated[bool, _computing("--json", help="Print the result as one JSON object.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace output files that exist.")]
 Report = Annotated[Path | None, Option(metavar="FILE.html", help="Write a page to look at the result.")]
-SkipBroken = Annotated[bool, Option("--skip-broken", help="Go on without images that cannot be read.")]
 Support = Annotated[list[Path] | None, Option(metavar="DIR", help=SUPPORT_HELP)]
-MethodName = Annotated[
-    str | None, _method("--method", help="The head, such as proto, matching or knn. A run has its own.")
-]
 
 
 class Group:
@@ -55,6 +50,19 @@ class Hardware(Group):
 @dataclass
 class Computing(Hardware):
     seed: Annotated[int | None, _computing(help="Decides every random choice.", show_default="0")] = None
+
+
+@dataclass
+class Runtime(Computing):
+    skip_broken: Annotated[bool, Option("--skip-broken", help="Go on without images that cannot be read.")] = False
+
+
+@dataclass
+class TrainingRuntime(Runtime):
+    precision: Annotated[str, _computing(help="float32 or bfloat16; auto is bfloat16 where the hardware has it.")] = (
+        "auto"
+    )
+    cuda_graph: Annotated[bool, _computing(help="On a GPU, replay the step as one graph.")] = True
 
 
 @dataclass
@@ -79,12 +87,14 @@ class MethodOptions(Group):
     head: Annotated[str | None, _method(help="baseline: cosine or softmax.")] = None
 
     def given(self) -> dict[str, Any]:
-        options = super().given()
+        """The method's options are gathered as `method_options`."""
+        given = super().given()
+        options = {key: given.pop(key) for key in list(given) if key in TrainedOptions.__dataclass_fields__}
         for text in options.pop("option", []):
             key, value = _key_and_value(text)
             if options.setdefault(key, value) != value:
                 raise BadParameter(f"{key} is given as {options[key]!r} and as {value!r}.", param_hint="--option")
-        return {"method_options": options} if options else {}
+        return given | {"method_options": options} if options else given
 
 
 @dataclass
@@ -98,7 +108,14 @@ class TrainedOptions(MethodOptions):
 
 
 @dataclass
-class FineTuning(Group):
+class ModelOptions(MethodOptions, Encoder):
+    """The encoder and the head."""
+
+    method: Annotated[str | None, _method(help="The head, such as proto, matching or knn. A run has its own.")] = None
+
+
+@dataclass
+class TunedModelOptions(ModelOptions):
     finetune: Annotated[bool | None, _method("--finetune", help="Adapt a copy of the encoder to the support set.")] = (
         None
     )

@@ -33,11 +33,8 @@ def predict(
     ] = None,
     report: options.Report = None,
     overwrite: options.Overwrite = False,
-    encoder: options.Encoder,
-    skip_broken: options.SkipBroken = False,
-    method: options.MethodName = None,
-    method_options: options.MethodOptions,
-    computing: options.Computing,
+    model_options: options.ModelOptions,
+    runtime: options.Runtime,
     as_json: options.Json = False,
 ) -> None:
     """Label new photos from a few examples of each class, with no training."""
@@ -52,10 +49,9 @@ def predict(
     check_destination(report, "--report", page.SUFFIXES, overwrite=overwrite)
     if sort_into:
         check_writable(sort_into)
-    parts = encoder.given() | method_options.given() | {"method": method}
     queries = read_examples(images, labelled=False)
     with work_display() as display:
-        classifier = obtain_classifier(support, classes, computing, parts, skip_broken=skip_broken, progress=display)
+        classifier = obtain_classifier(support, classes, model_options, runtime, display)
         advice = classifier.advice() if support else None
         for sentence in describe_advice(advice) if advice else []:
             notice(sentence)

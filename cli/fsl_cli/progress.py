@@ -4,49 +4,47 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from fsl_cli.console import stderr
+from fsl_cli.signals import stopping_gently
 
 if TYPE_CHECKING:
+    from fsl_fast.methods.base import Method
     from fsl_fast.training.loop import Progress as Report
 
 QUIET_SECONDS = 5  # between plain lines about other work, at first
 
 
-class TrainingDisplay:
-    """Call it with each report. It keeps them in `reports`."""
+def train_with_progress(*arguments: Any, how_to_go_on: str, **settings: Any) -> tuple["Method", "Report"]:
+    """`fsl_fast.train`, which a signal stops gently. Returns the last report too."""
+    import fsl_fast
 
-    def __init__(self) -> None:
-        self.reports: list[Report] = []
-        self.bar = Progress(BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}"), console=stderr)
-        self._task = self.bar.add_task("")
+    bar = Progress(BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}"), console=stderr)
+    task = bar.add_task("")
+    reports: list[Report] = []
 
-    def __call__(self, report: "Report") -> None:
-        previous = self.reports[-1].step if self.reports else 0
-        self.reports.append(report)
+    def show(report: "Report") -> None:
+        previous = reports[-1].step if reports else 0
+        reports.append(report)
         left = timedelta(seconds=round(report.seconds * (report.episodes / report.step - 1)))
         status = f"loss {report.loss:.3f}  accuracy {report.accuracy:.1%}  {left} left"
         if stderr.is_interactive:
-            self.bar.update(self._task, total=report.episodes, completed=report.step, description=status)
-            self.bar.start()  # not before now, so that a run that is refused shows no bar
+            bar.update(task, total=report.episodes, completed=report.step, description=status)
+            bar.start()  # not before now, so that a run that is refused shows no bar
         elif previous == 0 or 10 * report.step // report.episodes > 10 * previous // report.episodes:
             stderr.print(f"episode {report.step}/{report.episodes}  {status}")
         if report.val_accuracy is not None:
             shape = f"{report.val_way}-way {report.val_shot}-shot"
             stderr.print(f"episode {report.step}/{report.episodes}  validation {report.val_accuracy:.2%} ({shape})")
 
-
-@contextmanager
-def training_display() -> Iterator[TrainingDisplay]:
-    display = TrainingDisplay()
-    try:
-        yield display
-    finally:
-        if display.bar.live.is_started:
-            display.bar.stop()
+    with stopping_gently(how_to_go_on) as stop:
+        try:
+            return fsl_fast.train(*arguments, stop=stop, progress=show, **settings), reports[-1]
+        finally:
+            bar.live.stop()
 
 
 @contextmanager
@@ -64,18 +62,14 @@ def work_display() -> Iterator[Callable[[str, int, int], None]]:
                 stderr.print(f"{what} {done:,}/{total:,}")
                 last_line = time.monotonic()
         elif done == total:
-            stop()
+            bar.live.stop()
         else:
             if not bar.live.is_started:
                 bar.reset(task)
             bar.update(task, description=what, completed=done, total=total)
             bar.start()
 
-    def stop() -> None:
-        if bar.live.is_started:
-            bar.stop()
-
     try:
         yield show
     finally:
-        stop()
+        bar.live.stop()

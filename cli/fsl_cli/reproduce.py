@@ -1,18 +1,16 @@
 """`fslfast reproduce`."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 from fsl_cli import options
 from fsl_cli.console import notice, say
 from fsl_cli.process import tune_process
-from fsl_cli.progress import training_display
-from fsl_cli.signals import stopping_gently
+from fsl_cli.progress import train_with_progress
 
 
 def reproduce(
@@ -28,9 +26,8 @@ def reproduce(
     out: Annotated[Path, Option(help="For the runs, tables and plots. Rows found there are not redone.")] = Path(
         "runs/reproduce"
     ),
-    skip_broken: options.SkipBroken = False,
     *,
-    computing: options.Computing,
+    runtime: options.Runtime,
     as_json: options.Json = False,
 ) -> None:
     """Train and test a published table, and print the results beside the paper's."""
@@ -38,9 +35,8 @@ def reproduce(
 
     tune_process()
     names = table_names(table)
-    runner = Runner(
-        data, out, recipe, quick, finetune_episodes, watching=_watching, skip_broken=skip_broken, **computing.given()
-    )
+    trainer = partial(train_with_progress, how_to_go_on="The same command goes on from it.")
+    runner = Runner(data, out, recipe, quick, finetune_episodes, trainer=trainer, **runtime.given())
     results = {}
     for name in names:
         results[name], text, stem = runner.table(name)
@@ -49,9 +45,3 @@ def reproduce(
         notice(f"Wrote {stem}.md, .json and .png")
     if as_json:
         print(json.dumps({"tables": results}))
-
-
-@contextmanager
-def _watching() -> Iterator[dict[str, Any]]:
-    with stopping_gently("The same command goes on from it.") as stop, training_display() as display:
-        yield {"progress": display, "stop": stop}

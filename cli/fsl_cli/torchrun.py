@@ -1,9 +1,10 @@
-"""Joins the other processes of a `torchrun` job. Only the first prints, but any may report an error."""
+"""Joins the other processes of a `torchrun` job. Only the main process prints, but any may report an error."""
 
+import io
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
-from pathlib import Path
 
 from fsl_cli.console import stderr
 
@@ -29,10 +30,8 @@ def joining() -> Iterator[Callable[[], bool]]:
 
     store, rank, size = next(distributed.rendezvous("env://"))
     store = distributed.PrefixStore(f"fslfast {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
-    has_cards = torch.cuda.is_available() and distributed.is_nccl_available()
-    distributed.init_process_group(
-        "cpu:gloo,cuda:nccl" if has_cards else "gloo", store=store, rank=rank, world_size=size
-    )
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and distributed.is_nccl_available() else "gloo"
+    distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
 
     def is_first() -> bool:
         with suppress(RuntimeError):  # the store's own machine may be what has died
@@ -41,11 +40,8 @@ def joining() -> Iterator[Callable[[], bool]]:
 
     stderr.quiet = rank > 0
     try:
-        if rank == 0:
+        with redirect_stdout(sys.stdout if rank == 0 else io.StringIO()):
             yield is_first
-        else:
-            with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
-                yield is_first
     except SystemExit as end:  # which is how Typer ends a success too
         if not end.code:  # after a failure, NCCL could wait here for a process that has died
             distributed.destroy_process_group()
@@ -53,7 +49,7 @@ def joining() -> Iterator[Callable[[], bool]]:
 
 
 def own_device(device: str) -> str:
-    """Each process takes the card of its local rank."""
+    """Each process takes the GPU of its local rank."""
     import torch
 
     from fsl_fast._utils.devices import choose_device
@@ -62,10 +58,10 @@ def own_device(device: str) -> str:
     if not is_distributed() or choose_device(device).type == "cpu":
         return device
     if ":" in device:
-        raise InputError("Under torchrun each process takes its own card. Use --device cuda, and CUDA_VISIBLE_DEVICES.")
-    if int(os.environ["LOCAL_RANK"]) >= (cards := torch.cuda.device_count()):
+        raise InputError("Under torchrun each process takes its own GPU. Use --device cuda, and CUDA_VISIBLE_DEVICES.")
+    if int(os.environ["LOCAL_RANK"]) >= (gpus := torch.cuda.device_count()):
         raise InputError(
-            f"Under torchrun each process takes its own card, and PyTorch sees {cards}. "
+            f"Under torchrun each process takes its own GPU, and PyTorch sees {gpus}. "
             "Lower --nproc-per-node, or use --device cpu."
         )
     device = f"cuda:{os.environ['LOCAL_RANK']}"

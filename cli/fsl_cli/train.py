@@ -12,8 +12,7 @@ from typer import Argument, Option
 from fsl_cli import options, torchrun
 from fsl_cli.console import notice, say
 from fsl_cli.process import tune_process
-from fsl_cli.progress import training_display
-from fsl_cli.signals import stopping_gently
+from fsl_cli.progress import train_with_progress
 
 BACKBONE_HELP = "conv4, resnet12, pixels, linear, torchvision:NAME, timm:NAME or hf:REPO."
 
@@ -23,7 +22,27 @@ def _setting(text: str) -> Any:
 
 
 @dataclass
-class Settings(options.Group):
+class Training(options.Group):
+    data: Annotated[str | None, Option(help=options.DATA_HELP, show_default="omniglot; glyphs if it cannot be had")] = (
+        None
+    )
+    backbone: Annotated[str | None, Option(help=BACKBONE_HELP, show_default="conv4")] = None
+    pretrained: Annotated[
+        bool | None, Option(help="Start a library's model from its published weights.", show_default="on")
+    ] = None
+    init: Annotated[Path | None, Option(metavar="RUN", help="Start from this run's encoder.")] = None
+    metadata: Annotated[Path | None, Option(help="zeroshot: a vector for each class, as CSV or .mat.")] = None
+    image_size: Annotated[int | None, Option(help="An image's side in pixels.", show_default="suits the data")] = None
+    recipe: Annotated[
+        str | None, Option(help="fast, or paper for the ProtoNet paper's settings.", show_default="fast")
+    ] = None
+    out: Annotated[Path | None, Option(help="The run folder.", show_default="a new runs/METHOD-N")] = None
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a run that --out already holds.")] = False
+    resume: Annotated[bool, Option("--resume", help="Go on with the run in --out, with its settings.")] = False
+    checkpoint_every: Annotated[
+        int | None, Option(metavar="STEPS", help="Between checkpoints.", show_default="every few seconds")
+    ] = None
+
     way: Annotated[int | None, _setting("Classes in a training episode.")] = None
     shot: Annotated[int | None, _setting("Support images a class.")] = None
     query: Annotated[int | None, _setting("Queries a class.")] = None
@@ -39,40 +58,11 @@ class Settings(options.Group):
 
 def train(
     method: Annotated[
-        str,
-        Argument(metavar="METHOD", help="Such as proto, matching, nca or siamese. A wrong name lists them all."),
+        str, Argument(metavar="METHOD", help="Such as proto, matching, nca or siamese. A wrong name lists them all.")
     ],
-    data: Annotated[
-        str | None, Option(help=options.DATA_HELP, show_default="omniglot; glyphs if it cannot be had")
-    ] = None,
-    backbone: Annotated[str | None, Option(help=BACKBONE_HELP, show_default="conv4")] = None,
-    pretrained: Annotated[
-        bool | None, Option(help="Start a library's model from its published weights.", show_default="on")
-    ] = None,
-    init: Annotated[Path | None, Option(metavar="RUN", help="Start from this run's encoder.")] = None,
-    metadata: Annotated[Path | None, Option(help="zeroshot: a vector for each class, as CSV or .mat.")] = None,
-    image_size: Annotated[int | None, Option(help="An image's side in pixels.", show_default="suits the data")] = None,
-    recipe: Annotated[
-        str | None, Option(help="fast, or paper for the ProtoNet paper's settings.", show_default="fast")
-    ] = None,
-    out: Annotated[Path | None, Option(help="The run folder.", show_default="a new runs/METHOD-N")] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace a run that --out already holds.")] = False,
-    resume: Annotated[bool, Option("--resume", help="Go on with the run in --out, with its settings.")] = False,
-    checkpoint_every: Annotated[
-        int | None, Option(metavar="STEPS", help="Between checkpoints.", show_default="every few seconds")
-    ] = None,
-    skip_broken: options.SkipBroken = False,
-    *,
-    settings: Settings,
+    training: Training,
     method_options: options.TrainedOptions,
-    computing: options.Computing,
-    precision: Annotated[
-        str,
-        Option(help="float32 or bfloat16; auto is bfloat16 where the hardware has it.", rich_help_panel=options.PANEL),
-    ] = "auto",
-    cuda_graph: Annotated[
-        bool, Option(help="On a GPU, replay the step as one graph.", rich_help_panel=options.PANEL)
-    ] = True,
+    runtime: options.TrainingRuntime,
     as_json: options.Json = False,
 ) -> None:
     """Train a method, test it on classes that it has not seen, and keep it in a run folder."""
@@ -82,48 +72,22 @@ def train(
     from fsl_fast.runs.writing import new_run_folder
 
     tune_process()
-    computing.device, is_distributed = torchrun.own_device(computing.device), torchrun.is_distributed()
-    if resume and not out:
+    runtime.device, is_distributed = torchrun.own_device(runtime.device), torchrun.is_distributed()
+    if training.resume and not training.out:
         raise InputError("--resume needs the run's folder. Give it as --out.")
-    is_named = out or not torchrun.is_main()  # only the leader writes
-    destination = nullcontext(out or Path("runs")) if is_named else new_run_folder(Path("runs"), method_name(method))
-    with (
-        destination as folder,
-        stopping_gently(f"Go on with: fslfast train {method} --out {shlex.quote(str(folder))} --resume") as stop,
-        training_display() as display,
-    ):
-        model = fsl_fast.train(
-            method,
-            data,
-            backbone=backbone,
-            pretrained=pretrained,
-            init=init,
-            metadata=metadata,
-            recipe=recipe,
-            image_size=image_size,
-            out=folder,
-            overwrite=overwrite,
-            resume=resume,
-            checkpoint_every=checkpoint_every,
-            skip_broken=skip_broken,
-            precision=precision,
-            cuda_graph=cuda_graph,
-            distributed=is_distributed,
-            stop=stop,
-            progress=display,
-            **settings.given() | method_options.given() | computing.given(),
-        )
-    config, last = model.run_config, display.reports[-1]
+    is_named = training.out or not torchrun.is_main()  # only the main process writes
+    runs = Path("runs")
+    with nullcontext(training.out or runs) if is_named else new_run_folder(runs, method_name(method)) as folder:
+        settings = training.given() | method_options.given() | runtime.given() | {"out": folder}
+        how_to_go_on = f"Go on with: fslfast train {method} --out {shlex.quote(str(folder))} --resume"
+        model, last = train_with_progress(method, how_to_go_on=how_to_go_on, distributed=is_distributed, **settings)
+    config, test = model.run_config, None
     assert config is not None
     try:
-        test = (
-            None
-            if config.trained_on == "all"
-            else fsl_fast.evaluate(model, backend=computing.backend.value, distributed=is_distributed)
-        )
+        if config.trained_on != "all":
+            test = fsl_fast.evaluate(model, backend=runtime.backend.value, distributed=is_distributed)
     except InputError as error:  # the run is whole all the same
         notice(f"Warning: the run cannot be tested on its own data. {error}", "yellow")
-        test = None
 
     if as_json:
         result = {

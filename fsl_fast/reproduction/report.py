@@ -27,15 +27,10 @@ def plot(result: Result, path: Path) -> None:
     figure = Figure(figsize=(2.6 * len(shapes) + 2.2, 0.32 * len(rows) + 1.7), layout="constrained")
     panels = figure.subplots(1, len(shapes), sharey=True, squeeze=False)[0]
     for panel, shape in zip(panels, shapes, strict=True):
-        cells = {
-            place: cell
-            for place, row in enumerate(rows)
-            for cell in row["cells"]
-            if (cell["way"], cell["shot"]) == shape
-        }
+        cells = {y: cell for y, row in enumerate(rows) for cell in row["cells"] if (cell["way"], cell["shot"]) == shape}
         ours, intervals = ([100 * cell[key] for cell in cells.values()] for key in ("accuracy", "ci95"))
         panel.errorbar(ours, list(cells), xerr=intervals, fmt="o", markersize=5, capsize=2, label="fslfast")
-        if papers := {place: cell["published"] for place, cell in cells.items() if cell["published"]}:
+        if papers := {y: cell["published"] for y, cell in cells.items() if cell["published"]}:
             panel.plot(list(papers.values()), list(papers), "x", color="black", label="published")
         panel.set(title=_shape_name(shape), xlabel="accuracy, %", ylim=(len(rows) - 0.5, -0.5))
         panel.grid(alpha=0.3)

@@ -5,10 +5,9 @@ import json
 import logging
 import time
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,6 @@ from fsl_fast._utils.devices import choose_device
 from fsl_fast._utils.errors import InputError, check_choice
 from fsl_fast._utils.files import write_atomically
 from fsl_fast.bench.machine import describe_machine
-from fsl_fast.datasets.images import Data
 from fsl_fast.datasets.sources import load_data
 from fsl_fast.evaluation.evaluate import evaluate
 from fsl_fast.methods.base import Method
@@ -50,43 +48,26 @@ class Runner:
     seed: int = 0
     device: str = "auto"
     backend: str = "auto"
-    watching: Callable[[], AbstractContextManager] = lambda: nullcontext(
-        {}
-    )  # yields a training's `progress` and `stop`
     skip_broken: bool = False
+    trainer: Callable[..., object] = train
 
-    @cached_property
-    def data(self) -> Data:
-        return load_data(self.source, skip_broken=self.skip_broken)
-
-    @property
-    def shapes(self) -> list[Shape]:
-        """The papers' shapes, where the test split has the classes for them."""
-        shapes = DRAWING_SHAPES if self.data.drawings else PHOTO_SHAPES
-        fitting = [(way, shot) for way, shot in shapes if self._classes_with("test", shot + 1) >= way]
-        if not fitting:
+    def __post_init__(self) -> None:
+        self._machine = describe_machine(choose_device(self.device))["device"]
+        self._computing = {key: getattr(self, key) for key in ("seed", "device", "backend", "skip_broken")}
+        self.data = load_data(self.source, skip_broken=self.skip_broken)
+        papers_shapes = DRAWING_SHAPES if self.data.drawings else PHOTO_SHAPES
+        self.shapes = [(way, shot) for way, shot in papers_shapes if self._fits("test", {"way": way, "shot": shot})]
+        if not self.shapes:
             raise InputError(f"A table needs five test classes of two images, and {self.data.name} has fewer.")
-        return fitting
 
     def table(self, name: str) -> tuple[report.Result, str, Path]:
         """The result, its Markdown, and the stem of the files that hold those and the plot."""
-        machine = describe_machine(choose_device(self.device))["device"]
-        rows = [self.measure(row) for row in TABLES[name].rows if self.shapes and self._suits(row)]
+        title, dataset = TABLES[name].title, self.data.name
+        rows = [self.measure(row) for row in TABLES[name].rows if self._suits(row)]
         if not rows:
-            raise InputError(f"{self.data.name} has too few classes or images for any row of the table {name!r}.")
-        result = {
-            "title": TABLES[name].title,
-            "dataset": self.data.name,
-            "quick": self.quick,
-            "device": machine,
-            "rows": rows,
-        }
-        words = [
-            Path(self.data.name).stem or "data",
-            name,
-            *[self.recipe] * (self.recipe != "fast"),
-            *["quick"] * self.quick,
-        ]
+            raise InputError(f"{dataset} has too few classes or images for any row of the table {name!r}.")
+        result = {"title": title, "dataset": dataset, "quick": self.quick, "device": self._machine, "rows": rows}
+        words = [Path(dataset).stem or "data", name] + [self.recipe] * (self.recipe != "fast") + ["quick"] * self.quick
         text, stem = report.markdown(result), self.out / "-".join(words + [f"seed{self.seed}"] * bool(self.seed))
         write_atomically(Path(f"{stem}.md"), text.encode())
         write_atomically(Path(f"{stem}.json"), (json.dumps(result) + "\n").encode())
@@ -107,19 +88,16 @@ class Runner:
             training |= {"images": last["images"], "seconds": last["seconds"]}
         return {"name": row.name, "run": folder and folder.name, "training": training, "cells": cells}
 
-    @property
-    def _computing(self) -> dict[str, Any]:
-        return {"seed": self.seed, "device": self.device, "backend": self.backend, "skip_broken": self.skip_broken}
-
-    def _classes_with(self, split: str, images: int) -> int:
+    def _fits(self, split: str, shape: Mapping[str, Any]) -> bool:
+        """Whether the split has the classes and the images for an episode."""
+        images = shape.get("shot", 1) + shape.get("query", 1)
         classes = sum(self.data.images.counts[index] >= images for index in self.data.classes_in(split))
-        return classes * (4 if self.data.rotations else 1)
+        return classes * (4 if self.data.rotations else 1) >= shape.get("way", 2)
 
     def _suits(self, row: Row) -> bool:
         if row.only_drawings and not self.data.drawings:
             return False
-        fixed = row.training.settings if row.training else {}
-        if self._classes_with("train", fixed.get("shot", 1) + fixed.get("query", 1)) < fixed.get("way", 2):
+        if not self._fits("train", row.training.settings if row.training else {}):
             warnings.warn(f"{self.data.name} has too few classes or images for the row {row.name!r}.", stacklevel=2)
             return False
         return True
@@ -128,8 +106,7 @@ class Runner:
         settings = dict(training.settings)
         if self.recipe == "fast":
             usual = dict(training.on_drawings if self.data.drawings else training.on_photos)
-            if self._classes_with("train", usual.get("shot", 1) + usual.get("query", 1)) < usual.get("way", 2):
-                # The recipe's own shape shrinks to fit.
+            if not self._fits("train", usual):  # the recipe's own shape shrinks to fit
                 usual = {key: value for key, value in usual.items() if key not in ("way", "shot", "query")}
             settings = usual | settings
         if self.data.name == "omniglot":
@@ -140,17 +117,8 @@ class Runner:
             settings["episodes"] = min(recipe.episodes, max(QUICK_IMAGES // recipe.images_a_step, 1))
         folder = self.out / "runs" / f"{training.method}-{self._digest(settings, repr(recipe))}"
         if not (folder / WEIGHTS).exists():
-            with self.watching() as watchers:
-                train(
-                    training.method,
-                    self.source,
-                    recipe=self.recipe,
-                    out=folder,
-                    resume=(folder / CONFIG).exists(),
-                    **watchers,
-                    **self._computing,
-                    **settings,
-                )
+            settings |= self._computing | {"recipe": self.recipe, "resume": (folder / CONFIG).exists()}
+            self.trainer(training.method, self.source, out=folder, **settings)
         return folder
 
     def _tested(self, row: Row, model: Method | None, folder: Path | None, shape: Shape) -> dict[str, Any]:
