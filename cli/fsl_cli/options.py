@@ -81,8 +81,10 @@ class MethodOptions(Group):
     option: Annotated[
         list[str] | None, _method(metavar="KEY=VALUE", help="Any option of the method. Those below are short forms.")
     ] = None
-    metric: Annotated[str | None, _method(help="sqeuclidean, cosine or dot; for proto, also mahalanobis.")] = None
-    prototypes: Annotated[int | None, _method(help="proto: prototypes a class at test time, by k-means.")] = None
+    metric: Annotated[str | None, _method(help="sqeuclidean, cosine or dot; proto and nca also take mahalanobis.")] = (
+        None
+    )
+    prototypes: Annotated[int | None, _method(help="Several prototypes a class at test time, by k-means.")] = None
     k: Annotated[int | None, _method("--k", help="knn: how many rows vote. The default is 3.")] = None
     head: Annotated[str | None, _method(help="baseline: cosine or softmax.")] = None
 
@@ -99,11 +101,11 @@ class MethodOptions(Group):
 
 @dataclass
 class TrainedOptions(MethodOptions):
-    fce: Annotated[bool | None, _method("--fce", help="proto, matching: Full Context Embeddings.")] = None
+    fce: Annotated[bool | None, _method("--fce", help="Full Context Embeddings.")] = None
     fce_joint: Annotated[bool | None, _method("--fce-joint", help="Their simpler form, with one BiLSTM.")] = None
     fce_steps: Annotated[int | None, _method(help="The attention LSTM's steps, K. The default is 3.")] = None
     separate_encoders: Annotated[
-        bool | None, _method("--separate-encoders", help="proto, matching: one for support, one for queries.")
+        bool | None, _method("--separate-encoders", help="One for the support set, and one for queries.")
     ] = None
 
 
@@ -111,7 +113,9 @@ class TrainedOptions(MethodOptions):
 class ModelOptions(MethodOptions, Encoder):
     """The encoder and the head."""
 
-    method: Annotated[str | None, _method(help="The head, such as proto, matching or knn. A run has its own.")] = None
+    method: Annotated[str | None, _method(help="The head: a run's own, whitened for photos, proto for episodes.")] = (
+        None
+    )
 
 
 @dataclass

@@ -52,11 +52,12 @@ def work_display() -> Iterator[Callable[[str, int, int], None]]:
     """Yields a function of what is being done, how much, and of how much."""
     columns = (TextColumn("{task.description}"), BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn())
     bar = Progress(*columns, console=stderr, transient=True, refresh_per_second=4)
-    task, started = bar.add_task(""), time.monotonic()
-    last_line = started
+    task, started, last_line = bar.add_task(""), 0.0, 0.0
 
     def show(what: str, done: int, total: int) -> None:
-        nonlocal last_line
+        nonlocal started, last_line
+        if not started:  # only now, since loading an encoder takes long too
+            started = last_line = time.monotonic()
         if not stderr.is_interactive:
             if time.monotonic() - last_line > max(QUIET_SECONDS, (last_line - started) / 4):
                 stderr.print(f"{what} {done:,}/{total:,}")

@@ -74,4 +74,4 @@ def check_destination(path: Path | None, flag: str, suffixes: Collection[str] = 
 def check_writable(folder: Path) -> None:
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise InputError(f"{existing} is not a folder that can be written to. Choose another place.")
+        raise InputError(f"{existing} is not a folder that can be written to. Choose another.")

@@ -105,7 +105,7 @@ def _labelled(path: Path, stored: list[Path], mapped: bool) -> Examples:
         return ImageList(files, labels)
     if path.is_file() and path.suffix.lower() != ".zip":
         raise InputError(f"{path} has no labels. Give a folder or a zip of class folders, a CSV file or embeddings.")
-    classes = sorted(find_classes(open_tree(path)).items(), key=lambda item: (item[0][1], item[0][0] or ""))
+    classes = find_classes(open_tree(path)).items()
     entries = [(file, label, split) for (split, label), members in classes for file in members]
     files, labels, splits = zip(*entries, strict=True)
     return ImageList(files, labels, splits if all(splits) else None)

@@ -1,4 +1,4 @@
-"""Each job from end to end on a GPU, at tiny sizes: the card if there is one, and otherwise a simulated one."""
+"""Each job from end to end on a GPU, at tiny sizes: the GPU if there is one, and otherwise a simulated one."""
 
 import json
 from pathlib import Path

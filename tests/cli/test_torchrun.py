@@ -1,4 +1,4 @@
-"""Two real processes on loopback. They compute on the CPU, since each would need a card of its own."""
+"""Two real processes on loopback. They compute on the CPU, since each would need a GPU of its own."""
 
 import json
 import socket
@@ -97,8 +97,8 @@ def test_an_error_is_printed_once():
 
 
 def test_more_processes_than_cards_is_explained(monkeypatch, gpu):
-    cards = torch.cuda.device_count()
-    monkeypatch.setenv("WORLD_SIZE", str(cards + 1))
-    monkeypatch.setenv("LOCAL_RANK", str(cards))
-    with pytest.raises(InputError, match=f"sees {cards}. Lower --nproc-per-node, or use --device cpu"):
+    gpus = torch.cuda.device_count()
+    monkeypatch.setenv("WORLD_SIZE", str(gpus + 1))
+    monkeypatch.setenv("LOCAL_RANK", str(gpus))
+    with pytest.raises(InputError, match=f"sees {gpus}. Lower --nproc-per-node, or use --device cpu"):
         own_device("auto")

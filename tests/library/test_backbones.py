@@ -63,7 +63,7 @@ def edit_config(folder, **settings):
 
 
 def test_a_transformer_keeps_its_own_layers(transformer, monkeypatch):
-    """With `use_kernels`, each change of mode on a card asks the hub for native code."""
+    """With `use_kernels`, each change of mode on a GPU asks the hub for native code."""
     asked = []
     monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda model, **_: asked.append(1), raising=False)
     model = from_library(f"hf:{transformer[1]}").train()

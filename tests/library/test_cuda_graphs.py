@@ -1,4 +1,4 @@
-"""A capture that fails must leave the card as it found it."""
+"""A capture that fails must leave the GPU as it found it."""
 
 import pytest
 import torch
@@ -29,7 +29,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_after_a_failed_capture_the_card_works_and_captures_again(fault, gpu):
+def test_after_a_failed_capture_the_gpu_works_and_captures_again(fault, gpu):
     rows, stream = torch.eye(3, device=gpu), torch.cuda.current_stream()
     with pytest.raises(KeyboardInterrupt if fault == "interrupt" else RuntimeError) as failure:
         capture_graph(lambda: FAULTS[fault](rows * 2), lambda: None, gpu)

@@ -50,8 +50,8 @@ def test_published_figures_keep_their_episodes():
     assert rows.tolist() == [[[50, 48], [72, 65], [551, 545]]]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
-def test_a_card_draws_the_same_episodes():
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_draws_the_same_episodes():
     on_cpu, on_card = (EpisodeSampler(noise_images(UNEVEN), 4, 1, 3, device=device) for device in ("cpu", "cuda"))
     assert torch.equal(on_cpu.indices(range(500))[0], on_card.indices(range(500))[0].cpu())
 

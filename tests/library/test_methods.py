@@ -123,7 +123,7 @@ def test_a_fitted_head_goes_over_its_support_set_once(method, once, monkeypatch)
 
 
 def test_a_fitted_head_shows_a_label_out_of_range_where_it_cannot_be_checked(monkeypatch):
-    monkeypatch.setattr("fsl_kernels.arguments.check_range", lambda *_: None)  # as on a card
+    monkeypatch.setattr("fsl_kernels.arguments.check_range", lambda *_: None)  # as on a GPU
     head = method_class("proto")(torch.nn.Identity(), Info(8, 4))
     with torch.no_grad():
         assert head.condition(torch.rand(1, 4, 8), torch.tensor([0, 1, 1, 5]), 2)(torch.rand(1, 3, 8)).isnan().all()

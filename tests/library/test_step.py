@@ -18,7 +18,7 @@ from fsl_fast.training.recipes import OPTIMIZERS, Recipe, halving, one_cycle
 from fsl_fast.training.step import Step
 from tests.library.parts import noise_images
 
-needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # A zero-shot step needs metadata, which these images lack.
 VARIANTS = [name for name in METHODS if name != "zeroshot"] + [
@@ -154,7 +154,7 @@ def test_bfloat16_is_chosen_only_where_it_is_native(monkeypatch, native, expecte
     assert choose_precision("auto", torch.device("cpu")) == choose_precision("auto", torch.device("cuda")) == expected
 
 
-@needs_card
+@needs_gpu
 @pytest.mark.filterwarnings("error:.*captur")
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("method", VARIANTS)
@@ -170,7 +170,7 @@ def test_replays_draw_new_episodes_and_follow_the_eager_loss(method, optimizer):
     assert len(set(seen)) == captured.number.item() == RECIPE.episodes
 
 
-@needs_card
+@needs_gpu
 def test_a_step_that_cannot_be_captured_warns_and_runs():
     class Syncing(Proto):
         def loss(self, episodes):

@@ -13,7 +13,7 @@ from fsl_fast._utils.devices import without_tf32
 from tests.cli.processes import environment
 from tests.library.parts import blobs, write_look_alikes
 
-CARD = torch.device("cuda", 0)
+GPU = torch.device("cuda", 0)
 
 
 def uses_tf32():
@@ -22,7 +22,7 @@ def uses_tf32():
     )
 
 
-def test_every_pass_of_a_network_on_a_card_is_exact(gpu, tmp_path):
+def test_every_pass_of_a_network_on_a_gpu_is_exact(gpu, tmp_path):
     seen, before = set(), uses_tf32()
 
     class Network(nn.Module):
@@ -52,9 +52,9 @@ def test_every_pass_of_a_network_on_a_card_is_exact(gpu, tmp_path):
 
 def test_the_last_of_overlapping_threads_resets_the_switches():
     first, second = ExitStack(), ExitStack()
-    first.enter_context(without_tf32(CARD))
+    first.enter_context(without_tf32(GPU))
     with second:
-        second.enter_context(without_tf32(CARD))
+        second.enter_context(without_tf32(GPU))
         first.close()
         assert uses_tf32() == (False, False)
     assert uses_tf32() == (True, True)
