@@ -52,9 +52,9 @@ def loader(dataset: FewShotDataset, like: EpisodeSampler, episodes: int) -> Task
     with mock.patch.object(Sampler, "__init__", lambda *_, **__: None):
         sampler = TaskSampler(dataset, like.way, like.shot, like.query, episodes)
     # On a CPU, workers would take the cores from the network.
-    on_card = like.device.type == "cuda"
-    workers = min(8, (os.cpu_count() or 1) - 1) if on_card else 0
-    options = {"num_workers": workers, "persistent_workers": workers > 0, "pin_memory": on_card}
+    on_gpu = like.device.type == "cuda"
+    workers = min(8, (os.cpu_count() or 1) - 1) if on_gpu else 0
+    options = {"num_workers": workers, "persistent_workers": workers > 0, "pin_memory": on_gpu}
     return DataLoader(dataset, batch_sampler=sampler, collate_fn=sampler.episodic_collate_fn, **options)
 
 

@@ -9,7 +9,7 @@ from fsl_fast.bench.memory import format_bytes
 
 
 def markdown(result: dict[str, Any]) -> str:
-    part, rows, on_card = result["part"], result["rows"], result["device_type"] == "cuda"
+    part, rows, on_gpu = result["part"], result["rows"], result["device_type"] == "cuda"
     versions = ", ".join(f"{name} {version}" for name, version in result["versions"].items())
     sections = [f"## {part}", f"{result['device']}, threads: {result['threads']}; {versions}."]
     if part == "accuracy":
@@ -21,7 +21,7 @@ def markdown(result: dict[str, Any]) -> str:
         sections.append(_table([f"{result['dataset']}, {shape}", "precision", "episodes/s", "spread"], figures))
     else:
         sections.append(f"fslfast on its {rows[0]['impl']} backend. A ratio above 1 is faster.")
-        for graphed in (True, False) if on_card else (False,):
+        for graphed in (True, False) if on_gpu else (False,):
             sections.append(_operations(rows, graphed))
         sections.append(_untimed(rows))
     goals = [

@@ -97,15 +97,15 @@ def _memory_target(subject: str, rows: Rows) -> Target:
     return Target(subject, "MB extra", 256, _ratio(ours(rows, graphed=False).get("peak_bytes"), 1e6), True)
 
 
-def job_targets(part: str, rows: Rows, on_card: bool) -> Iterator[Target]:
+def job_targets(part: str, rows: Rows, on_gpu: bool) -> Iterator[Target]:
     """Each target against each form of easyfsl with its loader, so that the reader sees what the ratio is made of."""
     rates = {row["impl"]: row["episodes_per_second"] for row in rows}
     if part == "train":
-        goal = 20 if on_card else 3
+        goal = 20 if on_gpu else 3
         pairs = [("fslfast", "as shipped", goal), ("fslfast, float32", "in a tuned process", goal)]
         pairs.append(("fslfast", "fully tuned", goal))
     else:
-        goals = {"from images": 300, "from features": 30 if on_card else 100}
+        goals = {"from images": 300, "from features": 30 if on_gpu else 100}
         forms = ("as shipped", "fully tuned")
         pairs = [(f"fslfast, {source}", f"{form}, {source}", goal) for source, goal in goals.items() for form in forms]
     for our_name, form, goal in pairs:
@@ -113,23 +113,23 @@ def job_targets(part: str, rows: Rows, on_card: bool) -> Iterator[Target]:
         yield Target(f"{part}: {our_name} against easyfsl {form}, with its loader", "× easyfsl", goal, ratio)
 
 
-def accuracy_targets(rows: Rows, on_card: bool) -> Iterator[Target]:
+def accuracy_targets(rows: Rows, on_gpu: bool) -> Iterator[Target]:
     subject = f"train nca on {rows[0]['dataset']}, {len(rows)} seeds"
     for (way, shot), published in PAPER_ACCURACY.items():
         measured = mean(100 * row["accuracy"][f"{way}-way {shot}-shot"] for row in rows)
         yield Target(subject, f"% at {way}-way {shot}-shot", published, measured)
     yield Target(subject, "training images", 1e6, max(row["images"] for row in rows), True)
-    if on_card:  # the first training also compiles
+    if on_gpu:  # the first training also compiles
         yield Target(subject, "seconds, warm", 15, mean(row["seconds"] for row in rows[1:]) if rows[1:] else None, True)
 
 
 def targets(result: dict[str, Any]) -> list[Target]:
-    part, rows, on_card = result["part"], result["rows"], result["device_type"] == "cuda"
+    part, rows, on_gpu = result["part"], result["rows"], result["device_type"] == "cuda"
     if part == "accuracy":
-        return list(accuracy_targets(rows, on_card))
+        return list(accuracy_targets(rows, on_gpu))
     if part in ("train", "eval"):
-        return list(job_targets(part, rows, on_card))
-    return list((gpu_targets if on_card else cpu_targets)(part, rows))
+        return list(job_targets(part, rows, on_gpu))
+    return list((gpu_targets if on_gpu else cpu_targets)(part, rows))
 
 
 def _ratio(numerator: float | None, denominator: float | None, factor: float = 1) -> float | None:

@@ -137,9 +137,9 @@ def test_named_cases_are_all_different():
     assert len(set(cases)) == len(cases)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA graphs need a card")
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA graphs need a GPU")
 def test_graphs_replay_the_same_results():
-    card = torch.device("cuda", 0)
-    rows = run_case(BACKWARD, contenders(BACKWARD, card), card, seconds=0.01)
+    gpu = torch.device("cuda", 0)
+    rows = run_case(BACKWARD, contenders(BACKWARD, gpu), gpu, seconds=0.01)
     assert all(row.timing for row in rows if row.impl in ("triton", "eager")), rows
     assert sum(row.graphed for row in rows if row.impl in ("triton", "eager")) == 2

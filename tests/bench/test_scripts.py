@@ -51,7 +51,7 @@ def test_targets_follow_the_rows(script, device, time, measured, verdict):
     assert f"| {verdict} |" in script("report").markdown(result)
 
 
-def test_the_card_check_goes_on_past_a_failure(script, monkeypatch, tmp_path):
+def test_the_gpu_check_goes_on_past_a_failure(script, monkeypatch, tmp_path):
     check = script("gpu_check")
     programs = {"tests": "raise SystemExit('broken')", "memory": "print('fine')"}
     monkeypatch.setattr(check, "commands", lambda part, out, rehearse: [["-c", programs[part]]])
@@ -62,7 +62,7 @@ def test_the_card_check_goes_on_past_a_failure(script, monkeypatch, tmp_path):
     assert outcomes == [("failed", "broken\n"), ("passed", "fine\n")]
 
 
-def test_the_card_check_runs_a_parts_processes_together_and_reports_the_worst(script, tmp_path):
+def test_the_gpu_check_runs_a_parts_processes_together_and_reports_the_worst(script, tmp_path):
     def status(*programs, seconds=100):
         outcome = script("gpu_check").run([["-c", program] for program in programs], seconds)
         return outcome["status"], outcome["log"]
@@ -73,7 +73,7 @@ def test_the_card_check_runs_a_parts_processes_together_and_reports_the_worst(sc
     assert status("print('fine')", "raise SystemExit('broken')", "pass") == ("failed", "broken\n")
 
 
-def test_the_card_checks_shards_hold_each_test_once(script, monkeypatch):
+def test_the_gpu_checks_shards_hold_each_test_once(script, monkeypatch):
     def shard(option):
         tests = list(range(100))
         conftest.pytest_collection_modifyitems(SimpleNamespace(getoption=lambda _: option.partition("=")[2]), tests)
@@ -84,7 +84,7 @@ def test_the_card_checks_shards_hold_each_test_once(script, monkeypatch):
     assert sorted(test for tests in shards for test in tests) == list(range(100)) and max(map(len, shards)) == 34
 
 
-def test_the_card_check_finds_faults_in_rows(script):
+def test_the_gpu_check_finds_faults_in_rows(script):
     def faults(row):
         return script("gpu_check").faults([row], rehearse=False)
 

@@ -35,8 +35,8 @@ def run(fslfast, gpu, monkeypatch):
 def test_train_and_evaluate(method, run, fslfast):
     assert run(f"train {method} {SMALL} --train-on all --out run")["episodes"] == 2
     line = "eval run --data few --split all --way 2 --query 1 --episodes 2"
-    on_card = run(f"{line} --report page.html")
-    assert on_card["accuracy"] == json.loads(fslfast(f"{line} --device cpu --json")[1])["accuracy"]
+    on_gpu = run(f"{line} --report page.html")
+    assert on_gpu["accuracy"] == json.loads(fslfast(f"{line} --device cpu --json")[1])["accuracy"]
 
 
 def test_embed_fit_and_predict(run):

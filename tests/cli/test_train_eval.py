@@ -29,7 +29,7 @@ def test_a_real_process_keeps_stdout_for_the_result(tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine where Triton cannot run")
-def test_triton_without_a_card_is_refused_before_anything_is_written(tmp_path):
+def test_triton_without_a_gpu_is_refused_before_anything_is_written(tmp_path):
     arguments = ["-m", "fsl_cli", "train", "proto", "--backend", "triton", "--out", "run"]
     result = python(*arguments, cwd=tmp_path, TRITON_INTERPRET="0")
     assert result.returncode == 1 and result.stderr.startswith('Error: backend="triton" cannot run')

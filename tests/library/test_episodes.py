@@ -52,8 +52,8 @@ def test_published_figures_keep_their_episodes():
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_gpu_draws_the_same_episodes():
-    on_cpu, on_card = (EpisodeSampler(noise_images(UNEVEN), 4, 1, 3, device=device) for device in ("cpu", "cuda"))
-    assert torch.equal(on_cpu.indices(range(500))[0], on_card.indices(range(500))[0].cpu())
+    on_cpu, on_gpu = (EpisodeSampler(noise_images(UNEVEN), 4, 1, 3, device=device) for device in ("cpu", "cuda"))
+    assert torch.equal(on_cpu.indices(range(500))[0], on_gpu.indices(range(500))[0].cpu())
 
 
 def test_episodes_hold_scaled_images_with_their_labels():
