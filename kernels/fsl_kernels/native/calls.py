@@ -5,7 +5,7 @@ the same reason it is written out flat.
 """
 
 from collections.abc import Sequence
-from struct import Struct
+from struct import Struct, pack
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch import Tensor
 from fsl_kernels.native import library
 from fsl_kernels.problem import Gradients, Task
 
-# As in src/problem.h and src/native.cpp.
+# As in src/problem.h and src/native.cpp. A function ignores operands beyond its own.
 PROBLEM, OPERANDS = Struct("23qd"), Struct("5q")
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 METRICS = {"cosine": 0, "sqeuclidean": 1, "dot": 2}
@@ -108,7 +108,7 @@ def call(
         torch.get_num_threads(),
         scale,
     )
-    status = getattr(library.current(), function)(problem, operands)
+    status = getattr(library.current(), function)(problem + operands)
     return check(status) if status else status
 
 
@@ -123,7 +123,7 @@ def check(status: int) -> int:
 def operands_of(*operands: Tensor | int | None) -> bytes:
     """The tensors must be contiguous, and live until the call returns."""
     values = [operand.data_ptr() if isinstance(operand, Tensor) else operand or 0 for operand in operands]
-    return OPERANDS.pack(*values, *[0] * (OPERANDS.size // 8 - len(values)))
+    return pack(f"{len(values)}q", *values)
 
 
 def materialised(gradient: Tensor) -> Tensor:

@@ -1,7 +1,5 @@
 """The selections of src/selection.h. Where they cannot run, PyTorch gives the same results."""
 
-from ctypes import c_int64, c_void_p
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -49,5 +47,4 @@ def row_maxima(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _call(function: str, *operands: Tensor | int) -> int:
-    arguments = [c_void_p(x.data_ptr()) if isinstance(x, Tensor) else c_int64(x) for x in operands]
-    return calls.check(getattr(library.current(), function)(*arguments, c_int64(torch.get_num_threads())))
+    return calls.check(getattr(library.current(), function)(calls.operands_of(*operands, torch.get_num_threads())))

@@ -98,7 +98,7 @@ inline void class_means(const Rows& rows, Index width, const Groups& groups, Ind
     });
 }
 
-// Each row gets its share of its class mean's gradient. `count(label)` is the number of rows in that class.
+// Spreads each class mean's gradient over its rows. `count(label)` is the number of rows in that class.
 template <class Count>
 void spread_to_rows(const float* upstream, Index classes, Count count, const Index* labels, Index rows, Index width,
                     float* gradient, Index threads) {

@@ -129,7 +129,7 @@ inline bool is_counted(const Problem& problem, Index target, float target_lse) {
     return target >= 0 && !(problem.leave_out_self && target_lse == -INF);
 }
 
-// `result` is [queries, classes], or for a loss [queries]. `saved` is [queries, slots]. Either may be null.
+// `result` is [queries, classes], or for a loss [queries]. `saved` is [queries, slots], or null.
 inline void forward(const Episode& episode, float* result, float* saved) {
     const Index slots = episode.slots();
     const auto finish = [&](Range group, float* lse, Index stride) {
@@ -137,7 +137,6 @@ inline void forward(const Episode& episode, float* result, float* saved) {
             const Index count = std::min<Index>(LANES, group.end - first);
             episode.lookahead.fetch(16);
             if (saved) transpose(lse, stride, slots, count, saved + first * slots, slots, false);
-            if (!result) continue;
             if (episode.targets) {
                 store(result + first, target_loss(load(lse), load(lse + stride)), count);
             } else {
@@ -173,45 +172,32 @@ inline void forward(const Episode& episode, float* result, float* saved) {
     });
 }
 
-// Each of these returns whether it met a label or a target that is out of range.
-inline bool log_probs(const Problem& problem, float* result, float* saved) {
+// Log-probabilities, or with targets the loss. Returns whether it met a label or a target that is out of range.
+inline bool solve(const Problem& problem, float* result, float* saved) {
     std::atomic<bool> out_of_range{false};
-    const Index size = problem.queries * problem.classes;
+    const bool is_loss = problem.targets.data, is_reduced = is_loss && problem.reduction != Reduction::none;
+    const Index queries = problem.queries, size = is_loss ? queries : queries * problem.classes;
+    // Each episode's sum of losses, and its number of queries that count.
+    Buffer<std::pair<double, Index>> totals(is_loss ? problem.episodes : 0);
     for_each_episode(problem, [&](Index number, Index threads) {
         const Episode episode(problem, number, threads);
-        float *own_result = result ? result + number * size : nullptr,
-              *own_saved = saved ? saved + number * size : nullptr;
-        forward(episode, own_result, own_saved);
-        if (!episode.out_of_range) return;
-        out_of_range = true;
-        for (float* values : {own_result, own_saved})
-            if (values) std::fill_n(values, size, NOT_A_NUMBER);
-    });
-    return out_of_range;
-}
-
-inline bool loss(const Problem& problem, float* result, float* saved) {
-    std::atomic<bool> out_of_range{false};
-    const Index queries = problem.queries;
-    const bool is_reduced = problem.reduction != Reduction::none;
-    Buffer<std::pair<double, Index>> totals(problem.episodes);  // of the losses, and of the queries that count
-    for_each_episode(problem, [&](Index number, Index threads) {
-        const Episode episode(problem, number, threads);
-        Buffer<float> own_losses(is_reduced ? queries : 0), own_lse(saved ? 0 : 2 * queries);
-        float* losses = is_reduced ? &own_losses[0] : result + number * queries;
-        float* lse = saved ? saved + 2 * number * queries : &own_lse[0];
-        forward(episode, losses, lse);
+        const Index lse_size = queries * episode.slots();
+        Buffer<float> own_values(is_reduced ? size : 0), own_lse(is_loss && !saved ? lse_size : 0);
+        float* values = is_reduced ? &own_values[0] : result + number * size;
+        float* lse = saved ? saved + number * lse_size : static_cast<float*>(own_lse);
+        forward(episode, values, lse);
         if (episode.out_of_range) {
             out_of_range = true;
-            std::fill_n(losses, queries, NOT_A_NUMBER);
-            std::fill_n(lse, 2 * queries, NOT_A_NUMBER);
+            std::fill_n(values, size, NOT_A_NUMBER);
+            if (lse) std::fill_n(lse, lse_size, NOT_A_NUMBER);
         }
+        if (!is_loss) return;
         double sum = 0;
         Index counted = 0;
         for (Index q = 0; q < queries; ++q) {
-            if (problem.classes && episode.targets[q] >= problem.classes) losses[q] = NOT_A_NUMBER, out_of_range = true;
-            if (is_counted(problem, episode.targets[q], lse[2 * q])) sum += losses[q], ++counted;
-            else losses[q] = 0;
+            if (problem.classes && episode.targets[q] >= problem.classes) values[q] = NOT_A_NUMBER, out_of_range = true;
+            if (is_counted(problem, episode.targets[q], lse[2 * q])) sum += values[q], ++counted;
+            else values[q] = 0;
         }
         totals[number] = {sum, counted};
     });

@@ -1,6 +1,8 @@
 // The functions that Python calls. This is the only translation unit, and it is built into one library
 // for each instruction set. All results are contiguous float32 or int64, in memory that the caller has allocated.
 
+#include <tuple>
+
 #include "backward.h"
 #include "nearest.h"
 #include "selection.h"
@@ -10,132 +12,80 @@
 
 enum Status : int { DONE, OUT_OF_RANGE, OUT_OF_MEMORY, NO_STORAGE, WRONG };
 
-template <class Body>
-static Status guarded(Body body) {
+// Any other pointer may be null, for something that is not given or not wanted.
+template <class Operand>
+static bool has_storage(Operand) {
+    return true;
+}
+static bool has_storage(const float* input) { return input; }
+static bool has_storage(const Problem& problem) {
+    const bool has_targets = problem.reduction == Reduction::no_loss || problem.targets.data;
+    return problem.query.data && problem.support.data && problem.labels.data && has_targets;
+}
+
+// Python packs a function's operands end to end, which is quicker than passing each. A function that returns true has
+// failed in the way that `failure` says.
+template <class Result, class... Operands>
+static Status run(Result (*function)(Operands...), const char* packed, Status failure = OUT_OF_RANGE) {
+    std::tuple<std::decay_t<Operands>...> operands;
+    [[maybe_unused]] const auto unpack = [&](auto& operand) {
+        std::memcpy(&operand, packed, sizeof operand);
+        packed += sizeof operand;
+        return has_storage(operand);
+    };
+    if (!std::apply([&](auto&... each) { return (unpack(each) && ...); }, operands)) return NO_STORAGE;
     [[maybe_unused]] const FlushToZero mode;
     try {
-        return body();
+        if constexpr (std::is_void_v<Result>) return std::apply(function, operands), DONE;
+        else return std::apply(function, operands) ? failure : DONE;
     } catch (const std::bad_alloc&) {
         return OUT_OF_MEMORY;
     }
 }
 
-// Python packs a function's own operands too, which is quicker than passing each.
-template <class Operands, class Body>
-static Status run(const void* packed_problem, const void* packed_operands, Body body) {
-    Problem problem;
-    Operands operands;
-    std::memcpy(&problem, packed_problem, sizeof problem);
-    std::memcpy(&operands, packed_operands, sizeof operands);
-    if (!problem.query.data || !problem.support.data || !problem.labels.data) return NO_STORAGE;
-    if (problem.reduction != Reduction::no_loss && !problem.targets.data) return NO_STORAGE;
-    return guarded([&] { return body(problem, operands); });
-}
-
-EXPORT Status fsl_forward(const void* packed_problem, const void* packed) {
-    struct Operands {
-        float *result, *lse;
-    };
-    return run<Operands>(packed_problem, packed, [](const Problem& problem, Operands x) {
-        return (problem.targets.data ? loss : log_probs)(problem, x.result, x.lse) ? OUT_OF_RANGE : DONE;
-    });
-}
-
-EXPORT Status fsl_backward(const void* packed_problem, const void* packed) {
-    struct Operands {
-        const float *lse, *upstream;
-        float *query, *support, *scale;
-    };
-    return run<Operands>(packed_problem, packed, [](const Problem& problem, Operands x) {
-        if (!x.lse || !x.upstream) return NO_STORAGE;
-        gradients(problem, x.lse, x.upstream, x.query, x.support, x.scale);
-        return DONE;
-    });
-}
-
-EXPORT Status fsl_nearest(const void* packed_problem, const void* packed) {
-    struct Operands {
-        const Index* order;
-        Index k;
-        float* scores;
-        Index* indices;
-    };
-    return run<Operands>(packed_problem, packed, [](const Problem& problem, Operands x) {
-        nearest(problem, x.order, x.k, x.scores, x.indices);
-        return DONE;
-    });
-}
-
-EXPORT Status fsl_centre(const void* packed_problem, const void* packed) {
-    return run<float*>(packed_problem, packed, [](const Problem& problem, float* centres) {
-        for_each_episode(problem, [&](Index number, Index) {
-            find_centre(problem.support.of_episode(number), problem.labels.of_episode(number), problem.rows,
-                        problem.width, centres + number * problem.width);
-        });
-        return DONE;
+static void centres(const Problem& problem, float* out) {
+    for_each_episode(problem, [&](Index number, Index) {
+        find_centre(problem.support.of_episode(number), problem.labels.of_episode(number), problem.rows, problem.width,
+                    out + number * problem.width);
     });
 }
 
 // An episode with a label out of range gets means of NaN. For cosines, the rows count at unit length.
-EXPORT Status fsl_prototypes(const void* packed_problem, const void* packed) {
-    struct Operands {
-        float* means;
-        Index* counts;
-    };
-    return run<Operands>(packed_problem, packed, [](const Problem& problem, Operands x) {
-        const Index classes = problem.classes, width = problem.width;
-        const Buffer<float> origin(round_up(width, LANES), 0.0f);
-        for_each_episode(problem, [&](Index number, Index threads) {
-            Groups groups;
-            groups.sort(problem.labels.of_episode(number), problem.rows, classes);
-            float* means = x.means + number * classes * width;
-            Lookahead none;
-            class_means(problem.support.of_episode(number), width, groups, classes, origin, means,
-                        threads_for(Episode::work(0, problem.rows, width), threads), none,
-                        problem.metric == Metric::cosine);
-            if (groups.out_of_range) std::fill_n(means, classes * width, NOT_A_NUMBER);
-            for (Index label = 0; label < classes; ++label) x.counts[number * classes + label] = groups.count(label);
-        });
-        return DONE;
+static void prototypes(const Problem& problem, float* all_means, Index* counts) {
+    const Index classes = problem.classes, width = problem.width;
+    const Buffer<float> origin(round_up(width, LANES), 0.0f);
+    for_each_episode(problem, [&](Index number, Index threads) {
+        Groups groups;
+        groups.sort(problem.labels.of_episode(number), problem.rows, classes);
+        float* means = all_means + number * classes * width;
+        Lookahead none;
+        class_means(problem.support.of_episode(number), width, groups, classes, origin, means,
+                    threads_for(Episode::work(0, problem.rows, width), threads), none,
+                    problem.metric == Metric::cosine);
+        if (groups.out_of_range) std::fill_n(means, classes * width, NOT_A_NUMBER);
+        for (Index label = 0; label < classes; ++label) counts[number * classes + label] = groups.count(label);
     });
 }
 
-EXPORT Status fsl_prototypes_gradient(const void* packed_problem, const void* packed) {
-    struct Operands {
-        const float* upstream;
-        const Index* counts;
-        float* gradient;
-    };
-    return run<Operands>(packed_problem, packed, [](const Problem& problem, Operands x) {
-        if (!x.upstream) return NO_STORAGE;
-        const Index classes = problem.classes, rows = problem.rows, width = problem.width;
-        for_each_episode(problem, [&](Index number, Index threads) {
-            const auto count = [&](Index label) { return x.counts[number * classes + label]; };
-            spread_to_rows(x.upstream + number * classes * width, classes, count, problem.labels.of_episode(number),
-                           rows, width, x.gradient + number * rows * width,
-                           threads_for(Episode::work(0, rows, width), threads));
-        });
-        return DONE;
+static void prototypes_gradient(const Problem& problem, const float* upstream, const Index* counts, float* gradient) {
+    const Index classes = problem.classes, rows = problem.rows, width = problem.width;
+    for_each_episode(problem, [&](Index number, Index threads) {
+        const auto count = [&](Index label) { return counts[number * classes + label]; };
+        spread_to_rows(upstream + number * classes * width, classes, count, problem.labels.of_episode(number), rows,
+                       width, gradient + number * rows * width, threads_for(Episode::work(0, rows, width), threads));
     });
 }
 
-EXPORT Status fsl_draw(const Index* starts, const Index* counts, Index draws, Index k, Index* indices, Index threads) {
-    return guarded([&] { return draw_many(starts, counts, draws, k, indices, threads), DONE; });
-}
-
-EXPORT Status fsl_gather(const float* rows, Index count, Index width, const Index* indices, Index length, float* out,
-                         Index threads) {
-    return guarded([&] { return gather(rows, count, width, indices, length, out, threads) ? DONE : OUT_OF_RANGE; });
-}
-
-EXPORT Status fsl_row_maxima(const float* values, Index rows, Index columns, float* maxima, Index* indices,
-                             Index threads) {
-    return guarded([&] { return row_maxima(values, rows, columns, maxima, indices, threads), DONE; });
-}
-
-EXPORT Status fsl_self_check() {
-    return guarded([] { return SelfCheck::passes() ? DONE : WRONG; });
-}
+EXPORT Status fsl_forward(const char* packed) { return run(solve, packed); }
+EXPORT Status fsl_backward(const char* packed) { return run(gradients, packed); }
+EXPORT Status fsl_nearest(const char* packed) { return run(nearest, packed); }
+EXPORT Status fsl_centre(const char* packed) { return run(centres, packed); }
+EXPORT Status fsl_prototypes(const char* packed) { return run(prototypes, packed); }
+EXPORT Status fsl_prototypes_gradient(const char* packed) { return run(prototypes_gradient, packed); }
+EXPORT Status fsl_draw(const char* packed) { return run(draw_many, packed); }
+EXPORT Status fsl_gather(const char* packed) { return run(gather, packed); }
+EXPORT Status fsl_row_maxima(const char* packed) { return run(row_maxima, packed); }
+EXPORT Status fsl_self_check() { return run(SelfCheck::fails, nullptr, WRONG); }
 
 EXPORT void fsl_use_openmp(OpenMpParallel parallel) { openmp_parallel = parallel; }
 

@@ -54,18 +54,18 @@ inline void draw_many(const Index* starts, const Index* counts, Index draws, Ind
     });
 }
 
-// out[i] = rows[indices[i]]. Returns false, having written nothing, if an index is out of range.
+// out[i] = rows[indices[i]]. Returns true, having written nothing, if an index is out of range.
 inline bool gather(const float* rows, Index count, Index width, const Index* indices, Index length, float* out,
                    Index threads) {
     constexpr Index AHEAD = 16;
-    if (std::any_of(indices, indices + length, [&](Index index) { return index < 0 || index >= count; })) return false;
+    if (std::any_of(indices, indices + length, [&](Index index) { return index < 0 || index >= count; })) return true;
     parallel_ranges(length, threads_for(16.0 * double(length * width), threads), [&](Range some) {
         for (Index i = some.begin; i < some.end; ++i) {
             if (i + AHEAD < length) prefetch_row(rows + indices[i + AHEAD] * width, width);
             copy_values(rows + indices[i] * width, width, out + i * width);
         }
     });
-    return true;
+    return false;
 }
 
 // As torch.max along the last axis: the first of equal values, and the first NaN before any number.

@@ -7,11 +7,11 @@
 
 class SelfCheck {
   public:
-    static bool passes() {
+    static bool fails() {
         for (Index queries : {1, TILE + 3})
             for (Metric metric : {Metric::cosine, Metric::sqeuclidean})
-                if (!SelfCheck(queries, metric).agrees()) return false;
-        return true;
+                if (!SelfCheck(queries, metric).agrees()) return true;
+        return false;
     }
 
   private:
@@ -78,7 +78,7 @@ class SelfCheck {
                 Problem problem = problem_;
                 problem.prototypes = on_means, problem.targets.data = is_loss ? &labels_[0] : nullptr;
                 std::fill_n(&result[0], queries_ * CLASSES, NOT_A_NUMBER);
-                (is_loss ? loss : log_probs)(problem, result, lse);
+                solve(problem, result, lse);
                 const float one = 1;
                 gradients(problem, lse, is_loss ? &one : &upstream[0], gradient, gradient + queries_ * WIDTH, nullptr);
                 const double found =
