@@ -102,16 +102,8 @@ def batch_queries(query: Tensor, episodes: int) -> Tensor:
     return query if query.shape[0] == episodes else query.flatten(0, 1)[None]
 
 
-def batch_targets(targets: Tensor, query: Tensor, batched_query: Tensor) -> Tensor:
-    return targets.long().expand(query.shape[:-1]).contiguous().view(batched_query.shape[:2])
-
-
 def check_k(k: int, support: Tensor) -> int:
     k = check_count("k", k)
     if k > support.shape[-2]:
         raise ValueError(f"k is {k} but support has only {support.shape[-2]} rows")
     return k
-
-
-def no_padding(support: Tensor) -> Tensor:
-    return torch.zeros(support.shape[:-1], dtype=torch.int64, device=support.device)

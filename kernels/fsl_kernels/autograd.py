@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from fsl_kernels import backends, blocked, custom_ops, reference
-from fsl_kernels.centre import find_centre
-from fsl_kernels.problem import Problem, Prototypes
+from fsl_kernels.problem import Problem, Prototypes, Saved
 
 TENSORS = Problem._fields.index("groups")  # a problem's fields are tensors, then its groups, then settings
+SAVED = len(Saved._fields)
 DIFFERENTIABLE = [Problem._fields.index(name) for name in ("query", "support", "learned_scale")]
 
 
@@ -18,14 +18,14 @@ def solve(problem: Problem, reduction: str = "none") -> Tensor:
     """Log-probabilities `[E, Q, C]`, or with targets the loss."""
     if backends.TABLE[problem.backend].is_reference or 0 in problem.sizes:
         return _specified(problem, reduction)
-    return _Solve.apply(*problem[:TENSORS], tuple(problem[TENSORS + 1 :]), reduction, *problem.groups)
+    return _Solve.apply(*problem[:TENSORS], *problem.groups, tuple(problem[TENSORS + 1 :]), reduction)
 
 
 def centre(support: Tensor, labels: Tensor, metric: str, backend: str) -> Tensor | None:
     if metric != "sqeuclidean":
         return None
     if backends.TABLE[backend].is_reference or support.numel() == 0:
-        return find_centre(support, labels)
+        return reference.find_centre(support, labels)
     return custom_ops.centre(support.detach(), labels, backend)[0]
 
 
@@ -34,7 +34,7 @@ def prototypes(support: Tensor, labels: Tensor, num_classes: int, backend: str) 
     if backends.TABLE[backend].is_reference or support.numel() == 0:
         means, counts = reference.prototypes(support, labels, num_classes)
         classes = reference.class_labels(counts)
-        return means, classes, find_centre(means, classes)
+        return means, classes, reference.find_centre(means, classes)
     return _Prototypes.apply(support, labels, num_classes, backend)
 
 
@@ -64,34 +64,29 @@ def differentiable_gradients(
 
 def _specified(problem: Problem, reduction: str) -> Tensor:
     with custom_ops.without_autocast(problem.query):
-        return reference.log_probs(problem) if problem.targets is None else reference.loss(problem, reduction)
+        lse = reference.class_lse(problem)
+        if problem.targets is None:
+            return reference.normalise(lse)
+        return reference.reduce_loss(problem, lse, reduction)[0]
+
+
+def _problem_of(tensors: list[Any], settings: tuple) -> Problem:
+    return Problem(*tensors[:TENSORS], tensors[TENSORS:], *settings)  # type: ignore[call-arg]
 
 
 class _Solve(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        query: Tensor,
-        support: Tensor,
-        labels: Tensor,
-        targets: Tensor | None,
-        centre: Tensor | None,
-        learned_scale: Tensor | None,
-        terms: Tensor | None,
-        settings: tuple,
-        reduction: str,
-        *groups: Tensor,
-    ) -> Tensor:
-        tensors = (query, support, labels, targets, centre, learned_scale, terms)
-        result, *saved = custom_ops.forward(Problem(*tensors, list(groups), *settings), reduction)
-        ctx.save_for_backward(*tensors, *groups, *saved)
-        ctx.settings, ctx.reduction, ctx.group_count = settings, reduction, len(groups)
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        *tensors, settings, reduction = arguments
+        result, *saved = custom_ops.forward(_problem_of(tensors, settings), reduction)
+        ctx.save_for_backward(*tensors, *saved)
+        ctx.settings, ctx.reduction = settings, reduction
         return result
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        kept, end = list(ctx.saved_tensors), TENSORS + ctx.group_count
-        problem = Problem(*kept[:TENSORS], kept[TENSORS:end], *ctx.settings)  # type: ignore[call-arg]
+        kept = list(ctx.saved_tensors)
+        problem, saved = _problem_of(kept[:-SAVED], ctx.settings), kept[-SAVED:]
         needs = [ctx.needs_input_grad[index] for index in DIFFERENTIABLE]
 
         def specified(query: Tensor, support: Tensor, scale: Tensor | None) -> Tensor:
@@ -100,7 +95,7 @@ class _Solve(torch.autograd.Function):
         if torch.is_grad_enabled():
             found = differentiable_gradients(specified, [kept[index] for index in DIFFERENTIABLE], needs, upstream)
         else:
-            found = list(custom_ops.backward(problem, kept[end:], upstream, needs))
+            found = list(custom_ops.backward(problem, saved, upstream, needs))
         gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         for index, needed in zip(DIFFERENTIABLE, needs, strict=True):
             if needed:

@@ -74,10 +74,9 @@ def _forward_shapes(problem: Problem, reduction: str) -> list[Tensor]:
 
 @operator(f"{PROBLEM}, str reduction", _forward_shapes)
 def forward(problem: Problem, reduction: str) -> list[Tensor]:
-    """The log-probabilities, or with targets the loss; then the fields of `Saved`."""
-    backend = backends.module(problem.backend)
-    result, saved = backend.log_probs(problem) if problem.targets is None else backend.loss(problem, reduction)
-    return [result, *saved]
+    """The log-probabilities, or with targets the loss; then the fields of `Saved`, with empty tensors for None."""
+    result, saved = backends.module(problem.backend).solve(problem, reduction)
+    return [result, *(result.new_empty(0) if field is None else field for field in saved)]
 
 
 def _backward_shapes(problem: Problem, saved: list[Tensor], upstream: Tensor, needs: list[bool]) -> list[Tensor]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fsl_kernels import arguments, autograd, tasks
+from fsl_kernels import autograd, tasks
 from fsl_kernels.problem import Task
 
 CLASSES = 7
@@ -94,5 +94,5 @@ def _prepared_log_probs(query: Tensor, support: Tensor, backend: str) -> Tensor:
 
 def _nearest(query: Tensor, support: Tensor, backend: str) -> Tensor:
     """The scores, and the distances to the rows that it names: a near tie may rightly change the indices."""
-    scores, indices = tasks.nearest(query, support, arguments.no_padding(support), 3, "sqeuclidean", backend)
+    scores, indices = tasks.nearest(query, support, 3, "sqeuclidean", backend)
     return torch.stack([scores, (query[:, None] - support[indices]).detach().square().sum(-1)])

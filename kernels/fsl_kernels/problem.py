@@ -60,9 +60,9 @@ class Saved(NamedTuple):
     """All that a forward pass keeps for the backward pass, which computes the scores again."""
 
     lse: Tensor  # [E, Q, classes], or [E, Q, 2] for a loss
-    divisor: Tensor  # 0-d: what a loss was divided by; empty for log-probabilities
-    query_terms: Tensor  # [E, Q]; empty where the backend or the metric has no use for them
-    support_terms: Tensor  # [E, S]; likewise
+    divisor: Tensor | None = None  # 0-d: what a loss was divided by
+    query_terms: Tensor | None = None  # [E, Q], where the backend and the metric have a use for them
+    support_terms: Tensor | None = None  # [E, S]; likewise
 
 
 class Needs(NamedTuple):

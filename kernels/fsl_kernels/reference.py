@@ -8,13 +8,36 @@ from math import inf, nan
 import torch
 from torch import Tensor
 
-from fsl_kernels.problem import Problem, result_dtype
+from fsl_kernels.problem import Problem, result_dtype, take_rows
+
+CENTRE_SAMPLES = 9
 
 
 def unit_length(rows: Tensor) -> Tensor:
     """A zero vector stays zero, and gets no gradient."""
     squares = rows.square().sum(-1, keepdim=True)
     return rows * squares.where(squares != 0, inf).rsqrt()
+
+
+def find_centre(support: Tensor, labels: Tensor) -> Tensor:
+    """The origin for squared distances, since `2 q·s − |s|²` loses its digits when the rows lie far from it.
+
+    In each dimension it is the median of three medians of three, over nine evenly spread rows that are not padding.
+    Any three of those may be outliers, where one would drag a mean away from every other row.
+    """
+    episodes, rows, width = support.shape
+    if rows == 0:
+        return support.new_zeros(episodes, width, dtype=result_dtype(support))
+    seen = (labels >= 0).cumsum(1)
+    ranks = torch.arange(CENTRE_SAMPLES, device=labels.device) * seen[:, -1:] // CENTRE_SAMPLES
+    positions = torch.searchsorted(seen, ranks, right=True).clamp_(max=rows - 1)
+    sample = take_rows(support.detach(), positions).to(result_dtype(support))
+    return _median_of_three(_median_of_three(sample.unflatten(-2, (3, 3)))).nan_to_num_(0.0, 0.0, 0.0)
+
+
+def _median_of_three(rows: Tensor) -> Tensor:
+    first, second, third = rows.unbind(-2)
+    return first.clamp(torch.minimum(second, third), torch.maximum(second, third))
 
 
 def scores(problem: Problem) -> Tensor:
@@ -60,10 +83,6 @@ def normalise(lse: Tensor) -> Tensor:
     return log_probs.where(~empty | log_probs.isnan(), -inf)
 
 
-def log_probs(problem: Problem) -> Tensor:
-    return normalise(class_lse(problem))
-
-
 def reduce_loss(problem: Problem, lse: Tensor, reduction: str) -> tuple[Tensor, Tensor]:
     """The loss, from each query's log-sum-exps of its target and of the rest; and what it was divided by."""
     assert problem.targets is not None
@@ -83,10 +102,6 @@ def counted_queries(problem: Problem, lse: Tensor) -> Tensor:
 
 def loss_divisor(counted: Tensor, reduction: str, dtype: torch.dtype) -> Tensor:
     return counted.sum().clamp(min=1).to(dtype) if reduction == "mean" else counted.new_ones((), dtype=dtype)
-
-
-def loss(problem: Problem, reduction: str) -> Tensor:
-    return reduce_loss(problem, class_lse(problem), reduction)[0]
 
 
 def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> tuple[Tensor, Tensor]:

@@ -41,7 +41,8 @@ def in_one_call(query: Tensor, support: Tensor, scale: float | Tensor, task: Tas
     return result
 
 
-def nearest(query: Tensor, support: Tensor, labels: Tensor, k: int, metric: str, backend: str) -> tuple[Tensor, Tensor]:
+def nearest(query: Tensor, support: Tensor, k: int, metric: str, backend: str) -> tuple[Tensor, Tensor]:
+    labels = torch.zeros(support.shape[:-1], dtype=torch.int64, device=support.device)  # no row is padding
     scores, indices = autograd.nearest(_centred(_problem_of(query, support, labels, metric, 1.0, backend)), None, k)
     return scores.view(*query.shape[:-1], k), indices.view(*query.shape[:-1], k)
 
@@ -90,7 +91,8 @@ def _centred(problem: Problem) -> Problem:
 def _in_steps(query: Tensor, support: Tensor, scale: float | Tensor, task: Task, backend: str) -> Tensor:
     _check_ranges(task)
     problem = _problem_of(query, support, task.labels, task.metric, scale, backend)
-    targets = None if task.targets is None else arguments.batch_targets(task.targets, query, problem.query)
+    if (targets := task.targets) is not None:
+        targets = targets.long().expand(query.shape[:-1]).contiguous().view(problem.query.shape[:2])
     problem = problem._replace(targets=targets, num_classes=task.num_classes, leave_out_self=task.leave_out_self)
     result = autograd.solve(_on_prototypes(problem) if task.prototypes else _centred(problem), task.reduction)
     if targets is None:

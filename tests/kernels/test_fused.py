@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from fsl_kernels import centre, fused, ops
+from fsl_kernels import fused, ops, reference
 from fsl_kernels.fused import centres, columns, gpu, means, normalise, tiles
 from tests.kernels import watch
 from tests.kernels.cases import DEVICE, assert_matches_truth, assert_near, call, expected, make_case
@@ -95,7 +95,7 @@ def test_the_centre_is_the_median_wherever_taking_it_off_is_exact(max_rows, rows
     case.labels[:, -1], case.support[:, :-1][case.labels[:, :-1] < 0] = 0, 1000
     _, support, labels, _ = case.to(dtype).on_device()
     found = fused.centre(support, labels)
-    median = centre.find_centre(support, labels)
+    median = reference.find_centre(support, labels)
     near = ((support - median[:, None]).abs() < median[:, None].abs() / 2) | (labels[..., None] < 0)
     assert torch.equal(found.float(), median if dtype == torch.float32 else median.where(near.all(1), 0))
     assert (found[:, ::2] > 29).all()

@@ -10,7 +10,6 @@ from torch.utils._pytree import tree_leaves
 
 from fsl_kernels import backends, custom_ops, ops, reference
 from fsl_kernels.blocked import forward
-from fsl_kernels.centre import find_centre
 from fsl_kernels.problem import Problem
 from tests.kernels.cases import DEVICE, OPERATIONS, assert_near, call, make_case, with_gradients
 
@@ -123,9 +122,9 @@ def test_a_cuda_graph_replays_on_new_values():
 def test_parts_of_a_support_set_merge_about_one_centre(plain_backend):
     query, support, labels, _ = make_case().on_device()
     whole = Problem(query + 50, support + 50, labels, metric="sqeuclidean", num_classes=5, backend=plain_backend)
-    whole = whole._replace(centre=find_centre(whole.support, labels))
+    whole = whole._replace(centre=reference.find_centre(whole.support, labels))
     primitive = {"reference": reference.class_lse, "blocked": forward.class_lse}.get(plain_backend)
-    primitive = primitive or (lambda problem: backends.module(plain_backend).log_probs(problem)[1].lse)
+    primitive = primitive or (lambda problem: backends.module(plain_backend).solve(problem, "none")[1].lse)
     parts = [
         whole._replace(support=whole.support[:, span], labels=labels[:, span].contiguous())
         for span in (slice(3), slice(3, None))

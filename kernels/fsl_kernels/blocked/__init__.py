@@ -2,9 +2,9 @@
 
 from fsl_kernels.blocked.backward import gradients
 from fsl_kernels.blocked.blocks import prepare
-from fsl_kernels.blocked.forward import log_probs, loss
+from fsl_kernels.blocked.forward import solve
 from fsl_kernels.blocked.means import prototypes, prototypes_gradient
 from fsl_kernels.blocked.top_k import nearest
-from fsl_kernels.centre import find_centre as centre
+from fsl_kernels.reference import find_centre as centre
 
-__all__ = ["centre", "gradients", "log_probs", "loss", "nearest", "prepare", "prototypes", "prototypes_gradient"]
+__all__ = ["centre", "gradients", "nearest", "prepare", "prototypes", "prototypes_gradient", "solve"]

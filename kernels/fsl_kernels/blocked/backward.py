@@ -64,6 +64,7 @@ def _tables(problem: Problem, saved: Saved, upstream: Tensor) -> tuple[Tensor, T
         upstream = upstream.masked_fill(unused, 0)
         gradient = upstream - lse.softmax(-1) * upstream.sum(-1, keepdim=True)
     else:
+        assert saved.divisor is not None
         unused = unused | (unused[..., :1] | (problem.targets[..., None] < 0))
         rest_gradient = torch.sigmoid(lse[..., 1] - lse[..., 0]) * (upstream / saved.divisor)
         gradient = torch.stack([-rest_gradient, rest_gradient], -1)

@@ -107,8 +107,11 @@ class Blocks:
         problem = self.problem
         if labels is not None and (not labels.is_cpu or labels.min() < 0):
             rows = rows.where(labels[..., None] >= 0, 0)
-        centre = None if problem.centre is None else problem.centre[episodes]
-        return _transformed(rows.to(problem.result_dtype), problem.metric, centre)
+        rows = rows.to(problem.result_dtype)
+        if problem.metric == "cosine":
+            inverse_norms = _inverse_norms(rows)
+            return Rows(rows * inverse_norms, inverse_norms)
+        return Rows(rows if problem.centre is None else rows - problem.centre[episodes, None], None)
 
     def scores(self, block: SupportBlock, span: slice, queries: Rows, unit: float = 1.0) -> Tensor:
         """`[e, rows, queries]`, times `unit`."""
@@ -183,13 +186,6 @@ def prepare(support: Tensor, labels: Tensor, num_classes: int, metric: str, shif
 
 def _run_numbers(sorted_labels: Tensor) -> Tensor:
     return (sorted_labels.diff(dim=1, prepend=sorted_labels[:, :1]) != 0).cumsum(1)
-
-
-def _transformed(rows: Tensor, metric: str, centre: Tensor | None) -> Rows:
-    if metric == "cosine":
-        inverse_norms = _inverse_norms(rows)
-        return Rows(rows * inverse_norms, inverse_norms)
-    return Rows(rows if centre is None else rows - centre[:, None], None)
 
 
 def _inverse_norms(rows: Tensor) -> Tensor:

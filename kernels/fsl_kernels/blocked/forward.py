@@ -10,18 +10,15 @@ from fsl_kernels.problem import Problem, Saved
 SMALL_SCALE = 50.0  # e to this power, times any number of rows, and its inverse are all ordinary float32 values
 
 
-def log_probs(problem: Problem) -> tuple[Tensor, Saved]:
+def solve(problem: Problem, reduction: str) -> tuple[Tensor, Saved]:
     lse = class_lse(problem)
+    if problem.targets is not None:
+        loss, divisor = reference.reduce_loss(problem, lse, reduction)
+        return loss, Saved(lse, divisor)
     result = lse.mT.log_softmax(1)  # along the axis that vectorises
     result.masked_fill_(lse.mT.amax(1, keepdim=True) == -inf, -inf)  # no support at all
     # With one query that is still a view, which the caller could not change in place.
-    return result.mT.contiguous().detach(), _saved(lse, lse.new_empty(0))
-
-
-def loss(problem: Problem, reduction: str) -> tuple[Tensor, Saved]:
-    lse = class_lse(problem)
-    result, divisor = reference.reduce_loss(problem, lse, reduction)
-    return result, _saved(lse, divisor)
+    return result.mT.contiguous().detach(), Saved(lse)
 
 
 def class_lse(problem: Problem) -> Tensor:
@@ -122,7 +119,3 @@ def _merge_by_target(so_far: Tensor, parts: Tensor, runs: Runs, targets: Tensor)
     is_target = runs.labels[..., None] == targets[:, None]
     target, rest = parts.where(is_target, -inf).amax(1), parts.masked_fill_(is_target, -inf).logsumexp(1)
     so_far[:, :2] = torch.logaddexp(so_far[:, :2], torch.stack([target, rest], 1))
-
-
-def _saved(lse: Tensor, divisor: Tensor) -> Saved:
-    return Saved(lse, divisor, lse.new_empty(0), lse.new_empty(0))

@@ -7,9 +7,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fsl_kernels.blocked.blocks import flat_index
-from fsl_kernels.centre import find_centre
 from fsl_kernels.problem import Prototypes, chunks, result_dtype, take_rows
-from fsl_kernels.reference import class_labels
+from fsl_kernels.reference import class_labels, find_centre
 
 CHUNK_ELEMENTS = 1 << 21
 DEVICE_FACTOR = 8  # on an accelerator, launches cost more than cache misses

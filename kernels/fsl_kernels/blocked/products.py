@@ -32,18 +32,11 @@ def onednn_product(left: Tensor, right: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(left, right.mT, None, "none", [], "")
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` for two matrices, in whichever layout is cheaper."""
-    if not suits_onednn(left, left.dtype, left.numel() * right.shape[1]):
-        return torch.mm(left, right)
-    if left.is_contiguous() or left.numel() <= right.numel():
-        return onednn_product(left, right)
-    return onednn_product(right.mT, left.mT).mT
-
-
 def add_products_(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total += left @ right` for a batch."""
-    if len(left) == 1 and suits_onednn(left, left.dtype, left.numel() * right.shape[2]):
-        total[0].add_(product(left[0], right[0]))
-    else:
+    """`total += left @ right` for a batch. oneDNN gets one episode, in whichever layout is cheaper."""
+    if len(left) > 1 or not suits_onednn(left, left.dtype, left.numel() * right.shape[2]):
         total.baddbmm_(left, right)
+    elif left.is_contiguous() or left.numel() <= right.numel():
+        total[0].add_(onednn_product(left[0], right[0]))
+    else:
+        total[0].add_(onednn_product(right[0].mT, left[0].mT).mT)

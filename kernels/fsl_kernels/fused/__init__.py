@@ -2,10 +2,9 @@
 
 from fsl_kernels.fused.centres import centre
 from fsl_kernels.fused.columns import prepare
+from fsl_kernels.fused.forward import solve
 from fsl_kernels.fused.gradient import gradients
-from fsl_kernels.fused.matching import log_probs
 from fsl_kernels.fused.means import prototypes, prototypes_gradient
-from fsl_kernels.fused.target_loss import loss
 from fsl_kernels.fused.top_k import nearest
 
-__all__ = ["centre", "gradients", "log_probs", "loss", "nearest", "prepare", "prototypes", "prototypes_gradient"]
+__all__ = ["centre", "gradients", "nearest", "prepare", "prototypes", "prototypes_gradient", "solve"]

@@ -1,6 +1,6 @@
 """A centre in the support set's own dtype, since the kernels round `support − centre` back to it.
 
-It is the median that `fsl_kernels.centre` defines. In half precision it is zero except in dimensions where every row
+It is the median that `reference.find_centre` defines. In half precision it is zero except in dimensions where every row
 lies within half of it: there the subtraction is exact (Sterbenz's lemma), and elsewhere there is little to remove.
 """
 
@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fsl_kernels.centre import find_centre
 from fsl_kernels.fused import gpu
 from fsl_kernels.fused.gpu import cdiv
 from fsl_kernels.fused.numerics import INF, only_if, rounded, unravel
+from fsl_kernels.reference import find_centre
 
 MAX_ROWS = 1024
 BLOCK_ROWS = 128

@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fsl_kernels.fused import gpu, scoring, tiles
-from fsl_kernels.fused.gpu import cdiv, next_power_of_2
+from fsl_kernels.fused import scoring, tiles
+from fsl_kernels.fused.gpu import next_power_of_2
 from fsl_kernels.fused.numerics import INF, LOWEST, nan_where, unravel
-from fsl_kernels.fused.scoring import Side, Terms, hold_queries, load_scale, score_tile
+from fsl_kernels.fused.scoring import Side, Terms, Walk, hold_queries, load_scale, score_tile
 from fsl_kernels.problem import Problem
 
 MAX_CLASSES = 64
@@ -81,22 +81,15 @@ def suits(problem: Problem) -> bool:
 
 def class_parts(problem: Problem, terms: Terms) -> Tensor:
     """`[E, Q, classes, splits]`. It fills in `terms`."""
-    episodes, queries, rows, _ = problem.sizes
-    device, tile = problem.query.device, tiles.choose("masked", problem)
-    programs = episodes * cdiv(queries, tile.queries)
-    splits, steps = tiles.split(cdiv(rows, tile.rows), programs, tile, device)
-    parts = problem.query.new_empty(episodes, queries, problem.num_classes, splits, dtype=torch.float32)
-    gpu.launch(
+    walk, classes = Walk(problem, tiles.choose("masked", problem)), problem.num_classes
+    parts = problem.query.new_empty(*problem.query.shape[:2], classes, walk.splits, dtype=torch.float32)
+    walk.launch(
         _masked_lse_kernel,
-        programs * splits,
-        device,
-        **scoring.operands(problem, terms, tile),
+        terms,
         **scoring.scale_operands(problem),
         labels=problem.labels,
         parts=parts,
-        classes=problem.num_classes,
-        splits=splits,
-        span=steps * tile.rows,
-        CLASSES=max(next_power_of_2(problem.num_classes), 16),
+        classes=classes,
+        CLASSES=max(next_power_of_2(classes), 16),
     )
     return parts

@@ -48,16 +48,11 @@ def _score_matrix_kernel(
     tl.store(slots, values, mask=(i < queries)[:, None] & (j < rows)[None, :])
 
 
-def prototype_scores(problem: Problem, terms: Terms, fuse_norms: bool) -> Tensor:
-    """With one row a class, a class's log-sum-exp is that row's score."""
-    return _launch(problem, terms, problem.labels, fuse_norms)
-
-
 def dot_products(problem: Problem) -> Tensor:
-    return _launch(problem._replace(learned_scale=None, metric="dot"), Terms(), None, False)
+    return scores(problem._replace(learned_scale=None, metric="dot"), Terms(), None, False)
 
 
-def _launch(problem: Problem, terms: Terms, labels: Tensor | None, fuse_norms: bool) -> Tensor:
+def scores(problem: Problem, terms: Terms, labels: Tensor | None, fuse_norms: bool) -> Tensor:
     episodes, queries, rows, _ = problem.sizes
     tile = tiles.choose("scores", problem)
     out = problem.query.new_empty(episodes, queries, rows, dtype=torch.float32)

@@ -225,12 +225,6 @@ def make_terms(problem: Problem, *, compute_now: bool) -> Terms:
     return Terms(query_terms, problem.terms if problem.groups or problem.metric == "dot" else for_rows(problem.support))
 
 
-def saved_terms(problem: Problem, terms: Terms) -> list[Tensor]:
-    """The terms as `Saved` holds them. A prepared support set keeps its own."""
-    kept = (terms.query, None if problem.groups else terms.support)
-    return [problem.query.new_empty(0, dtype=torch.float32) if term is None else term for term in kept]
-
-
 def operands(problem: Problem, terms: Terms, tile: tiles.Tile) -> dict[str, Any]:
     """The arguments that every scoring kernel takes."""
     _, queries, rows, width = problem.sizes
@@ -255,3 +249,18 @@ def operands(problem: Problem, terms: Terms, tile: tiles.Tile) -> dict[str, Any]
 
 def scale_operands(problem: Problem) -> dict[str, Any]:
     return {"learned_scale": problem.learned_scale, "fixed_scale": problem.fixed_scale}
+
+
+class Walk:
+    """A launch in which each program takes one tile of queries through one of `splits` parts of the support set."""
+
+    def __init__(self, problem: Problem, tile: tiles.Tile, min_steps: int = 1) -> None:
+        episodes, queries, rows, _ = problem.sizes
+        self._problem, self._tile, self._device = problem, tile, problem.query.device
+        programs = episodes * cdiv(queries, tile.queries)
+        self.splits, steps = tiles.split(cdiv(rows, tile.rows), programs, tile, self._device, min_steps)
+        self._programs, self._span = programs * self.splits, steps * tile.rows
+
+    def launch(self, kernel: Any, terms: Terms, **arguments: Any) -> None:
+        shared = operands(self._problem, terms, self._tile)
+        gpu.launch(kernel, self._programs, self._device, **shared, **arguments, splits=self.splits, span=self._span)

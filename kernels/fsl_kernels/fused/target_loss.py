@@ -8,8 +8,8 @@ from torch import Tensor
 from fsl_kernels.fused import gpu, scoring, tiles
 from fsl_kernels.fused.gpu import cdiv
 from fsl_kernels.fused.numerics import INF, LOWEST, exp, merged, nan_where, unravel
-from fsl_kernels.fused.scoring import Side, hold_queries, load_scale, score_tile
-from fsl_kernels.problem import Problem, Saved
+from fsl_kernels.fused.scoring import Side, Terms, Walk, hold_queries, load_scale, score_tile
+from fsl_kernels.problem import Problem
 
 BLOCK_QUERIES = 512
 BLOCK_SPLITS = 8
@@ -117,30 +117,21 @@ def _loss_kernel(
             tl.store(losses + i, loss, mask=i < queries)
 
 
-def loss(problem: Problem, reduction: str) -> tuple[Tensor, Saved]:
-    problem = scoring.contiguous(problem)
-    episodes, queries, rows, _ = problem.sizes
-    device, tile, fuse_norms = problem.query.device, tiles.choose("loss", problem), scoring.fuses_norms(problem)
-    terms = scoring.make_terms(problem, compute_now=not fuse_norms)
-    programs = episodes * cdiv(queries, tile.queries)
-    splits, steps = tiles.split(cdiv(rows, tile.rows), programs, tile, device)
-    parts = problem.query.new_empty(episodes, queries, 2, splits, dtype=torch.float32)
-    gpu.launch(
+def loss(problem: Problem, terms: Terms, fuse_norms: bool, reduction: str) -> tuple[Tensor, Tensor, Tensor]:
+    """The loss, the log-sum-exps and the divisor."""
+    walk = Walk(problem, tiles.choose("loss", problem))
+    parts = problem.query.new_empty(*problem.query.shape[:2], 2, walk.splits, dtype=torch.float32)
+    walk.launch(
         _target_lse_kernel,
-        programs * splits,
-        device,
-        **scoring.operands(problem, terms, tile),
+        terms,
         **scoring.scale_operands(problem),
         labels=problem.labels,
         targets=problem.targets,
         parts=parts,
-        splits=splits,
-        span=steps * tile.rows,
         FUSE_NORMS=fuse_norms,
         LEAVE_OUT_SELF=problem.leave_out_self,
     )
-    result, lse, divisor = _reduce(problem, parts, reduction)
-    return result, Saved(lse, divisor, *scoring.saved_terms(problem, terms))
+    return _reduce(problem, parts, reduction)
 
 
 def _reduce(problem: Problem, parts: Tensor, reduction: str) -> tuple[Tensor, Tensor, Tensor]:

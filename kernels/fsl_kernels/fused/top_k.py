@@ -11,10 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fsl_kernels.fused import gpu, scoring, tiles
-from fsl_kernels.fused.gpu import cdiv, next_power_of_2
+from fsl_kernels.fused import scoring, tiles
+from fsl_kernels.fused.gpu import next_power_of_2
 from fsl_kernels.fused.numerics import unravel
-from fsl_kernels.fused.scoring import Side, Terms, dot_tile, hold_queries, unscaled_scores
+from fsl_kernels.fused.scoring import Side, Terms, Walk, dot_tile, hold_queries, unscaled_scores
 from fsl_kernels.problem import Problem
 
 MAX_K_PER_PASS = 64
@@ -89,38 +89,25 @@ def nearest(problem: Problem, order: Tensor | None, k: int) -> tuple[Tensor, Ten
     problem = scoring.contiguous(problem)
     fuse_norms = scoring.fuses_norms(problem)
     terms = Terms() if fuse_norms else scoring.make_terms(problem, compute_now=True)
+    walk = Walk(problem, tiles.choose("nearest", problem), MIN_STEPS)
     found: list[Tensor] = []
     for done in range(0, k, MAX_K_PER_PASS):
-        upper_bounds = found[-1][..., -1].contiguous() if found else None
-        found.append(_one_pass(problem, terms, fuse_norms, order, upper_bounds, min(k - done, MAX_K_PER_PASS)))
+        count = min(k - done, MAX_K_PER_PASS)
+        out = problem.labels.new_empty(*problem.query.shape[:2], walk.splits * count)
+        walk.launch(
+            _top_k_kernel,
+            terms,
+            labels=None if order is None else problem.labels,
+            order=order,
+            upper_bounds=found[-1][..., -1].contiguous() if found else None,
+            out=out,
+            k=count,
+            FUSE_NORMS=fuse_norms,
+            SLOTS=max(next_power_of_2(count), 16),
+        )
+        found.append(out.topk(count).values)
     keys = found[0] if len(found) == 1 else torch.cat(found, -1)
 
     ordered, missing = (keys >> 32).int(), keys <= NO_KEY.value + MAX_K_PER_PASS
     scores = ordered.where(ordered >= 0, ordered ^ SIGN).view(torch.float32)
     return scores.masked_fill_(missing, -inf), (SIGN - (keys & LOW_HALF)).masked_fill_(missing, -1)
-
-
-def _one_pass(
-    problem: Problem, terms: Terms, fuse_norms: bool, order: Tensor | None, upper_bounds: Tensor | None, k: int
-) -> Tensor:
-    episodes, queries, rows, _ = problem.sizes
-    device, tile = problem.query.device, tiles.choose("nearest", problem)
-    programs = episodes * cdiv(queries, tile.queries)
-    splits, steps = tiles.split(cdiv(rows, tile.rows), programs, tile, device, MIN_STEPS)
-    out = problem.labels.new_empty(episodes, queries, splits * k)
-    gpu.launch(
-        _top_k_kernel,
-        programs * splits,
-        device,
-        **scoring.operands(problem, terms, tile),
-        labels=None if order is None else problem.labels,
-        order=order,
-        upper_bounds=upper_bounds,
-        out=out,
-        k=k,
-        splits=splits,
-        span=steps * tile.rows,
-        FUSE_NORMS=fuse_norms,
-        SLOTS=max(next_power_of_2(k), 16),
-    )
-    return out.topk(k).values

@@ -28,21 +28,17 @@ def centre(support: Tensor, labels: Tensor) -> Tensor:
     return found
 
 
-def log_probs(problem: Problem) -> tuple[Tensor, Saved]:
-    return loss(problem, "none")
-
-
-def loss(problem: Problem, reduction: str) -> tuple[Tensor, Saved]:
+def solve(problem: Problem, reduction: str) -> tuple[Tensor, Saved]:
     result, lse, _ = calls.forward(*_arguments(problem, reduction), save=True)
     assert lse is not None
-    divisor = lse.new_empty(0)
-    if problem.targets is not None:
-        divisor = reference.loss_divisor(reference.counted_queries(problem, lse), reduction, lse.dtype)
-    return result, Saved(lse, divisor, lse.new_empty(0), lse.new_empty(0))
+    if problem.targets is None:
+        return result, Saved(lse)
+    return result, Saved(lse, reference.loss_divisor(reference.counted_queries(problem, lse), reduction, lse.dtype))
 
 
 def gradients(problem: Problem, saved: Saved, upstream: Tensor, needs: Needs) -> Gradients:
     if problem.targets is not None:
+        assert saved.divisor is not None
         upstream = upstream / saved.divisor
     arguments = _arguments(problem, "none" if upstream.ndim else "sum")
     query, support, scale = calls.backward(*arguments, saved.lse, upstream, needs)

@@ -3,7 +3,7 @@
 
 #include "classes.h"
 
-// As centre.py: the median of three medians of three, over nine evenly spread rows that are not padding.
+// As reference.py: the median of three medians of three, over nine evenly spread rows that are not padding.
 inline void find_centre(const Rows& rows, const Index* labels, Index count, Index width, float* centre) {
     constexpr int SAMPLES = 9;
     Index used = 0, sample[SAMPLES];
