@@ -15,8 +15,8 @@ from fsl_kernels.fused.numerics import INF, only_if, rounded, unravel
 from fsl_kernels.reference import find_centre
 
 MAX_ROWS = 1024
-BLOCK_ROWS = 128
-WIDTH = 32
+ROWS = tl.constexpr(128)
+WIDTH = tl.constexpr(32)
 ROWS_PER_PROGRAM = 2048
 
 
@@ -76,7 +76,6 @@ def _radius(
     end: tl.tensor,
     dims: tl.tensor,
     DIM: tl.constexpr,
-    ROWS: tl.constexpr,
 ) -> tl.tensor:
     """In each dimension, how far the furthest of these rows lies from the median."""
     radius = tl.zeros_like(median)
@@ -97,15 +96,13 @@ def _radius_kernel(
     rows: tl.tensor,
     span: tl.tensor,
     DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
 ) -> None:
     splits = tl.cdiv(rows, span)
     episode, split, strip = unravel(tl.program_id(0), (DIM + WIDTH - 1) // WIDTH, splits)
     dims, end = strip * WIDTH + tl.arange(0, WIDTH), tl.minimum(split * span + span, rows)
     median = tl.load(medians + episode * DIM + dims, mask=dims < DIM, other=0.0)
     support, labels = support + episode * rows * DIM, labels + episode * rows
-    radius = _radius(support, labels, median, split * span, end, dims, DIM, ROWS)
+    radius = _radius(support, labels, median, split * span, end, dims, DIM)
     tl.store(out + (episode * splits + split) * DIM + dims, radius, mask=dims < DIM)
 
 
@@ -116,8 +113,6 @@ def _centre_kernel(
     out: tl.tensor,
     rows: tl.tensor,
     DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
     MAX_ROWS: tl.constexpr,
 ) -> None:
     STRIPS: tl.constexpr = (DIM + WIDTH - 1) // WIDTH
@@ -126,7 +121,7 @@ def _centre_kernel(
     support, labels = support + episode * rows * DIM, labels + episode * rows
     median = median_of_nine(support, labels, rows, dims, DIM, MAX_ROWS)
     if out.dtype.element_ty != tl.float32:
-        radius = _radius(support, labels, median, 0, rows, dims, DIM, ROWS)
+        radius = _radius(support, labels, median, 0, rows, dims, DIM)
         median = tl.where(radius < tl.abs(median) / 2, median, 0.0)
     tl.store(out + episode * DIM + dims, rounded(median, out.dtype.element_ty), mask=dims < DIM)
 
@@ -138,15 +133,13 @@ def centre(support: Tensor, labels: Tensor) -> Tensor:
     out = support.new_empty(episodes, width)
     gpu.launch(
         _centre_kernel,
-        episodes * cdiv(width, WIDTH),
+        episodes * cdiv(width, WIDTH.value),
         support.device,
         support=support.contiguous(),
         labels=labels,
         out=out,
         rows=rows,
         DIM=width,
-        WIDTH=WIDTH,
-        ROWS=BLOCK_ROWS,
         MAX_ROWS=MAX_ROWS,
     )
     return out
@@ -160,7 +153,7 @@ def _centre_of_many(support: Tensor, labels: Tensor) -> Tensor:
     radius = medians.new_empty(episodes, cdiv(rows, ROWS_PER_PROGRAM), width)
     gpu.launch(
         _radius_kernel,
-        episodes * radius.shape[1] * cdiv(width, WIDTH),
+        episodes * radius.shape[1] * cdiv(width, WIDTH.value),
         support.device,
         support=support.contiguous(),
         labels=labels,
@@ -169,7 +162,5 @@ def _centre_of_many(support: Tensor, labels: Tensor) -> Tensor:
         rows=rows,
         span=ROWS_PER_PROGRAM,
         DIM=width,
-        WIDTH=WIDTH,
-        ROWS=BLOCK_ROWS,
     )
     return medians.where(radius.amax(1) < medians.abs() / 2, 0).to(support.dtype)

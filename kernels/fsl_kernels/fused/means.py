@@ -13,7 +13,7 @@ from fsl_kernels.fused.numerics import nan_where, rounded, unravel
 from fsl_kernels.problem import Prototypes
 
 MAX_CLASSES = 128  # each class reads all the labels, so beyond an episode's size PyTorch's scatter is the faster
-BLOCK_ROWS = 64
+ROWS = tl.constexpr(64)
 
 
 @triton.jit(do_not_specialize=["rows", "classes"])
@@ -28,7 +28,6 @@ def _means_kernel(
     classes: tl.tensor,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
     MAX_ROWS: tl.constexpr,
 ) -> None:
     episode, c, strip = unravel(tl.program_id(0), (DIM + WIDTH - 1) // WIDTH, classes + 1)
@@ -63,7 +62,6 @@ def _means_gradient_kernel(
     classes: tl.tensor,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
 ) -> None:
     episode, tile, strip = unravel(tl.program_id(0), (DIM + WIDTH - 1) // WIDTH, tl.cdiv(rows, ROWS))
     dims, j = strip * WIDTH + tl.arange(0, WIDTH), tile * ROWS + tl.arange(0, ROWS)
@@ -96,7 +94,6 @@ def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> Prototypes:
         classes=num_classes,
         DIM=width,
         WIDTH=strip,
-        ROWS=BLOCK_ROWS,
         MAX_ROWS=centres.MAX_ROWS,
     )
     return Prototypes(means, counts, class_labels, centre)
@@ -107,7 +104,7 @@ def prototypes_gradient(upstream: Tensor, labels: Tensor, counts: Tensor, dtype:
     out, strip = upstream.new_empty(episodes, rows, width, dtype=dtype), tiles.strip(width)
     gpu.launch(
         _means_gradient_kernel,
-        episodes * cdiv(rows, BLOCK_ROWS) * cdiv(width, strip),
+        episodes * cdiv(rows, ROWS.value) * cdiv(width, strip),
         upstream.device,
         upstream=upstream.contiguous(),
         labels=labels,
@@ -117,6 +114,5 @@ def prototypes_gradient(upstream: Tensor, labels: Tensor, counts: Tensor, dtype:
         classes=num_classes,
         DIM=width,
         WIDTH=strip,
-        ROWS=BLOCK_ROWS,
     )
     return out

@@ -19,7 +19,7 @@ from fsl_kernels.fused.gpu import cdiv
 from fsl_kernels.fused.numerics import multiply, only_if
 from fsl_kernels.problem import Problem
 
-BLOCK_ROWS = 32
+TERM_ROWS = tl.constexpr(32)
 
 
 class Terms(NamedTuple):
@@ -177,13 +177,12 @@ def _terms_kernel(
     METRIC: tl.constexpr,
     DIM: tl.constexpr,
     STEP: tl.constexpr,
-    ROWS: tl.constexpr,
 ) -> None:
-    tile_count = tl.cdiv(count, ROWS)
+    tile_count = tl.cdiv(count, TERM_ROWS)
     episode = (tl.program_id(0) // tile_count).to(tl.int64)
-    indices = tl.program_id(0) % tile_count * ROWS + tl.arange(0, ROWS)
+    indices = tl.program_id(0) % tile_count * TERM_ROWS + tl.arange(0, TERM_ROWS)
     side = Side(rows, terms, episode * count + indices, indices < count, centre, episode)
-    squares = tl.zeros((ROWS,), tl.float32)
+    squares = tl.zeros((TERM_ROWS,), tl.float32)
     for start in range(0, DIM, STEP):
         dims = start + tl.arange(0, STEP)
         squares += _squares(load_rows(side, dims, DIM, True), side, dims, DIM)
@@ -208,7 +207,7 @@ def make_terms(problem: Problem, *, compute_now: bool) -> Terms:
         if compute_now:
             gpu.launch(
                 _terms_kernel,
-                episodes * cdiv(count, BLOCK_ROWS),
+                episodes * cdiv(count, TERM_ROWS.value),
                 rows.device,
                 rows=rows,
                 terms=terms,
@@ -217,7 +216,6 @@ def make_terms(problem: Problem, *, compute_now: bool) -> Terms:
                 METRIC=problem.metric,
                 DIM=width,
                 STEP=tiles.strip(width),
-                ROWS=BLOCK_ROWS,
             )
         return terms
 
