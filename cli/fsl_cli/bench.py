@@ -21,7 +21,6 @@ SHAPE_FLAGS = ("support_size", "query_size", "dim", "way", "episodes", "op", "pr
 MethodName = Annotated[str, Argument(metavar="METHOD", help="proto, matching or nca.")]
 DataName = Annotated[str | None, Option(help=DATA_HELP, show_default="omniglot; glyphs if it cannot be had")]
 SECONDS_HELP = "About how long to time each row."
-Seconds = Annotated[float, Option(min=0.001, max=600, help=SECONDS_HELP)]
 
 
 @app.callback(invoke_without_command=True)
@@ -94,6 +93,7 @@ def operations(
         check_destination(plot, "--plot", SUFFIXES, overwrite=True)
     tune_process()  # for every contender alike
     machine, results, is_brief = describe_machine(where), [], not (full or as_json)
+    seconds = seconds or (0.2 if is_brief else 0.5)
     if full and not as_json:
         print(describe(machine))
     for number, current in enumerate(cases, 1):
@@ -101,11 +101,7 @@ def operations(
             entrants = contenders(current, where, computing.backend.value, slow_peers=slow_peers)
             if is_brief:
                 entrants = [entrants[0], *(entrant for entrant in entrants if entrant.kind == "peer")]
-            results.append(
-                run_case(
-                    current, entrants, where, seconds=seconds or (0.2 if is_brief else 0.5), seed=computing.seed or 0
-                )
-            )
+            results.append(run_case(current, entrants, where, seconds=seconds, seed=computing.seed or 0))
         if full and not as_json:
             print_case(results[-1])
     rows = [row for result in results for row in result]
@@ -132,30 +128,17 @@ def train(
     shot: Annotated[int | None, Option(help="Support images a class.", show_default="the recipe's")] = None,
     query: Annotated[int | None, Option(help="Queries a class.", show_default="the recipe's")] = None,
     precision: Annotated[str, Option(help="float32 or bfloat16; auto is bfloat16 where the hardware has it.")] = "auto",
-    seconds: Seconds = 5.0,
+    seconds: Annotated[float, Option(min=0.001, max=600, help=SECONDS_HELP)] = 5.0,
     *,
     computing: Computing,
     as_json: Json = False,
 ) -> None:
     """Time whole training steps: sampling, augmentation, forward, backward and the optimiser."""
-    from fsl_fast._utils.devices import choose_device
-    from fsl_fast.bench.jobs import bench_training, training_step
-    from fsl_fast.bench.machine import describe_machine
-    from fsl_fast.datasets.sources import load_data
+    from fsl_fast.bench.jobs import bench_training
 
     tune_process()
-    where, whole = choose_device(computing.device), load_data(data)
-    make_step = partial(
-        training_step,
-        method,
-        whole,
-        where,
-        backend=computing.backend.value,
-        precision=precision,
-        seed=computing.seed or 0,
-    )
-    rows = bench_training(partial(make_step, way=way, shot=shot, query=query), seconds)
-    _print_jobs(describe_machine(where) | {"method": method, "dataset": whole.name, "rows": rows}, as_json)
+    settings: dict[str, Any] = {"way": way, "shot": shot, "query": query, "precision": precision}
+    print_jobs(bench_training(method, data, seconds, **settings, **computing.given()), as_json)
 
 
 @app.command("eval")
@@ -173,18 +156,11 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Time whole evaluations of the test split, from images and from stored features."""
-    from fsl_fast._utils.devices import choose_device
-    from fsl_fast.bench.jobs import Testing, time_jobs
-    from fsl_fast.bench.machine import describe_machine
-    from fsl_fast.datasets.sources import load_data
+    from fsl_fast.bench.jobs import bench_evaluation
 
     tune_process()
-    where, whole = choose_device(computing.device), load_data(data)
-    testing = Testing(
-        method, whole, where, backend=computing.backend.value, seed=computing.seed or 0, way=way, shot=shot, query=query
-    )
-    rows = time_jobs(testing.jobs(episodes), where, repeats)
-    _print_jobs(describe_machine(where) | {"method": method, "dataset": whole.name, "rows": rows}, as_json)
+    result = bench_evaluation(method, data, episodes, repeats, way=way, shot=shot, query=query, **computing.given())
+    print_jobs(result, as_json)
 
 
 def _refuse(context: Context, names: tuple[str, ...], fix: str) -> None:
@@ -193,10 +169,3 @@ def _refuse(context: Context, names: tuple[str, ...], fix: str) -> None:
         source = context.get_parameter_source(parameter.name or "")
         if parameter.name in names and source and source.name == "COMMANDLINE":
             raise BadParameter(f"{fix}.", param_hint=parameter.opts[0])
-
-
-def _print_jobs(result: dict[str, Any], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(result))
-    else:
-        print_jobs(result)

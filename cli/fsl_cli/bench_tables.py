@@ -1,5 +1,6 @@
 """How `fslfast bench` prints its results."""
 
+import json
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
@@ -49,7 +50,10 @@ def print_case(rows: "list[Row]") -> None:
     _print_untimed(rows, " ")
 
 
-def print_jobs(result: dict[str, Any]) -> None:
+def print_jobs(result: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result))
+        return
     table = _table("episodes", "ms", "episodes/s")
     for row in result["rows"]:
         table.add_row(

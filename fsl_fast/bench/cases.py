@@ -101,11 +101,9 @@ def named_cases(group: str, dtype: str) -> list[Case]:
     losses = ("matching_loss", "proto_loss")
     large = Case("matching_log_probs", 65_536, 1024, way=100, dtype=dtype, prepared=True)
     million = replace(large, support_size=1_000_000, query_size=1, dim=128)
-    if group == "episode":
-        shapes = product(losses, (64, 1600), (100, 500))
-        return [case for op, dim, size in shapes for case in both_passes(Case(op, size, dim=dim, dtype=dtype))]
-    if group == "heads":
-        shapes = product(("matching_log_probs", "proto_log_probs", "nca_loss"), (64, 1600), (100, 500))
+    if group in ("episode", "heads"):
+        operations = losses if group == "episode" else ("matching_log_probs", "proto_log_probs", "nca_loss")
+        shapes = product(operations, (64, 1600), (100, 500))
         return [case for op, dim, size in shapes for case in both_passes(Case(op, size, dim=dim, dtype=dtype))]
     if group == "batch":
         return [case for op in losses for case in both_passes(Case(op, 100, episodes=1000, dtype=dtype))]

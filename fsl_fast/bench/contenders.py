@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
 from fsl_fast._utils.errors import InputError
-from fsl_fast.bench import faiss_index, keops, peers
+from fsl_fast.bench import optional_peers, peers
 from fsl_fast.bench.cases import COSINE_SCALE, Case
 from fsl_fast.bench.inputs import Inputs, Operation
 from fsl_kernels import backends, dispatch, ops
@@ -40,8 +40,8 @@ def contenders(case: Case, device: torch.device, backend: str = "auto", *, slow_
         for name in timed_backends(device, backend)
     ]
 
-    def peer(name: str, build: Callable[[Inputs], Operation], needed: int) -> None:
-        found.append(Contender(name, "peer", build, lean + needed))
+    def peer(name: str, build: Callable[[Inputs], Operation], needed: int, **options: Any) -> None:
+        found.append(Contender(name, "peer", build, lean + needed, **options))
 
     peer("eager", peers.eager, 3 * matrix)
     peer("broadcast", peers.broadcast, 3 * matrix * (case.dim + 1))
@@ -58,15 +58,16 @@ def contenders(case: Case, device: torch.device, backend: str = "auto", *, slow_
         if case.op in ("matching_loss", "nca_loss"):
             peer("compile-masked", peers.compiled_masked, 3 * matrix)
         if case.op != "nca_loss":
-            needed = lean + 2 * case.episodes * table
-            found.append(Contender("keops", "peer", keops.build, needed, keops.why_not(case), in_pytorch=False))
+            why_not = optional_peers.why_not_keops(case)
+            peer("keops", optional_peers.keops, 2 * case.episodes * table, why_not=why_not, in_pytorch=False)
         if case.op == "nearest":
-            why_not = faiss_index.why_not(case, device)
-            found.append(Contender("faiss", "peer", faiss_index.build, lean, why_not, in_pytorch=False))
+            why_not = optional_peers.why_not_faiss(case, device)
+            peer("faiss", optional_peers.faiss_index, 0, why_not=why_not, in_pytorch=False)
     if case.is_cosine and not case.gradients:
         found.append(Contender("matmul", "limit", _product, matrix))
         found.append(Contender("matmul-transposed", "limit", partial(_product, transposed=True), matrix))
-        if case.episodes == 1 and _takes_onednn(case, device):
+        like, dtype = torch.empty(0, device=device), getattr(torch, case.dtype)
+        if case.episodes == 1 and products.suits_onednn(like, dtype, case.scores * case.dim):
             found.append(Contender("matmul-onednn", "limit", _onednn_product, matrix))
         found.append(Contender("copy", "limit", _copy, 4 * case.episodes * case.support_size * case.dim))
         found.append(Contender("read", "limit", lambda _: lambda _, support: support.sum(), lean))
@@ -112,10 +113,6 @@ def _product(inputs: Inputs, *, transposed: bool = False) -> Operation:
     left, right = (inputs.support, inputs.query) if transposed else (inputs.query, inputs.support)
     out = left.new_empty(*left.shape[:-1], right.shape[-2])
     return lambda *_: torch.matmul(left, right.mT, out=out)
-
-
-def _takes_onednn(case: Case, device: torch.device) -> bool:
-    return products.suits_onednn(torch.empty(0, device=device), getattr(torch, case.dtype), case.scores * case.dim)
 
 
 def _onednn_product(inputs: Inputs) -> Operation:

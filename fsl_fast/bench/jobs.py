@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fsl_fast._utils.devices import choose_device
 from fsl_fast._utils.errors import DivergedError, check_count
 from fsl_fast.bench.contenders import timed_backends
+from fsl_fast.bench.machine import describe_machine
 from fsl_fast.bench.timing import Timing, time_calls, time_interleaved
 from fsl_fast.datasets.images import Data
+from fsl_fast.datasets.sources import load_data
 from fsl_fast.encoders.network import embed_images
 from fsl_fast.evaluation.episodes import Evaluator
 from fsl_fast.inference.episodes import EmbeddedEpisodes, evaluation_sampler
@@ -66,15 +69,24 @@ def training_job(step: Step, *, cuda_graph: bool = True) -> Job:
     return Job("step" if advance is step else "step as a CUDA graph", advance, 1, details)
 
 
-def bench_training(make_step: Callable[[], Step], seconds: float) -> list[dict[str, Any]]:
-    step = make_step()
+def bench_training(method: str, data: str | None, seconds: float, *, device: str, **settings: Any) -> dict[str, Any]:
+    where, whole = choose_device(device), load_data(data)
+    step = training_step(method, whole, where, **settings)
     jobs = [training_job(step, cuda_graph=False)]
-    if step.device.type == "cuda":
-        jobs.append(training_job(make_step()))
+    if where.type == "cuda":
+        jobs.append(training_job(training_step(method, whole, where, **settings)))
     timings = time_interleaved([job.call for job in jobs], step.device, seconds)
     rows = [job.as_json(timing) for job, timing in zip(jobs, timings, strict=True)]
-    images = step.recipe.images_a_step
-    return [row | {"images_per_second": images * row["episodes_per_second"]} for row in rows]
+    rows = [row | {"images_per_second": step.recipe.images_a_step * row["episodes_per_second"]} for row in rows]
+    return describe_machine(where) | {"method": method, "dataset": whole.name, "rows": rows}
+
+
+def bench_evaluation(
+    method: str, data: str | None, episodes: int, repeats: int, *, device: str, **settings: Any
+) -> dict[str, Any]:
+    where, whole = choose_device(device), load_data(data)
+    rows = time_jobs(Testing(method, whole, where, **settings).jobs(episodes), where, repeats)
+    return describe_machine(where) | {"method": method, "dataset": whole.name, "rows": rows}
 
 
 class Testing:

@@ -6,15 +6,22 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import functional
 
+from fsl_fast._utils.cuda_graphs import capture_graph
 from fsl_fast._utils.errors import InputError
-from fsl_fast.bench import checks, graphs, memory
+from fsl_fast.bench import memory
 from fsl_fast.bench.cases import Case
-from fsl_fast.bench.contenders import Contender
+from fsl_fast.bench.contenders import Contender, fslfast
 from fsl_fast.bench.inputs import Call, Inputs, bind, make_inputs
 from fsl_fast.bench.timing import Timing, time_interleaved
 
 BYTES_PER_VALUE = 40  # an input, its float64 copy and gradient, and their temporaries
+# Of ‖result − truth‖ / ‖truth‖. The half types' are set by the peers, which round their scores.
+TOLERANCES = {"float32": 3e-4, "float16": 1e-2, "bfloat16": 4e-2}
+MAX_REFERENCE_SCORES = 2**22
+WARM_UP_CALLS = 2
 
 
 @dataclass(frozen=True)
@@ -71,7 +78,7 @@ class Trial:
             )
         self.case, self.device = case, device
         self.inputs: Inputs = make_inputs(case, device, seed)
-        self.truth = checks.true_results(self.inputs)
+        self.truth = _true_results(self.inputs)
         self._largest_need = 0
 
     def enter(self, contender: Contender) -> list[tuple[Row, Call | None]]:
@@ -88,14 +95,13 @@ class Trial:
         # What this one keeps must leave room for the hungriest one's call.
         largest = max(self._largest_need, contender.needed_bytes)
         if not memory.fits(contender.needed_bytes + largest, self.device):
-            return replace(
-                row, status="too large", note=f"needs up to {memory.format_bytes(contender.needed_bytes)}"
-            ), None
+            note = f"needs up to {memory.format_bytes(contender.needed_bytes)}"
+            return replace(row, status="too large", note=note), None
         try:
             if ungraphed is None:
                 call = bind(contender.build(self.inputs), self.inputs)
             else:
-                call = graphs.capture(ungraphed, self.device)
+                call = _as_graph(ungraphed, self.device)
             row = self._checked(row, call)
             if row.status == "ok" and contender.in_pytorch and not row.graphed:
                 row = replace(row, peak_bytes=memory.peak_bytes(call, self.device))
@@ -110,22 +116,63 @@ class Trial:
         results = call()
         if row.kind == "limit":
             return row
-        error, tolerance = checks.worst_error(self.inputs, results, self.truth), checks.TOLERANCES[self.case.dtype]
+        error, tolerance = _worst_error(self.inputs, results, self.truth), TOLERANCES[self.case.dtype]
         if error <= tolerance:
             return replace(row, error=error)
         return replace(row, status="mismatch", note=f"relative error {error:.1e}, over {tolerance:.0e}")
 
 
+def _true_results(inputs: Inputs) -> tuple[Tensor, ...]:
+    """In float64: from the reference, or in blocks where the whole matrix would be large."""
+    upstream = None if inputs.upstream is None else inputs.upstream.double()
+    exact = replace(inputs, query=inputs.query.double(), support=inputs.support.double(), upstream=upstream)
+    backend = "reference" if inputs.case.scores <= MAX_REFERENCE_SCORES else "blocked"
+    return bind(fslfast(exact, backend), exact)()
+
+
+def _worst_error(inputs: Inputs, results: tuple[Tensor, ...], truth: tuple[Tensor, ...]) -> float:
+    """The largest relative error of the values and of each gradient; infinite for a NaN or a wrong shape."""
+    if [result.shape for result in results] != [expected.shape for expected in truth]:
+        return float("inf")
+    if inputs.case.op == "nearest":  # rounding may swap near ties, so the indices are judged by their true scores
+        pairs = [(results[0], truth[0]), (_cosines_at(inputs, results[1]), truth[0])]
+    else:  # as probabilities, since the peers' logarithms underflow
+        values = (results[0], truth[0]) if inputs.case.is_loss else (results[0].exp(), truth[0].exp())
+        pairs = [values, *((got, true.to(got.dtype)) for got, true in zip(results[1:], truth[1:], strict=True))]
+    errors = [(got.double() - true).norm() / true.double().norm().clamp(min=1e-300) for got, true in pairs]
+    return torch.stack(errors).nan_to_num(nan=torch.inf, posinf=torch.inf).max().item()
+
+
+def _cosines_at(inputs: Inputs, indices: Tensor) -> Tensor:
+    rows = inputs.support.take_along_dim(indices.flatten(-2).unsqueeze(-1), dim=-2).unflatten(-2, indices.shape[-2:])
+    return functional.cosine_similarity(inputs.query.double().unsqueeze(-2), rows.double(), dim=-1)
+
+
+def _as_graph(call: Call, device: torch.device) -> Call:
+    """Without the cost of launching from Python. Each replay overwrites the results of the last."""
+
+    def warm_up() -> None:
+        for _ in range(WARM_UP_CALLS):
+            call()
+
+    graph, results = capture_graph(call, warm_up, device)
+    for result in results:  # or what the warm-up left in that memory could pass for a replay's work
+        result.fill_(torch.nan if result.is_floating_point() else 0)
+
+    def replay(call: Call = call) -> tuple[Tensor, ...]:  # the graph holds only addresses, so keep their owner alive
+        graph.replay()
+        return results
+
+    return replay
+
+
 def _with_ratios(rows: list[Row]) -> list[Row]:
-    def with_ratios(row: Row) -> Row:
-        if row.timing is None:
-            return row
-        peers = [
-            (peer, peer.timing.seconds / row.timing.seconds) for peer in rows if peer.timing and peer.kind == "peer"
-        ]
-        eager = [ratio for peer, ratio in peers if peer.impl == "eager" and peer.graphed == row.graphed]
+    peers = [(row, row.timing.seconds) for row in rows if row.timing and row.kind == "peer"]
+
+    def with_ratios(row: Row, own: float) -> Row:
+        eager = [seconds / own for peer, seconds in peers if peer.impl == "eager" and peer.graphed == row.graphed]
         # A graphed row also has to beat the peers that cannot be captured.
-        rivals = [ratio for peer, ratio in peers if row.graphed or not peer.graphed]
+        rivals = [seconds / own for peer, seconds in peers if row.graphed or not peer.graphed]
         return replace(row, versus_eager=min(eager, default=None), versus_best_peer=min(rivals, default=None))
 
-    return [with_ratios(row) for row in rows]
+    return [with_ratios(row, row.timing.seconds) if row.timing else row for row in rows]

@@ -1,8 +1,9 @@
-"""The operations in KeOps, an optional install. Like fslfast, it never stores query × support."""
+"""The operations in KeOps and FAISS, which are optional installs."""
 
 import io
 from contextlib import redirect_stdout
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from fsl_fast.bench.inputs import Inputs, Operation
 MAX_VALUES = 256  # a pair's values live in registers; far beyond this, compiling and running take minutes
 
 
-def why_not(case: Case) -> str | None:
+def why_not_keops(case: Case) -> str | None:
     if find_spec("pykeops") is None:
         return "not installed: pip install pykeops"
     if case.dim + (case.way if case.op.endswith("log_probs") else 0) > MAX_VALUES:
@@ -22,8 +23,8 @@ def why_not(case: Case) -> str | None:
     return None
 
 
-def build(inputs: Inputs) -> Operation:
-    """In float32, since KeOps has no bfloat16."""
+def keops(inputs: Inputs) -> Operation:
+    """Like fslfast, it never stores query × support. In float32, since KeOps has no bfloat16."""
     with redirect_stdout(io.StringIO()):
         import pykeops
         from pykeops.torch import LazyTensor
@@ -55,5 +56,34 @@ def build(inputs: Inputs) -> Operation:
             return -distances, indices
         log_probs = scores.sumsoftmaxweight(weights, dim=axis).log()
         return -log_probs.mean() if case.is_loss else log_probs
+
+    return operation
+
+
+def why_not_faiss(case: Case, device: torch.device) -> str | None:
+    if find_spec("faiss") is None:
+        return "not installed: pip install faiss-cpu"
+    if device.type != "cpu" or case.dtype != "float32" or case.episodes > 1:
+        return "it takes one episode in float32 on a CPU"
+    return None
+
+
+def faiss_index(inputs: Inputs) -> Operation:
+    """`nearest` in an exact index."""
+    import faiss
+
+    faiss.omp_set_num_threads(torch.get_num_threads())
+    case, unit_rows = inputs.case, peers.scored_rows(inputs)
+
+    def indexed(support: Tensor) -> Any:
+        index = faiss.IndexFlatIP(case.dim)
+        index.add(unit_rows(support).numpy())
+        return index
+
+    prepared = indexed(inputs.support) if case.prepared else None
+
+    def operation(query: Tensor, support: Tensor) -> tuple[Tensor, ...]:
+        index = prepared or indexed(support)
+        return tuple(map(torch.from_numpy, index.search(peers.scaled_unit(inputs, query).numpy(), case.neighbours)))
 
     return operation

@@ -8,14 +8,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator
 
 from fsl_fast._utils.files import writing_atomically
-from fsl_fast.bench.cases import Case
 from fsl_fast.bench.operations import Row
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
+OUR_COLOUR = "#D55E00"
 COLOURS = {
-    "triton": "#D55E00",
-    "native": "#D55E00",
-    "blocked": "#D55E00",
     "eager": "#0072B2",
     "broadcast": "#999999",
     "one-hot": "#56B4E9",
@@ -25,7 +22,6 @@ COLOURS = {
     "compile-masked": "#882255",
     "keops": "#000000",
     "faiss": "#332288",
-    "reference": "#D55E00",
 }
 SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 
@@ -45,7 +41,9 @@ def plot_sweep(rows: Sequence[Row], machine: str, path: Path) -> None:
         _draw(memory, passes[1] or passes[0], title, memory=True)
     lines = {line.get_label(): line for axes in grid.flat for line in axes.get_lines()}
     figure.legend(list(lines.values()), list(lines), loc="outside lower center", ncols=len(lines) or 1, frameon=False)
-    figure.suptitle(f"{_shape(rows[0].case)} on {machine}. Lower is better.")
+    case = rows[0].case
+    shape = f"{case.query_size:,} queries, D = {case.dim:,}, {case.way:,}-way, {case.dtype}"
+    figure.suptitle(f"{shape} on {machine}. Lower is better.")
     with writing_atomically(path) as file:
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=120)
 
@@ -55,9 +53,10 @@ def _draw(axes: Axes, rows: list[Row], title: str, *, memory: bool) -> None:
         values = [(row, row.peak_bytes if memory else row.timing and row.timing.seconds) for row in rows]
         points = sorted((row.case.support_size, value) for row, value in values if row.impl == impl and value)
         if points:
-            style = (f"fslfast ({impl})", 3.0, 3) if kind == "fslfast" else (impl, 1.3, 2)
+            label, width, layer = (f"fslfast ({impl})", 3.0, 3) if kind == "fslfast" else (impl, 1.3, 2)
+            colour = OUR_COLOUR if kind == "fslfast" else COLOURS.get(impl)
             sizes, heights = zip(*points, strict=True)
-            axes.loglog(sizes, heights, ".-", color=COLOURS.get(impl), label=style[0], lw=style[1], zorder=style[2])
+            axes.loglog(sizes, heights, ".-", color=colour, label=label, lw=width, zorder=layer)
     axes.set(title=title, xlabel="support rows", visible=bool(axes.get_lines()))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: f"{size:,.0f}"))
     axes.yaxis.set_major_formatter(EngFormatter("B" if memory else "s"))
@@ -68,7 +67,3 @@ def _draw(axes: Axes, rows: list[Row], title: str, *, memory: bool) -> None:
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
-
-
-def _shape(case: Case) -> str:
-    return f"{case.query_size:,} queries, D = {case.dim:,}, {case.way:,}-way, {case.dtype}"
