@@ -49,7 +49,7 @@ def _reason(device: torch.device, asked: str, chosen: str) -> str:
     if asked != "auto":
         return "--backend asked for it"
     if chosen == "triton":
-        return "the kernels passed their check on this card"
+        return "the kernels passed their check on this GPU"
     if device.type == "cuda":
         return str(backends.why_not_triton(device))
     if failure := library.failure():

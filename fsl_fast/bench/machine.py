@@ -12,19 +12,19 @@ import torch
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:
-    on_card = device.type == "cuda"
+    on_gpu = device.type == "cuda"
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for package in ("fslfast", "triton", "pykeops", "faiss-cpu", "easyfsl"):
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return {
-        "device": torch.cuda.get_device_name(device) if on_card else _processor(),
+        "device": torch.cuda.get_device_name(device) if on_gpu else _processor(),
         "device_type": device.type,
         "processor": _processor(),
         "threads": torch.get_num_threads(),
-        "driver": _driver() if on_card else None,
-        "tf32": torch.backends.cuda.matmul.fp32_precision == "tf32" if on_card else None,
-        "versions": versions | ({"cuda": torch.version.cuda} if on_card else {}),
+        "driver": _driver() if on_gpu else None,
+        "tf32": torch.backends.cuda.matmul.fp32_precision == "tf32" if on_gpu else None,
+        "versions": versions | ({"cuda": torch.version.cuda} if on_gpu else {}),
     }
 
 

@@ -117,8 +117,8 @@ def test_calls_take_turns_and_slow_ones_sit_out(monkeypatch):
     monkeypatch.setattr(timing, "time_calls", pretend)
     found = timing.time_interleaved([lambda name=name: name for name in costs], CPU, seconds=1)
     assert [(one.seconds, one.samples) for one in found] == [(0.001, timing.ROUNDS), (0.9, 3), (50, 1)]
-    places = [place for place, name in enumerate(turns) if name == "slow"]
-    assert all("fast" in turns[start:end] for start, end in pairwise(places[1:]))
+    indices = [index for index, name in enumerate(turns) if name == "slow"]
+    assert all("fast" in turns[start:end] for start, end in pairwise(indices[1:]))
 
 
 def test_graphed_is_compared_with_graphed_and_limits_are_no_peers():
@@ -139,7 +139,7 @@ def test_named_cases_are_all_different():
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA graphs need a GPU")
 def test_graphs_replay_the_same_results():
-    gpu = torch.device("cuda", 0)
-    rows = run_case(BACKWARD, contenders(BACKWARD, gpu), gpu, seconds=0.01)
+    device = torch.device("cuda", 0)
+    rows = run_case(BACKWARD, contenders(BACKWARD, device), device, seconds=0.01)
     assert all(row.timing for row in rows if row.impl in ("triton", "eager")), rows
     assert sum(row.graphed for row in rows if row.impl in ("triton", "eager")) == 2
