@@ -57,7 +57,7 @@ class Problem(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """All that a forward pass keeps for the backward pass, which computes the scores again."""
+    """All that the backward pass is given, since it computes the scores again. None reaches it as an empty tensor."""
 
     lse: Tensor  # [E, Q, classes], or [E, Q, 2] for a loss
     divisor: Tensor | None = None  # 0-d: what a loss was divided by
@@ -119,10 +119,14 @@ def part_of(tensor: Tensor | None, *where: slice) -> Tensor | None:
     return None if tensor is None else tensor[where]
 
 
+def flat_index(index: Tensor, count: int) -> Tensor:
+    """`[e, n]` indices below `count`, as indices into the episodes laid end to end."""
+    if len(index) == 1:
+        return index[0]
+    return (index + torch.arange(len(index), device=index.device)[:, None] * count).flatten()
+
+
 def take_rows(rows: Tensor, positions: Tensor) -> Tensor:
     """`rows[e, positions[e]]` for each episode, copied a row at a time: `gather` would go element by element."""
-    episodes, count, width = rows.shape
-    if episodes == 1:
-        return rows[0].index_select(0, positions[0])[None]
-    flat = positions + torch.arange(episodes, device=rows.device)[:, None] * count
-    return rows.reshape(-1, width).index_select(0, flat.flatten()).view(*positions.shape, width)
+    _, count, width = rows.shape
+    return rows.reshape(-1, width).index_select(0, flat_index(positions, count)).view(*positions.shape, width)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fsl_kernels.blocked.blocks import Blocks, Rows, Runs, SupportBlock, exp_, flat_index
+from fsl_kernels.blocked.blocks import Blocks, Rows, Runs, SupportBlock, exp_
 from fsl_kernels.blocked.forward import class_slots
 from fsl_kernels.blocked.products import add_products_
-from fsl_kernels.problem import Gradients, Needs, Problem, Saved
+from fsl_kernels.problem import Gradients, Needs, Problem, Saved, flat_index
 
 LARGE_LSE = 32.0  # more than the logarithm of any number of rows, so the scale cannot be zero there
 

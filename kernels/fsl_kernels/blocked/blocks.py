@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fsl_kernels.blocked.products import onednn_product, suits_onednn
-from fsl_kernels.problem import Prepared, Problem, result_dtype, slices, take_rows
+from fsl_kernels.problem import Prepared, Problem, flat_index, result_dtype, slices, take_rows
 
 CPU_BLOCK = 1 << 21  # scores in a block: 8 MB, which stays in the last-level cache
 DEVICE_BLOCK = 1 << 24  # on an accelerator, launches cost more than cache misses
@@ -159,13 +159,6 @@ class Blocks:
         first_rows = torch.searchsorted(numbers, wanted)
         run_labels = labels.gather(1, first_rows.clamp(max=labels.shape[1] - 1)).where(first_rows < labels.shape[1], -1)
         return Runs(run_labels, flat_index(numbers, count))
-
-
-def flat_index(index: Tensor, count: int) -> Tensor:
-    """`[e, n]` indices below `count`, as indices into the episodes laid end to end."""
-    if len(index) == 1:
-        return index[0]
-    return (index + torch.arange(len(index), device=index.device)[:, None] * count).flatten()
 
 
 def exp_(values: Tensor) -> Tensor:

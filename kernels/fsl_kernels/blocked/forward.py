@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from fsl_kernels import reference
-from fsl_kernels.blocked.blocks import LOG2_E, LONG_RUN, Blocks, Runs, exp_, flat_index
-from fsl_kernels.problem import Problem, Saved
+from fsl_kernels.blocked.blocks import LOG2_E, LONG_RUN, Blocks, Runs, exp_
+from fsl_kernels.problem import Problem, Saved, flat_index
 
 SMALL_SCALE = 50.0  # e to this power, times any number of rows, and its inverse are all ordinary float32 values
 

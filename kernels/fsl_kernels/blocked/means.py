@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fsl_kernels.blocked.blocks import flat_index
-from fsl_kernels.problem import Prototypes, chunks, result_dtype, take_rows
+from fsl_kernels.problem import Prototypes, chunks, flat_index, result_dtype, take_rows
 from fsl_kernels.reference import class_labels, find_centre
 
 CHUNK_ELEMENTS = 1 << 21

@@ -65,23 +65,18 @@ void parallel_for(Index tasks, Index threads, const Task& task) {
         for (Index number = 0; number < tasks; ++number) task(number);
         return;
     }
-    struct Queue {
-        const Task& task;
-        const Index tasks;
-        std::atomic<Index> next{0};
-        std::atomic<bool> out_of_memory{false};
-    } queue{task, tasks};
-    const auto work = [](void* given) {
-        Queue& shared = *static_cast<Queue*>(given);
+    std::atomic<Index> next{0};
+    std::atomic<bool> out_of_memory{false};
+    auto work = [&] {
         [[maybe_unused]] const FlushToZero mode;
         try {
-            for (Index number; (number = shared.next++) < shared.tasks;) shared.task(number);
+            for (Index number; (number = next++) < tasks;) task(number);
         } catch (const std::bad_alloc&) {
-            shared.out_of_memory = true;
+            out_of_memory = true;
         }
     };
-    run_on_threads(threads, work, &queue);
-    if (queue.out_of_memory) throw std::bad_alloc();
+    run_on_threads(threads, [](void* given) { (*static_cast<decltype(work)*>(given))(); }, &work);
+    if (out_of_memory) throw std::bad_alloc();
 }
 
 // For items that do not depend on each other, in enough ranges to even out the threads' loads.
