@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
@@ -89,16 +89,9 @@ class BaseFewShotClassifier:
         support = read_examples(examples, labels, labelled=True) if metadata is None else _path(metadata)
         known = [] if isinstance(support, Path) else classes_of(support)
         real = None if calibrate is None else read_examples(calibrate, labelled=True, known=known)
-        options = {key: getattr(self, key) for key in SHORT_FORMS if getattr(self, key) is not None}
-        embedder, fitted = fit(
-            self._new_embedder(),
-            support,
-            method=self.method,
-            options=merged_options(options, self.method_options),
-            unknown=self._plain("unknown"),
-            tuning=FineTuning.asked(*map(self._plain, ("finetune", "finetune_steps", "finetune_lr"))),
-            backend=self.backend,
-        )
+        tuning = FineTuning.asked(*map(self._plain, ("finetune", "finetune_steps", "finetune_lr")))
+        embedder = self._new_embedder()
+        fitted = fit(embedder, support, unknown=self._plain("unknown"), tuning=tuning, backend=self.backend)
         fitted = fitted.calibrated_on(embedder.embed(real, fitted.support)) if real else fitted
         _ = fitted.calibration, fitted.threshold  # now, so that their warnings come from `fit`
         self._embedder = embedder
@@ -152,7 +145,9 @@ class BaseFewShotClassifier:
 
     def calibrate(self, examples: Any, labels: Any = None) -> Self:
         """Fits the scale and the threshold on labelled examples from real use, in place of the support set."""
-        return self._become(self._fitted.calibrated_on(self._embed(examples, labels)))
+        fitted = self._fitted.calibrated_on(self._embed(examples, labels))
+        _ = fitted.threshold  # now, for its warning
+        return self._become(fitted)
 
     def summary(self) -> dict[str, Any]:
         """Its classes, encoder, method and calibration."""
@@ -214,7 +209,11 @@ class BaseFewShotClassifier:
         # The parameters are set so that a clone is fitted in the same way. Fine-tuning is not repeated.
         options = dict(fitted.method.options)
         parameters: dict[str, Any] = {key: options.pop(key) for key in SHORT_FORMS if key in options}
-        usual = vars(encoder.network)["options"] if encoder and encoder.is_run else fitted.method.untrained_options
+        usual = (
+            vars(encoder.network)["options"]
+            if encoder and encoder.is_run
+            else vars(type(fitted.method)).get("untrained_options", {})
+        )
         options = {key: value for key, value in options.items() if (key, value) not in usual.items()}
         parameters |= {"method": method or method_name(fitted.method), "method_options": options or None}
         if encoder:
@@ -282,7 +281,11 @@ class BaseFewShotClassifier:
         return self._embedder
 
     def _new_embedder(self) -> Embedder:
-        request = EncoderRequest(**{field.name: self._plain(field.name) for field in fields(EncoderRequest)})
+        short_forms = {key: getattr(self, key) for key in SHORT_FORMS if getattr(self, key) is not None}
+        given = {
+            key: self._plain(key) for key in ("model", "backbone", "image_size", "pad", "seed", "device", "method")
+        }
+        request = EncoderRequest(**given, options=merged_options(short_forms, self.method_options))
         return Embedder(request, None, self.skip_broken, self.progress)
 
     def _plain(self, parameter: str) -> Any:
@@ -303,4 +306,5 @@ def _path(path: str | Path) -> Path:
 
 def _several(given: Any) -> list[Any]:
     given = given.tolist() if hasattr(given, "tolist") else given
-    return [given] if isinstance(given, str | os.PathLike) or not isinstance(given, Iterable) else list(given)
+    several = [given] if isinstance(given, str | os.PathLike) or not isinstance(given, Iterable) else given
+    return [one.tolist() if hasattr(one, "tolist") else one for one in several]

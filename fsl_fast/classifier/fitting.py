@@ -5,28 +5,21 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from fsl_fast._utils.devices import choose_device
 from fsl_fast._utils.errors import InputError, check_fraction
-from fsl_fast._utils.randomness import seeded_torch
 from fsl_fast.classifier.embedder import Embedder
 from fsl_fast.classifier.examples import Examples, ImageList
-from fsl_fast.encoders.backbones.plain import Pixels
-from fsl_fast.encoders.encoder import Encoder
-from fsl_fast.encoders.network import Network, overrides_embed
 from fsl_fast.inference.calibration import Calibration, Prior
 from fsl_fast.inference.fitted import Fitted
-from fsl_fast.methods import MethodSource, method_class, method_name
-from fsl_fast.methods.base import Info, Method
-from fsl_fast.models.choosing import choose_method, with_backend
+from fsl_fast.methods import method_class, method_name
+from fsl_fast.models.choosing import with_backend
+from fsl_fast.models.encoders import DEFAULT_METHOD, method_on
 from fsl_fast.store.embeddings import Embeddings
 from fsl_fast.training.fine_tuning import FineTuning, tuned_encoder
 from fsl_kernels import dispatch
-
-DEFAULT_METHOD = "whitened"  # the best that was measured
 
 logger = logging.getLogger(__name__)
 
@@ -35,14 +28,13 @@ def fit(
     embedder: Embedder,
     support: Sequence[Examples] | Path,
     *,
-    method: MethodSource | None,
-    options: dict[str, Any],
     unknown: float | None,
     tuning: FineTuning | None,
     backend: str,
-) -> tuple[Embedder, Fitted]:
+) -> Fitted:
     """A `support` that is a path is a zero-shot model's metadata."""
-    seed, device = embedder.request.seed, choose_device(embedder.request.device)
+    request = embedder.request
+    method, options, seed, device = request.method, request.options, request.seed, choose_device(request.device)
     check_fraction("unknown", unknown)
     dispatch.resolve(backend, device)
     method_class(method or DEFAULT_METHOD)
@@ -65,10 +57,9 @@ def fit(
         chosen = method_on(embedder.encoder, width, method, options, seed).to(device)
         is_own = embedder.encoder is not None and chosen is embedder.encoder.network
         prior = Prior.of(chosen, is_trained=is_own and chosen.run_config is not None)
-        if overrides_embed(chosen) and not is_own:
-            embedder.encoder = _embedding_with(chosen, embedder.encoder, width, device)
         rows = embedder.of_metadata(support) if isinstance(support, Path) else embedder.embed(support)
-        return Fitted(with_backend(chosen, backend), prior, rows, device, seed, unknown)
+        record = embedder.encoder.record if embedder.encoder else {}
+        return Fitted(with_backend(chosen, backend), prior, rows, record, device, seed, unknown)
 
     fitted = fit_head()
     sizes = f"{len(fitted.support):,}", f"{len(fitted.support.classes):,}"
@@ -81,20 +72,4 @@ def fit(
             embedder.encoder, fitted.support, tuning, seed=seed, backend=backend, progress=embedder.progress
         )
         fitted = replace(fit_head(), is_tuned=True, kept=kept)
-    return embedder, fitted
-
-
-def method_on(
-    encoder: Encoder | None, width: int, method: MethodSource | None, options: dict[str, Any], seed: int
-) -> Method:
-    """With no `encoder`, on stored embeddings."""
-    with seeded_torch(seed, torch.device("cpu")):
-        network = encoder.network if encoder else Network(Pixels([width]))
-        return choose_method(network, Info(width, 1), method, options, DEFAULT_METHOD)
-
-
-def _embedding_with(method: Method, encoder: Encoder | None, width: int, device: torch.device) -> Encoder:
-    """A method that has its own `embed` is its own encoder's network."""
-    if encoder is None:
-        return Encoder(method, method_name(method), None, [width], device)
-    return replace(encoder, network=method, name=f"{method_name(method)} on {encoder.name}", is_run=False)
+    return fitted

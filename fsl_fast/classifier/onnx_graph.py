@@ -69,7 +69,10 @@ def export_onnx(encoder: Encoder | None, fitted: Fitted, path: Path) -> dict[str
             )
         except torch.onnx.OnnxExporterError as error:
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
-            raise InputError(f"PyTorch cannot export {name_of_method} on this encoder to ONNX: {cause}") from error
+            hint = " Does it pass backend=self.backend to ops?" * name_of_method.startswith("custom:")
+            raise InputError(
+                f"PyTorch cannot export {name_of_method} on this encoder to ONNX: {cause}{hint}"
+            ) from error
     assert program is not None
     interface = {
         "input": name,

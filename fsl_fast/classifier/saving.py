@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.tensors import own_tensors, set_tensors
-from fsl_fast.classifier.fitting import method_on
 from fsl_fast.encoders.encoder import Encoder
 from fsl_fast.inference.calibration import Calibration, Prior
 from fsl_fast.inference.fitted import Fitted
@@ -21,6 +20,7 @@ from fsl_fast.methods import MethodSource, method_class
 from fsl_fast.methods.base import Method
 from fsl_fast.models.blueprint import Blueprint, check_given, load_weights, stored_weights
 from fsl_fast.models.choosing import with_backend
+from fsl_fast.models.encoders import method_on
 from fsl_fast.runs.config import RunConfig
 from fsl_fast.store.embeddings import Embeddings, Part
 from fsl_kernels import dispatch
@@ -35,6 +35,7 @@ def save_classifier(encoder: Encoder | None, fitted: Fitted, path: Path) -> None
         **{key: value for key, value in fitted.summary().items() if key not in ("classes", "encoder")},
         "options": method.options,
         "head_is_on_encoder": bool(network and method.backbone is network.backbone),
+        "roles": fitted.record.get("roles", 1),
         "prior": fitted.prior,
         "seed": fitted.seed,
     }
@@ -77,12 +78,17 @@ def load_classifier(
     assert support is not None
     kind = method_class(method if method and "custom:" in header["method"] else header["method"])
     on = encoder if header["head_is_on_encoder"] else None
-    chosen = method_on(on, support.width, kind, header["options"], header["seed"]).to(device)
+    options = header["options"]
+    if on and (header["method"], options) == (blueprint.method, blueprint.options):
+        options = {}  # it is the encoder's own network, which may be an instance of the user's
+    chosen = method_on(on, support.width, kind, options, header["seed"]).to(device)
+    record = (on.record if on else {}) | {key: header[key] for key in ("roles",) if key in header}
     set_tensors(chosen, _below("method.", tensors))
     return encoder, Fitted(
         with_backend(chosen, backend),
         Prior(*header["prior"]),
         support,
+        record,
         device,
         header["seed"],
         header["unknown"],
@@ -95,9 +101,15 @@ def load_classifier(
 
 
 def _migrate_from_version_1(header: dict[str, Any]) -> None:
-    """What version 2 added may be absent. Beyond that, two things were stored in another way."""
+    """What version 2 added may be absent. Beyond that, three things were done in another way."""
     if (encoder := header["encoder"]) and not encoder["run"]:
         encoder["blueprint"]["method"] = None  # a backbone alone stood under a `proto` with no weights
+    if (
+        encoder
+        and header["method"] != encoder["blueprint"]["method"]
+        and "custom:" in str(encoder["blueprint"]["method"])
+    ):
+        header["roles"] = 1  # another head on a user's run took both roles as one row
     if header["method"] == "proto" and not header["head_is_on_encoder"]:
         # Any option turned normalisation off, and the stored scale was fitted to that head.
         header["options"]["normalise"] = header["options"] == {"metric": "sqeuclidean"}

@@ -71,11 +71,16 @@ class Encoder:
     def cache_key(self) -> str | None:
         """None where nothing is to be cached: there is no work to save, or a change in the user's code could hide."""
         backbone = self.network.backbone
-        is_users = any(type(part).__module__.partition(".")[0] != "fsl_fast" for part in (self.network, backbone))
-        if is_users or not self._checksums:
+        if self._has_users_code or not self._checksums:
             return None
         config = backbone.config if isinstance(backbone, LibraryModel) else None
         return _digest(self._checksums, self.record["decoding"], self.record["layers"], backbone_name(backbone), config)
+
+    @property
+    def _has_users_code(self) -> bool:
+        return any(
+            type(part).__module__.partition(".")[0] != "fsl_fast" for part in (self.network, self.network.backbone)
+        )
 
     @cached_property
     def _checksums(self) -> dict[str, int]:
@@ -86,9 +91,12 @@ class Encoder:
     def _probe(self) -> Tensor:
         """`[roles, D]` or `[roles, P, D]`: the embeddings of one fixed image."""
         noise = random_uniform(stream_key("probe", 0), torch.tensor(0), math.prod(self.image_shape))
-        image = noise.abs().view(1, *self.image_shape).to(self.device)
+        count = 2 if self._has_users_code else 1  # a `squeeze` would take a batch of one apart
+        image = noise.abs().view(self.image_shape).expand(count, *self.image_shape).to(self.device)
         with seeded_torch(0, self.device), in_float32(image), naming_a_bad_size(self.network.backbone, image):
-            return torch.cat([embed_images(self.network, image, x) for x in image_roles(self.network)]).float().cpu()
+            return (
+                torch.cat([embed_images(self.network, image, x)[:1] for x in image_roles(self.network)]).float().cpu()
+            )
 
 
 def _digest(*values: object) -> str:

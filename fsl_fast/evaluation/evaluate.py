@@ -26,7 +26,7 @@ from fsl_fast.evaluation.result import Evaluation
 from fsl_fast.inference.calibration import Prior
 from fsl_fast.inference.episodes import DEFAULT_WAY, EmbeddedEpisodes, evaluation_sampler
 from fsl_fast.methods import MethodSource, merged_options, method_name
-from fsl_fast.methods.base import Method
+from fsl_fast.methods.base import Method, check_way
 from fsl_fast.models.building import build_network
 from fsl_fast.models.choosing import choose_method, with_backend
 from fsl_fast.training.fine_tuning import FineTuning
@@ -98,6 +98,7 @@ def evaluate(
         default_way = min(DEFAULT_WAY, chosen.max_way or DEFAULT_WAY)
         rows = tuned.numbered if tuned else images
         sampler = evaluation_sampler(rows, way=way, shot=shot, query=query, seed=seed, default_way=default_way)
+        check_way(chosen, sampler.way)
         unknown = with_unknown_classes(sampler) if open_set else None
         evaluator = Evaluator(EmbeddedEpisodes.of(tuned or chosen, sampler, group), prior, unknown)
         accuracies, reliability, aurocs = evaluator.measure(episodes, group, singly=finetune)

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from fsl_fast._utils.errors import InputError, check_fraction, listed
 from fsl_fast.encoders.backbones import DEFAULT_ENCODER
-from fsl_fast.encoders.network import Role, image_roles, overrides_embed
+from fsl_fast.encoders.network import Role, overrides_embed
 from fsl_fast.inference.calibration import Calibration, Prior
 from fsl_fast.inference.folds import MAX_CHECKED, SAME_IMAGE, Folds, calibration_sample, choose_folds
 from fsl_fast.inference.held_out import HeldOut, hold_out
 from fsl_fast.inference.scorer import Scorer, values_per_query
 from fsl_fast.inference.support import InBlocks, InMemory, Support
 from fsl_fast.methods import method_name
-from fsl_fast.methods.base import Method
+from fsl_fast.methods.base import Method, check_way
 from fsl_fast.store.embeddings import Embeddings
 
 VALUES_PER_CALL, MAX_QUERIES = 1 << 23, 4096
@@ -36,6 +36,7 @@ class Fitted:
     method: Method
     prior: Prior
     support: Embeddings
+    record: dict[str, Any]  # the encoder's, which says what a row holds; empty if it is unknown
     device: torch.device
     seed: int = 0
     unknown: float | None = None  # the share of known queries that may be turned away
@@ -47,6 +48,7 @@ class Fitted:
 
     def __post_init__(self) -> None:
         check_fraction("unknown", self.unknown)
+        check_way(self.method, len(self.support.classes))
         if len(self.support.classes) < (1 if self.unknown else 2):
             raise InputError(
                 f"A classifier needs two classes, and there is one class: {self.support.classes[0]}. "
@@ -75,8 +77,8 @@ class Fitted:
 
     def unpack(self, rows: Tensor, role: Role) -> Tensor:
         """From stored rows to what the head takes in that role."""
-        rows = rows.to(self.device).chunk(len(image_roles(self.method)), -1)[-1 if role == "query" else 0]
-        patches = overrides_embed(self.method) and (self.support.encoder or {}).get("patches")
+        rows = rows.to(self.device).chunk(self.record.get("roles", 1), -1)[-1 if role == "query" else 0]
+        patches = overrides_embed(self.method) and self.record.get("patches")
         return rows.unflatten(-1, (patches, -1)) if patches else rows
 
     def queries(self, examples: Embeddings, indices: Tensor, role: Role = "query") -> Tensor:

@@ -71,7 +71,9 @@ class InBlocks:
         return self.unpack(self.stored.take(_spread(len(self.labels), count)))[None]
 
     def condition(self, method: Method) -> Classifier:
-        if (head := method.condition_on_blocks(self, self.num_classes)) is not None:
+        # A parent's `condition_on_blocks` would fit another head than the one that a subclass has defined since.
+        own = next(x for x in type(method).mro() if vars(x).keys() & {"condition", "classifier", "condition_on_blocks"})
+        if "condition_on_blocks" in vars(own) and (head := method.condition_on_blocks(self, self.num_classes)):
             return head
         kept = (self.labels >= 0).nonzero()[:, 0]
         rows = self.unpack(self.stored.take(kept))

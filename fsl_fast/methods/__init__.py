@@ -26,7 +26,7 @@ METHODS = {
     "mann": "fsl_fast.methods.mann.MANN",
     "zeroshot": "fsl_fast.methods.zeroshot.ZeroShot",
 }
-WRONG_ARGUMENT = re.compile(r"__init__\(\) (got|missing) .*?argument.*?('\w+')")
+WRONG_ARGUMENT = re.compile(r"(\w+)\.__init__\(\) (got|missing) .*?argument.*?('\w+')")
 
 
 def method_class(method: MethodSource) -> type[Method]:
@@ -56,9 +56,10 @@ def build_method(method: MethodSource, backbone: nn.Module, info: Info, options:
         model = kind(backbone, info, **options)
     except TypeError as error:
         # Only a call can tell, since a method may pass its options up or keep them.
-        if not (cause := WRONG_ARGUMENT.search(str(error))):
+        cause = WRONG_ARGUMENT.search(str(error))
+        if not cause or cause[1] not in [parent.__name__ for parent in kind.mro()]:
             raise
-        fault = f"it {'has no' if cause[1] == 'got' else 'needs the'} option {cause[2]}"
+        fault = f"it {'has no' if cause[2] == 'got' else 'needs the'} option {cause[3]}"
         known = ", ".join(option_names(kind)) or "none"
         raise InputError(f"The options do not suit {method_name(kind)}: {fault}. Its options are: {known}.") from error
     model.options = {**options, **model.options}

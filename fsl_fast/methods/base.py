@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fsl_fast._utils.errors import InputError
 from fsl_fast.datasets.episodes import Episodes
 from fsl_fast.encoders.network import Network, Role
 from fsl_fast.heads.base import Classifier
@@ -51,8 +52,8 @@ class Method(Network):
     transductive: ClassVar[bool] = False  # its answers depend on the other queries, so it gets all in one call
     episodic: ClassVar[bool] = True  # its loss is over an episode's classes, not the data set's
     recipe: ClassVar[Mapping[str, Any]] = {}  # its defaults for `train`
-    untrained_options: ClassVar[Mapping[str, Any]] = {}  # its defaults on an encoder that comes with no run
-    max_way: int | None = None  # if it cannot tell any number of classes apart
+    untrained_options: ClassVar[Mapping[str, Any]] = {}  # its defaults on an encoder with no run; not inherited
+    most_way: int | None = None  # the earlier name of `max_way`
     copies_support = False  # each query takes the memory of a support set
     is_fused = False  # its head never holds query × support
 
@@ -76,11 +77,6 @@ class Method(Network):
         self.run_config: RunConfig | None = None  # how it was trained
 
     __new__.__signature__ = inspect.signature(__init__)  # type: ignore[attr-defined]
-
-    def __init_subclass__(cls, **settings: Any) -> None:
-        super().__init_subclass__(**settings)
-        if "condition" in vars(cls) and "condition_on_blocks" not in vars(cls):  # the parent's would fit another head
-            cls.condition_on_blocks = Method.condition_on_blocks  # type: ignore[method-assign]
 
     def condition(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
         """From `[E, S, D]` embeddings and their `[S]` labels, a head: a map from `[E, Q, D]` to log-probabilities."""
@@ -118,13 +114,13 @@ class Method(Network):
         return copy.deepcopy(self)
 
     @property
-    def most_way(self) -> int | None:
-        """The earlier name of `max_way`."""
-        return self.max_way
+    def max_way(self) -> int | None:
+        """If it cannot tell any number of classes apart."""
+        return self.most_way
 
-    @most_way.setter
-    def most_way(self, way: int | None) -> None:
-        self.max_way = way
+    @max_way.setter
+    def max_way(self, way: int | None) -> None:
+        self.most_way = way
 
     def _scale_of_cosines(self) -> float | None:
         """What multiplies a cosine in its logits, if they are cosines and it says so."""
@@ -136,6 +132,11 @@ class Method(Network):
     def _encoder_options(self) -> dict[str, Any]:
         """Those that change the embeddings, and which another head on this encoder must therefore take too."""
         return {}
+
+
+def check_way(method: Method, way: int) -> None:
+    if method.max_way and way > method.max_way:
+        raise InputError(f"This method is at most {method.max_way}-way, and here are {way} classes. Use fewer.")
 
 
 def is_json(value: object) -> bool:

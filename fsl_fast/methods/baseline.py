@@ -22,7 +22,6 @@ FITTING_STEPS = 30
 class Baseline(Method):
     """New classes are told by cosine attention over the support rows, or by a softmax layer fitted to them."""
 
-    needs_training = False  # its own layer serves only the training
     episodic = False
     recipe: ClassVar[Mapping[str, Any]] = {"way": 64, "query": 1, "episodes": 1500, "lr": 0.01, "mirror": False}
 
@@ -32,6 +31,7 @@ class Baseline(Method):
         self.head = head
         # Embeddings come from a ReLU. Unless they are centred, a layer of thousands of classes barely learns.
         self.classifier = nn.Sequential(nn.BatchNorm1d(info.width), nn.Linear(info.width, max(info.num_classes, 1)))
+        vars(self.classifier)["needs_training"] = False  # it serves only the training
         self.knows_the_episode = False
 
     def loss(self, episodes: Episodes) -> Tensor:

@@ -26,6 +26,8 @@ class KNN(Matching):
         scores, indices = ops.nearest(query, rows, min(self.k, rows.shape[1]), metric=self.metric, backend=self.backend)
         return sum_by_label(self.scale() * scores, labels[indices], num_classes)
 
+    condition_on_blocks = Matching.condition_on_blocks
+
     def score_blocks(self, query: Tensor, blocks: Blocks, num_classes: int) -> Tensor:
         k = min(self.k, len(blocks.labels))
         scores, indices = in_blocks.nearest(query, blocks, k, metric=self.metric, backend=self.backend)

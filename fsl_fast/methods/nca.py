@@ -15,7 +15,6 @@ class NCA(Proto):
     """Trained on every pair, and tested with prototypes."""
 
     recipe: ClassVar[Mapping[str, Any]] = {"way": 128, "query": 1, "episodes": 3900, "lr": 0.01, "train_on": "trainval"}
-    untrained_options: ClassVar[Mapping[str, Any]] = {}
 
     def __init__(self, backbone: nn.Module, info: Info, metric: str = "sqeuclidean", prototypes: int = 1) -> None:
         super().__init__(backbone, info, metric, prototypes)

@@ -1,7 +1,6 @@
 """Whitened cosine: prototypes that discount the directions in which one class's own images differ."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import nn
 
@@ -11,8 +10,6 @@ from fsl_fast.methods.proto import Proto
 
 class Whitened(Proto):
     """Rows are scaled to unit length, whitened, and compared with the class means by cosine."""
-
-    untrained_options: ClassVar[Mapping[str, Any]] = {}
 
     def __init__(self, backbone: nn.Module, info: Info, prototypes: int = 1, **context: Any) -> None:
         super().__init__(backbone, info, "cosine", prototypes, normalise=True, **context)

@@ -41,5 +41,5 @@ def build_network(backbone: str | nn.Module, images: ImageSet, way: int = 0) -> 
     network = Network(build_backbone(backbone, images.shape)).to(images.images.device)
     sample = as_float(next(iter(images.images.split(2))))
     with naming_a_bad_size(network.backbone, sample), evaluating(network):
-        width = network.embed(sample, "query").shape[1]
+        width = network.backbone(sample)[0].numel()
     return network, Info(width, len(images.counts), way, 0 if images.metadata is None else images.metadata.shape[1])

@@ -20,7 +20,8 @@ def choose_method(
         raise InputError("method must be a name or a Method's class. To score an instance, pass it as the model.")
     if not isinstance(network, Method):
         kind = method_class(method or default)
-        return _usable(build_method(kind, network.backbone, info, {**kind.untrained_options, **options}), None)
+        options = {**vars(kind).get("untrained_options", {}), **options}
+        return _usable(build_method(kind, network.backbone, info, options), None)
     kind = method_class(method or network)
     if kind is type(network) and options.items() <= network.options.items():
         return network

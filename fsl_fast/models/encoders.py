@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,17 @@ from fsl_fast._utils.errors import InputError, UnreadableImageError
 from fsl_fast._utils.randomness import seeded_torch
 from fsl_fast.encoders.backbones import DEFAULT_ENCODER, backbone_name, build_backbone, from_library, warn_if_random
 from fsl_fast.encoders.backbones.library import LibraryModel
+from fsl_fast.encoders.backbones.plain import Pixels
 from fsl_fast.encoders.encoder import Encoder
 from fsl_fast.encoders.network import Network
 from fsl_fast.io.decoding import Decoding, check_image_size, suited_decoding
 from fsl_fast.io.image_files import ImageFile, spread_sample
-from fsl_fast.methods.base import Method
+from fsl_fast.methods import MethodSource, method_class
+from fsl_fast.methods.base import Info, Method
+from fsl_fast.models.choosing import choose_method
 from fsl_fast.models.loading import load_run
+
+DEFAULT_METHOD = "whitened"  # the best that was measured
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +39,8 @@ class EncoderRequest:
     pad: bool = False
     seed: int = 0
     device: str | torch.device = "auto"
+    method: MethodSource | None = None  # which may embed in its own way
+    options: dict[str, Any] = field(default_factory=dict)
 
     @property
     def names_encoder(self) -> bool:
@@ -49,7 +56,7 @@ def choose_encoder(request: EncoderRequest, files: Sequence[ImageFile], record: 
     stored = Decoding(**record["decoding"]) if record and record["decoding"] else None
     if record and not request.names_encoder:
         model, backbone = record.get("model"), record.get("backbone")
-        if not Path(model).exists() if model else "custom:" in str(backbone):
+        if not Path(model).exists() if model else str(backbone).startswith("custom:"):
             raise InputError(
                 f"The embeddings were made by {record['name']}, which is not here. Give it as --model or --backbone."
             )
@@ -62,8 +69,23 @@ def choose_encoder(request: EncoderRequest, files: Sequence[ImageFile], record: 
         encoder.decoding, encoder.image_shape = stored, list(stored.shape)
     if request.pad and encoder.decoding:
         encoder.decoding = replace(encoder.decoding, fit="pad", crop=1.0)
+    embeds = {type(encoder.network).embed, method_class(request.method).embed} if request.method else set()
+    name = f"custom:{method_class(request.method or DEFAULT_METHOD).__name__} on {encoder.name}"
+    # As on episodes, the method that was asked for embeds the images, unless the stored rows were made without it.
+    if len(embeds) > 1 and (record is None or record.get("backbone") == name):
+        network = method_on(encoder, encoder.width, request.method, request.options, request.seed)
+        encoder = replace(encoder, network=network, name=name, is_run=False)
     logger.info("Encoder: %s%s", encoder.record["name"], " (the default)" * (model is None and backbone is None))
     return encoder
+
+
+def method_on(
+    encoder: Encoder | None, width: int, method: MethodSource | None, options: dict[str, Any], seed: int
+) -> Method:
+    """With no `encoder`, on stored embeddings."""
+    with seeded_torch(seed, torch.device("cpu")):
+        network = encoder.network if encoder else Network(Pixels([width]))
+        return choose_method(network, Info(width, 1), method, options, DEFAULT_METHOD)
 
 
 def _of_run(run: str | Path | Method, device: torch.device) -> Encoder:

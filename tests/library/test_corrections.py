@@ -34,7 +34,7 @@ def test_an_example_keeps_its_id_and_its_name_and_none_is_given_twice(tmp_path):
         return [model.advice()["suspects"][0][key] for key in ("id", "path", "looks_like")]
 
     assert suspect() == [20, "the array:20", "c2"]
-    model.remove(ids=[3, 23]).remove(examples=0).save(tmp_path / "file")
+    model.remove(ids=[model.ids_[3], 23]).remove(examples=0).save(tmp_path / "file")
     model = FewShotClassifier.load(tmp_path / "file").add(*more)
     assert model.ids_.tolist() == [1, 2, *range(4, 23), 24, 25, 26] and suspect() == [20, "the array:20", "c2"]
     model.add(rows[[20, 20]], ["c2", "c2"])

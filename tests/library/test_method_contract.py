@@ -10,7 +10,7 @@ from fsl_fast import FewShotClassifier, Info, Method, evaluate, load_run, ops, t
 from fsl_fast._utils.errors import InputError
 from fsl_fast.methods import method_class
 from fsl_fast.methods.proto import Proto
-from tests.library.parts import Linear, NearestMean, blobs, clusters, look_alike
+from tests.library.parts import Linear, NearestMean, blobs, clusters, look_alike, write_look_alikes
 
 ROWS, LABELS = clusters(4, 6, 8, noise=2)
 ROWS *= np.random.default_rng(0).uniform(0.2, 5, (len(ROWS), 1)).astype(np.float32)  # so that normalising matters
@@ -90,7 +90,7 @@ def test_a_method_may_need_training_with_no_weights_of_its_own():
 class Noisy(nn.Module):
     def __init__(self, means, keeps_all):
         super().__init__()
-        self.register_buffer("noise", torch.tensor(np.random.default_rng().random(8), dtype=torch.float32) * keeps_all)
+        self.register_buffer("noise", means.new_tensor(np.random.default_rng().random(8)) * keeps_all)
         if keeps_all:
             self.register_buffer("means", means)
         else:
@@ -173,20 +173,112 @@ def test_a_methods_own_embed_is_used_with_no_run_as_it_is_on_episodes(tmp_path):
             return super().embed(images, role) * (-1 if role == "query" else 1)
 
     images, labels = [look_alike(name, n) for name in "abcd" for n in range(2)], np.repeat(list("abcd"), 2)
-    for settings, examples in (({"backbone": "pixels"}, (images, labels)), ({}, clusters(4, 3, 8, noise=0.1))):
-        assert FewShotClassifier(method=Cosine, **settings).fit(*examples).score(*examples) == 1
-        classifier = FewShotClassifier(method=Negated, **settings).fit(*examples)
-        assert (
-            classifier.score(*examples) == saved_and_loaded(classifier, tmp_path, method=Negated).score(*examples) == 0
-        )
+    assert FewShotClassifier(method=Cosine, backbone="pixels").fit(images, labels).score(images, labels) == 1
+    classifier = FewShotClassifier(method=Negated, backbone="pixels")
+    rows = classifier.embed(images)
+    for each in (classifier.fit(images, labels), saved_and_loaded(classifier, tmp_path, method=Negated)):
+        assert each.score(images, labels) == each.score(rows, labels) == 0
 
 
-def test_a_subclass_is_not_fitted_from_blocks_as_its_parent():
-    class Other(Proto):
-        def condition(self, support, labels, num_classes):
-            raise NotImplementedError
+def test_stored_embeddings_do_not_pass_through_a_methods_own_embed(tmp_path):
+    folder = write_look_alikes(tmp_path / "photos", "abcd", range(2))
+    FewShotClassifier(backbone="pixels").save_embeddings(folder, tmp_path / "rows.npz")
+    kind = type("Own", (Cosine,), {"embed": lambda self, images, role: -images.flatten(1)})
+    for named in ({}, {"backbone": "pixels"}):
+        assert FewShotClassifier(method=kind, **named).fit(tmp_path / "rows.npz").score(folder) == 1
 
-    assert Other(nn.Identity(), Info(8, 0)).condition_on_blocks(None, 2) is None
+
+def test_another_head_takes_a_runs_backbone_in_a_classifier_as_on_episodes(stored, tmp_path):
+    kind = type("Own", (NearestMean,), {"embed": lambda self, rows, role: self.backbone(rows).abs()})
+    run = train(kind, stored, episodes=1, lr=0)
+    classifier = FewShotClassifier(model=run, method="matching").fit(ROWS, LABELS)
+    expected = FewShotClassifier(method="matching").fit(ROWS, LABELS).predict_proba(QUERIES)
+    for each in (classifier, saved_and_loaded(classifier, tmp_path)):
+        np.testing.assert_allclose(each.predict_proba(QUERIES), expected, atol=1e-4)
+
+
+def test_rows_are_split_by_the_roles_that_their_encoder_gave_them():
+    found = FewShotClassifier(method="proto", method_options={"separate_encoders": True}).fit(ROWS, LABELS)
+    assert (found.predict(QUERIES) == FewShotClassifier(method="proto").fit(ROWS, LABELS).predict(QUERIES)).all()
+
+
+class Reversing:
+    def condition(self, support, labels, num_classes):
+        return super().condition(support, num_classes - 1 - labels, num_classes)
+
+
+@pytest.mark.parametrize("parent", ["proto", "matching", "knn"])
+@pytest.mark.parametrize("way", ["mixin", "classifier"])
+def test_a_subclass_is_not_fitted_from_blocks_as_its_parent(parent, way, monkeypatch):
+    base = method_class(parent)
+    members = {"classifier": lambda self, rows, labels, num_classes: base.classifier(self, rows, 3 - labels, 4)}
+    kind = type("Own", (Reversing, base), {}) if way == "mixin" else type("Own", (base,), members)
+    expected = FewShotClassifier(method=kind).fit(ROWS, LABELS).predict(QUERIES)
+    monkeypatch.setattr("fsl_fast.store.embeddings.MAX_IN_MEMORY", 1)
+    assert (FewShotClassifier(method=kind).fit(ROWS, LABELS).predict(QUERIES) == expected).all()
+
+
+def test_a_subclass_inherits_no_default_option_and_no_leave_to_go_untrained():
+    def add_layer(self, backbone, info):
+        method_class("baseline").__init__(self, backbone, info)
+        self.own = nn.Linear(2, 2)
+
+    with pytest.raises(InputError, match="must be trained"):
+        FewShotClassifier(method=type("Own", (method_class("baseline"),), {"__init__": add_layer})).fit(ROWS, LABELS)
+    kind = type("Own", (Proto,), {"__init__": lambda self, backbone, info: Proto.__init__(self, backbone, info)})
+    assert (
+        FewShotClassifier(method=kind).fit(ROWS, LABELS).predict(QUERIES)
+        == FewShotClassifier(method="nca").fit(ROWS, LABELS).predict(QUERIES)
+    ).all()
+
+
+def test_an_instance_that_is_passed_to_load_is_used_as_it_is(stored, tmp_path):
+    class Own(Cosine):
+        def __init__(self, backbone, info, sizes=(1,), project=lambda rows: rows):
+            super().__init__(backbone, info)
+            self.project = project
+
+    def instance():
+        return Own(nn.Linear(8, 8), Info(8, 4), sizes=(6,), project=torch.abs)
+
+    classifier = FewShotClassifier(model=train(instance(), stored, episodes=1)).fit(ROWS, LABELS)
+    loaded = saved_and_loaded(classifier, tmp_path, method=instance())
+    np.testing.assert_array_equal(loaded.predict_proba(QUERIES), classifier.predict_proba(QUERIES))
+
+
+@pytest.mark.parametrize("name", ["max_way", "most_way"])
+def test_more_classes_than_a_method_can_tell_are_refused(name, stored):
+    kind = type("Own", (NearestMean,), {name: 3, "needs_training": False})
+    classifier = FewShotClassifier(method=kind).fit(ROWS[LABELS != "c0"], LABELS[LABELS != "c0"])
+    for attempt in (
+        lambda: classifier.add(ROWS, LABELS),
+        lambda: evaluate(None, stored, split="all", method=kind, way=4),
+    ):
+        with pytest.raises(InputError, match="at most 3-way"):
+            attempt()
+    assert len(classifier.classes_) == evaluate(None, stored, split="all", method=kind, episodes=1).way == 3
+
+
+@pytest.mark.parametrize("last", [lambda rows: (rows, None), torch.squeeze], ids=["tuple", "squeeze"])
+def test_a_backbone_may_end_as_its_method_likes(last):
+    class Backbone(Linear):
+        def forward(self, images):
+            return last(super().forward(images))
+
+    def embed(self, images, role):
+        rows = self.backbone(images)
+        return rows[0] if isinstance(rows, tuple) else rows
+
+    kind = type("Own", (Cosine,), {"embed": embed})
+    images = [look_alike(name, n) for name in "abcd" for n in range(2)]
+    classifier = FewShotClassifier(model=train(kind, blobs(classes=4), backbone=Backbone(), episodes=1))
+    assert classifier.fit(images, np.repeat(list("abcd"), 2)).embed(images).shape == (8, 16)
+
+
+def test_a_fault_in_a_methods_own_code_is_not_blamed_on_its_options():
+    kind = type("Own", (Cosine,), {"__init__": lambda self, backbone, info: nn.Linear(info.width)})
+    with pytest.raises(TypeError, match="out_features"):
+        FewShotClassifier(method=kind).fit(ROWS, LABELS)
 
 
 def test_a_method_brings_its_recipe():
