@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor, nn
@@ -13,17 +14,25 @@ from fsl_kernels import custom_ops
 in_float32 = custom_ops.without_autocast
 
 
+_evaluated: ContextVar[nn.Module | None] = ContextVar("evaluated", default=None)
+
+
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
     """Evaluation mode without gradients or TF32; afterwards each part is in the mode that it was in."""
+    if _evaluated.get() is module and not torch.is_grad_enabled():  # going over its parts again would cost each batch
+        yield
+        return
     device = next((weight.device for weight in module.parameters()), torch.device("cpu"))
     in_training = [part for part in module.modules() if part.training]
     if in_training:
         module.eval()
+    token = _evaluated.set(module)
     try:
         with torch.no_grad(), without_tf32(device):
             yield
     finally:
+        _evaluated.reset(token)
         for part in in_training:
             part.training = True
 

@@ -27,7 +27,7 @@ class InMemory:
 
     def without(self, indices: Tensor) -> Self:
         kept = torch.ones_like(self.labels, dtype=torch.bool).index_fill(0, indices.to(self.labels.device), False)
-        return replace(self, rows=self.rows[:, kept], labels=self.labels[kept])
+        return replace(self, rows=self.rows.index_select(1, kept.nonzero()[:, 0]), labels=self.labels[kept])
 
     def sample(self, count: int) -> Tensor:
         return self.rows[:, _spread(len(self.labels), count)]
