@@ -53,9 +53,9 @@ class Proto(MetricMethod):
         if self.whitens:
             scatter = means.new_zeros(1, means.shape[1], means.shape[1], dtype=torch.float64)
             for rows, labels in blocks:
-                residuals = (self.normalised(rows.float()) - means[labels]).mul_(labels[:, None] >= 0)
+                residuals = means[labels].sub_(self.normalised(rows.float())).mul_(labels[:, None] >= 0)
                 scatter += residuals.T @ residuals
-            whitening = whitening_of_scatter(scatter, int((blocks.labels >= 0).sum()) - num_classes)
+            whitening = whitening_of_scatter(scatter, int((blocks.labels >= 0).count_nonzero()) - num_classes)
         return self._head(means[None], torch.arange(num_classes, device=means.device), num_classes, whitening)
 
     def _head(self, rows: Tensor, labels: Tensor, num_classes: int, whitening: Head | None) -> nn.Module:
