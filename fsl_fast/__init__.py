@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from fsl_fast._utils.errors import StoppedError
 from fsl_fast.datasets.episodes import EpisodeSampler
+from fsl_fast.evaluation.comparison import compare
 from fsl_fast.evaluation.evaluate import evaluate
 from fsl_fast.methods.base import Info, Method
 from fsl_fast.models.loading import load_run
@@ -19,6 +20,7 @@ __all__ = [
     "Info",
     "Method",
     "StoppedError",
+    "compare",
     "evaluate",
     "load_run",
     "ops",

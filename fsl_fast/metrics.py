@@ -11,6 +11,11 @@ from torch import Tensor
 BINS = 15
 
 
+def ci95(values: Tensor) -> float:
+    """Half the width of the 95% interval of their mean."""
+    return 1.96 * values.std(correction=0).item() / len(values) ** 0.5
+
+
 def auroc(known: Tensor, unknown: Tensor) -> Tensor:
     """The chance that a known example scores above an unknown one, along the last axis. A tie counts half."""
     in_order, known = unknown.sort().values.contiguous(), known.contiguous()

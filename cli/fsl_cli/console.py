@@ -17,6 +17,7 @@ CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff
 TO_LOWER = {
     "train": "Lower --way, --shot, --query or --image-size.",
     "eval": "Lower --way, --shot, --query or --image-size.",
+    "compare": "Lower --way, --shot, --query or --image-size.",
     "bench": "Lower --support-size, --query-size or --dim.",
 }
 

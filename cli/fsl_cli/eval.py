@@ -24,9 +24,12 @@ def _episodes(*flags: str, text: str, default: str | bool = False, **more: Any) 
 class Episodes(options.Group):
     data: Annotated[str | None, _episodes(text=options.DATA_HELP, default="the run's")] = None
     split: Annotated[str | None, _episodes(text="test, val, train, trainval or all.", default="test")] = None
-    way: Annotated[int | None, _episodes(text="Classes in an episode.", default="5")] = None
-    shot: Annotated[int | None, _episodes(text="Support images a class.", default="1")] = None
+    way: Annotated[str | None, _episodes(text="Classes in an episode, or a range such as 5-20.", default="5")] = None
+    shot: Annotated[str | None, _episodes(text="Support images a class, or a range such as 1-10.", default="1")] = None
     query: Annotated[int | None, _episodes(text="Queries a class.", default="15, or as many as there are")] = None
+    imbalance: Annotated[
+        float | None, _episodes(text="Draw the queries' class sizes from Dirichlet(A), such as 2.", metavar="A")
+    ] = None
     episodes: Annotated[int | None, _episodes(text="How many to score.", default="1,000; 200 if fine-tuned")] = None
     rotations: Annotated[bool | None, _episodes(text="Add quarter turns as classes.", default="on for Omniglot")] = None
     fit_scale: Annotated[

@@ -7,6 +7,7 @@ import typer
 
 from fsl_cli import bench, torchrun
 from fsl_cli.cache import cache
+from fsl_cli.compare import compare
 from fsl_cli.console import explain, notice, showing_notices, stderr
 from fsl_cli.doctor import doctor
 from fsl_cli.embed import embed
@@ -27,7 +28,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (predict, fit, embed, export, train, evaluate, reproduce, doctor, cache):
+for command in (predict, fit, embed, export, train, evaluate, compare, reproduce, doctor, cache):
     app.command("eval" if command is evaluate else None)(with_groups(command))
 app.add_typer(bench.app, name="bench")
 

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
+RECIPE_HELP = "fast; best, with a deeper network and more steps; or paper, the ProtoNet paper's settings."
 DATA_HELP = "omniglot, glyphs, mini-imagenet, cifar-fs or cub; or a folder, a zip or a file of embeddings."
 SUPPORT_HELP = "A folder or a zip of class folders, a CSV of paths and labels, or stored embeddings. Several add up."
 
@@ -93,7 +94,7 @@ class MethodOptions(Group):
         given = super().given()
         options = {key: given.pop(key) for key in list(given) if key in TrainedOptions.__dataclass_fields__}
         for text in options.pop("option", []):
-            key, value = _key_and_value(text)
+            key, value = key_and_value(text)
             if options.setdefault(key, value) != value:
                 raise BadParameter(f"{key} is given as {options[key]!r} and as {value!r}.", param_hint="--option")
         return given | {"method_options": options} if options else given
@@ -162,7 +163,7 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def _key_and_value(text: str) -> tuple[str, Any]:
+def key_and_value(text: str) -> tuple[str, Any]:
     """A value is read as JSON or as Python writes it, and is otherwise text."""
     key, equals, value = (part.strip() for part in text.partition("="))
     if not (key and equals and value):

@@ -42,7 +42,7 @@ def predict(
     from fsl_fast.classifier import predictions
     from fsl_fast.classifier.examples import read_examples
     from fsl_fast.report import page
-    from fsl_fast.report.text import describe_advice
+    from fsl_fast.report.text import TRANSDUCTIVE, describe_advice
 
     tune_process()
     check_destination(out, "--out", predictions.SUFFIXES, overwrite=overwrite)
@@ -56,6 +56,8 @@ def predict(
         for sentence in describe_advice(advice) if advice else []:
             notice(sentence)
         answers = classifier.classify(queries, top=top, min_confidence=min_confidence, parent=parent)
+    if classifier.summary()["transductive"]:
+        notice(TRANSDUCTIVE)
 
     if out:
         answers.save(out)

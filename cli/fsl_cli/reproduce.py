@@ -15,11 +15,12 @@ from fsl_cli.progress import train_with_progress
 
 def reproduce(
     table: Annotated[
-        str, Argument(metavar="TABLE", help="matching, proto, ablations (or distance, way, shot), or all.")
+        str,
+        Argument(metavar="TABLE", help="matching, proto, methods, best, ablations (or distance, way, shot), or all."),
     ] = "proto",
     data: Annotated[str, Option(help=options.DATA_HELP)] = "omniglot",
     quick: Annotated[bool, Option("--quick", help="Short trainings and fewer test episodes: minutes a table.")] = False,
-    recipe: Annotated[str, Option(help="fast, or paper for the ProtoNet paper's settings.")] = "fast",
+    recipe: Annotated[str, Option(help=options.RECIPE_HELP)] = "fast",
     finetune_episodes: Annotated[
         int | None, Option(min=1, help="Test episodes of a fine-tuned row.", show_default="200; 10 if quick")
     ] = None,

@@ -14,7 +14,7 @@ from fsl_cli.console import notice, say
 from fsl_cli.process import tune_process
 from fsl_cli.progress import train_with_progress
 
-BACKBONE_HELP = "conv4, resnet12, pixels, linear, torchvision:NAME, timm:NAME or hf:REPO."
+BACKBONE_HELP = "conv4, conv4-maps, resnet9, resnet12, pixels, linear, torchvision:NAME, timm:NAME or hf:REPO."
 
 
 def _setting(text: str) -> Any:
@@ -33,9 +33,7 @@ class Training(options.Group):
     init: Annotated[Path | None, Option(metavar="RUN", help="Start from this run's encoder.")] = None
     metadata: Annotated[Path | None, Option(help="zeroshot: a vector for each class, as CSV or .mat.")] = None
     image_size: Annotated[int | None, Option(help="An image's side in pixels.", show_default="suits the data")] = None
-    recipe: Annotated[
-        str | None, Option(help="fast, or paper for the ProtoNet paper's settings.", show_default="fast")
-    ] = None
+    recipe: Annotated[str | None, Option(help=options.RECIPE_HELP, show_default="fast")] = None
     out: Annotated[Path | None, Option(help="The run folder.", show_default="a new runs/METHOD-N")] = None
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a run that --out already holds.")] = False
     resume: Annotated[bool, Option("--resume", help="Go on with the run in --out, with its settings.")] = False

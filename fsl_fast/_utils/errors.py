@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from numbers import Real
 
 MAX_COUNT = 2**31 - 1
 
@@ -52,8 +53,13 @@ def check_flag(name: str, value: object) -> None:
         raise InputError(f"{name} must be true or false, not {value!r}.")
 
 
+def check_positive(name: str, value: float) -> None:
+    if not (isinstance(value, Real) and 0 < value < math.inf):
+        raise InputError(f"{name} must be a finite number above 0, not {value!r}.")
+
+
 def check_rate(name: str, value: float) -> None:
-    if not 0 <= value < math.inf:
+    if not (isinstance(value, Real) and 0 <= value < math.inf):
         raise InputError(f"{name} must be a finite number of at least 0, not {value!r}.")
 
 

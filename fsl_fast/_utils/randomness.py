@@ -35,12 +35,14 @@ def stream_starts(key: int, steps: Tensor) -> Tensor:
     return _mix(steps * INCREMENT + key)
 
 
-def draw(starts: Tensor, counts: Tensor, largest: int, k: int) -> Tensor:
+def draw(starts: Tensor, counts: Tensor, largest: int, k: int, *, may_lack: bool = False) -> Tensor:
     """`[*starts.shape, k]` different numbers, each below its count, which is from k to `largest`.
+
+    If a count `may_lack` k, the numbers that follow all of its own are not below it.
 
     The k smallest of n random values are a uniform draw without replacement, with static shapes.
     """
-    if selection.can_select(starts):
+    if selection.can_select(starts) and not may_lack:
         return selection.draw(starts, counts, k)
     absent = torch.arange(largest, device=starts.device) >= counts.unsqueeze(-1)
     return _bits(starts, largest).masked_fill_(absent, torch.iinfo(torch.int64).max).topk(k, largest=False).indices

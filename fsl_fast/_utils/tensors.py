@@ -19,20 +19,28 @@ _evaluated: ContextVar[nn.Module | None] = ContextVar("evaluated", default=None)
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Evaluation mode without gradients or TF32; afterwards each part is in the mode that it was in."""
+    """Evaluation mode, without gradients or TF32."""
     if _evaluated.get() is module and not torch.is_grad_enabled():  # going over its parts again would cost each batch
         yield
         return
     device = next((weight.device for weight in module.parameters()), torch.device("cpu"))
-    in_training = [part for part in module.modules() if part.training]
-    if in_training:
-        module.eval()
     token = _evaluated.set(module)
     try:
-        with torch.no_grad(), without_tf32(device):
+        with in_evaluation_mode(module), torch.no_grad(), without_tf32(device):
             yield
     finally:
         _evaluated.reset(token)
+
+
+@contextmanager
+def in_evaluation_mode(module: nn.Module) -> Iterator[None]:
+    """Afterwards each part is in the mode that it was in."""
+    in_training = [part for part in module.modules() if part.training]
+    if in_training:
+        module.eval()
+    try:
+        yield
+    finally:
         for part in in_training:
             part.training = True
 

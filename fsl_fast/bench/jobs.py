@@ -12,11 +12,12 @@ from fsl_fast._utils.errors import DivergedError, check_count
 from fsl_fast.bench.contenders import timed_backends
 from fsl_fast.bench.machine import describe_machine
 from fsl_fast.bench.timing import Timing, time_calls, time_interleaved
+from fsl_fast.datasets.evaluation_sampler import EvaluationSampler
 from fsl_fast.datasets.images import Data
 from fsl_fast.datasets.sources import load_data
 from fsl_fast.encoders.network import embed_images
 from fsl_fast.evaluation.episodes import Evaluator
-from fsl_fast.inference.episodes import EmbeddedEpisodes, evaluation_sampler
+from fsl_fast.inference.episodes import EmbeddedEpisodes
 from fsl_fast.models.building import build_model
 from fsl_fast.training.graph import graphed
 from fsl_fast.training.recipes import choose_recipe
@@ -97,7 +98,7 @@ class Testing:
     ) -> None:
         timed_backends(device, backend)
         self.device, self.images = device, data.split("test").to(device)
-        self.sampler = evaluation_sampler(self.images, seed=seed, **shape)
+        self.sampler = EvaluationSampler(self.images, seed=seed, **shape)
         self.model = build_model(method, self.images, seed=seed, way=self.sampler.way).eval()
         self.model.backend = backend
         self.features = embed_images(self.model, self.images.images)

@@ -90,11 +90,14 @@ class EpisodeSampler:
     def indices(self, numbers: int | range | Tensor) -> tuple[Tensor, Tensor]:
         """Rows of `data.images`, `[episodes, way, shot + query]`, and class ids, `[episodes, way]`."""
         numbers = torch.as_tensor(numbers, dtype=torch.int64, device=self.device).reshape(-1)
+        return self._draw(numbers, self.shot + self.query)
+
+    def _draw(self, numbers: Tensor, each: int) -> tuple[Tensor, Tensor]:
+        """A larger `each` adds rows at the end. Those beyond a class's size are not its own."""
         starts, usable = stream_starts(self._key, numbers), len(self._classes)
         classes = self._classes.take(draw(starts, self._usable, usable, self.way))
-        members = draw(
-            starts.unsqueeze(-1) + self._skips, self._counts.take(classes), self._largest, self.shot + self.query
-        )
+        counts, may_lack = self._counts.take(classes), each > self.shot + self.query
+        members = draw(starts.unsqueeze(-1) + self._skips, counts, self._largest, each, may_lack=may_lack)
         return members.add_(self._starts.take(classes).unsqueeze(-1)), classes
 
 

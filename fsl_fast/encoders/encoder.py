@@ -65,6 +65,7 @@ class Encoder:
             "decoding": decoding,
             "roles": len(self._probe),
             "patches": self._probe.shape[1] if self._probe.ndim == 3 else None,
+            "shape": list(self._probe.shape[1:]) if self._probe.ndim > 3 else None,
         }
 
     @cached_property

@@ -1,7 +1,6 @@
 """What is measured of each episode: accuracy, calibration, and how well unknown classes are told."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -10,7 +9,8 @@ from torch import Tensor
 from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.process_group import SINGLE_PROCESS, ProcessGroup
 from fsl_fast._utils.tensors import evaluating
-from fsl_fast.datasets.episodes import EpisodeSampler
+from fsl_fast.datasets.episodes import EpisodeSampler, episode_labels
+from fsl_fast.datasets.evaluation_sampler import Batch, EvaluationSampler
 from fsl_fast.inference.calibration import Calibration, Prior
 from fsl_fast.inference.episodes import EmbeddedEpisodes
 from fsl_fast.inference.held_out import hold_out, stratified_folds
@@ -25,8 +25,10 @@ class Measures(NamedTuple):
     aurocs: Tensor  # [episodes], or empty
 
 
-def with_unknown_classes(own: EpisodeSampler) -> EpisodeSampler:
+def with_unknown_classes(own: EvaluationSampler) -> EpisodeSampler:
     """Twice the classes. The first half of each of its episodes is that of `own`."""
+    if own.is_varied:
+        raise InputError("--open-set needs one way and one shot, and no --imbalance.")
     usable = sum(count >= own.shot + own.query for count in own.data.counts)
     if usable < 2 * own.way:
         raise InputError(f"--open-set needs twice --way classes, {2 * own.way}, and there are {usable}.")
@@ -42,32 +44,37 @@ class Evaluator:
     def measure(self, count: int, group: ProcessGroup = SINGLE_PROCESS, *, singly: bool = False) -> Measures:
         """`singly` deals the episodes out one by one, for when each is slow."""
         batches = self.episodes.batches(count)
+        numbers = torch.cat(batches)
         with evaluating(self.episodes.model):
-            parts = group.map(self._measure, torch.cat(list(batches)).split(1) if singly else batches)
+            parts = group.map(self._measure, numbers.split(1) if singly else batches)
         accuracies, reliabilities, aurocs = zip(*parts, strict=True)
-        return Measures(torch.cat(accuracies), Reliability.pooled(reliabilities), torch.cat(aurocs))
+        return Measures(
+            torch.cat(accuracies)[numbers.cpu().argsort()], Reliability.pooled(reliabilities), torch.cat(aurocs)
+        )
 
-    def answers(self, scorer: Scorer, support_rows: Tensor, query: Tensor) -> tuple[Tensor, Tensor]:
+    def answers(self, scorer: Scorer, batch: Batch, query: Tensor) -> tuple[Tensor, Tensor]:
         """Each query's most probable label, `[E, Q]`, and that probability."""
         log_probs = scorer.log_probs(query)
         best, labels = row_maxima(log_probs)
         if self.prior is None:
             return labels, best.exp()
+        # A column of padded labels holds one class, or padding.
+        slots = (
+            batch.labels
+            if batch.labels.ndim == 1
+            else episode_labels(log_probs.shape[-1], self.episodes.sampler.shot, query.device)
+        )
+        folds = stratified_folds(slots, scorer.method)
         held_out = hold_out(
-            scorer, self._folds, lambda fold: self.episodes.queries(support_rows[:, fold]), with_similarity=False
+            scorer, folds, lambda fold: self.episodes.queries(batch.support[:, fold]), with_similarity=False
         )
         return labels, Calibration.of(held_out, self.prior).probabilities(log_probs).amax(-1)
 
-    @cached_property
-    def _folds(self) -> list[Tensor]:
-        return stratified_folds(self.episodes.labels)
-
     def _measure(self, numbers: Tensor) -> Measures:
         episodes, aurocs = self.episodes, torch.empty(0)
-        support_rows, query_rows = episodes.rows(numbers)
-        scorer = episodes.scorer(support_rows)
-        labels, probabilities = self.answers(scorer, support_rows, episodes.queries(query_rows))
-        correct = labels == episodes.targets
+        scorer = episodes.scorer(batch := episodes.batch(numbers))
+        labels, probabilities = self.answers(scorer, batch, episodes.queries(batch.query))
+        correct = labels == batch.targets
         if sampler := self.open_set:
             both = episodes.queries(sampler.indices(numbers)[0][..., sampler.shot :].flatten(1))
             aurocs = auroc(*scorer.similarity(both).chunk(2, -1))

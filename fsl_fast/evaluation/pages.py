@@ -1,5 +1,6 @@
 """The report of a classifier's answers, and that of the first episodes of a test."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -18,7 +19,7 @@ from fsl_fast.inference.scorer import Scorer
 from fsl_fast.methods import method_name
 from fsl_fast.metrics import Confusion, Reliability
 from fsl_fast.report.page import Measured, Page, Query, Shown
-from fsl_fast.report.text import describe_advice
+from fsl_fast.report.text import TRANSDUCTIVE, describe_advice
 
 NEIGHBOURS = 3
 MAX_SHOWN, MAX_SHOWN_OF_EPISODES = 20_000, 3000  # queries
@@ -62,6 +63,7 @@ def classifier_page(
     ]
     setting = f"{len(queries):,} queries; {len(support):,} support examples of {len(support.classes):,} classes; "
     setting += f"the {method_name(fitted.method)} head on {(support.encoder or {}).get('name', 'stored embeddings')}."
+    setting += f" {TRANSDUCTIVE}" * fitted.method.transductive
     if len(order) < len(queries):
         setting += f" The {len(order):,} least sure are shown."
     return Page(title, [*results, setting], describe_advice(asdict(advise(fitted))), cards, measured)
@@ -69,7 +71,10 @@ def classifier_page(
 
 def episodes_page(evaluator: Evaluator, count: int, reliability: Reliability, results: Sequence[str]) -> Page:
     episodes, data = evaluator.episodes, evaluator.episodes.sampler.data
-    count, starts = min(count, max(MAX_SHOWN_OF_EPISODES // len(episodes.targets), 1)), data.starts
+    count, starts = (
+        min(count, max(MAX_SHOWN_OF_EPISODES // (episodes.sampler.way * episodes.sampler.query), 1)),
+        data.starts,
+    )
 
     @cache
     def shown(row: int) -> Shown:
@@ -81,13 +86,13 @@ def episodes_page(evaluator: Evaluator, count: int, reliability: Reliability, re
 
     cards, targets, answers = [], [], []
     for numbers in episodes.batches(count):
-        (support_rows, query_rows), classes = episodes.rows(numbers), episodes.sampler.indices(numbers)[1]
-        scorer, query = episodes.scorer(support_rows), episodes.queries(query_rows)
-        labels, probabilities = evaluator.answers(scorer, support_rows, query)
-        targets.append(classes[:, episodes.targets])
-        answers.append(classes.gather(1, labels))
-        beside = _neighbours(scorer, query, support_rows, shown) if data.metadata is None else [[]] * labels.numel()
-        columns = (x.flatten().tolist() for x in (query_rows, answers[-1], probabilities))
+        batch = episodes.batch(numbers)
+        scorer, query = episodes.scorer(batch), episodes.queries(batch.query)
+        labels, probabilities = evaluator.answers(scorer, batch, query)
+        targets.append(batch.classes.gather(1, batch.targets.expand_as(labels)).flatten())
+        answers.append(batch.classes.gather(1, labels).flatten())
+        beside = _neighbours(scorer, query, batch.support, shown) if data.metadata is None else [[]] * labels.numel()
+        columns = (x.flatten().tolist() for x in (batch.query, answers[-1], probabilities))
         for row, best, probability, neighbours in zip(*columns, beside, strict=True):
             cards.append(Query(shown(row), data.names[best], probability, "", neighbours))
     cards.sort(key=lambda card: card.probability)
@@ -101,9 +106,9 @@ def _neighbours(
 ) -> list[list[tuple[Shown, float]]]:
     """Of each query, with their cosines. `support_rows` say where in the data set each episode's support set lies."""
     cosines, rows = scorer.support.nearest(query, NEIGHBOURS)
-    rows = rows if support_rows is None else support_rows.gather(1, rows.flatten(1)).view_as(rows)
+    rows = rows if support_rows is None else support_rows.gather(1, rows.flatten(1).clamp(min=0)).view_as(rows)
     pairs = zip(rows.flatten(0, 1).tolist(), cosines.flatten(0, 1).tolist(), strict=True)
-    return [list(zip(map(shown, others), own, strict=True)) for others, own in pairs]
+    return [[(shown(row), cosine) for row, cosine in zip(*pair, strict=True) if cosine > -math.inf] for pair in pairs]
 
 
 def _picture(data: ImageSet, row: int) -> Image.Image:

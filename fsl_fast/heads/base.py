@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor, nn
 
+from fsl_fast._utils.tensors import in_float32
 from fsl_kernels import reference
 
 Classifier: TypeAlias = Callable[[Tensor], Tensor]  # a module, or any function that does the same
@@ -32,3 +34,25 @@ def linear(query: Tensor, weights: Tensor, biases: Tensor) -> Tensor:
 def sum_by_label(scores: Tensor, labels: Tensor, num_classes: int) -> Tensor:
     """Log-probabilities from scores that no fused operation computes: a softmax over the last axis, summed by label."""
     return reference.normalise(reference.grouped_lse(scores, labels, num_classes))
+
+
+def one_hot(labels: Tensor, num_classes: int) -> Tensor:
+    """`[..., S, classes]` in float32, with zeros for padding."""
+    return (labels[..., None] == torch.arange(num_classes, device=labels.device)).float()
+
+
+def weighted_means(rows: Tensor, weights: Tensor) -> Tensor:
+    """`[E, classes, D]`, from `[E, N, D]` rows and their `[E, N, classes]` weights."""
+    return weights.mT @ rows / weights.sum(1)[..., None]
+
+
+def support_mean(rows: Tensor, is_example: Tensor) -> Tensor:
+    """`[E, 1, D]`: the mean of the rows that are not padding."""
+    return weighted_means(rows, is_example.expand(rows.shape[:2])[..., None].to(rows.dtype))
+
+
+def linear_on_unit_rows(query: Tensor, weights: Tensor, biases: Tensor) -> Tensor:
+    """`linear` of the queries at unit length. Dividing the scores, not the rows, saves a copy of those."""
+    with in_float32(query):
+        lengths = torch.linalg.vector_norm(query, dim=-1, keepdim=True).clamp(min=1e-12)
+        return (query @ weights.mT / lengths + biases[:, None]).log_softmax(-1)

@@ -17,26 +17,35 @@ def whitening_of_rows(support: Tensor, labels: Tensor, num_classes: int, backend
     if rows <= num_classes:
         return _along(support.new_empty(len(support), 0, width), support.new_empty(len(support), 0), 0)
     with in_float32(support):
-        residuals = (support - ops.prototypes(support, labels, num_classes, backend=backend)[:, labels]).detach()
+        means = ops.prototypes(support, labels, num_classes, backend=backend)
+        residuals = (support - means[torch.arange(len(support), device=support.device)[:, None], labels]).detach()
+        freedom: int | Tensor = rows - num_classes
+        if labels.ndim == 2:  # with padding
+            residuals, freedom = residuals * (labels >= 0)[..., None], (labels >= 0).sum(1, keepdim=True) - num_classes
         if rows > width:
-            return whitening_of_scatter(residuals.mT @ residuals, rows - num_classes)
+            return whitening_of_scatter(residuals.mT @ residuals, freedom)
         # With fewer rows than dimensions, Sw has only that many directions. The others need no matrix.
         _, spreads, directions = torch.linalg.svd(residuals, full_matrices=False)
-    return _along(directions, spreads.square(), rows - num_classes)
+    return _along(directions, spreads.square(), freedom)
 
 
-def whitening_of_scatter(scatter: Tensor, freedom: int) -> Head:
+def whitening_of_scatter(scatter: Tensor, freedom: int | Tensor) -> Head:
     """From `[E, D, D]` sums of the residuals' outer products, and the number of rows less that of classes."""
     variances, directions = torch.linalg.eigh(scatter.double())
     return _along(directions.mT.float(), variances.clamp(min=0).float(), freedom)
 
 
-def _along(directions: Tensor, variances: Tensor, freedom: int) -> Head:
+def _along(directions: Tensor, variances: Tensor, freedom: int | Tensor) -> Head:
     width = directions.shape[-1]
     strength = freedom / width
     mean_variance = (variances.sum(1, keepdim=True) / width).clamp(min=torch.finfo(variances.dtype).tiny)
     changes = ((1 + strength * variances / mean_variance).rsqrt() - 1)[:, None]
-    return Head(_whiten, directions=directions, changes=changes, gain=changes.new_full((), (1 + strength) ** 0.5))
+    return Head(
+        _whiten,
+        directions=directions,
+        changes=changes,
+        gain=(torch.ones_like(mean_variance) + strength).sqrt()[:, None],
+    )
 
 
 def _whiten(rows: Tensor, directions: Tensor, changes: Tensor, gain: Tensor) -> Tensor:

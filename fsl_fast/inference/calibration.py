@@ -65,14 +65,15 @@ def fit_scale(log_probs: Tensor, targets: Tensor, prior: Prior) -> Tensor:
 
     Without the prior it would be infinite whenever no held-out example is wrong. With no examples it is the centre.
     """
-    own = log_probs.gather(-1, targets.expand(log_probs.shape[:-1])[..., None])[..., 0]
+    own = log_probs.gather(-1, targets.clamp(min=0).expand(log_probs.shape[:-1])[..., None])[..., 0]
+    own = own.where(targets >= 0, -math.inf)
     log_probs = log_probs.mT.contiguous()  # a softmax along a short last axis is several times slower
     finite = log_probs.nan_to_num(neginf=0)
     shift, step = log_probs.new_zeros(log_probs.shape[:-2]), REACH / 2
     for _ in range(BISECTIONS):
         scale = prior.centre * shift.exp()
         expected = ((scale[..., None, None] * log_probs).softmax(-2) * finite).sum(-2)
-        # No factor helps an example whose class has probability 0, as it can with knn.
+        # No factor helps an example whose class has probability 0, as it can with knn. Padding is taken for one.
         slope = scale * (expected - own).where(own.isfinite(), 0).sum(-1) + shift / prior.spread**2
         shift, step = shift - step * slope.sign(), step / 2
     return prior.centre * shift.exp()

@@ -24,6 +24,7 @@ from fsl_fast.methods.base import Method, check_way
 from fsl_fast.store.embeddings import Embeddings
 
 VALUES_PER_CALL, MAX_QUERIES = 1 << 23, 4096
+MIN_QUERIES_A_CLASS = 2  # for a transductive head
 SAME_ROW = 1e-3  # of its length; float16 rounds by less
 
 logger = logging.getLogger(__name__)
@@ -78,8 +79,9 @@ class Fitted:
     def unpack(self, rows: Tensor, role: Role) -> Tensor:
         """From stored rows to what the head takes in that role."""
         rows = rows.to(self.device).chunk(self.record.get("roles", 1), -1)[-1 if role == "query" else 0]
-        patches = overrides_embed(self.method) and self.record.get("patches")
-        return rows.unflatten(-1, (patches, -1)) if patches else rows
+        patches = self.record.get("patches")
+        shape = (patches, -1) if patches else self.record.get("shape")
+        return rows.unflatten(-1, shape) if shape and overrides_embed(self.method) else rows
 
     def queries(self, examples: Embeddings, indices: Tensor, role: Role = "query") -> Tensor:
         return self.unpack(examples.take(indices), role)[None]
@@ -87,6 +89,12 @@ class Fitted:
     def batches(self, examples: Embeddings) -> Iterator[Tensor]:
         """All of them as queries, `[1, Q, ...]`, as many at a time as the head takes."""
         if self.scorer.max_queries is None:
+            if len(examples) < MIN_QUERIES_A_CLASS * len(self.support.classes):
+                warnings.warn(
+                    f"{method_name(self.method)} learns from the queries, and {len(examples):,} are too few for "
+                    f"{len(self.support.classes):,} classes. Give all photos in one call, or use the default head.",
+                    stacklevel=2,
+                )
             return iter([self.queries(examples, torch.arange(len(examples)))])
         return (self.unpack(rows, "query")[None] for _, rows in examples.blocks(self.scorer.max_queries))
 
@@ -100,7 +108,7 @@ class Fitted:
 
     @cached_property
     def folds(self) -> Folds:
-        return choose_folds(self.support, self.scorer.support, self.seed)
+        return choose_folds(self.support, self.scorer.support, self.method, self.seed)
 
     @cached_property
     def held_out(self) -> HeldOut:
@@ -179,6 +187,7 @@ class Fitted:
             "classes": list(map(str, self.support.classes)),
             "encoder": (self.support.encoder or {}).get("name"),
             "method": method_name(self.method),
+            "transductive": self.method.transductive,
             "scale": float(self.calibration.scale),
             "calibrated_on": self.calibration.source,
             "unknown": self.unknown,

@@ -11,6 +11,7 @@ from fsl_fast._utils.randomness import random_uniform, stream_key
 from fsl_fast._utils.tensors import ranks_in_class
 from fsl_fast.inference.held_out import stratified_folds
 from fsl_fast.inference.support import InMemory, Support
+from fsl_fast.methods.base import Method
 from fsl_fast.store.embeddings import Embeddings
 
 MAX_CHECKED, SAMPLE = 10_000, 1000  # rows
@@ -27,7 +28,7 @@ class Folds(NamedTuple):
     duplicates: list[list[int]]  # groups of examples that show one picture
 
 
-def choose_folds(stored: Embeddings, support: Support, seed: int) -> Folds:
+def choose_folds(stored: Embeddings, support: Support, method: Method, seed: int) -> Folds:
     if len(stored) > MAX_CHECKED or not isinstance(support, InMemory):
         fold = _sample(stored, seed)
         sizes = f"{len(fold):,}", f"{len(stored):,}"
@@ -40,7 +41,7 @@ def choose_folds(stored: Embeddings, support: Support, seed: int) -> Folds:
     order = (functional.normalize(rows)[pairs % len(rows)] @ direction).argsort(stable=True)
     shared = (originals.bincount() > 1).nonzero()[:, 0]
     duplicates = [(originals == original).nonzero()[:, 0].tolist() for original in shared]
-    return Folds(stratified_folds((pairs // len(rows))[order], order.argsort()[groups]), False, duplicates)
+    return Folds(stratified_folds((pairs // len(rows))[order], method, order.argsort()[groups]), False, duplicates)
 
 
 def calibration_sample(indices: Tensor, seed: int) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fsl_fast.heads.base import Classifier
+from fsl_fast.heads.base import Classifier, one_hot
 from fsl_fast.methods.base import Method
 from fsl_fast.store.embeddings import Embeddings
 from fsl_kernels import in_blocks, ops
@@ -21,16 +21,22 @@ from fsl_kernels import in_blocks, ops
 @dataclass(frozen=True)
 class InMemory:
     rows: Tensor  # [E, S, ...]
-    labels: Tensor  # [S], which the episodes share
+    labels: Tensor  # [S], which the episodes share; or [E, S], with −1 for padding
     num_classes: int
     backend: str
 
     def without(self, indices: Tensor) -> Self:
-        kept = torch.ones_like(self.labels, dtype=torch.bool).index_fill(0, indices.to(self.labels.device), False)
+        is_out = self.labels.new_zeros(self.rows.shape[1], dtype=torch.bool).index_fill(
+            0, indices.to(self.labels.device), True
+        )
+        if self.labels.ndim == 2:  # a class keeps its only example
+            counts = one_hot(self.labels, self.num_classes).sum(1).gather(1, self.labels.clamp(min=0))
+            return replace(self, labels=self.labels.masked_fill(is_out & (counts > 1), -1))
+        kept = ~is_out
         return replace(self, rows=self.rows.index_select(1, kept.nonzero()[:, 0]), labels=self.labels[kept])
 
     def sample(self, count: int) -> Tensor:
-        return self.rows[:, _spread(len(self.labels), count)]
+        return self.rows[:, _spread(self.rows.shape[1], count)]
 
     def condition(self, method: Method) -> Classifier:
         return method.condition(self.rows, self.labels, self.num_classes)
@@ -43,7 +49,10 @@ class InMemory:
 
     def nearest(self, query: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The cosines and the indices of each query's k nearest rows, `[E, Q, k]`."""
-        return ops.nearest(pooled(query), pooled(self.rows), min(k, len(self.labels)), backend=self.backend)
+        rows, k = pooled(self.rows), min(k, self.rows.shape[1])
+        if self.labels.ndim == 2:
+            return ops.prepare(rows, self.labels, self.num_classes, backend=self.backend).nearest(pooled(query), k)
+        return ops.nearest(pooled(query), rows, k, backend=self.backend)
 
 
 @dataclass(frozen=True)
@@ -96,8 +105,8 @@ Support: TypeAlias = InMemory | InBlocks
 
 
 def pooled(rows: Tensor) -> Tensor:
-    """`[E, N, D]`: one embedding for each image."""
-    return rows if rows.ndim == 3 else rows.flatten(2, -2).mean(2)
+    """`[E, N, D]`: one embedding for each image. MAML's rows are the images themselves."""
+    return rows.mean(2) if rows.ndim == 4 else rows.flatten(2)
 
 
 def _spread(total: int, count: int) -> Tensor:

@@ -55,6 +55,7 @@ class Method(Network):
     untrained_options: ClassVar[Mapping[str, Any]] = {}  # its defaults on an encoder with no run; not inherited
     most_way: int | None = None  # the earlier name of `max_way`
     copies_support = False  # each query takes the memory of a support set
+    takes_padding = False  # its labels may be `[E, S]`, with −1 for rows that are to be left out
     is_fused = False  # its head never holds query × support
 
     options: dict[str, Any]

@@ -18,6 +18,7 @@ class KNN(Matching):
         super().__init__(backbone, info, metric, **context)
         check_count("k", k)
         self.k = self.options["k"] = k
+        self.takes_padding = False
 
     def classifier(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
         return Head(self._vote, rows=support, labels=labels, num_classes=num_classes)

@@ -19,6 +19,7 @@ from fsl_fast.methods.base import Info, Method
 
 UNITS, SLOTS, SLOT_WIDTH, HEADS = 200, 128, 40, 4
 USAGE_DECAY = 0.95
+IMAGE_UNITS, IMAGE_WIDTH = 92, 32  # at the start, the units and the part of a slot that hold one image
 
 
 class State(NamedTuple):
@@ -33,7 +34,7 @@ class State(NamedTuple):
 class MANN(Method):
     copies_support = True
     recipe: ClassVar[Mapping[str, Any]] = {
-        **{"way": 5, "query": 5, "episodes": 6000, "batch": 16, "lr": 0.003, "weight_decay": 0.0, "augment": False},
+        **{"way": 5, "query": 5, "episodes": 3000, "batch": 16, "lr": 0.003, "weight_decay": 0.0},
         **{"backbone": "pixels", "backbone_on_embeddings": "pixels", "image_size": 20},
     }
 
@@ -44,8 +45,27 @@ class MANN(Method):
         self.recurrent = nn.Linear(UNITS + HEADS * SLOT_WIDTH, 4 * UNITS, bias=False)
         self.heads = nn.Linear(UNITS, HEADS * (2 * SLOT_WIDTH + 1))
         self.log_sharpness = nn.Parameter(torch.tensor(2.0))
-        self.output = nn.Linear(UNITS + HEADS * SLOT_WIDTH, info.way)
+        self.output = nn.Linear(UNITS + HEADS * SLOT_WIDTH, max(info.way, 1))
         self.max_way = info.way
+        self._initialise()
+
+    @torch.no_grad()
+    def _initialise(self) -> None:
+        """The memory must store an image with the label that comes a step later. Plain random weights take most of
+        a training to find that out, so some units start with the image, as many with the one before, and the rest
+        with its label. A head reads by the first, and writes the other two to a free slot."""
+        image, previous, label = slice(IMAGE_UNITS), slice(IMAGE_UNITS, 2 * IMAGE_UNITS), slice(2 * IMAGE_UNITS, None)
+        gains, biases = (x.view(4, UNITS) for x in self.images[1].parameters())  # admit, keep, emit and the input
+        biases[:3] = torch.tensor([[1.0], [-2.0], [1.0]])
+        gains[1] = gains[:, IMAGE_UNITS:] = 0.1
+        self.labels.weight.view(-1, 4, UNITS)[..., : 2 * IMAGE_UNITS] *= 0.05
+        self.recurrent.weight.mul_(0.2).view(4, UNITS, -1)[3, previous, image] += 2 * torch.eye(IMAGE_UNITS)
+        keys, additions, _ = self.heads.weight.mul_(0.1).view(HEADS, -1, UNITS).split(SLOT_WIDTH, 1)
+        projection = 0.2 * torch.randn(HEADS, IMAGE_WIDTH, IMAGE_UNITS)
+        keys[:, :IMAGE_WIDTH, image] += projection
+        additions[:, :IMAGE_WIDTH, previous] += projection
+        additions[:, IMAGE_WIDTH:, label] += 0.4 * torch.randn_like(additions[:, IMAGE_WIDTH:, label])
+        self.heads.bias.view(HEADS, -1)[:, -1] = -3
 
     def loss(self, episodes: Episodes) -> Tensor:
         """Every image of the episode is a query, in a random order, and is then given its label."""

@@ -42,6 +42,7 @@ class MetricMethod(Method):
             self.options["fce_steps"] = self.context.steps
         self.query_backbone = copy.deepcopy(backbone) if separate_encoders else None
         self.copies_support, self.is_fused = fce_joint, self.context is None
+        self.takes_padding = self.context is None
 
     def condition(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
         if self.context is None:

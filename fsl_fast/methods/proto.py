@@ -40,6 +40,7 @@ class Proto(MetricMethod):
         self.metric = self.options["metric"] = metric
         self.prototypes, self.normalise = prototypes, normalise
         self.whitens = metric == "mahalanobis"
+        self.takes_padding &= prototypes == 1
 
     def classifier(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
         support = self.normalised(support)

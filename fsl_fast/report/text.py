@@ -6,6 +6,7 @@ from typing import Any
 from fsl_fast._utils.errors import listed
 
 MAX_SAID = 5
+TRANSDUCTIVE = "The head is transductive: each answer depends on the other queries."
 SUSPECT = "  {path} is {label}, but looks like {looks_like} ({probability:.0%} against {own_probability:.0%})"
 
 
@@ -37,7 +38,7 @@ def describe_test(result: Mapping[str, Any]) -> list[str]:
         others = result["strangers_turned_away"]
         rest = "" if others is None else f", and {others:.1%} of those of other classes"
         said.append(f"Answered unknown: {result['known_turned_away']:.1%} of the known examples{rest}")
-    return said
+    return said + [TRANSDUCTIVE] * result["transductive"]
 
 
 def _held_out_accuracy(advice: Mapping[str, Any]) -> str:

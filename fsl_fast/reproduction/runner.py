@@ -84,7 +84,7 @@ class Runner:
         training = None
         if folder and model and model.run_config:
             last = read_checkpoint(folder, model.run_config).header["last_report"]
-            training = {"recipe": self.recipe, "settings": model.run_config.settings}
+            training = {"recipe": model.run_config.recipe, "settings": model.run_config.settings}
             training |= {"images": last["images"], "seconds": last["seconds"]}
         return {"name": row.name, "run": folder and folder.name, "training": training, "cells": cells}
 
@@ -103,8 +103,8 @@ class Runner:
         return True
 
     def _trained(self, training: Training) -> Path:
-        settings = dict(training.settings)
-        if self.recipe == "fast":
+        settings, name = dict(training.settings), training.recipe or self.recipe
+        if name == "fast":
             usual = dict(training.on_drawings if self.data.drawings else training.on_photos)
             if not self._fits("train", usual):  # the recipe's own shape shrinks to fit
                 usual = {key: value for key, value in usual.items() if key not in ("way", "shot", "query")}
@@ -112,12 +112,14 @@ class Runner:
         if self.data.name == "omniglot":
             settings.setdefault("train_on", "trainval")  # as the papers do
         shape = {key: value for key, value in settings.items() if key in Recipe.__dataclass_fields__}
-        recipe = choose_recipe(self.recipe, training.method, self.data, **shape)
+        recipe = choose_recipe(name, training.method, self.data, **shape)
         if self.quick:
             settings["episodes"] = min(recipe.episodes, max(QUICK_IMAGES // recipe.images_a_step, 1))
-        folder = self.out / "runs" / f"{training.method}-{self._digest(settings, repr(recipe))}"
+        init = self._trained(training.init) if training.init else None
+        digest = self._digest(settings, repr(recipe), *([init.name] if init else []))
+        folder = self.out / "runs" / f"{training.method}-{digest}"
         if not (folder / WEIGHTS).exists():
-            settings |= self._computing | {"recipe": self.recipe, "resume": (folder / CONFIG).exists()}
+            settings |= self._computing | {"recipe": name, "init": init, "resume": (folder / CONFIG).exists()}
             self.trainer(training.method, self.source, out=folder, **settings)
         return folder
 

@@ -16,6 +16,8 @@ class Training:
     settings: Mapping[str, Any] = field(default_factory=dict)  # what the row is about
     on_drawings: Mapping[str, Any] = field(default_factory=dict)  # these two replace the fast recipe's
     on_photos: Mapping[str, Any] = field(default_factory=dict)
+    init: "Training | None" = None  # whose encoder it starts from
+    recipe: str | None = None  # if the row is about one
 
 
 @dataclass(frozen=True)
@@ -37,11 +39,11 @@ class Table:
 TUNED = {"finetune": True}
 EPISODIC = {"way": 60, "query": 3, "episodes": 2500}
 PHOTO_EPISODES = {"way": 20, "shot": 3, "query": 3, "episodes": 2000, "lr": 0.003}
-BASELINE, SIAMESE = Training("baseline"), Training("siamese")
-MANN = Training("mann", {"train_on": "train"})  # it starts slowly, and only validation shows whether it has started
+BASELINE, SIAMESE, MANN = Training("baseline"), Training("siamese"), Training("mann")
 MATCHING = Training("matching", {}, EPISODIC, PHOTO_EPISODES)
 FCE = Training("matching", {"fce": True}, EPISODIC, PHOTO_EPISODES)
 PROTO = Training("proto", {}, {"way": 100, "query": 2, "episodes": 3300, "lr": 0.01}, PHOTO_EPISODES)
+META_BASELINE = Training("proto", {"metric": "cosine"}, EPISODIC | {"episodes": 500, "lr": 0.001}, init=BASELINE)
 PIXELS = {"backbone": "pixels", "method": "matching"}
 NEAREST_PIXELS = {"backbone": "pixels", "method": "knn", "k": 1}
 SOFTMAX = {"head": "softmax"}
@@ -76,6 +78,23 @@ TABLES = {
             Row("matching", MATCHING, (98.1, 98.9, 93.8, 98.5), (41.2, 56.2)),
             Row("proto", PROTO, (98.8, 99.7, 96.0, 98.9), (49.42, 68.20)),
         ),
+    ),
+    "methods": Table(
+        "Later methods",
+        (
+            Row("relation", Training("relation"), (99.6, 99.8, 97.6, 99.1)),
+            Row("maml", Training("maml"), (98.7, 99.9, 95.8, 98.9)),
+            Row("maml, first-order", Training("maml", {"first_order": True}), (98.3, 99.2, 89.4, 97.9)),
+            Row("maml, ANIL", Training("maml", {"anil": True})),
+            Row("feat", Training("feat")),
+            Row("ridge (R2-D2)", Training("ridge")),
+            Row("baseline++", Training("baseline++")),
+            Row("Meta-Baseline", META_BASELINE),
+        ),
+    ),
+    "best": Table(
+        "The best recipe, beside Relation Networks (Sung et al., 2018)",
+        (Row("nca on resnet9", Training("nca", recipe="best"), (99.6, 99.8, 97.6, 99.1)),),
     ),
     "distance": Table(
         "Ablation: the distance",

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fsl_fast._utils.errors import DivergedError, StoppedError
 from fsl_fast._utils.randomness import seed_torch, stream_key
-from fsl_fast.datasets.episodes import EpisodeSampler
+from fsl_fast.datasets.evaluation_sampler import EvaluationSampler
 from fsl_fast.inference.episodes import EmbeddedEpisodes
 from fsl_fast.models.blueprint import stored_weights
 from fsl_fast.runs.writing import RunWriter
@@ -46,7 +46,7 @@ class Progress:
 class Loop:
     step: Step
     first_weights: dict[str, Tensor]  # for those of a frozen encoder, which the step's model may lack
-    validation: EpisodeSampler | None
+    validation: EvaluationSampler | None
     writer: RunWriter | None  # of a group, only the main process has one
     checkpoint_every: int | None  # steps; None goes by the clock
     progress: Callable[[Progress], None] | None

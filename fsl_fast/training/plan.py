@@ -14,7 +14,7 @@ from fsl_fast.datasets.images import Data, ImageSet
 from fsl_fast.datasets.metadata import with_metadata
 from fsl_fast.datasets.sources import load_data, stores_embeddings
 from fsl_fast.datasets.splits import record_splits
-from fsl_fast.encoders.backbones import from_library
+from fsl_fast.encoders.backbones import RANDOM, from_library
 from fsl_fast.encoders.backbones.library import LibraryModel
 from fsl_fast.io.tensor_files import checksum
 from fsl_fast.methods import method_class, method_name
@@ -24,7 +24,7 @@ from fsl_fast.models.building import build_model
 from fsl_fast.models.loading import load_backbone
 from fsl_fast.runs.config import RunConfig
 from fsl_fast.runs.data import load_like_run
-from fsl_fast.training.recipes import ENCODER_DEFAULTS, Recipe, choose_recipe
+from fsl_fast.training.recipes import Recipe, choose_recipe, default_settings
 from fsl_fast.training.request import Request
 from fsl_kernels import dispatch
 
@@ -42,7 +42,7 @@ def make_plan(
     images = data.split(recipe.train_on, rotations=recipe.rotations).to(device)
     model = build_model(method, images, backbone=backbone, seed=seed, way=recipe.way, options=request.options)
     model.backend = backend
-    is_ours = isinstance(backbone, LibraryModel) or backbone in ("conv4", "resnet12")  # a user's own may be trained
+    is_ours = isinstance(backbone, LibraryModel) or backbone in RANDOM  # a user's own may be trained
     if recipe.freeze and is_ours and not (is_pretrained or request.init or request.checkpointed):
         warnings.warn("The frozen encoder has random weights. Give --init or a pretrained --backbone.", stacklevel=3)
     blueprint = Blueprint.of(model, list(images.shape))
@@ -105,7 +105,7 @@ def _load_backbone_and_data(request: Request) -> tuple[Data, list[str] | None]:
         request.backbone, run = load_backbone(Path(request.init), request.backbone)
         init_classes = sorted(run.seen_classes())
     elif request.backbone is None and not isinstance(request.method, Method):
-        defaults = {**ENCODER_DEFAULTS, **kind.recipe}
+        defaults = default_settings(request.recipe or "fast", kind)
         request.backbone = defaults["backbone_on_embeddings" if stores_embeddings(request.data) else "backbone"]
         request.image_size = defaults["image_size"] if request.image_size is None else request.image_size
     if run:

@@ -58,6 +58,7 @@ class Recipe:
     batch: int = 1  # episodes in a step
     photos: bool = False  # augment by crops, flips and colour, and not by affine warps
     freeze: bool = False
+    elastic: bool = False  # bend drawings too
 
     def __post_init__(self) -> None:
         check_count("way", self.way, minimum=2)
@@ -93,16 +94,29 @@ PAPER_PHOTO_WAYS, PAPER_PHOTO_QUERY = (30, 20), 15  # for miniImageNet, at one s
 PRETRAINED: dict[str, Any] = {"way": 10, "episodes": 500, "lr": 1e-4}  # such an encoder needs little change
 # A method's `recipe` may hold these too. They are needed before the data is read.
 ENCODER_DEFAULTS: dict[str, Any] = {"backbone": "conv4", "backbone_on_embeddings": "linear", "image_size": None}
+# `best` lays a method's own recipe over these, and then takes twice the steps.
+BEST: dict[str, Any] = {"way": 128, "query": 1, "episodes": 3900, "lr": 0.01, "train_on": "trainval"}
+BEST |= {"elastic": True, "backbone": "resnet9"}
+
+
+def default_settings(name: str, kind: type[Method]) -> dict[str, Any]:
+    """The encoder's, and those in which the method departs from `Recipe`."""
+    check_choice("recipe", name, ("fast", "best", "paper"))
+    for key in kind.recipe:
+        check_choice(f"setting in {kind.__name__}.recipe:", key, [*ENCODER_DEFAULTS, *(x.name for x in fields(Recipe))])
+    if name != "best" or kind.zero_shot:
+        return {**ENCODER_DEFAULTS, **kind.recipe}
+    settings = {**ENCODER_DEFAULTS, **BEST, **kind.recipe}
+    return settings | {"episodes": 2 * settings["episodes"]}
 
 
 def choose_recipe(name: str, method: MethodSource, data: Data, *, pretrained: bool = False, **given: Any) -> Recipe:
     """The named recipe, suited to the data. Each given setting that is not None replaces the recipe's."""
-    check_choice("recipe", name, ("fast", "paper"))
     given = {key: value for key, value in given.items() if value is not None}
     recipe = _suited(_named(name, method_class(method), data, given.get("shot", 1)), data)
     if given.get("freeze", recipe.freeze):
         recipe = replace(recipe, augment=False)  # so that each image is embedded once
-    elif pretrained and name == "fast":
+    elif pretrained and name != "paper":
         recipe = replace(recipe, **PRETRAINED)
     recipe = replace(recipe, **given)
     recipe = replace(recipe, mirror=recipe.mirror and recipe.augment and recipe.rotations)
@@ -122,11 +136,10 @@ def choose_recipe(name: str, method: MethodSource, data: Data, *, pretrained: bo
 
 
 def _named(name: str, kind: type[Method], data: Data, shot: int) -> Recipe:
-    if name == "fast" or kind.zero_shot:
-        known = [*ENCODER_DEFAULTS, *(field.name for field in fields(Recipe))]
-        for key in kind.recipe:
-            check_choice(f"setting in {kind.__name__}.recipe:", key, known)
-        return Recipe(**{key: value for key, value in kind.recipe.items() if key not in ENCODER_DEFAULTS})
+    if name != "paper" or kind.zero_shot:
+        return Recipe(
+            **{key: value for key, value in default_settings(name, kind).items() if key not in ENCODER_DEFAULTS}
+        )
     return PAPER if data.drawings else replace(PAPER, way=PAPER_PHOTO_WAYS[shot > 1], query=PAPER_PHOTO_QUERY)
 
 
@@ -138,5 +151,6 @@ def _suited(recipe: Recipe, data: Data) -> Recipe:
         augment=recipe.augment and (data.drawings or data.photos),
         photos=data.photos,
         mirror=recipe.mirror and data.drawings,
+        elastic=recipe.elastic and data.drawings,
         rotations=recipe.rotations and data.rotations,
     )

@@ -35,11 +35,13 @@ class Step(Update):
         self._augment_key = stream_key("augment", seed, group.rank)
 
     def __call__(self) -> Tensor:
-        episodes = self._episodes()
-        if self.recipe.augment and self.recipe.photos:
+        episodes, recipe = self._episodes(), self.recipe
+        if recipe.augment and recipe.photos:
             episodes = replace(episodes, images=augment_photos(episodes.images, self._augment_key, self.number))
-        elif self.recipe.augment:
-            images = augment(episodes.images, self._augment_key, self.number, mirror=self.recipe.mirror)
+        elif recipe.augment:
+            images = augment(
+                episodes.images, self._augment_key, self.number, mirror=recipe.mirror, elastic=recipe.elastic
+            )
             episodes = replace(episodes, images=images)
         return self.learn(episodes)
 

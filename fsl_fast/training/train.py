@@ -14,9 +14,9 @@ from fsl_fast._utils.devices import choose_device
 from fsl_fast._utils.errors import InputError, check_count
 from fsl_fast._utils.process_group import ProcessGroup
 from fsl_fast._utils.randomness import seeded_torch
+from fsl_fast.datasets.evaluation_sampler import EvaluationSampler
 from fsl_fast.datasets.sources import DataSource
 from fsl_fast.encoders.network import embed_images
-from fsl_fast.inference.episodes import evaluation_sampler
 from fsl_fast.methods import MethodSource, merged_options, method_class
 from fsl_fast.methods.base import Method
 from fsl_fast.models.blueprint import load_weights, stored_weights
@@ -129,7 +129,7 @@ def train(
             validation = None
             if chosen.train_on == "train" and sum(dataset.images.counts[x] > 1 for x in dataset.classes_in("val")) > 1:
                 default_way = min(VALIDATION_WAY, model.max_way or VALIDATION_WAY)
-                validation = evaluation_sampler(as_inputs(dataset.split("val").to(device)), default_way=default_way)
+                validation = EvaluationSampler(as_inputs(dataset.split("val").to(device)), default_way=default_way)
             writer = RunWriter(folder, config, checkpoint) if folder and group.is_main else None
             loop = Loop(step, weights, validation, writer, checkpoint_every, progress, stop)
             log_plan(config, chosen, dataset, folder)

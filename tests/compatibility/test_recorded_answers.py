@@ -117,7 +117,8 @@ def saved_and_loaded(classifier, queries, **own_parts):
 
 def fitted_run(name, **settings):
     method, options = RUNS[name]
-    train(method, "data", out=name, overwrite=True, **TRAINING, **EXACT, **options)
+    with mock.patch("fsl_fast.methods.mann.MANN._initialise"):  # its answers are of PyTorch's default weights
+        train(method, "data", out=name, overwrite=True, **TRAINING, **EXACT, **options)
     model = load_run(name, device="cpu", **own_parts(name))
     classifier = FewShotClassifier(model=model, unknown=0.2, device="cpu", **settings)
     return model, classifier.fit(metadata="vectors.csv") if name == "zeroshot" else classifier.fit("support")

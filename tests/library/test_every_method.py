@@ -85,8 +85,8 @@ class Transductive(Method):
 
 CASES = [(name, {}) for name in METHODS] + [(x, {}) for x in (Module, Stateful, Patches, Transductive)]
 CASES += [(Closure, {"rank": 5}), ("proto", {"prototypes": 2}), ("proto", {"separate_encoders": True})]
+CASES += [("maml", {"anil": True}), ("maml", {"first_order": True})]
 CASES += [("matching", {"fce": True}), ("matching", {"fce_joint": True}), ("baseline", {"head": "softmax"})]
-NOT_EXPORTED = {Transductive: "is transductive"}
 
 
 def write(folder, classes, numbers):
@@ -152,8 +152,8 @@ def test_a_method_goes_the_whole_way(method, options, tmp_path, monkeypatch):
         each.advice()  # which fits other heads
         check(each.predict_proba(new))
 
-    if method in NOT_EXPORTED:
-        with pytest.raises(InputError, match=NOT_EXPORTED[method]):
+    if kind.transductive:
+        with pytest.raises(InputError, match="is transductive"):
             loaded.export_onnx("graph.onnx")
     else:
         loaded.export_onnx("graph.onnx")

@@ -8,17 +8,21 @@ from typing import Any
 from torch import nn
 
 from fsl_fast._utils.errors import InputError, check_choice
-from fsl_fast.encoders.backbones.conv4 import Conv4
+from fsl_fast.encoders.backbones.conv4 import Conv4, Conv4Maps
 from fsl_fast.encoders.backbones.library import LibraryModel
 from fsl_fast.encoders.backbones.plain import LinearMap, Pixels
+from fsl_fast.encoders.backbones.resnet9 import ResNet9
 from fsl_fast.encoders.backbones.resnet12 import ResNet12
 
 BACKBONES: dict[str, Callable[[Sequence[int]], nn.Module]] = {
     "conv4": Conv4,
+    "conv4-maps": Conv4Maps,
+    "resnet9": ResNet9,
     "resnet12": ResNet12,
     "pixels": Pixels,
     "linear": LinearMap,
 }
+RANDOM = ("conv4", "conv4-maps", "resnet9", "resnet12")  # of no use until trained
 LIBRARIES = ("torchvision", "timm", "hf")
 DEFAULT_ENCODER = "hf:facebook/dinov2-small"
 
@@ -47,7 +51,7 @@ def from_library(
 
 
 def warn_if_random(backbone: object) -> None:
-    if backbone in ("conv4", "resnet12"):
+    if backbone in RANDOM:
         warnings.warn(f"With no run, {backbone} has random weights.", stacklevel=4)
 
 

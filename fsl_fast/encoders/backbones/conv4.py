@@ -14,18 +14,28 @@ WIDTH = 64
 
 
 class Conv4(nn.Module):
+    pools = 4
+
     def __init__(self, image_shape: Sequence[int]) -> None:
         super().__init__()
         if len(image_shape) != 3:
             raise InputError(f"conv4 needs [channels, height, width] images, not shape {tuple(image_shape)}.")
         channels, side = image_shape[0], min(image_shape[1:])
         # An image under 16 pixels runs out of rows to pool before the last block.
-        blocks = [_block(WIDTH if depth else channels, pool=side >> depth >= 2) for depth in range(4)]
+        pools = min(self.pools, side.bit_length() - 1)
+        blocks = [_block(WIDTH if depth else channels, pool=depth < pools) for depth in range(4)]
+        self.map_shape = WIDTH, image_shape[1] >> pools, image_shape[2] >> pools
         self.blocks = nn.Sequential(*blocks)
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.blocks(images.contiguous(memory_format=torch.channels_last)).flatten(1)
+
+
+class Conv4Maps(Conv4):
+    """As Relation Networks use it: only the first two blocks pool, which leaves 7 × 7 of a 28 × 28 image."""
+
+    pools = 2
 
 
 class _Block(nn.Sequential):

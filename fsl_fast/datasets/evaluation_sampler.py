@@ -1,0 +1,156 @@
+"""The episodes of a test. They may differ in way and shots, and their classes in the number of queries."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from fsl_fast._utils.errors import InputError, check_count, check_positive
+from fsl_fast._utils.randomness import random_bits, stream_key
+from fsl_fast.datasets.episodes import EpisodeSampler, episode_labels, fitting_way
+from fsl_fast.datasets.images import ImageSet
+
+Size: TypeAlias = int | str | range | Sequence[int]  # one number, or the least and the most: (5, 20) or "5-20"
+DEFAULT_WAY, DEFAULT_QUERY = 5, 15
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Episodes of one way, as rows of the data set. Labels and targets lack the first axis where all share them."""
+
+    classes: Tensor  # [E, way]: the data set's class ids
+    support: Tensor  # [E, S]; at zero shots, the class ids
+    labels: Tensor  # [E, S], with −1 for padding
+    query: Tensor  # [E, Q]
+    targets: Tensor  # [E, Q]
+
+    def without_padding(self) -> "Batch":
+        """Of one episode."""
+        kept = self.labels.flatten() >= 0
+        return replace(self, support=self.support[:, kept], labels=self.labels.flatten()[kept])
+
+
+class EvaluationSampler(EpisodeSampler):
+    """`way` and `shot` are the most that an episode has. A `way` or `query` that is not given shrinks to the data.
+
+    An episode's classes and support images come from the same draw whatever is varied, so results pair up.
+    """
+
+    def __init__(
+        self,
+        images: ImageSet,
+        *,
+        way: Size | None = None,
+        shot: Size | None = None,
+        query: int | None = None,
+        imbalance: float | None = None,
+        seed: int = 0,
+        default_way: int = DEFAULT_WAY,
+    ) -> None:
+        is_zero_shot = images.metadata is not None
+        self.min_shot, shot = _bounds("shot", int(not is_zero_shot) if shot is None else shot, int(not is_zero_shot))
+        if is_zero_shot and shot:
+            raise InputError("A zero-shot model takes no support images. Leave --shot out.")
+        if query is None:
+            query = min(DEFAULT_QUERY, min((count - shot for count in images.counts if count > shot), default=1))
+        check_count("query", query)
+        self.min_way, way = _bounds(
+            "way", fitting_way(images.counts, default_way, shot + query) if way is None else way, 2
+        )
+        if imbalance is not None:
+            check_positive("imbalance", imbalance)
+        super().__init__(images, way, shot, query, seed=seed)
+        self.imbalance = imbalance
+
+    @property
+    def is_varied(self) -> bool:
+        return (self.min_way, self.min_shot, self.imbalance) != (self.way, self.shot, None)
+
+    def by_way(self, count: int) -> list[Tensor]:
+        """The numbers of the first `count` episodes, in groups that can share a batch."""
+        numbers = torch.arange(count, device=self.device)
+        if self.min_way == self.way:
+            return [numbers]
+        ways = self._uniform("ways", numbers, 1, self.min_way, self.way)[:, 0]
+        return [numbers[ways == way] for way in ways.unique()]
+
+    def batch(self, numbers: Tensor) -> Batch:
+        """Of episodes from one group."""
+        if not self.is_varied:
+            rows, classes = self.indices(numbers)
+            support = rows[..., : self.shot].flatten(1) if self.shot else classes
+            return Batch(classes, support, self._labels, rows[..., self.shot :].flatten(1), self._targets)
+        way = int(self._uniform("ways", numbers[:1], 1, self.min_way, self.way))
+        most_queries = way * self.query if self.imbalance else self.query
+        rows, classes = (x[:, :way] for x in self._draw(numbers, min(self.shot + most_queries, self._largest)))
+        support, queries = rows.tensor_split([self.shot], 2)
+        labels, targets = self._labels[: way * max(self.shot, 1)], self._targets[: way * self.query]
+        if self.min_shot < self.shot:
+            shots = self._uniform("shots", numbers, way, self.min_shot, self.shot)
+            labels = labels.where((torch.arange(self.shot, device=self.device) < shots[..., None]).flatten(1), -1)
+        if self.imbalance:
+            counts = self._query_counts(numbers, self._counts[classes] - self.shot)
+            is_taken = torch.arange(queries.shape[2], device=self.device) < counts[..., None]
+            queries, targets = queries[is_taken], is_taken.nonzero()[:, 1].view(len(numbers), -1)
+        return Batch(
+            classes, support.flatten(1) if self.shot else classes, labels, queries.reshape(len(numbers), -1), targets
+        )
+
+    @cached_property
+    def _labels(self) -> Tensor:
+        return episode_labels(self.way, max(self.shot, 1), self.device)
+
+    @cached_property
+    def _targets(self) -> Tensor:
+        return episode_labels(self.way, self.query, self.device)
+
+    def _uniform(self, purpose: str, numbers: Tensor, count: int, least: int, most: int) -> Tensor:
+        return random_bits(stream_key(purpose, self.seed), numbers, count) % (most - least + 1) + least
+
+    def _query_counts(self, numbers: Tensor, available: Tensor) -> Tensor:
+        """`[E, way]`, in proportions from a Dirichlet distribution. What a class lacks, the others make up."""
+        from scipy.special import gammaincinv  # slow to import
+
+        assert self.imbalance is not None
+        way = available.shape[1]
+        bits = random_bits(stream_key("imbalance", self.seed), numbers.cpu(), 2 * way)
+        first, second = ((bits >> 11).double() / 2**53 + 0.5).chunk(2, 1)
+        # Gamma(a) is Gamma(a + 1) · U^(1/a), whose logarithm does not underflow for a small a.
+        log_gammas = (
+            torch.from_numpy(gammaincinv(self.imbalance + 1, first.numpy())).log() + second.log() / self.imbalance
+        )
+        # Sainte-Laguë's rounding: a class's nth query has the priority gamma / (n − ½), and the highest are taken.
+        seats = torch.arange(way * self.query)
+        priorities = log_gammas[..., None] - (seats + 0.5).log()
+
+        def counts(priorities: Tensor) -> Tensor:
+            winners = priorities.flatten(1).topk(len(seats)).indices // len(seats)
+            return winners.new_zeros(len(winners), way).scatter_add_(1, winners, torch.ones_like(winners))
+
+        wanted = counts(priorities)
+        if (wanted <= available.cpu()).all():
+            return wanted.to(self.device)
+        warnings.warn(
+            "Some classes have fewer images than --imbalance asks of them, so those episodes are more even. "
+            "Lower --query to avoid that.",
+            stacklevel=1,
+        )
+        return counts(priorities.masked_fill(seats >= available.cpu()[..., None], -torch.inf)).to(self.device)
+
+
+def _bounds(name: str, size: Size, minimum: int) -> tuple[int, int]:
+    if isinstance(size, str):
+        if not (match := re.fullmatch(r"\s*(\d+)\s*(?:(?:-|–|\.\.|:)\s*(\d+)\s*)?", size)):
+            raise InputError(f"{name} must be a number or a range such as 5-20, not {size!r}.")
+        size = int(match[1]), int(match[2] or match[1])
+    if isinstance(size, range) and size and size.step == 1:
+        size = size[0], size[-1]
+    least, most = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
+    check_count(name, least, minimum)
+    check_count(name, most, least)  # type: ignore[arg-type]
+    return least, most  # type: ignore[return-value]

@@ -1,0 +1,164 @@
+"""An encoder on a split of a data set. It embeds each image once, whatever heads and episodes are then tested."""
+
+import logging
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fsl_fast._utils.devices import choose_device
+from fsl_fast._utils.errors import InputError
+from fsl_fast._utils.process_group import ProcessGroup
+from fsl_fast._utils.randomness import seeded_torch, stream_key
+from fsl_fast.datasets.augment import augment, augment_photos
+from fsl_fast.datasets.evaluation_sampler import DEFAULT_WAY, EvaluationSampler
+from fsl_fast.datasets.sources import DataSource, stores_embeddings
+from fsl_fast.encoders.backbones import DEFAULT_ENCODER, backbone_name, from_library, warn_if_random
+from fsl_fast.encoders.network import overrides_embed
+from fsl_fast.evaluation.episodes import Evaluator, with_unknown_classes
+from fsl_fast.evaluation.fine_tuned import Augmenter, FineTuned
+from fsl_fast.evaluation.pages import episodes_page
+from fsl_fast.evaluation.protocol import load_test_data, warn_if_seen
+from fsl_fast.evaluation.result import Evaluation
+from fsl_fast.inference.calibration import Prior
+from fsl_fast.inference.episodes import EmbeddedEpisodes, embed_data
+from fsl_fast.methods import MethodSource, method_name
+from fsl_fast.methods.base import Method, check_way
+from fsl_fast.metrics import ci95
+from fsl_fast.models.building import build_network
+from fsl_fast.models.choosing import choose_method, with_backend
+from fsl_fast.training.fine_tuning import FineTuning
+from fsl_kernels import dispatch
+
+logger = logging.getLogger(__name__)
+
+
+class Subject:
+    def __init__(
+        self,
+        model: Method | None,
+        data: DataSource | None,
+        *,
+        backbone: str | nn.Module | None = None,
+        split: str | None = None,
+        rotations: bool | None = None,
+        image_size: int | None = None,
+        metadata: str | Path | None = None,
+        skip_broken: bool = False,
+        seed: int = 0,
+        device: str | torch.device | None = None,
+        backend: str = "auto",
+        distributed: bool = False,
+    ) -> None:
+        self.group, source = ProcessGroup.of(distributed), _backbone_to_score(model, backbone, data, image_size)
+        self.device = choose_device(device or (next(model.parameters(), torch.empty(0)).device if model else "auto"))
+        dispatch.resolve(backend, self.device)
+        self.seed, self.backend, self.config = seed, backend, model.run_config if model else None
+        with seeded_torch(seed, self.device):
+            source = from_library(source)
+            self.data = load_test_data(data, self.config, source, image_size, metadata, skip_broken)
+        self.split = split or ("test" if self.data.class_splits else "all")
+        self.rotations = self.data.rotations if rotations is None else rotations
+        self.images = self.data.split(self.split, rotations=self.rotations).to(self.device)
+        with seeded_torch(seed, torch.device("cpu")):
+            self.network, self.info = (model, model.info) if model else build_network(source, self.images)
+        warn_if_seen(self.config, self.network.backbone, self.data, self.split)
+        self._embeddings: dict[object, tuple[Tensor, Tensor]] = {}
+
+    def method(self, method: MethodSource | None, options: Mapping[str, Any]) -> Method:
+        with seeded_torch(self.seed, torch.device("cpu")):
+            return choose_method(self.network, self.info, method, options, default="proto").to(self.device)
+
+    def embeddings(self, method: Method) -> tuple[Tensor, Tensor]:
+        """As support and as queries. Methods that use the backbone alone share them."""
+        key = method.backbone if method.has_one_encoder and not overrides_embed(method) else method
+        if key not in self._embeddings:
+            with seeded_torch(self.seed, self.device):
+                self._embeddings[key] = embed_data(method, self.images, self.group)
+        return self._embeddings[key]
+
+    def test(
+        self,
+        method: Method,
+        episodes: int,
+        *,
+        fit_scale: bool = False,
+        open_set: bool = False,
+        tuning: FineTuning | None = None,
+        report: str | Path | None = None,
+        **shape: Any,
+    ) -> Evaluation:
+        """`shape` is for the sampler."""
+        model = with_backend(method, self.backend)
+        tuned = FineTuned(model, self.images, self._augmenter(), tuning) if tuning else None
+        default_way = min(DEFAULT_WAY, method.max_way or DEFAULT_WAY)
+        sampler = EvaluationSampler(
+            tuned.numbered if tuned else self.images, seed=self.seed, default_way=default_way, **shape
+        )
+        check_way(method, sampler.way)
+        unknown = with_unknown_classes(sampler) if open_set else None
+        prior = Prior.of(method, is_trained=method is self.network) if fit_scale else None
+        embeddings = embed_data(tuned, sampler.data, self.group) if tuned else self.embeddings(method)
+        evaluator = Evaluator(EmbeddedEpisodes(tuned or model, sampler, *embeddings), prior, unknown)
+        with seeded_torch(self.seed, self.device):
+            accuracies, reliability, aurocs = evaluator.measure(episodes, self.group, singly=bool(tuning))
+        result = Evaluation(
+            accuracy=accuracies.mean().item(),
+            ci95=ci95(accuracies),
+            calibration_error=reliability.error,
+            auroc=aurocs.mean().item() if open_set else None,
+            way=sampler.way,
+            shot=sampler.shot,
+            query=sampler.query,
+            episodes=episodes,
+            seed=self.seed,
+            dataset=self.data.name,
+            split=self.split,
+            rotations=self.rotations,
+            method=method_name(method),
+            options=dict(method.options),
+            finetune=bool(tuning),
+            fit_scale=fit_scale,
+            backbone=backbone_name(method.backbone),
+            image_size=self.images.shape[-1] if len(self.images.shape) == 3 else None,
+            trained_on=self.config.trained_on if self.config else None,
+            training_dataset=self.config.dataset if self.config else None,
+            accuracies=tuple(accuracies.tolist()),
+            min_way=sampler.min_way,
+            min_shot=sampler.min_shot,
+            imbalance=sampler.imbalance,
+            transductive=method.transductive,
+        )
+        if report is not None and self.group.is_main:
+            with seeded_torch(self.seed, self.device):
+                page = episodes_page(evaluator, episodes, reliability, [*map(str.strip, str(result).splitlines())])
+            page.write(Path(report))
+        return result
+
+    def _augmenter(self) -> Augmenter:
+        key, change = (
+            stream_key("finetune", self.seed),
+            augment_photos if self.data.photos else partial(augment, mirror=False),
+        )
+        return lambda views, step: change(views, key, step)
+
+
+def _backbone_to_score(
+    model: Method | None, backbone: str | nn.Module | None, data: DataSource | None, image_size: int | None
+) -> str | nn.Module:
+    if model is not None:
+        if not isinstance(model, Method):
+            raise InputError(f"model must be what train or load_run returns, not a {type(model).__name__}.")
+        if backbone is not None or image_size is not None:
+            raise InputError("A run has its own backbone and image size. Leave out the run, or those flags.")
+        return model.backbone
+    if backbone is None and data is None:
+        raise InputError("Say what to score: a run folder, or --data, or --backbone with pixels or a pretrained model.")
+    if backbone is None and not stores_embeddings(data):
+        logger.info("Encoder: %s (the default)", DEFAULT_ENCODER)
+        return DEFAULT_ENCODER
+    warn_if_random(backbone)
+    return "pixels" if backbone is None else backbone

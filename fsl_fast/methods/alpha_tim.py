@@ -1,0 +1,22 @@
+"""α-TIM (Veilleux et al., 2021): TIM with Tsallis entropies, which tolerate classes of unequal size."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from fsl_fast._utils.errors import check_positive
+from fsl_fast.methods.base import Info
+from fsl_fast.methods.tim import TIM
+
+
+class AlphaTIM(TIM):
+    def __init__(self, backbone: nn.Module, info: Info, alpha: float = 5.0, **options: Any) -> None:
+        options.setdefault("conditional_weight", 1.0)
+        super().__init__(backbone, info, **options)
+        check_positive("alpha", alpha)
+        self.alpha = alpha
+
+    def entropy(self, log_probs: Tensor) -> Tensor:
+        if self.alpha == 1:  # the limit
+            return super().entropy(log_probs)
+        return (1 - (self.alpha * log_probs).exp().sum(-1)) / (self.alpha - 1)

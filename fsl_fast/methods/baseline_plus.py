@@ -1,0 +1,55 @@
+"""Baseline++ (Chen et al., 2019): a classifier by cosines, in training and again on each support set."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fsl_fast._utils.errors import check_count, check_rate
+from fsl_fast.datasets.episodes import Episodes
+from fsl_fast.heads.base import Head, one_hot
+from fsl_fast.heads.tuning import cross_entropy, tuned
+from fsl_fast.methods.base import Info, Method
+from fsl_fast.methods.feature_head import FeatureHead
+from fsl_kernels import ops
+
+
+class BaselinePlus(FeatureHead):
+    metric = "cosine"
+    episodic = False
+    recipe: ClassVar[Mapping[str, Any]] = {"way": 64, "query": 1, "episodes": 3000, "lr": 0.01, "mirror": False}
+
+    def __init__(self, backbone: nn.Module, info: Info, steps: int = 50, lr: float = 1e-3, scale: float = 10.0) -> None:
+        super().__init__(backbone, info, scale)
+        check_count("steps", steps, minimum=0)
+        check_rate("lr", lr)
+        self.steps, self.lr = steps, lr
+        self.classifier = nn.Linear(info.width, max(info.num_classes, 1), bias=False)
+        vars(self.classifier)["needs_training"] = False  # it serves only the training
+
+    def loss(self, episodes: Episodes) -> Tensor:
+        rows = self.embed(episodes.images.flatten(0, 2), "query")
+        targets = episodes.classes[..., None].expand(episodes.images.shape[:3]).flatten()
+        weights = self.classifier.weight
+        labels = torch.arange(len(weights), device=rows.device)
+        return ops.matching_loss(rows, weights, labels, targets, scale=self.scale, backend=self.backend)
+
+    def copy_for_episode(self, support: Tensor, labels: Tensor, num_classes: int) -> Method:
+        """Fine-tuning goes on training the classifier, with the episode's classes in place of the data set's."""
+        model = copy.deepcopy(self)
+        model.classifier.weight = nn.Parameter(self.means(self.embed(support, "support"), labels, num_classes))
+        return model
+
+    def condition(self, support: Tensor, labels: Tensor, num_classes: int) -> Head:
+        members = one_hot(labels, num_classes).expand(len(support), -1, -1)
+
+        def losses(rows: Tensor, prototypes: Tensor) -> Tensor:
+            return cross_entropy(self.log_probs(rows, prototypes), members)
+
+        rows = functional.normalize(support, dim=-1)
+        return Head(
+            self.log_probs, prototypes=tuned(self.means(rows, labels, num_classes), rows, losses, self.steps, self.lr)
+        )

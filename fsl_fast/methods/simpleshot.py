@@ -1,0 +1,40 @@
+"""SimpleShot (Wang et al., 2019): centre, scale to unit length, and take the nearest class mean."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fsl_fast._utils.errors import check_positive
+from fsl_fast.heads.base import Head, support_mean
+from fsl_fast.methods.base import Info
+from fsl_fast.methods.baseline import Baseline
+from fsl_kernels import ops
+
+
+class SimpleShot(Baseline):
+    """It trains as a plain classifier, whose batch norm keeps the training classes' mean. Where there was no such
+    training, the support set's mean stands in."""
+
+    metric = "cosine"
+    is_fused = takes_padding = True
+
+    def __init__(self, backbone: nn.Module, info: Info, scale: float = 10.0) -> None:
+        super().__init__(backbone, info)
+        del self.options["head"]
+        check_positive("scale", scale)
+        self.scale = float(scale)
+
+    def condition(self, support: Tensor, labels: Tensor, num_classes: int) -> Head:
+        centre = support_mean(support, labels >= 0)
+        if not self.knows_the_episode:
+            norm: Any = self.classifier[0]
+            centre = torch.where(norm.num_batches_tracked > 0, norm.running_mean, centre)
+        rows = functional.normalize(support - centre, dim=-1)
+        return Head(self._answer, centre=centre, means=ops.prototypes(rows, labels, num_classes, backend=self.backend))
+
+    def _answer(self, query: Tensor, centre: Tensor, means: Tensor) -> Tensor:
+        classes = torch.arange(means.shape[1], device=query.device)
+        settings: dict[str, Any] = {"metric": "cosine", "scale": self.scale, "backend": self.backend}
+        return ops.proto_log_probs(query - centre, means, classes, len(classes), **settings)

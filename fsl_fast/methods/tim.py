@@ -1,0 +1,53 @@
+"""TIM (Boudiaf et al., 2020): prototypes tuned to fit the support set and to tell the most about the queries."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from fsl_fast._utils.errors import check_count, check_rate
+from fsl_fast.heads.base import weighted_means
+from fsl_fast.heads.tuning import cross_entropy, entropy, tuned
+from fsl_fast.methods.base import Info
+from fsl_fast.methods.feature_head import TransductiveHead
+
+
+class TIM(TransductiveHead):
+    """The loss is the support set's cross-entropy, plus the queries' entropy, less that of their mean prediction."""
+
+    metric = "cosine"
+
+    def __init__(
+        self,
+        backbone: nn.Module,
+        info: Info,
+        steps: int = 50,
+        lr: float = 1e-3,
+        scale: float = 10.0,
+        support_weight: float = 1.0,
+        marginal_weight: float = 1.0,
+        conditional_weight: float = 0.1,
+    ) -> None:
+        super().__init__(backbone, info, scale)
+        check_count("steps", steps, minimum=0)
+        self.weights = {"support": support_weight, "marginal": marginal_weight, "conditional": conditional_weight}
+        for name, value in {"lr": lr, **{f"{key}_weight": x for key, x in self.weights.items()}}.items():
+            check_rate(name, value)
+        self.steps, self.lr = steps, lr
+
+    def infer(self, query: Tensor, support: Tensor, members: Tensor) -> Tensor:
+        def losses(rows: Tensor, prototypes: Tensor) -> Tensor:
+            log_probs = self.log_probs(rows, prototypes)
+            of_queries = log_probs[:, members.shape[1] :]
+            marginal = of_queries.logsumexp(1) - math.log(query.shape[1])
+            return (
+                self.weights["support"] * cross_entropy(log_probs, members)
+                + self.weights["conditional"] * self.entropy(of_queries).mean(1)
+                - self.weights["marginal"] * self.entropy(marginal)
+            )
+
+        rows = torch.cat([support, query], 1)
+        return self.log_probs(query, tuned(weighted_means(support, members), rows, losses, self.steps, self.lr))
+
+    def entropy(self, log_probs: Tensor) -> Tensor:
+        return entropy(log_probs)

@@ -1,0 +1,27 @@
+"""Tip-Adapter's cache (Zhang et al., 2022): a class's logit is `α · Σ exp(−β · (1 − cos))` over its support rows."""
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fsl_fast._utils.errors import check_positive
+from fsl_fast.heads.base import Head
+from fsl_fast.methods.base import Info
+from fsl_fast.methods.feature_head import FeatureHead
+from fsl_kernels import ops
+
+
+class TipAdapter(FeatureHead):
+    def __init__(self, backbone: nn.Module, info: Info, alpha: float = 1.0, beta: float = 5.5) -> None:
+        super().__init__(backbone, info)
+        check_positive("alpha", alpha)
+        check_positive("beta", beta)
+        self.alpha, self.beta = alpha, float(beta)
+
+    def condition(self, support: Tensor, labels: Tensor, num_classes: int) -> Head:
+        return Head(self._answer, rows=support, labels=labels, num_classes=num_classes)
+
+    def _answer(self, query: Tensor, rows: Tensor, labels: Tensor, num_classes: int) -> Tensor:
+        # The matching kernel normalises its sums. A further class of one zero row, whose sum is 1, undoes that.
+        rows, labels = functional.pad(rows, (0, 0, 0, 1)), functional.pad(labels, (0, 1), value=num_classes)
+        log_probs = ops.matching_log_probs(query, rows, labels, num_classes + 1, scale=self.beta, backend=self.backend)
+        return (self.alpha * (log_probs[..., :-1] - log_probs[..., -1:] - self.beta).exp()).log_softmax(-1)

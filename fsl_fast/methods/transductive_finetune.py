@@ -1,0 +1,30 @@
+"""Transductive fine-tuning (Dhillon et al., 2020), of the prototypes: it makes the queries' answers surer."""
+
+import torch
+from torch import Tensor, nn
+
+from fsl_fast._utils.errors import check_choice
+from fsl_fast.methods.base import Info
+from fsl_fast.methods.tim import TIM
+
+
+class TransductiveFinetune(TIM):
+    """The loss is TIM's without the term that evens out the classes."""
+
+    def __init__(
+        self,
+        backbone: nn.Module,
+        info: Info,
+        steps: int = 25,
+        lr: float = 1e-3,
+        scale: float = 10.0,
+        metric: str = "cosine",
+    ) -> None:
+        super().__init__(backbone, info, steps, lr, scale, marginal_weight=0.0, conditional_weight=1.0)
+        check_choice("metric", metric, ("cosine", "euclidean"))
+        self.metric = metric
+
+    def log_probs(self, rows: Tensor, prototypes: Tensor, metric: str = "cosine") -> Tensor:
+        if self.metric == "euclidean":  # not squared, which no fused operation is
+            return (-self.scale * torch.cdist(rows, prototypes)).log_softmax(-1)
+        return super().log_probs(rows, prototypes)

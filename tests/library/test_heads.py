@@ -1,0 +1,230 @@
+"""The heads for any encoder, each against its formula for one episode, and the traps of batching them."""
+
+import numpy as np
+import pytest
+import torch
+from sklearn import linear_model
+from torch import nn
+from torch.nn import functional
+
+from fsl_fast import FewShotClassifier
+from fsl_fast._utils.errors import InputError
+from fsl_fast.methods import METHODS, build_method, method_class
+from fsl_fast.methods.base import Info
+from tests.library.parts import clusters
+
+WAY, WIDTH = 4, 12
+NAMES = [name for name in METHODS if name != "zeroshot"]
+TRANSDUCTIVE = [name for name in NAMES if method_class(name).transductive]
+
+
+def head(name, **options):
+    torch.manual_seed(0)
+    return build_method(name, nn.Flatten(), Info(WIDTH, 6, WAY), options).eval()
+
+
+def episodes(count=3, shot=3, query=5):
+    generator = torch.Generator().manual_seed(0)
+    centres = torch.randn(count, WAY, 1, WIDTH, generator=generator)
+    rows = centres + 1.2 * torch.randn(count, WAY, shot + query, WIDTH, generator=generator) + 0.5
+    return rows[:, :, :shot].flatten(1, 2), torch.arange(WAY).repeat_interleave(shot), rows[:, :, shot:].flatten(1, 2)
+
+
+@torch.no_grad()
+def probabilities(method, support, labels, query):
+    return method.condition(support, labels, WAY)(query).exp()
+
+
+def close(ours, expected, tolerance=1e-4):
+    torch.testing.assert_close(ours, expected, atol=tolerance, rtol=0, check_dtype=False)
+
+
+def unit(rows):
+    return functional.normalize(rows, dim=-1)
+
+
+def means(rows, labels):
+    return torch.stack([rows[labels == label].mean(0) for label in range(WAY)])
+
+
+def distances(rows, others):
+    return torch.cdist(rows, others).square()
+
+
+def simpleshot(support, labels, query):
+    centre = support.mean(0)
+    return (10 * unit(query - centre) @ unit(means(unit(support - centre), labels)).T).softmax(1)
+
+
+def tip_adapter(support, labels, query):
+    return ((-5.5 * (1 - unit(query) @ unit(support).T)).exp() @ functional.one_hot(labels).double()).softmax(1)
+
+
+def soft_kmeans(support, labels, query):
+    support, query = unit(support), unit(query)
+    centres = means(support, labels)
+    for _ in range(10):
+        weights = torch.cat([functional.one_hot(labels), (-10 * distances(query, centres)).softmax(1)])
+        centres = weights.T @ torch.cat([support, query]) / weights.sum(0)[:, None]
+    return (-10 * distances(query, centres)).softmax(1)
+
+
+def rectified(support, labels, query):
+    first, shifted = unit(means(support, labels)), query + support.mean(0) - query.mean(0)
+    guesses, centres = (unit(shifted) @ first.T).argmax(1), []
+    for label in range(WAY):
+        rows = torch.cat([support[labels == label], shifted[guesses == label]])
+        centres.append((unit(rows) @ first[label]).softmax(0) @ rows)
+    return torch.stack(centres)
+
+
+def bdcspn(support, labels, query):
+    return (10 * unit(query) @ unit(rectified(unit(support), labels, unit(query))).T).softmax(1)
+
+
+def laplacianshot(support, labels, query):
+    query = unit(query)
+    unary = -distances(query, rectified(unit(support), labels, query))
+    neighbours, found = distances(query, query).argsort(1)[:, 1:3], unary.softmax(1)
+    for _ in range(20):
+        found = (unary + 0.7 * found[neighbours].sum(1)).softmax(1)
+    return found
+
+
+def by_adam(steps, of_queries):
+    def formula(support, labels, query):
+        centres = means(unit(support), labels).requires_grad_()
+        optimizer = torch.optim.Adam([centres], 1e-3)
+        for _ in range(steps):
+            optimizer.zero_grad()
+            loss = functional.cross_entropy(10 * unit(support) @ unit(centres).T, labels)
+            (loss + of_queries((10 * unit(query) @ unit(centres).T).softmax(1))).backward()
+            optimizer.step()
+        return (10 * unit(query) @ unit(centres).T).softmax(1).detach()
+
+    return formula
+
+
+def shannon(p):
+    return -(p * p.log()).sum(-1).mean()
+
+
+def tsallis(p):
+    return (1 - (p**5).sum(-1).mean()) / 4
+
+
+def ptmap(support, labels, query):
+    def prepared(rows):
+        rows = unit(rows.sign() * rows.abs().sqrt())
+        return unit(rows - rows.mean(0))
+
+    support, query = prepared(support), prepared(query)
+    centres = means(support, labels)
+    for _ in range(11):
+        plan = (-10 * distances(query, centres)).exp()
+        for _ in range(1000):
+            plan = plan / plan.sum(0)
+            plan = plan / plan.sum(1, keepdim=True)
+        weights = torch.cat([functional.one_hot(labels), plan])
+        centres = 0.8 * centres + 0.2 * weights.T @ torch.cat([support, query]) / weights.sum(0)[:, None]
+    return plan
+
+
+def logistic(support, labels, query):
+    fitted = linear_model.LogisticRegression(C=10, tol=1e-10, max_iter=10_000).fit(unit(support), labels)
+    return torch.tensor(fitted.predict_proba(unit(query)))
+
+
+def ridge(support, labels, query):
+    fitted = linear_model.Ridge(alpha=1).fit(unit(support).numpy(), functional.one_hot(labels).numpy())
+    return torch.tensor(10 * fitted.predict(unit(query).numpy())).softmax(1)
+
+
+FORMULAS = {
+    "simpleshot": simpleshot,
+    "logistic": logistic,
+    "ridge": ridge,
+    "tip-adapter": tip_adapter,
+    "baseline++": by_adam(50, lambda p: 0),
+    "soft-kmeans": soft_kmeans,
+    "bdcspn": bdcspn,
+    "laplacianshot": laplacianshot,
+    "tim": by_adam(50, lambda p: 0.1 * shannon(p) - shannon(p.mean(0))),
+    "alpha-tim": by_adam(50, lambda p: tsallis(p) - tsallis(p.mean(0))),
+    "transductive-finetune": by_adam(25, shannon),
+    "ptmap": ptmap,
+}
+
+
+@pytest.mark.parametrize("shot", [1, 5])  # fewer rows than values, and more
+@pytest.mark.parametrize("name", FORMULAS)
+def test_a_head_follows_its_formula(name, shot):
+    support, labels, query = episodes(2, shot)
+    expected = [FORMULAS[name](rows.double(), labels, own.double()) for rows, own in zip(support, query, strict=True)]
+    close(probabilities(head(name), support, labels, query), torch.stack(expected), 1e-3)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_order_of_the_queries_and_the_other_episodes_do_not_matter(name):
+    method, (support, labels, query) = head(name), episodes()
+    together, order = probabilities(method, support, labels, query), torch.randperm(query.shape[1])
+    close(probabilities(method, support, labels, query[:, order]), together[:, order])
+    close(probabilities(method, support[1:2], labels, query[1:2]), together[1:2])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_head_says_whether_it_is_transductive(name):
+    method, (support, labels, query) = head(name), episodes()
+    gap = probabilities(method, support, labels, query)[:, :7] - probabilities(method, support, labels, query[:, :7])
+    assert (gap.abs().max() > 1e-4) == method.transductive
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if head(name).takes_padding])
+def test_padding_changes_nothing(name):
+    method, (support, labels, query) = head(name), episodes(2)
+    padded = labels.repeat(2, 1)
+    padded[0, [1, 2, 7]] = padded[1, [4, 9]] = -1
+    together = probabilities(method, support.masked_fill(padded[..., None] < 0, 50), padded, query)
+    for index, kept in enumerate(padded >= 0):
+        alone = probabilities(method, support[None, index, kept], labels[kept], query[None, index])
+        close(together[index], alone[0], 2e-4)
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+@pytest.mark.parametrize("backend", ["blocked", "reference"])
+def test_the_backends_agree(name, backend):
+    other = head(name)
+    other.backend = backend
+    close(probabilities(other, *episodes()), probabilities(head(name), *episodes()), 2e-4)
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_odd_queries_get_probabilities(name):
+    support, labels, query = episodes(1)
+    for odd in (query[:, :1], query[:, :1].expand(-1, 6, -1), torch.zeros_like(query), 1e12 * query):
+        close(probabilities(head(name), support, labels, odd).sum(-1), torch.ones(odd.shape[:2]))
+
+
+@pytest.mark.parametrize("name", TRANSDUCTIVE)
+def test_a_transductive_classifier_takes_all_queries_at_once_and_says_so(name, monkeypatch):
+    monkeypatch.setattr("fsl_fast.inference.fitted.MAX_QUERIES", 7)
+    (rows, labels), (new, truth) = clusters(WAY, 3, WIDTH, 0.6), clusters(WAY, 10, WIDTH, 0.6, draw=1)
+    classifier = FewShotClassifier(method=name, device="cpu").fit(rows, labels)
+    own = head(name).condition(torch.tensor(rows)[None], torch.arange(WAY).repeat(3), WAY)(torch.tensor(new)[None])[0]
+    np.testing.assert_allclose(classifier.predict_proba(new), (classifier.scale_ * own).softmax(1), atol=1e-4)
+    assert classifier.summary()["transductive"] and classifier.evaluate(new, truth)["transductive"]
+    with pytest.warns(UserWarning, match="2 are too few for 4 classes"):
+        classifier.predict(new[:2])
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "value"),
+    [
+        *[("logistic", "C", 0), ("ridge", "penalty", -1), ("tip-adapter", "beta", "5"), ("tim", "steps", 1.5)],
+        *[("alpha-tim", "alpha", 0), ("alpha-tim", "step", 3), ("ptmap", "lr", 2), ("laplacianshot", "k", 0)],
+        *[("maml", "anil", "yes"), ("simpleshot", "scale", float("nan")), ("bdcspn", "steps", 3)],
+    ],
+)
+def test_a_bad_option_is_named(name, option, value):
+    with pytest.raises(InputError, match=rf"\b{option}\b"):
+        head(name, **{option: value})
