@@ -54,7 +54,7 @@ class PlainMatching(easyfsl.MatchingNetworks):
 
     def __init__(self, ours: Any) -> None:
         super().__init__(feature_dimension=ours.info.width)
-        self.scale = float(ours.scale())
+        self.scale = ours.scale().item()
 
     def compute_features(self, images: Tensor) -> Tensor:
         return self.scale * functional.normalize(images)

@@ -68,12 +68,14 @@ def compare(
     ]
     for head, _ in heads:
         method_class("proto" if head == ALL else head)
-    encoders = [(run, None) for run in _several(runs)] + [(None, x) for x in _several(backbone)] or [(None, None)]
+    models = [(run, load_run(run, device=device) if isinstance(run, str | Path) else run) for run in _several(runs)]
+    encoders = [(*x, None) for x in models] + [(None, None, x) for x in _several(backbone)] or [(None, None, None)]
+    configs = [config for _, model in models if (config := getattr(model, "run_config", None))]
+    sources = _several(data) or [*dict.fromkeys(config.data_source() for config in configs)] or [None]
     shapes = list(product(_several(way) or [None], _several(shot) or [1, 5], [None, *_several(imbalance)]))
     settings: dict[tuple, list[dict[str, Any]]] = defaultdict(list)
     classes: dict[str, tuple] = {}
-    for source, (run, network) in product(_several(data) or [None], encoders):
-        model = load_run(run, device=device) if isinstance(run, str | Path) else run
+    for source, (run, model, network) in product(sources, encoders):
         size = None if model else image_size
         subject = Subject(
             model,

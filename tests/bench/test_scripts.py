@@ -1,8 +1,10 @@
 import importlib
 import json
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -14,6 +16,7 @@ from fsl_fast.bench.timing import Timing
 from fsl_fast.datasets.episodes import EpisodeSampler
 from fsl_fast.datasets.images import Data, ImageSet
 from tests import conftest
+from tests.library.parts import clusters
 
 CPU = torch.device("cpu")
 
@@ -148,3 +151,17 @@ def test_the_first_use_is_checked_with_the_tables_tiles_and_not_a_candidate(scri
     monkeypatch.setattr(parity, "disagreement", lambda backend, device: seen.append(tiles.choose))
     script("tile_sweep").sweep("loss", Case("matching_loss", 8, 2, dim=8, way=2), [], gpu)
     assert seen == [choose]
+
+
+def test_the_heads_agree_with_their_peers_and_a_wrong_one_is_caught(script, monkeypatch, tmp_path, capsys):
+    pytest.importorskip("easyfsl")
+    heads, (rows, labels) = script("heads"), clusters(6, 20, 16)
+    np.savez(tmp_path / "rows.npz", embeddings=rows, labels=labels)
+    monkeypatch.setattr(heads, "CHECKED", 2)
+    monkeypatch.setattr(heads, "tune_process", lambda: None)
+    monkeypatch.setattr("sys.argv", ["heads", str(tmp_path / "rows.npz"), "--split", "all", "--episodes", "0"])
+    for pairs, fails in ((heads.PAIRS, False), ([replace(heads.PAIRS[0], as_logits=lambda scores: scores)], True)):
+        monkeypatch.setattr(heads, "PAIRS", pairs)
+        with pytest.raises(SystemExit) as stop:
+            heads.main()
+        assert stop.value.code == fails, capsys.readouterr().out

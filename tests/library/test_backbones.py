@@ -12,6 +12,7 @@ from torchvision import models
 from fsl_fast import evaluate, load_run, train
 from fsl_fast._utils.errors import InputError
 from fsl_fast.encoders.backbones import from_library
+from fsl_fast.encoders.backbones.resnet9 import ResNet9
 from fsl_fast.encoders.backbones.resnet12 import ResNet12
 from fsl_kernels.blocked import products
 from tests.library.parts import write_classes
@@ -95,7 +96,7 @@ def test_networks_that_fetch_code_are_refused_before_they_are_built(transformer,
             from_library(f"hf:{transformer[1]}", **how)
 
 
-@pytest.mark.parametrize("backbone", ["resnet12", "timm:test_resnet", "torchvision:shufflenet_v2_x0_5", "hf:"])
+@pytest.mark.parametrize("backbone", ["resnet9", "resnet12", "timm:test_resnet", "torchvision:shufflenet_v2_x0_5", "hf:"])
 def test_a_run_loads_with_no_download(backbone, tmp_path, request):
     is_transformer = backbone == "hf:"
     backbone += str(request.getfixturevalue("transformer")[1]) if is_transformer else ""
@@ -144,3 +145,9 @@ def test_linear_layers_through_onednn_give_the_same_embeddings(transformer, monk
     with torch.no_grad(), torch.autograd.profiler.profile() as profile:
         torch.testing.assert_close(model(images), expected)
     assert "mkldnn::_linear_pointwise" in {event.name for event in profile.function_events}
+
+
+@pytest.mark.parametrize("shape", [(1, 28, 28), (3, 33, 9), (2, 1, 1)])
+def test_resnet9_takes_any_size(shape):
+    rows = ResNet9(shape)(torch.rand(4, *shape))
+    assert rows.shape == (4, 128) and torch.allclose(rows.norm(dim=1), torch.tensor(3.0))

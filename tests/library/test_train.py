@@ -87,3 +87,12 @@ def test_only_drawings_are_turned_or_mirrored_into_new_classes():
 def test_a_backbone_with_no_weights_is_refused():
     with pytest.raises(InputError, match="nothing to train"):
         train("proto", blobs(), backbone=nn.Flatten())
+
+
+def test_the_best_recipe_keeps_what_a_method_needs_of_its_own():
+    best = choose_recipe("best", "proto", load_data("glyphs"))
+    assert (best.query, best.episodes, best.elastic) == (1, 7800, True)
+    assert choose_recipe("best", "maml", load_data("glyphs")).way == 20
+    for method, backbone in (("nca", "resnet9"), ("mann", "pixels")):
+        config = train(method, "glyphs", recipe="best", way=3, episodes=1, train_on="all", device="cpu").run_config
+        assert (config.backbone, config.settings["elastic"]) == (backbone, True)

@@ -1,0 +1,63 @@
+import csv
+import json
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from tests.library.parts import write_look_alikes
+
+PIXELS = "--data glyphs --backbone pixels --episodes 20 --query 3"
+
+
+def test_compare_prints_and_writes_what_eval_measures(fslfast):
+    files = " ".join(f"--out table.{suffix}" for suffix in ("md", "tex", "csv", "png"))
+    line = f"compare {PIXELS} --method 'proto,knn k=1' --method tim --shot 1,2-4 --imbalance 2"
+    code, out, err = fslfast(f"{line} {files}")
+    assert code == 0, err
+    assert "5-way 2–4-shot, Dirichlet(2)" in out and "tim*" in out and "* is transductive" in out
+    assert "| knn k=1 |" in Path("table.md").read_text() and r"\begin{tabular}" in Path("table.tex").read_text()
+    assert Image.open("table.png").width > 500
+    with Path("table.csv").open(encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    alone = json.loads(fslfast(f"eval {PIXELS} --method tim --shot 2-4 --imbalance 2 --json")[1])
+    assert len(rows) == 12 and float(rows[-1]["accuracy"]) == pytest.approx(alone["accuracy"])
+    assert (alone["min_shot"], alone["shot"], alone["imbalance"], alone["transductive"]) == (2, 4, 2, True)
+    assert "--overwrite" in fslfast(f"{line} {files}")[2]
+
+
+def test_a_run_meets_an_encoder_on_the_runs_data(fslfast):
+    assert fslfast("train relation --data glyphs --episodes 1 --out run")[0] == 0
+    code, out, err = fslfast("compare run --backbone pixels --episodes 4 --shot 1 --json")
+    assert code == 0, err
+    rows = json.loads(out)["rows"]
+    assert {(row["encoder"], row["head"]) for row in rows} > {("run", "relation"), ("pixels", "ptmap")}
+    assert {row["dataset"] for row in rows} == {"glyphs"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--method protto", "Choose from"),
+        ("--method 'knn k'", "KEY=VALUE"),
+        ("--method feat", "must be trained"),
+        ("--way 9-3", "way must be"),
+        ("--shot many", "a range such as"),
+        ("--imbalance 0", "imbalance must be"),
+        ("--out table.xlsx", ".tex"),
+    ],
+)
+def test_bad_input_is_named(fslfast, flags, message):
+    code, _, err = fslfast(f"compare {PIXELS} {flags}")
+    assert code != 0 and message in err and "Traceback" not in err
+
+
+def test_a_transductive_head_says_so_and_is_not_exported(fslfast):
+    write_look_alikes(Path("support"), ["a", "b"], range(3))
+    write_look_alikes(Path("new"), ["a", "b"], range(3, 6), flat=True)
+    assert fslfast("fit support --backbone pixels --method laplacianshot --out file.fsl")[0] == 0
+    code, out, err = fslfast("predict new --classifier file.fsl --json")
+    assert code == 0 and "transductive" in err and json.loads(out)["transductive"]
+    assert [answer["label"] for answer in json.loads(out)["predictions"]] == list("aaabbb")
+    code, _, err = fslfast("export file.fsl --onnx file.onnx")
+    assert code != 0 and "transductive" in err and not Path("file.onnx").exists()
