@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
-RECIPE_HELP = "fast; best, with a deeper network and more steps; or paper, the ProtoNet paper's settings."
+RECIPE_HELP = "fast; best, with a deeper network and larger images; or paper, the ProtoNet paper's settings."
 DATA_HELP = "omniglot, glyphs, mini-imagenet, cifar-fs or cub; or a folder, a zip or a file of embeddings."
 SUPPORT_HELP = "A folder or a zip of class folders, a CSV of paths and labels, or stored embeddings. Several add up."
 

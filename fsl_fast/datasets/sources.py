@@ -57,9 +57,9 @@ def load_data(
             return replace(load_data("glyphs", image_size, decoding), fallback_reason=str(error))
     if not isinstance(source, str | Path):
         raise InputError(f"Unknown data set of type {type(source).__name__}. Give a name, a path or a Dataset.")
-    word = source.lower() if isinstance(source, str) else ""
-    if word in BUILT_IN:
-        return _built_in(word, decoding.size if decoding else image_size, decoding.channels if decoding else 1)
+    if is_built_in(source):
+        size, channels = (decoding.size, decoding.channels) if decoding else (image_size, 1)
+        return _built_in(str(source).lower(), size, channels)
     name, path = _locate(source)
     if files := embedding_files(path):
         return load_embeddings(path, files, name)
@@ -68,8 +68,12 @@ def load_data(
     return load_folder(path, name, image_size, decoding, skip_broken=skip_broken)
 
 
+def is_built_in(source: DataSource) -> bool:
+    return isinstance(source, str) and source.lower() in BUILT_IN
+
+
 def stores_embeddings(source: DataSource | None) -> bool:
-    if not isinstance(source, str | Path) or (isinstance(source, str) and source.lower() in BUILT_IN):
+    if not isinstance(source, str | Path) or is_built_in(source):
         return False
     return bool(embedding_files(_locate(source)[1]))
 

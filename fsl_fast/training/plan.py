@@ -105,7 +105,7 @@ def _load_backbone_and_data(request: Request) -> tuple[Data, list[str] | None]:
         request.backbone, run = load_backbone(Path(request.init), request.backbone)
         init_classes = sorted(run.seen_classes())
     elif request.backbone is None and not isinstance(request.method, Method):
-        defaults = default_settings(request.recipe or "fast", kind)
+        defaults = default_settings(request.recipe or "fast", kind, request.data)
         request.backbone = defaults["backbone_on_embeddings" if stores_embeddings(request.data) else "backbone"]
         request.image_size = defaults["image_size"] if request.image_size is None else request.image_size
     if run:

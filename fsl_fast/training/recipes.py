@@ -12,6 +12,7 @@ from torch import Tensor
 from fsl_fast._utils.errors import InputError, check_choice, check_count, check_rate
 from fsl_fast.datasets.episodes import fitting_way
 from fsl_fast.datasets.images import Data
+from fsl_fast.datasets.sources import DataSource, is_built_in
 from fsl_fast.methods import MethodSource, method_class
 from fsl_fast.methods.base import Method
 
@@ -94,20 +95,21 @@ PAPER_PHOTO_WAYS, PAPER_PHOTO_QUERY = (30, 20), 15  # for miniImageNet, at one s
 PRETRAINED: dict[str, Any] = {"way": 10, "episodes": 500, "lr": 1e-4}  # such an encoder needs little change
 # A method's `recipe` may hold these too. They are needed before the data is read.
 ENCODER_DEFAULTS: dict[str, Any] = {"backbone": "conv4", "backbone_on_embeddings": "linear", "image_size": None}
-# `best` lays a method's own recipe over these, and then takes twice the steps.
+# A method's own recipe goes over these.
 BEST: dict[str, Any] = {"way": 128, "query": 1, "episodes": 3900, "lr": 0.01, "train_on": "trainval"}
 BEST |= {"elastic": True, "backbone": "resnet9"}
+BEST_DRAWING_SIZE = 40  # for the built-in data sets; others keep their own size
 
 
-def default_settings(name: str, kind: type[Method]) -> dict[str, Any]:
+def default_settings(name: str, kind: type[Method], source: DataSource | None = None) -> dict[str, Any]:
     """The encoder's, and those in which the method departs from `Recipe`."""
     check_choice("recipe", name, ("fast", "best", "paper"))
     for key in kind.recipe:
         check_choice(f"setting in {kind.__name__}.recipe:", key, [*ENCODER_DEFAULTS, *(x.name for x in fields(Recipe))])
     if name != "best" or kind.zero_shot:
         return {**ENCODER_DEFAULTS, **kind.recipe}
-    settings = {**ENCODER_DEFAULTS, **BEST, **kind.recipe}
-    return settings | {"episodes": 2 * settings["episodes"]}
+    size = BEST_DRAWING_SIZE if source is None or is_built_in(source) else None
+    return {**ENCODER_DEFAULTS, **BEST, "image_size": size, **kind.recipe}
 
 
 def choose_recipe(name: str, method: MethodSource, data: Data, *, pretrained: bool = False, **given: Any) -> Recipe:

@@ -155,7 +155,7 @@ def test_the_first_use_is_checked_with_the_tables_tiles_and_not_a_candidate(scri
 
 def test_the_heads_agree_with_their_peers_and_a_wrong_one_is_caught(script, monkeypatch, tmp_path, capsys):
     pytest.importorskip("easyfsl")
-    heads, (rows, labels) = script("heads"), clusters(6, 20, 16)
+    heads, (rows, labels) = script("heads"), clusters(6, 20, 32, noise=3)  # Sinkhorn converges where classes overlap
     np.savez(tmp_path / "rows.npz", embeddings=rows, labels=labels)
     monkeypatch.setattr(heads, "CHECKED", 2)
     monkeypatch.setattr(heads, "tune_process", lambda: None)

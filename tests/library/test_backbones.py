@@ -96,7 +96,9 @@ def test_networks_that_fetch_code_are_refused_before_they_are_built(transformer,
             from_library(f"hf:{transformer[1]}", **how)
 
 
-@pytest.mark.parametrize("backbone", ["resnet9", "resnet12", "timm:test_resnet", "torchvision:shufflenet_v2_x0_5", "hf:"])
+@pytest.mark.parametrize(
+    "backbone", ["resnet9", "resnet12", "timm:test_resnet", "torchvision:shufflenet_v2_x0_5", "hf:"]
+)
 def test_a_run_loads_with_no_download(backbone, tmp_path, request):
     is_transformer = backbone == "hf:"
     backbone += str(request.getfixturevalue("transformer")[1]) if is_transformer else ""
