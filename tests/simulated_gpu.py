@@ -33,6 +33,8 @@ state = SimpleNamespace(capture=None, pools=set(), stream=None)  # `pools`: thos
 
 
 def on_gpu(tensor):
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # under vmap or grad
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     with torch._C.DisableTorchFunction():
         return tensor.layout == torch.strided and tensor.untyped_storage() in _on_gpu
 

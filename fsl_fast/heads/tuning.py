@@ -1,4 +1,7 @@
-"""Gradient descent on the prototypes of a batch of episodes."""
+"""Gradient descent on the prototypes of a batch of episodes.
+
+Log-probabilities are `[E, classes, rows]` here. A softmax over a last axis of five classes would not be vectorised.
+"""
 
 from collections.abc import Callable
 
@@ -32,10 +35,16 @@ def tuned(
     return prototypes.detach()
 
 
+def cosine_log_probs(unit_rows: Tensor, prototypes: Tensor, scale: float) -> Tensor:
+    """The product is no larger than its result, and a fused operation would normalise the rows again at each step."""
+    lengths = torch.linalg.vector_norm(prototypes, dim=-1, keepdim=True).clamp(min=1e-12)
+    return (prototypes @ unit_rows.mT * (scale / lengths)).log_softmax(1)
+
+
 def cross_entropy(log_probs: Tensor, members: Tensor) -> Tensor:
-    """`[E]`: the mean over the support rows, which come first in `log_probs`."""
-    return -(log_probs[:, : members.shape[1]] * members).sum((1, 2)) / members.sum((1, 2))
+    """`[E]`: the mean over the support rows, whose one-hot labels are `[E, S, classes]`."""
+    return -(log_probs * members.mT).sum((1, 2)) / members.sum((1, 2))
 
 
 def entropy(log_probs: Tensor) -> Tensor:
-    return -(log_probs.exp() * log_probs).sum(-1)
+    return -(log_probs.exp() * log_probs).sum(1)

@@ -19,4 +19,4 @@ class AlphaTIM(TIM):
     def entropy(self, log_probs: Tensor) -> Tensor:
         if self.alpha == 1:  # the limit
             return super().entropy(log_probs)
-        return (1 - (self.alpha * log_probs).exp().sum(-1)) / (self.alpha - 1)
+        return (1 - (self.alpha * log_probs).exp().sum(1)) / (self.alpha - 1)

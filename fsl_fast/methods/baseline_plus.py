@@ -11,7 +11,7 @@ from torch.nn import functional
 from fsl_fast._utils.errors import check_count, check_rate
 from fsl_fast.datasets.episodes import Episodes
 from fsl_fast.heads.base import Head, one_hot
-from fsl_fast.heads.tuning import cross_entropy, tuned
+from fsl_fast.heads.tuning import cosine_log_probs, cross_entropy, tuned
 from fsl_fast.methods.base import Info, Method
 from fsl_fast.methods.feature_head import FeatureHead
 from fsl_kernels import ops
@@ -47,7 +47,7 @@ class BaselinePlus(FeatureHead):
         members = one_hot(labels, num_classes).expand(len(support), -1, -1)
 
         def losses(rows: Tensor, prototypes: Tensor) -> Tensor:
-            return cross_entropy(self.log_probs(rows, prototypes), members)
+            return cross_entropy(cosine_log_probs(rows, prototypes, self.scale), members)
 
         rows = functional.normalize(support, dim=-1)
         return Head(

@@ -22,12 +22,14 @@ class LaplacianShot(BDCSPN):
         self.k, self.weight, self.steps = k, weight, steps
 
     def infer(self, query: Tensor, support: Tensor, members: Tensor) -> Tensor:
-        log_probs = unary = self.log_probs(query, self.rectified(query, support, members), "sqeuclidean")
-        neighbours = self._neighbours(query)
-        episodes = torch.arange(len(query), device=query.device)[:, None, None]
+        unary = self.log_probs(query, self.rectified(query, support, members), "sqeuclidean")
+        log_probs = unary = unary.mT.contiguous()  # a softmax over a short last axis would not be vectorised
+        neighbours = self._neighbours(query).mT
+        indices = neighbours.flatten(1)[:, None].expand(-1, unary.shape[1], -1)
         for _ in range(self.steps):
-            log_probs = (unary + self.weight * log_probs.exp()[episodes, neighbours].sum(2)).log_softmax(-1)
-        return log_probs
+            votes = log_probs.exp().gather(2, indices).unflatten(2, neighbours.shape[1:]).sum(2)
+            log_probs = unary.add(votes, alpha=self.weight).log_softmax(1)
+        return log_probs.mT.contiguous()
 
     def _neighbours(self, query: Tensor) -> Tensor:
         """`[E, Q, k]`, without the query itself. That need not come first, if it has copies."""

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fsl_fast._utils.errors import check_count, check_rate
 from fsl_fast.heads.base import weighted_means
-from fsl_fast.heads.tuning import cross_entropy, entropy, tuned
+from fsl_fast.heads.tuning import cosine_log_probs, cross_entropy, entropy, tuned
 from fsl_fast.methods.base import Info
 from fsl_fast.methods.feature_head import TransductiveHead
 
@@ -37,17 +37,21 @@ class TIM(TransductiveHead):
 
     def infer(self, query: Tensor, support: Tensor, members: Tensor) -> Tensor:
         def losses(rows: Tensor, prototypes: Tensor) -> Tensor:
-            log_probs = self.log_probs(rows, prototypes)
-            of_queries = log_probs[:, members.shape[1] :]
-            marginal = of_queries.logsumexp(1) - math.log(query.shape[1])
+            of_support, of_queries = self.class_log_probs(rows, prototypes).split([members.shape[1], query.shape[1]], 2)
+            marginal = of_queries.logsumexp(2) - math.log(query.shape[1])
             return (
-                self.weights["support"] * cross_entropy(log_probs, members)
+                self.weights["support"] * cross_entropy(of_support, members)
                 + self.weights["conditional"] * self.entropy(of_queries).mean(1)
                 - self.weights["marginal"] * self.entropy(marginal)
             )
 
         rows = torch.cat([support, query], 1)
-        return self.log_probs(query, tuned(weighted_means(support, members), rows, losses, self.steps, self.lr))
+        prototypes = tuned(weighted_means(support, members), rows, losses, self.steps, self.lr)
+        return self.class_log_probs(query, prototypes).mT.contiguous()
+
+    def class_log_probs(self, rows: Tensor, prototypes: Tensor) -> Tensor:
+        """`[E, classes, rows]`."""
+        return cosine_log_probs(rows, prototypes, self.scale)
 
     def entropy(self, log_probs: Tensor) -> Tensor:
         return entropy(log_probs)

@@ -1,6 +1,5 @@
 """Transductive fine-tuning (Dhillon et al., 2020), of the prototypes: it makes the queries' answers surer."""
 
-import torch
 from torch import Tensor, nn
 
 from fsl_fast._utils.errors import check_choice
@@ -24,7 +23,8 @@ class TransductiveFinetune(TIM):
         check_choice("metric", metric, ("cosine", "euclidean"))
         self.metric = metric
 
-    def log_probs(self, rows: Tensor, prototypes: Tensor, metric: str = "cosine") -> Tensor:
-        if self.metric == "euclidean":  # not squared, which no fused operation is
-            return (-self.scale * torch.cdist(rows, prototypes)).log_softmax(-1)
-        return super().log_probs(rows, prototypes)
+    def class_log_probs(self, rows: Tensor, prototypes: Tensor) -> Tensor:
+        if self.metric == "cosine":
+            return super().class_log_probs(rows, prototypes)
+        squares = 1 + prototypes.square().sum(-1, keepdim=True) - 2 * (prototypes @ rows.mT)  # the rows have length 1
+        return (-self.scale * squares.clamp(min=1e-12).sqrt()).log_softmax(1)
