@@ -42,12 +42,15 @@ class Predictions:
         """As CSV or JSON, by the name's ending."""
         check_destination(path := Path(path).expanduser(), "path", SUFFIXES, overwrite=True)
         if path.suffix.lower() == ".json":
-            write_atomically(path, (json.dumps({"predictions": list(self)}, indent=1) + "\n").encode())
+            result = {"predictions": list(self), "transductive": self._fitted.method.transductive}
+            write_atomically(path, (json.dumps(result, indent=1) + "\n").encode())
             return
         ranks = [f"top_{n + 1}{end}" for n in range(self._answers.indices.shape[1]) for end in ("", "_probability")]
         cells = ([*list(x.values())[:4], *(cell for entry in x["top"] for cell in entry.values())] for x in self)
         rows = ([round(cell, 6) if isinstance(cell, float) else cell for cell in row] for row in cells)
-        write_atomically(path, table_bytes([["path", "label", "probability", "status", *ranks], *rows]))
+        marks = [True] * self._fitted.method.transductive
+        header = ["path", "label", "probability", "status", *ranks, *["transductive"] * len(marks)]
+        write_atomically(path, table_bytes([header, *(row + marks for row in rows)]))
 
     def report(self, path: str | Path) -> None:
         prediction_page(self._fitted, self._answers).write(Path(path).expanduser())

@@ -7,24 +7,20 @@ from torch.nn import functional
 from fsl_fast._utils.randomness import random_uniform
 
 JITTER = 0.12  # max change to an entry of the 2 × 3 affine matrix
-ELASTIC, ELASTIC_POINTS = 0.1, 4  # max shift, in half sides, at each point of a square grid
 CROP = 0.25  # max fraction of a side that a crop takes off
 COLOUR = 0.3
 
 
-def augment(images: Tensor, key: int, step: Tensor, *, mirror: bool, elastic: bool = False) -> Tensor:
+def augment(images: Tensor, key: int, step: Tensor, *, mirror: bool) -> Tensor:
     """Warp each of `[episodes, way, each, channels, height, width]` images by its own small affine map.
 
     With `mirror`, half of the classes are also mirrored, all their images together, which makes them new classes.
-    `elastic` also bends each image smoothly, as another hand would.
     """
-    count = 7 + elastic * 2 * ELASTIC_POINTS**2
-    noise = random_uniform(key, step, images.shape[:3].numel() * count).view(*images.shape[:3], count)
+    noise = random_uniform(key, step, images.shape[:3].numel() * 7).view(*images.shape[:3], 7)
     matrices = torch.eye(2, 3, device=images.device) + JITTER * noise[..., :6].unflatten(-1, (2, 3))
     if mirror:
-        matrices[..., 0] *= torch.where(noise[:, :, :1, 6:7] < 0, -1.0, 1.0)
-    shifts = ELASTIC * noise[..., 7:].reshape(-1, 2, ELASTIC_POINTS, ELASTIC_POINTS) if elastic else None
-    return _warp(images, matrices, shifts)
+        matrices[..., 0] *= torch.where(noise[:, :, :1, 6:] < 0, -1.0, 1.0)
+    return _warp(images, matrices)
 
 
 def augment_photos(images: Tensor, key: int, step: Tensor) -> Tensor:
@@ -39,9 +35,7 @@ def augment_photos(images: Tensor, key: int, step: Tensor) -> Tensor:
     return images.mean((3, 4, 5), keepdim=True).lerp(images, contrast) * brightness
 
 
-def _warp(images: Tensor, matrices: Tensor, shifts: Tensor | None = None) -> Tensor:
+def _warp(images: Tensor, matrices: Tensor) -> Tensor:
     flat = images.flatten(0, 2)
     grid = functional.affine_grid(matrices.flatten(0, 2), list(flat.shape), align_corners=False)
-    if shifts is not None:
-        grid += functional.interpolate(shifts, flat.shape[2:], mode="bilinear", align_corners=True).permute(0, 2, 3, 1)
     return functional.grid_sample(flat, grid, padding_mode="border", align_corners=False).view_as(images)

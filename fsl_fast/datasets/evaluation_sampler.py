@@ -4,8 +4,8 @@ import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import TypeAlias
+from functools import cached_property, partial
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,8 +15,9 @@ from fsl_fast._utils.randomness import random_bits, stream_key
 from fsl_fast.datasets.episodes import EpisodeSampler, episode_labels, fitting_way
 from fsl_fast.datasets.images import ImageSet
 
-Size: TypeAlias = int | str | range | Sequence[int]  # one number, or the least and the most: (5, 20) or "5-20"
+Size: TypeAlias = int | str | range | tuple[int, int]  # one number, or the least and the most: (5, 20) or "5-20"
 DEFAULT_WAY, DEFAULT_QUERY = 5, 15
+MAX_CAPPED = 0.05  # the share of episodes in which a class may run out of queries, with no word of it
 
 
 @dataclass(frozen=True)
@@ -56,16 +57,23 @@ class EvaluationSampler(EpisodeSampler):
         self.min_shot, shot = _bounds("shot", int(not is_zero_shot) if shot is None else shot, int(not is_zero_shot))
         if is_zero_shot and shot:
             raise InputError("A zero-shot model takes no support images. Leave --shot out.")
-        if query is None:
-            query = min(DEFAULT_QUERY, min((count - shot for count in images.counts if count > shot), default=1))
-        check_count("query", query)
-        self.min_way, way = _bounds(
-            "way", fitting_way(images.counts, default_way, shot + query) if way is None else way, 2
-        )
+        usual = min(DEFAULT_QUERY, min((count - shot for count in images.counts if count > shot), default=1))
+        check_count("query", usual if query is None else query)
+        way = fitting_way(images.counts, default_way, shot + (query or usual)) if way is None else way
+        self.min_way, way = _bounds("way", way, 2)
+        self.imbalance, self.capped = imbalance, 0.0
         if imbalance is not None:
             check_positive("imbalance", imbalance)
-        super().__init__(images, way, shot, query, seed=seed)
-        self.imbalance = imbalance
+            capped = partial(_share_capped, [count - shot for count in images.counts], way, imbalance)
+            query = query or next((x for x in range(usual, 1, -1) if capped(x) <= MAX_CAPPED), 1)
+            self.capped = capped(query)
+        super().__init__(images, way, shot, query or usual, seed=seed)
+        if self.capped > MAX_CAPPED:
+            warnings.warn(
+                f"In about {self.capped:.0%} of the episodes a class has fewer images than --imbalance asks of it, "
+                "so they are more even than they should be. Lower --query, or raise --imbalance.",
+                stacklevel=1,
+            )
 
     @property
     def is_varied(self) -> bool:
@@ -127,30 +135,29 @@ class EvaluationSampler(EpisodeSampler):
         # Sainte-Laguë's rounding: a class's nth query has the priority gamma / (n − ½), and the highest are taken.
         seats = torch.arange(way * self.query)
         priorities = log_gammas[..., None] - (seats + 0.5).log()
-
-        def counts(priorities: Tensor) -> Tensor:
-            winners = priorities.flatten(1).topk(len(seats)).indices // len(seats)
-            return winners.new_zeros(len(winners), way).scatter_add_(1, winners, torch.ones_like(winners))
-
-        wanted = counts(priorities)
-        if (wanted <= available.cpu()).all():
-            return wanted.to(self.device)
-        warnings.warn(
-            "Some classes have fewer images than --imbalance asks of them, so those episodes are more even. "
-            "Lower --query to avoid that.",
-            stacklevel=1,
-        )
-        return counts(priorities.masked_fill(seats >= available.cpu()[..., None], -torch.inf)).to(self.device)
+        priorities.masked_fill_(seats >= available.cpu()[..., None], -torch.inf)
+        winners = priorities.flatten(1).topk(len(seats)).indices // len(seats)
+        return winners.new_zeros(len(winners), way).scatter_add_(1, winners, torch.ones_like(winners)).to(self.device)
 
 
-def _bounds(name: str, size: Size, minimum: int) -> tuple[int, int]:
+def _share_capped(available: Sequence[int], way: int, imbalance: float, query: int) -> float:
+    """About how many episodes would ask a class for more queries than it has. One class's share is Beta-distributed."""
+    from scipy.special import betaincc  # slow to import
+
+    limits = [min((count + 0.5) / (way * query), 1) for count in available if count >= query] or [1]
+    return min(way * float(betaincc(imbalance, (way - 1) * imbalance, limits).mean()), 1.0)
+
+
+def _bounds(name: str, size: Any, minimum: int) -> tuple[int, int]:
     if isinstance(size, str):
         if not (match := re.fullmatch(r"\s*(\d+)\s*(?:(?:-|–|\.\.|:)\s*(\d+)\s*)?", size)):
             raise InputError(f"{name} must be a number or a range such as 5-20, not {size!r}.")
         size = int(match[1]), int(match[2] or match[1])
     if isinstance(size, range) and size and size.step == 1:
         size = size[0], size[-1]
-    least, most = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
+    least, most = size if isinstance(size, tuple) and len(size) == 2 else (size, size)
     check_count(name, least, minimum)
-    check_count(name, most, least)  # type: ignore[arg-type]
-    return least, most  # type: ignore[return-value]
+    check_count(name, most, 0)
+    if most < least:
+        raise InputError(f"{name} must be a range from the least to the most, not {least}-{most}.")
+    return least, most

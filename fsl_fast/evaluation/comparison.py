@@ -3,7 +3,8 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 
 from fsl_fast._utils.errors import InputError, check_count
 from fsl_fast._utils.files import check_destination, write_atomically
+from fsl_fast.datasets.evaluation_sampler import DEFAULT_WAY, EvaluationSampler
 from fsl_fast.evaluation.evaluate import DEFAULT_EPISODES
 from fsl_fast.evaluation.result import Evaluation
 from fsl_fast.evaluation.subject import Subject
@@ -63,46 +65,67 @@ def compare(
     A method is a name, a class, or a pair of that and its options. With none, a run has its own, and a backbone all.
     """
     check_count("episodes", episodes)
-    heads: list[tuple[Any, Any]] = [
-        x if _has_options(x) else (x, {}) for x in ([method] if _has_options(method) else _several(method))
-    ]
+    heads = [x if _has_options(x) else (x, {}) for x in ([method] if _has_options(method) else _several(method))]
     for head, _ in heads:
         method_class("proto" if head == ALL else head)
     models = [(run, load_run(run, device=device) if isinstance(run, str | Path) else run) for run in _several(runs)]
-    encoders = [(*x, None) for x in models] + [(None, None, x) for x in _several(backbone)] or [(None, None, None)]
-    configs = [config for _, model in models if (config := getattr(model, "run_config", None))]
-    sources = _several(data) or [*dict.fromkeys(config.data_source() for config in configs)] or [None]
-    shapes = list(product(_several(way) or [None], _several(shot) or [1, 5], [None, *_several(imbalance)]))
+    backbones = _several(backbone) or [None] * (not models)
+    if image_size is not None and not backbones:
+        raise InputError("--image-size is for a --backbone. A run has its own.")
+    default_way = min([DEFAULT_WAY, *(getattr(model, "max_way", None) or DEFAULT_WAY for _, model in models)])
+    subject_of = partial(Subject, split=split, skip_broken=skip_broken, seed=seed, device=device, backend=backend)
     settings: dict[tuple, list[dict[str, Any]]] = defaultdict(list)
     classes: dict[str, tuple] = {}
-    for source, (run, model, network) in product(sources, encoders):
-        size = None if model else image_size
-        subject = Subject(
-            model,
-            source,
-            backbone=network,
-            split=split,
-            image_size=size,
-            skip_broken=skip_broken,
-            seed=seed,
-            device=device,
-            backend=backend,
-        )
+    for run, subject in _subjects(subject_of, models, backbones, _several(data), image_size):
         if classes.setdefault(subject.data.name, own := (subject.images.names, subject.images.counts)) != own:
             raise InputError(f"The contenders test on different classes of {subject.data.name}. Use --split all.")
-        contenders = list(_methods(subject, heads or [(None if model else ALL, {})]))
-        for done, (chosen, (ways, shots, alpha)) in enumerate(work := list(product(contenders, shapes))):
-            subject.embeddings(chosen[1])
+        shapes = list(_shapes(subject, way, shot, _several(imbalance), query, default_way))
+        contenders = dict(_methods(subject, heads or [(ALL if run is None else None, {})]))
+        work = list(product(contenders.items(), shapes))
+        for (head, chosen), (_, most_way) in work:  # before any of the slow part
+            if chosen.max_way and chosen.max_way < most_way:
+                raise InputError(f"{head} is at most {chosen.max_way}-way. Lower --way, or leave it out.")
+        for done, ((head, chosen), (shape, _)) in enumerate(work, 1):
+            subject.embeddings(chosen)
             started = time.perf_counter()
-            result = subject.test(chosen[1], episodes, way=ways, shot=shots, query=query, imbalance=alpha)
-            row = {"encoder": str(run) if isinstance(run, str | Path) else _encoder_name(result), "head": chosen[0]}
-            row |= {"setting": result.shape + (f", Dirichlet({alpha:g})" if alpha else ""), **asdict(result)}
-            settings[result.dataset, row["setting"], result.query].append(
-                row | {"seconds": time.perf_counter() - started}
-            )
+            result = subject.test(chosen, episodes, **shape)
+            row = {"encoder": str(run) if isinstance(run, str | Path) else _encoder_name(result), "head": head}
+            row |= {"setting": _setting(result), **asdict(result), "seconds": time.perf_counter() - started}
+            settings[result.dataset, row["setting"], result.query].append(row)
             if progress:
-                progress("Comparing", done + 1, len(work))
+                progress("Comparing", done, len(work))
     return Comparison([row for rows in settings.values() for row in _paired(rows)])
+
+
+def _subjects(
+    subject_of: Callable[..., Subject], models: list[Any], backbones: list[Any], sources: list[Any], size: int | None
+) -> Iterator[tuple[Any, Subject]]:
+    """With no `sources`, each run has its own data, and a backbone has every run's."""
+    configs = {}
+    for source, (run, model) in product(sources or [None], models):
+        yield run, (subject := subject_of(model, source))
+        if source is None and subject.config:
+            configs[subject.config.dataset] = subject.config
+    for source, backbone in product(sources or [None] * (not configs), backbones):
+        yield None, subject_of(None, source, backbone=backbone, image_size=size)
+    for (name, config), backbone in product(configs.items(), backbones):
+        more = {"skip_broken": True} if config.skip_broken else {}
+        subject = subject_of(None, config.data_source(), backbone=backbone, image_size=size, **more)
+        subject.data = replace(subject.data, name=name)
+        yield None, subject
+
+
+def _shapes(
+    subject: Subject, way: Any, shot: Any, imbalances: list[float], query: int | None, default_way: int
+) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each with its largest way. Even and uneven episodes get as many queries, or that would differ too."""
+    default_shots = [1, 5] if subject.images.metadata is None else [0]
+    alphas = [None, *dict.fromkeys(imbalances)]
+    for ways, shots in product(_sizes(way) or [None], _sizes(shot) or default_shots):
+        shape = {"way": ways, "shot": shots, "query": query}
+        samplers = [EvaluationSampler(subject.images, imbalance=x, default_way=default_way, **shape) for x in alphas]
+        shape |= {"way": ways or samplers[0].way, "query": min(sampler.query for sampler in samplers)}
+        yield from ((shape | {"imbalance": alpha}, samplers[0].way) for alpha in alphas)
 
 
 def _methods(subject: Subject, heads: list[tuple[Any, Mapping[str, Any]]]) -> Iterator[tuple[str, Method]]:
@@ -131,12 +154,23 @@ def _paired(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return rows
 
 
+def _setting(result: Evaluation) -> str:
+    uneven = f", Dirichlet({result.imbalance:g})" if result.imbalance else ""
+    return result.shape + uneven + " capped" * result.is_capped
+
+
 def _encoder_name(result: Evaluation) -> str:
     return "stored embeddings" if result.backbone == "pixels" and not result.image_size else result.backbone
 
 
 def _has_options(method: Any) -> bool:
     return isinstance(method, tuple) and len(method) == 2 and isinstance(method[1], Mapping)
+
+
+def _sizes(given: Any) -> list[Any]:
+    """A tuple is a range, as it is for `evaluate`."""
+    sizes = [given] if isinstance(given, tuple) else _several(given)
+    return [size for index, size in enumerate(sizes) if size not in sizes[:index]]
 
 
 def _several(given: Any) -> list[Any]:

@@ -32,6 +32,7 @@ class Evaluation:
     min_way: int
     min_shot: int
     imbalance: float | None  # the concentration of the Dirichlet distribution that the queries' classes follow
+    is_capped: bool  # classes often had too few images for their shares, so episodes were more even than that
     transductive: bool
 
     def as_json(self) -> dict[str, Any]:
@@ -56,6 +57,7 @@ class Evaluation:
         scale = "the scale fitted to each support set" if self.fit_scale else "the head's own scale"
         open_set = "" if self.auroc is None else f"; open-set AUROC {self.auroc:.3f}"
         uneven = f" on average, in Dirichlet({self.imbalance:g}) proportions" if self.imbalance else ""
+        uneven += " capped by the classes' sizes" * self.is_capped
         return (
             f"{self.shape} accuracy on {dataset}, {self.split} split: "
             f"{self.accuracy:.2%} ± {self.ci95:.2%}\n"

@@ -7,24 +7,26 @@ from fsl_fast.heads.base import support_mean
 
 
 class RidgeSolver:
-    """Factors once, in the smaller of S and D, and then solves for any `[E, S, classes]` targets."""
+    """Factors once, in the smaller of S and D, and then solves for any `[E, S, classes]` targets.
+
+    It works in float64, since centred rows make the Gram matrix singular but for the penalty.
+    """
 
     def __init__(self, rows: Tensor, is_example: Tensor, penalty: float | Tensor) -> None:
         self.is_example = is_example.expand(rows.shape[:2])
-        self.mean = support_mean(rows, is_example)
+        self.mean = support_mean(rows := rows.double(), is_example)
         self.rows = (rows - self.mean) * self.is_example[..., None]
         self.is_dual = rows.shape[1] <= rows.shape[2]
         self.gram = self.rows @ self.rows.mT if self.is_dual else self.rows.mT @ self.rows
         identity = torch.eye(self.gram.shape[1], device=rows.device)
-        # In float64, since centred rows make the Gram matrix singular. With `_ex`, a GPU is not waited for.
-        self.inverse = torch.linalg.inv_ex((self.gram + penalty * identity).double())[0].to(rows.dtype)
+        self.inverse = torch.linalg.inv_ex(self.gram + penalty * identity)[0]  # with `_ex`, a GPU is not waited for
 
     def solve(self, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Weights `[E, classes, D]` and biases `[E, classes]`."""
-        offset = support_mean(targets, self.is_example)
-        centred = targets - offset
+        """Weights `[E, classes, D]` and biases `[E, classes]`, in float32."""
+        offset = support_mean(targets := targets.double(), self.is_example)
+        centred = (targets - offset) * self.is_example[..., None]
         weights = (self.inverse @ centred).mT @ self.rows if self.is_dual else centred.mT @ self.rows @ self.inverse
-        return weights, (offset - self.mean @ weights.mT)[:, 0]
+        return weights.float(), (offset - self.mean @ weights.mT)[:, 0].float()
 
     def fitted(self, targets: Tensor) -> Tensor:
         """What that solution gives for the rows themselves. With few rows it needs no pass over them."""

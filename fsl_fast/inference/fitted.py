@@ -14,7 +14,7 @@ from torch import Tensor
 from fsl_fast._utils.errors import InputError, check_fraction, listed
 from fsl_fast.encoders.backbones import DEFAULT_ENCODER
 from fsl_fast.encoders.network import Role, overrides_embed
-from fsl_fast.inference.calibration import Calibration, Prior
+from fsl_fast.inference.calibration import NARROW, Calibration, Prior
 from fsl_fast.inference.folds import MAX_CHECKED, SAME_IMAGE, Folds, calibration_sample, choose_folds
 from fsl_fast.inference.held_out import HeldOut, hold_out
 from fsl_fast.inference.scorer import Scorer, values_per_query
@@ -130,6 +130,7 @@ class Fitted:
     def calibration(self) -> Calibration:
         calibration = self.kept or Calibration.of(self.evidence, self.prior, "support" if self.real is None else "real")
         has_own_prior = (self.support.encoder or {}).get("backbone") == DEFAULT_ENCODER and not self.is_tuned
+        has_own_prior &= self.prior.spread == NARROW
         if calibration.source == "prior" and not (has_own_prior or self.method.zero_shot):
             warnings.warn(
                 "The probabilities are a guess: with one example a class, none can be held out to fit their scale. "

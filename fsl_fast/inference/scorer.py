@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fsl_fast._utils.errors import DivergedError
 from fsl_fast._utils.randomness import seeded_torch
 from fsl_fast._utils.tensors import evaluating, own_tensors, set_tensors
 from fsl_fast.heads.base import Classifier
@@ -42,7 +43,10 @@ class Scorer:
         head = self.head
         with evaluating(self.method):
             parts = [head(some) for some in self._batches(query)]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        log_probs = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        if not torch.compiler.is_compiling() and log_probs.isnan().any():
+            raise DivergedError("The head's answers are not numbers. Try options nearer to their defaults.")
+        return log_probs
 
     def similarity(self, query: Tensor) -> Tensor:
         """`[E, Q]`: the score behind "unknown". A softmax cannot tell that every class is far."""

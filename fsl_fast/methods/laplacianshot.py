@@ -37,3 +37,6 @@ class LaplacianShot(BDCSPN):
         nearest = ops.nearest(query, query, count, metric="dot", backend=self.backend)[1]
         is_own = nearest == torch.arange(query.shape[1], device=query.device)[:, None]
         return nearest.gather(2, is_own.byte().argsort(dim=2, stable=True))[..., :-1]
+
+    def _scale_of_cosines(self) -> float:
+        return 2 * self.scale

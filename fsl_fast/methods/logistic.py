@@ -1,5 +1,6 @@
 """Multinomial logistic regression, with scikit-learn's objective: `C · Σ log-loss + |W|² / 2`."""
 
+import math
 import warnings
 
 import torch
@@ -30,7 +31,7 @@ class Logistic(FeatureHead):
         with in_float32(support):
             is_example, truth = (labels >= 0)[..., None], one_hot(labels, num_classes)
             solver = RidgeSolver(functional.normalize(support, dim=-1), labels >= 0, 2 / self.C)
-            logits = ahead = support.new_zeros(*support.shape[:2], num_classes)
+            logits = ahead = solver.rows.new_zeros(*support.shape[:2], num_classes)
             age = support.new_zeros(len(support), 1, 1)
             for step in range(1, MAX_STEPS + 1):
                 targets = ahead + 2 * (truth - ahead.softmax(-1))
@@ -44,3 +45,6 @@ class Logistic(FeatureHead):
                 warnings.warn(f"logistic has not converged in {MAX_STEPS:,} steps. Lower its option C.", stacklevel=2)
             weights, biases = solver.solve(targets)
         return Head(linear_on_unit_rows, weights=weights, biases=biases)
+
+    def _scale_of_cosines(self) -> float:
+        return math.log1p(self.C)  # roughly, at one shot

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fsl_fast._utils.errors import check_count, check_fraction, check_positive
+from fsl_fast._utils.errors import InputError, check_count, check_positive
 from fsl_fast.heads.base import support_mean, weighted_means
 from fsl_fast.methods.base import Info
 from fsl_fast.methods.feature_head import TransductiveHead
@@ -20,7 +20,9 @@ class PTMAP(TransductiveHead):
         super().__init__(backbone, info, scale)
         check_positive("power", power)
         check_count("steps", steps, minimum=0)
-        check_fraction("lr", lr)
+        check_positive("lr", lr)
+        if lr > 1:
+            raise InputError(f"lr must be at most 1, not {lr!r}.")
         self.power, self.steps, self.lr = power, steps, lr
 
     def features(self, rows: Tensor) -> Tensor:

@@ -30,3 +30,6 @@ class Ridge(Method):
             solver = RidgeSolver(functional.normalize(support, dim=-1), labels >= 0, penalty)
             weights, biases = solver.solve(one_hot(labels, num_classes).expand(len(support), -1, -1))
         return Head(linear_on_unit_rows, weights=scale * weights, biases=scale * biases)
+
+    def _scale_of_cosines(self) -> float:
+        return self.scale / (1 + self.penalty)  # for examples at right angles

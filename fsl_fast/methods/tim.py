@@ -21,6 +21,7 @@ class TIM(TransductiveHead):
         self,
         backbone: nn.Module,
         info: Info,
+        *,
         steps: int = 50,
         lr: float = 1e-3,
         scale: float = 10.0,

@@ -1,5 +1,7 @@
 """Tip-Adapter's cache (Zhang et al., 2022): a class's logit is `α · Σ exp(−β · (1 − cos))` over its support rows."""
 
+import math
+
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -8,6 +10,8 @@ from fsl_fast.heads.base import Head
 from fsl_fast.methods.base import Info
 from fsl_fast.methods.feature_head import FeatureHead
 from fsl_kernels import ops
+
+MIN_LOGIT = 1e-3  # of the best class
 
 
 class TipAdapter(FeatureHead):
@@ -24,4 +28,7 @@ class TipAdapter(FeatureHead):
         # The matching kernel normalises its sums. A further class of one zero row, whose sum is 1, undoes that.
         rows, labels = functional.pad(rows, (0, 0, 0, 1)), functional.pad(labels, (0, 1), value=num_classes)
         log_probs = ops.matching_log_probs(query, rows, labels, num_classes + 1, scale=self.beta, backend=self.backend)
-        return (self.alpha * (log_probs[..., :-1] - log_probs[..., -1:] - self.beta).exp()).log_softmax(-1)
+        logs = log_probs[..., :-1] - log_probs[..., -1:] + (math.log(self.alpha) - self.beta)
+        # With a large beta, the softmax would round all logits to the same, and the order of the classes be lost.
+        lift = (math.log(MIN_LOGIT) - logs.amax(-1, keepdim=True)).clamp(min=0)
+        return (logs + lift).exp().log_softmax(-1)

@@ -19,7 +19,7 @@ class TransductiveFinetune(TIM):
         scale: float = 10.0,
         metric: str = "cosine",
     ) -> None:
-        super().__init__(backbone, info, steps, lr, scale, marginal_weight=0.0, conditional_weight=1.0)
+        super().__init__(backbone, info, steps=steps, lr=lr, scale=scale, marginal_weight=0.0, conditional_weight=1.0)
         check_choice("metric", metric, ("cosine", "euclidean"))
         self.metric = metric
 

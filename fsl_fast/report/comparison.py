@@ -15,6 +15,7 @@ Row: TypeAlias = dict[str, Any]
 SUFFIXES = (".md", ".tex", ".csv", ".png", ".pdf", ".svg")
 LEGEND = "Accuracy in % ± its 95% interval, and the paired difference from the best with its interval."
 MARKED = "* is transductive: each answer depends on the episode's other queries."
+CAPPED = "Where capped, classes had too few images, and episodes were more even than asked."
 CSV_COLUMNS = "dataset setting encoder head transductive accuracy ci95 difference difference_ci95 seconds episodes seed"
 LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": "$<$", ">": "$>$"}
 LATEX |= {"|": "$|$", "±": r"$\pm$", "−": "$-$", "–": "--", "[": "{[}", "*": "{*}"} | {x: f"\\{x}" for x in "#$%&_{}"}
@@ -86,7 +87,8 @@ def _plot(rows: Sequence[Row], suffix: str) -> bytes:
     from matplotlib.figure import Figure  # slow to import
 
     def title(row: Row) -> str:
-        return f"{row['dataset']}, " + re.sub(r" \S+-shot", "", row["setting"])
+        """A range of shots keeps its name, and so gets a panel of its own."""
+        return f"{row['dataset']}, " + re.sub(r" \d+-shot", "", row["setting"])
 
     names, titles = _names(rows), list(dict.fromkeys(map(title, rows)))
     contenders = list(dict.fromkeys(names.values()))
@@ -127,6 +129,7 @@ def _notes(rows: Sequence[Row]) -> list[str]:
     setting = f"{each('split')} split; {rows[0]['episodes']:,} episodes, {each('query')} queries a class, "
     setting += f"seed {each('seed')}."
     notes = [shared + setting, LEGEND, "The seconds are of scoring, without embedding."]
+    notes += [CAPPED] * any(row["is_capped"] for row in rows)
     return notes + [MARKED] * any(row["transductive"] for row in rows)
 
 

@@ -59,7 +59,6 @@ class Recipe:
     batch: int = 1  # episodes in a step
     photos: bool = False  # augment by crops, flips and colour, and not by affine warps
     freeze: bool = False
-    elastic: bool = False  # bend drawings too
 
     def __post_init__(self) -> None:
         check_count("way", self.way, minimum=2)
@@ -96,8 +95,7 @@ PRETRAINED: dict[str, Any] = {"way": 10, "episodes": 500, "lr": 1e-4}  # such an
 # A method's `recipe` may hold these too. They are needed before the data is read.
 ENCODER_DEFAULTS: dict[str, Any] = {"backbone": "conv4", "backbone_on_embeddings": "linear", "image_size": None}
 # A method's own recipe goes over these.
-BEST: dict[str, Any] = {"way": 128, "query": 1, "episodes": 3900, "lr": 0.01, "train_on": "trainval"}
-BEST |= {"elastic": True, "backbone": "resnet9"}
+BEST = {"way": 128, "query": 1, "episodes": 3900, "lr": 0.01, "train_on": "trainval", "backbone": "resnet9"}
 BEST_DRAWING_SIZE = 40  # for the built-in data sets; others keep their own size
 
 
@@ -153,6 +151,5 @@ def _suited(recipe: Recipe, data: Data) -> Recipe:
         augment=recipe.augment and (data.drawings or data.photos),
         photos=data.photos,
         mirror=recipe.mirror and data.drawings,
-        elastic=recipe.elastic and data.drawings,
         rotations=recipe.rotations and data.rotations,
     )

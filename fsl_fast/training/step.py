@@ -35,13 +35,11 @@ class Step(Update):
         self._augment_key = stream_key("augment", seed, group.rank)
 
     def __call__(self) -> Tensor:
-        episodes, recipe = self._episodes(), self.recipe
-        if recipe.augment and recipe.photos:
+        episodes = self._episodes()
+        if self.recipe.augment and self.recipe.photos:
             episodes = replace(episodes, images=augment_photos(episodes.images, self._augment_key, self.number))
-        elif recipe.augment:
-            images = augment(
-                episodes.images, self._augment_key, self.number, mirror=recipe.mirror, elastic=recipe.elastic
-            )
+        elif self.recipe.augment:
+            images = augment(episodes.images, self._augment_key, self.number, mirror=self.recipe.mirror)
             episodes = replace(episodes, images=images)
         return self.learn(episodes)
 

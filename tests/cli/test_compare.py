@@ -27,11 +27,11 @@ def test_compare_prints_and_writes_what_eval_measures(fslfast):
 
 
 def test_a_run_meets_an_encoder_on_the_runs_data(fslfast):
-    assert fslfast("train relation --data glyphs --episodes 1 --out run")[0] == 0
-    code, out, err = fslfast("compare run --backbone pixels --episodes 4 --shot 1 --json")
+    assert fslfast("train proto --data glyphs --way 3 --episodes 1 --out run")[0] == 0
+    code, out, err = fslfast("compare run --backbone pixels --method proto --episodes 4 --shot 1 --json")
     assert code == 0, err
     rows = json.loads(out)["rows"]
-    assert {(row["encoder"], row["head"]) for row in rows} > {("run", "relation"), ("pixels", "ptmap")}
+    assert {(row["encoder"], row["head"]) for row in rows} == {("run", "proto"), ("pixels", "proto")}
     assert {row["dataset"] for row in rows} == {"glyphs"}
 
 
@@ -41,7 +41,9 @@ def test_a_run_meets_an_encoder_on_the_runs_data(fslfast):
         ("--method protto", "Choose from"),
         ("--method 'knn k'", "KEY=VALUE"),
         ("--method feat", "must be trained"),
-        ("--way 9-3", "way must be"),
+        ("--way 9-3", "from the least to the most"),
+        ("--method 'ptmap lr=null'", "lr must be"),
+        ("--method 'alpha-tim foo=1'", "alpha, steps, lr"),
         ("--shot many", "a range such as"),
         ("--imbalance 0", "imbalance must be"),
         ("--out table.xlsx", ".tex"),
@@ -59,5 +61,20 @@ def test_a_transductive_head_says_so_and_is_not_exported(fslfast):
     code, out, err = fslfast("predict new --classifier file.fsl --json")
     assert code == 0 and "transductive" in err and json.loads(out)["transductive"]
     assert [answer["label"] for answer in json.loads(out)["predictions"]] == list("aaabbb")
+    assert fslfast("predict new --classifier file.fsl --out labels.csv")[0] == 0
+    assert [line.split(",")[-1] for line in Path("labels.csv").read_text().splitlines()[:2]] == ["transductive", "True"]
     code, _, err = fslfast("export file.fsl --onnx file.onnx")
     assert code != 0 and "transductive" in err and not Path("file.onnx").exists()
+
+
+def test_runs_bring_their_data_as_they_do_in_eval(fslfast):
+    write_look_alikes(Path("photos"), [f"c{n}" for n in range(12)], range(3))
+    Path("vectors.csv").write_text("".join(f"c{n},{n},{n % 3}\n" for n in range(12)))
+    Path("photos/c0/bad.png").write_bytes(b"not an image")
+    common = "--data photos --skip-broken --backbone pixels --image-size 4 --episodes 1"
+    assert fslfast(f"train zeroshot {common} --metadata vectors.csv --out zero")[0] == 0
+    assert fslfast(f"train matching {common} --out run")[0] == 0
+    for line, count in (("zero", 1), ("run --backbone pixels --method proto,proto --shot 1,1", 2)):
+        code, out, err = fslfast(f"compare {line} --episodes 2 --json")
+        assert code == 0, err
+        assert [row["dataset"] for row in json.loads(out)["rows"]] == ["photos"] * count

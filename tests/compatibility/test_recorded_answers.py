@@ -56,7 +56,7 @@ RUNS = {
     "baseline": ("baseline", {}),
     "baseline-softmax": ("baseline", {"head": "softmax"}),
     "siamese": ("siamese", {}),
-    "mann": ("mann", {}),
+    "mann": ("mann", {"augment": False}),
     "zeroshot": ("zeroshot", {"metadata": "vectors.csv"}),
     "own": (Manhattan, {"power": 1.5}),
 }

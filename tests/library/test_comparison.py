@@ -51,9 +51,22 @@ def test_varied_episodes_are_sound(imbalance):
     assert shots == {1, 2, 3, 4}
 
 
-def test_small_classes_are_said_to_limit_the_imbalance():
+def test_small_classes_get_fewer_queries_or_are_said_to_limit_the_imbalance():
+    even, uneven = compare(data=blobs(each=20), method="proto", shot=5, imbalance=2, episodes=2, **PIXELS).rows
+    assert even["query"] == uneven["query"] == 5 and not uneven["is_capped"]
     with pytest.warns(UserWarning, match="more even"):
-        evaluate(None, blobs(), imbalance=0.5, episodes=5, **PIXELS)
+        capped = compare(data=blobs(each=20), method="proto", shot=5, imbalance=2, query=15, episodes=2, **PIXELS)
+    assert "Dirichlet(2) capped" in str(capped) and capped.rows[1]["is_capped"]
+
+
+def test_contenders_share_a_way_and_a_tuple_is_a_range():
+    small, usual = (train(x, DATA, backbone=Linear(), way=3, episodes=1, train_on="all") for x in ("mann", "proto"))
+    rows = compare([small, usual], DATA, shot=(1, 2), episodes=2, split="all", device="cpu").rows
+    assert [row["setting"] for row in rows] == ["3-way 1–2-shot"] * 2
+    with pytest.raises(InputError, match="mann is at most 3-way"):
+        compare(small, DATA, way=[2, 4], split="all")
+    with pytest.raises(InputError, match="A run has its own"):
+        compare(usual, DATA, image_size=8, split="all")
 
 
 def test_a_method_that_takes_no_padding_gets_the_same_episodes():

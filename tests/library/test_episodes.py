@@ -103,11 +103,3 @@ def test_augmentation_jitters_each_image_and_mirrors_whole_classes(mirror):
     on_right = (first[..., 14:].flatten(3).sum(-1) > 16)[0]
     assert torch.equal(on_right.any(1), on_right.all(1))
     assert 10 < on_right[:, 0].sum() < 30 if mirror else not on_right.any()
-
-
-def test_an_elastic_warp_bends_a_straight_line_a_little():
-    ramps = torch.linspace(0, 1, 32).expand(1, 20, 2, 1, 32, 32)
-    plain, bent = (
-        augment(ramps, 1, torch.tensor(0), mirror=False, elastic=x)[..., 8:24, 8:24].diff(2) for x in (False, True)
-    )
-    assert plain.abs().max() < 1e-5 and 1e-3 < bent.abs().max() < 0.02

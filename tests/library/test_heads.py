@@ -228,3 +228,23 @@ def test_a_transductive_classifier_takes_all_queries_at_once_and_says_so(name, m
 def test_a_bad_option_is_named(name, option, value):
     with pytest.raises(InputError, match=rf"\b{option}\b"):
         head(name, **{option: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("tip-adapter", {"beta": 80}), ("ridge", {"penalty": 1e-8}), ("logistic", {"C": 1e4})]
+)
+def test_an_extreme_option_keeps_the_order_of_the_classes(name, options):
+    classifier = FewShotClassifier(method=name, method_options=options, device="cpu").fit(*clusters(5, 4, 128))
+    assert classifier.score(*clusters(5, 10, 128, draw=1)) == 1
+
+
+@pytest.mark.parametrize("name", ["ridge", "logistic", "laplacianshot"])
+def test_one_shot_probabilities_are_as_sure_as_the_default_heads(name):
+    support, (queries, _) = clusters(20, 1, 128), clusters(20, 5, 128, draw=1)
+    own, usual = (FewShotClassifier(method=x, device="cpu").fit(*support).predict_proba(queries) for x in (name, None))
+    assert own.max(1).mean() == pytest.approx(usual.max(1).mean(), abs=0.1)
+
+
+def test_answers_that_are_not_numbers_are_refused():
+    with pytest.raises(RuntimeError, match="not numbers"):
+        FewShotClassifier(method="ptmap", method_options={"power": 1000}, device="cpu").fit(*clusters(3, 4))

@@ -91,9 +91,9 @@ def test_a_backbone_with_no_weights_is_refused():
 
 def test_the_best_recipe_keeps_what_a_method_needs_of_its_own():
     best = choose_recipe("best", "proto", load_data("glyphs"))
-    assert (best.query, best.episodes, best.elastic) == (1, 3900, True)
+    assert (best.query, best.episodes) == (1, 3900)
     assert choose_recipe("best", "maml", load_data("glyphs")).way == 20
     for method, backbone, size in (("nca", "resnet9", 40), ("mann", "pixels", 20)):
         config = train(method, "glyphs", recipe="best", way=3, episodes=1, train_on="all", device="cpu").run_config
-        assert (config.backbone, config.image_shape, config.settings["elastic"]) == (backbone, [1, size, size], True)
+        assert (config.backbone, config.image_shape) == (backbone, [1, size, size])
     assert train("nca", blobs(), recipe="best", episodes=1, device="cpu").run_config.image_shape == [1, 6, 6]
