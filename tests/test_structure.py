@@ -26,7 +26,7 @@ ROOT = Path(__file__).parents[1]
 PACKAGES = {"fsl_kernels": ROOT / "kernels", "fsl_fast": ROOT, "fsl_cli": ROOT / "cli"}
 # Each may import only those before it.
 FOLDERS = "_utils io store datasets runs encoders heads methods models metrics inference training report evaluation"
-FOLDERS += " classifier bench reproduction"
+FOLDERS += " classifier web bench reproduction"
 LAYERS = ["fsl_kernels", *(f"fsl_fast.{name}" for name in FOLDERS.split()), "fsl_fast", "fsl_cli"]
 MODULES = {
     ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text("utf-8"))

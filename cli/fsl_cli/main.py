@@ -17,6 +17,7 @@ from fsl_cli.fit import fit
 from fsl_cli.options import with_groups
 from fsl_cli.predict import predict
 from fsl_cli.reproduce import reproduce
+from fsl_cli.serve import serve
 from fsl_cli.train import train
 
 app = typer.Typer(
@@ -28,7 +29,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (predict, fit, embed, export, train, evaluate, compare, reproduce, doctor, cache):
+for command in (predict, fit, embed, export, serve, train, evaluate, compare, reproduce, doctor, cache):
     app.command("eval" if command is evaluate else None)(with_groups(command))
 app.add_typer(bench.app, name="bench")
 

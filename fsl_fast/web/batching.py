@@ -1,0 +1,64 @@
+"""Requests that arrive while the encoder is busy go through it together."""
+
+import asyncio
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from fsl_fast._utils.errors import InputError
+from fsl_fast.classifier.base import BaseFewShotClassifier
+from fsl_fast.classifier.examples import ImageList
+from fsl_fast.io.image_files import ImageFile
+
+MAX_IMAGES = 64  # in a request, and in a batch
+
+
+@dataclass(eq=False)
+class _Job:
+    files: list[ImageFile]
+    settings: dict[str, Any]  # of `classify`
+    outcome: list[dict[str, Any]] | InputError | None = None
+
+
+class Batcher:
+    """Nothing waits for a batch to fill: whoever's turn it is takes the waiting requests along."""
+
+    def __init__(self, classifier: BaseFewShotClassifier) -> None:
+        self._classifier, self._turn = classifier, asyncio.Lock()
+        self._waiting: list[_Job] = []
+        self._may_join = not classifier.summary()["transductive"]  # or one caller's photos would sway another's answers
+
+    async def classify(self, files: list[ImageFile], **settings: Any) -> list[dict[str, Any]]:
+        self._waiting.append(job := _Job(files, settings))
+        try:
+            async with self._turn:
+                if job.outcome is None:
+                    await asyncio.to_thread(self._answer, self._batch_with(job))
+        finally:
+            self._waiting.remove(job)
+        if isinstance(job.outcome, InputError):
+            raise job.outcome
+        assert job.outcome is not None
+        return job.outcome
+
+    def _batch_with(self, first: _Job) -> list[_Job]:
+        batch = [first]
+        for job in self._waiting if self._may_join else []:
+            fits = sum(len(x.files) for x in (*batch, job)) <= MAX_IMAGES
+            if fits and job is not first and job.outcome is None and job.settings == first.settings:
+                batch.append(job)
+        return batch
+
+    def _answer(self, batch: list[_Job]) -> None:
+        try:
+            images = ImageList([file for job in batch for file in job.files], None)
+            answers = iter(self._classifier.classify([images], **batch[0].settings))
+        except InputError as error:
+            if len(batch) == 1:
+                batch[0].outcome = error
+            else:  # a broken image fails only its own request
+                for job in batch:
+                    self._answer([job])
+            return
+        for job in batch:
+            job.outcome = list(islice(answers, len(job.files)))

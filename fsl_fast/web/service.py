@@ -1,0 +1,67 @@
+"""A classifier over HTTP."""
+
+import json
+import warnings
+from collections.abc import Callable
+from typing import Annotated
+
+from fastapi import FastAPI, File, HTTPException, Query, Response, UploadFile
+from PIL import Image
+
+from fsl_fast._utils.errors import InputError, UnreadableImageError
+from fsl_fast.classifier.base import BaseFewShotClassifier
+from fsl_fast.io.image_files import ImageFile
+from fsl_fast.web.batching import MAX_IMAGES, Batcher
+from fsl_fast.web.limits import Limits
+
+REFUSALS = {
+    408: "The upload was too slow",
+    413: "Too many bytes or images",
+    422: "A broken image, which is named, or a bad parameter",
+    503: "Too many requests are waiting",
+}
+
+
+def make_app(classifier: BaseFewShotClassifier) -> FastAPI:
+    with warnings.catch_warnings(action="ignore"):  # a classifier that takes no images fails now, and not at a request
+        classifier.classify([Image.new("RGB", (8, 8))])
+    batcher, summary = Batcher(classifier), classifier.summary()
+    app = FastAPI(title="fslfast", summary="Labels images from a few examples of each class.", redoc_url=None)
+    app.add_middleware(Limits)
+
+    @app.get("/health")
+    async def health() -> Response:
+        """Answers once the classifier is ready, with its classes, encoder and head."""
+        return _json({"status": "ok", **summary})
+
+    @app.post("/predict", responses={code: {"description": text} for code, text in REFUSALS.items()})
+    async def predict(
+        images: Annotated[list[UploadFile], File(description=f"Up to {MAX_IMAGES} image files.")],
+        top: Annotated[int, Query(ge=1, description="How many classes to give for each image.")] = 3,
+        min_confidence: Annotated[float | None, Query(ge=0, le=1, description="Less sure is for review.")] = None,
+    ) -> Response:
+        """What `fslfast predict --json` gives: `predictions` has a label and its probability for each image."""
+        if len(images) > MAX_IMAGES:
+            raise HTTPException(413, f"A request may have {MAX_IMAGES} images, and this has {len(images)}.")
+        files = [ImageFile(x.filename or f"image {n}", _reader(x), is_file=False) for n, x in enumerate(images, 1)]
+        try:
+            predictions = await batcher.classify(files, top=top, min_confidence=min_confidence)
+        except InputError as error:
+            cause = error.__cause__  # which lacks the advice on a flag
+            raise HTTPException(422, str(cause if isinstance(cause, UnreadableImageError) else error)) from error
+        return _json({"predictions": predictions, **summary, "support": None, "copied": None})
+
+    return app
+
+
+def _reader(upload: UploadFile) -> Callable[[], bytes]:
+    def read() -> bytes:
+        upload.file.seek(0)  # a batch that fails is read again
+        return upload.file.read()
+
+    return read
+
+
+def _json(content: object) -> Response:
+    """In ASCII, as the command prints it: a class may be named by a folder whose name is not UTF-8."""
+    return Response(json.dumps(content), media_type="application/json")
