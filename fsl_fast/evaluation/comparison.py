@@ -65,7 +65,9 @@ def compare(
     A method is a name, a class, or a pair of that and its options. With none, a run has its own, and a backbone all.
     """
     check_count("episodes", episodes)
-    heads = [x if _has_options(x) else (x, {}) for x in ([method] if _has_options(method) else _several(method))]
+    heads: list[Any] = [
+        x if _has_options(x) else (x, {}) for x in ([method] if _has_options(method) else _several(method))
+    ]
     for head, _ in heads:
         method_class("proto" if head == ALL else head)
     models = [(run, load_run(run, device=device) if isinstance(run, str | Path) else run) for run in _several(runs)]
