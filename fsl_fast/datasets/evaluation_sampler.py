@@ -61,16 +61,17 @@ class EvaluationSampler(EpisodeSampler):
         check_count("query", usual if query is None else query)
         way = fitting_way(images.counts, default_way, shot + (query or usual)) if way is None else way
         self.min_way, way = _bounds("way", way, 2)
-        self.imbalance, self.capped = imbalance, 0.0
+        share = 0.0
         if imbalance is not None:
             check_positive("imbalance", imbalance)
             capped = partial(_share_capped, [count - shot for count in images.counts], way, imbalance)
             query = query or next((x for x in range(usual, 1, -1) if capped(x) <= MAX_CAPPED), 1)
-            self.capped = capped(query)
+            share = capped(query)
         super().__init__(images, way, shot, query or usual, seed=seed)
-        if self.capped > MAX_CAPPED:
+        self.imbalance, self.is_capped = imbalance, share > MAX_CAPPED
+        if self.is_capped:
             warnings.warn(
-                f"In about {self.capped:.0%} of the episodes a class has fewer images than --imbalance asks of it, "
+                f"In about {share:.0%} of the episodes a class has fewer images than --imbalance asks of it, "
                 "so they are more even than they should be. Lower --query, or raise --imbalance.",
                 stacklevel=1,
             )

@@ -1,6 +1,6 @@
 """What is measured of each episode: accuracy, calibration, and how well unknown classes are told."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -40,6 +40,7 @@ class Evaluator:
     episodes: EmbeddedEpisodes
     prior: Prior | None = None  # with one, the scale is fitted to each support set
     open_set: EpisodeSampler | None = None  # with one, the AUROC is measured
+    _known_folds: dict[tuple[int, ...], list[Tensor]] = field(default_factory=dict)
 
     def measure(self, count: int, group: ProcessGroup = SINGLE_PROCESS, *, singly: bool = False) -> Measures:
         """`singly` deals the episodes out one by one, for when each is slow."""
@@ -58,17 +59,19 @@ class Evaluator:
         best, labels = row_maxima(log_probs)
         if self.prior is None:
             return labels, best.exp()
-        # A column of padded labels holds one class, or padding.
-        slots = (
-            batch.labels
-            if batch.labels.ndim == 1
-            else episode_labels(log_probs.shape[-1], self.episodes.sampler.shot, query.device)
-        )
-        folds = stratified_folds(slots, scorer.method)
+        folds = self._folds(batch)
         held_out = hold_out(
             scorer, folds, lambda fold: self.episodes.queries(batch.support[:, fold]), with_similarity=False
         )
         return labels, Calibration.of(held_out, self.prior).probabilities(log_probs).amax(-1)
+
+    def _folds(self, batch: Batch) -> list[Tensor]:
+        """Most batches have the same labels. A column of padded ones holds one class, or padding."""
+        way, shot = batch.classes.shape[1], self.episodes.sampler.shot
+        labels = batch.labels if batch.labels.ndim == 1 else episode_labels(way, shot, batch.labels.device)
+        if (key := tuple(labels.tolist())) not in self._known_folds:
+            self._known_folds[key] = stratified_folds(labels, self.episodes.model)
+        return self._known_folds[key]
 
     def _measure(self, numbers: Tensor) -> Measures:
         episodes, aurocs = self.episodes, torch.empty(0)

@@ -14,7 +14,7 @@ from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.process_group import ProcessGroup
 from fsl_fast._utils.randomness import seeded_torch, stream_key
 from fsl_fast.datasets.augment import augment, augment_photos
-from fsl_fast.datasets.evaluation_sampler import DEFAULT_WAY, MAX_CAPPED, EvaluationSampler
+from fsl_fast.datasets.evaluation_sampler import DEFAULT_WAY, EvaluationSampler
 from fsl_fast.datasets.sources import DataSource, stores_embeddings
 from fsl_fast.encoders.backbones import DEFAULT_ENCODER, backbone_name, from_library, warn_if_random
 from fsl_fast.encoders.network import overrides_embed
@@ -130,7 +130,7 @@ class Subject:
             min_way=sampler.min_way,
             min_shot=sampler.min_shot,
             imbalance=sampler.imbalance,
-            is_capped=sampler.capped > MAX_CAPPED,
+            is_capped=sampler.is_capped,
             transductive=method.transductive,
         )
         if report is not None and self.group.is_main:

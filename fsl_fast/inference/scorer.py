@@ -44,7 +44,7 @@ class Scorer:
         with evaluating(self.method):
             parts = [head(some) for some in self._batches(query)]
         log_probs = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-        if not torch.compiler.is_compiling() and log_probs.isnan().any():
+        if log_probs.isnan().any():
             raise DivergedError("The head's answers are not numbers. Try options nearer to their defaults.")
         return log_probs
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 from fsl_fast._utils.errors import check_choice
 from fsl_fast._utils.tensors import in_float32
 from fsl_fast.datasets.episodes import Episodes
-from fsl_fast.heads.base import Classifier, Head, linear
+from fsl_fast.heads.base import Classifier, Head, linear, one_hot
 from fsl_fast.heads.fused import Attention
 from fsl_fast.heads.scale import Scale
 from fsl_fast.methods.base import Info, Method
@@ -63,7 +63,7 @@ def fit_softmax(support: Tensor, labels: Tensor, num_classes: int) -> tuple[Tens
     with in_float32(support):
         mean = support.mean(1, keepdim=True)
         size = (support - mean).square().sum(2, keepdim=True).mean(1, keepdim=True).sqrt().clamp(min=1e-12)
-        rows, truth = (support - mean) / size, torch.eye(num_classes, device=support.device)[labels]
+        rows, truth = (support - mean) / size, one_hot(labels, num_classes)
         weights = rows.new_zeros(len(rows), num_classes, rows.shape[2])
         for _ in range(FITTING_STEPS):
             weights -= ((rows @ weights.mT).softmax(-1) - truth).mT @ rows * (num_classes / len(labels))
