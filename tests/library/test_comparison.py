@@ -51,6 +51,11 @@ def test_varied_episodes_are_sound(imbalance):
     assert shots == {1, 2, 3, 4}
 
 
+def test_episodes_of_varied_ways_keep_their_order():
+    few, many = (evaluate(None, DATA, way="2-8", episodes=count, **PIXELS).accuracies for count in (10, 30))
+    assert few == many[:10] and len(set(few)) > 5
+
+
 def test_small_classes_get_fewer_queries_or_are_said_to_limit_the_imbalance():
     even, uneven = compare(data=blobs(each=20), method="proto", shot=5, imbalance=2, episodes=2, **PIXELS).rows
     assert even["query"] == uneven["query"] == 5 and not uneven["is_capped"]

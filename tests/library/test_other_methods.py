@@ -57,6 +57,11 @@ def test_a_plain_classifiers_encoder_carries_over_to_new_classes():
         assert evaluate(model, blobs(seed=1), episodes=100, head=head).accuracy > 0.85
 
 
+def test_manns_first_weights_let_it_learn_new_classes_in_few_steps():
+    model = train("mann", blobs(200, 4, 0.1), backbone="pixels", query=1, episodes=100, precision="float32")
+    assert evaluate(model, blobs(20, 4, 0.1, seed=1), episodes=50).accuracy > 0.5  # plain weights stay near chance
+
+
 def test_mann_learns_to_use_the_labels_that_it_is_given():
     def two_patterns(seed):
         labels = torch.arange(2).repeat(20)
