@@ -56,6 +56,10 @@ def check_labels(name: str, labels: Tensor | None, rows_name: str, rows: Tensor)
         raise TypeError(f"{name} must be a tensor of integers, not {type(labels).__name__}")
     if labels.dtype not in INTEGERS:
         raise TypeError(f"{name} must be integers, not {labels.dtype}")
+    _check_one_a_row(name, labels, rows_name, rows)
+
+
+def _check_one_a_row(name: str, labels: Tensor, rows_name: str, rows: Tensor) -> None:
     if labels.device != rows.device:
         raise ValueError(f"{name} is on {labels.device} but {rows_name} is on {rows.device}; move them to one device")
     shape, rows_shape = labels.shape, rows.shape
@@ -65,9 +69,39 @@ def check_labels(name: str, labels: Tensor | None, rows_name: str, rows: Tensor)
         )
 
 
+def can_read(values: Tensor) -> bool:
+    """Whether a check may look at them: with no wait for a device, and outside a compiler or `torch.vmap`."""
+    return values.is_cpu and values.numel() > 0 and not (torch.compiler.is_compiling() or is_transformed())
+
+
+def is_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def check_weights(weights: Tensor, support: Tensor) -> None:
+    if not isinstance(weights, Tensor) or not weights.is_floating_point():
+        raise TypeError(f"weights must be a tensor of floats, not {getattr(weights, 'dtype', type(weights).__name__)}")
+    _check_one_a_row("weights", weights, "support", support)
+    if can_read(weights) and bool((weights < 0).any()):
+        raise ValueError("weights must not be negative; give probabilities, and not their logarithms")
+
+
+def check_scales(scale: float | Tensor, query: Tensor) -> None:
+    if not isinstance(scale, Tensor):
+        split_scale(scale, query.device, query.dtype)
+    elif scale.numel() != 1 and (query.ndim != 3 or not scale.numel() == len(scale) == len(query)):
+        raise ValueError(f"scale must be one value, or one for each episode, not a tensor of shape {list(scale.shape)}")
+
+
+def check_share(name: str, value: float) -> float:
+    if not isinstance(value, (float, int, Real)) or not 0 <= value <= 1:
+        raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}")
+    return value
+
+
 def check_range(name: str, labels: Tensor, num_classes: int) -> None:
     """Only on a CPU: on a GPU it would wait for the device, so there the backends answer NaN."""
-    if labels.is_cpu and labels.numel() and not torch.compiler.is_compiling():
+    if can_read(labels):
         largest = int(labels.max())
         if largest >= num_classes:
             raise ValueError(
@@ -78,15 +112,19 @@ def check_range(name: str, labels: Tensor, num_classes: int) -> None:
 def split_scale(scale: float | Tensor, device: torch.device, dtype: torch.dtype) -> tuple[Tensor | None, float]:
     """The scale as `(learned_scale, fixed_scale)`."""
     if type(scale) is float:
-        return None, scale
+        # The compiler would take a float in a custom operator for a constant, and compile again for each value.
+        return (
+            (torch.ones((), dtype=dtype, device=device) * scale, 1.0)
+            if torch.compiler.is_compiling()
+            else (None, scale)
+        )
     if isinstance(scale, Tensor):
-        if scale.ndim != 0:
-            raise ValueError(f"scale must be a float or a 0-d tensor, not a tensor of shape {list(scale.shape)}")
+        scale = scale.reshape(()) if scale.ndim else scale
         if scale.device != device and not scale.is_cpu:
             raise ValueError(f"scale is on {scale.device} but query is on {device}; move them to one device")
         return scale.to(device, dtype), 1.0
     if not isinstance(scale, (float, int, Real)):
-        raise TypeError(f"scale must be a float or a 0-d tensor, not {type(scale).__name__}")
+        raise TypeError(f"scale must be a float or a tensor, not {type(scale).__name__}")
     return None, float(scale)
 
 

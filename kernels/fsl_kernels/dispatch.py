@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from fsl_kernels.arguments import check_choice
+from fsl_kernels.arguments import check_choice, is_transformed
 from fsl_kernels.backends import FALLBACK, TABLE, BackendError
 from fsl_kernels.problem import result_dtype
 
@@ -44,6 +44,10 @@ resolve._dynamo_marked_constant = True  # type: ignore[attr-defined]
 def resolve_for(backend: str, query: Tensor, support: Tensor) -> str:
     """For these rows. A subclass of Tensor follows PyTorch's operators, and so cannot see inside a raw call."""
     name = resolve(backend, query.device, result_dtype(query, support))
+    if is_transformed() and not TABLE[name].is_reference:
+        if backend != "auto":
+            raise BackendError(f'torch.func cannot see inside backend="{backend}". Use "auto" or "reference"')
+        return "reference"
     is_plain = type(query) in PLAIN and type(support) in PLAIN
     return name if is_plain or backend != "auto" or not TABLE[name].is_one_call else FALLBACK
 

@@ -3,7 +3,9 @@
 query, support   `[Q, D]` and `[S, D]`, or with a leading axis of episodes. Batched queries may share one support set.
 labels, targets  One integer a row. A negative label is padding, and a negative target is ignored.
 metric           `"cosine"`, `"sqeuclidean"` (minus the squared distance) or `"dot"`.
-scale            Multiplies the scores: a float, or a 0-d tensor that receives a gradient.
+scale            Multiplies the scores: a float, or a tensor that receives a gradient, of one value or one an episode.
+weights          One a support row, not negative: its share of the softmax, or of its class's mean.
+label_smoothing  The share of each target that is spread over all classes with support.
 reduction        `"mean"` over the counted rows of all episodes, `"sum"` or `"none"`.
 backend          `"triton"`, `"native"`, `"blocked"`, `"reference"`, or `"auto"`: Triton on CUDA, native on a CPU.
 
@@ -13,7 +15,7 @@ Results are float32, or float64 for float64. A class with no support has log-pro
 import torch
 from torch import Tensor
 
-from fsl_kernels import arguments, autograd, dispatch, tasks
+from fsl_kernels import arguments, autograd, dispatch, tasks, variants
 from fsl_kernels.problem import Problem, Task
 
 __all__ = [
@@ -37,11 +39,12 @@ def matching_log_probs(
     *,
     metric: str = "cosine",
     scale: float | Tensor = 1.0,
+    weights: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """A Matching Network's log-probabilities `[..., Q, num_classes]`: a softmax over the rows, summed by label."""
     task = Task(labels, None, metric, "none", arguments.check_count("num_classes", num_classes))
-    return _log_probs(query, support, scale, task, backend)
+    return _log_probs(query, support, scale, task, backend, weights)
 
 
 def matching_loss(
@@ -52,17 +55,26 @@ def matching_loss(
     *,
     metric: str = "cosine",
     scale: float | Tensor = 1.0,
+    weights: Tensor | None = None,
+    label_smoothing: float = 0.0,
     reduction: str = "mean",
     backend: str = "auto",
 ) -> Tensor:
     """Minus `matching_log_probs` at the targets. Its cost does not depend on the number of classes."""
-    return _loss(query, support, scale, Task(labels, targets, metric, reduction), backend)
+    return _loss(query, support, scale, Task(labels, targets, metric, reduction), backend, weights, label_smoothing)
 
 
-def prototypes(support: Tensor, labels: Tensor, num_classes: int, *, backend: str = "auto") -> Tensor:
+def prototypes(
+    support: Tensor, labels: Tensor, num_classes: int, *, weights: Tensor | None = None, backend: str = "auto"
+) -> Tensor:
     """The mean of each class, `[..., num_classes, D]`. A class with no rows gets zeros."""
     rows, labels, num_classes = _labelled_rows(support, labels, num_classes)
-    means, _, _ = autograd.prototypes(rows, labels, num_classes, dispatch.resolve_for(backend, rows, rows))
+    backend = dispatch.resolve_for(backend, rows, rows)
+    if weights is None:
+        means = autograd.prototypes(rows, labels, num_classes, backend)[0]
+    else:
+        arguments.check_weights(weights, support)
+        means = variants.weighted_means(rows, labels, num_classes, weights, backend)[0]
     return means if support.ndim == 3 else means[0]
 
 
@@ -74,11 +86,12 @@ def proto_log_probs(
     *,
     metric: str = "sqeuclidean",
     scale: float | Tensor = 1.0,
+    weights: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """A Prototypical Network's log-probabilities `[..., Q, num_classes]`: a softmax over the class means."""
     task = Task(labels, None, metric, "none", arguments.check_count("num_classes", num_classes), prototypes=True)
-    return _log_probs(query, support, scale, task, backend)
+    return _log_probs(query, support, scale, task, backend, weights)
 
 
 def proto_loss(
@@ -90,12 +103,14 @@ def proto_loss(
     *,
     metric: str = "sqeuclidean",
     scale: float | Tensor = 1.0,
+    weights: Tensor | None = None,
+    label_smoothing: float = 0.0,
     reduction: str = "mean",
     backend: str = "auto",
 ) -> Tensor:
     """Minus `proto_log_probs` at the targets."""
     task = Task(labels, targets, metric, reduction, arguments.check_count("num_classes", num_classes), prototypes=True)
-    return _loss(query, support, scale, task, backend)
+    return _loss(query, support, scale, task, backend, weights, label_smoothing)
 
 
 def nca_loss(
@@ -104,6 +119,8 @@ def nca_loss(
     *,
     metric: str = "sqeuclidean",
     scale: float | Tensor = 1.0,
+    weights: Tensor | None = None,
+    label_smoothing: float = 0.0,
     reduction: str = "mean",
     backend: str = "auto",
 ) -> Tensor:
@@ -113,7 +130,7 @@ def nca_loss(
     task = Task(labels, labels, metric, reduction, leave_out_self=True)
     # torch.compile refuses an autograd function that is given one tensor twice.
     query = embeddings.view_as(embeddings) if torch.compiler.is_compiling() else embeddings
-    return _loss(query, embeddings, scale, task, backend)
+    return _loss(query, embeddings, scale, task, backend, weights, label_smoothing)
 
 
 def nearest(
@@ -140,6 +157,8 @@ class SupportSet:
     def log_probs(self, query: Tensor, scale: float | Tensor = 1.0) -> Tensor:
         """As `ops.matching_log_probs`, with gradients for `query` and `scale`."""
         backend, prepared = self._backend_for(query), self._prepared
+        if isinstance(scale, Tensor) and scale.numel() > 1:
+            raise ValueError("A SupportSet takes one scale. For one an episode, call ops.matching_log_probs")
         if backend == self._backend and tasks.takes_one_call(backend, query, prepared.rows):
             task = Task(prepared.labels, None, self._metric, "none", self._num_classes)
             return tasks.in_one_call(query, prepared.rows, scale, task, prepared.centre)
@@ -186,13 +205,43 @@ def _check_episodes(query: Tensor, support: Tensor, task: Task) -> None:
     arguments.check_choice("metric", task.metric, arguments.METRICS)
 
 
-def _log_probs(query: Tensor, support: Tensor, scale: float | Tensor, task: Task, backend: str) -> Tensor:
+def _log_probs(
+    query: Tensor, support: Tensor, scale: float | Tensor, task: Task, backend: str, weights: Tensor | None
+) -> Tensor:
     _check_episodes(query, support, task)
-    return tasks.solve(query, support, scale, task, dispatch.resolve_for(backend, query, support))
+    return _solve(query, support, scale, task, backend, weights, 0.0)
 
 
-def _loss(query: Tensor, support: Tensor, scale: float | Tensor, task: Task, backend: str) -> Tensor:
+def _loss(
+    query: Tensor,
+    support: Tensor,
+    scale: float | Tensor,
+    task: Task,
+    backend: str,
+    weights: Tensor | None,
+    smoothing: float,
+) -> Tensor:
     _check_episodes(query, support, task)
     arguments.check_labels("targets", task.targets, "query", query)
     arguments.check_choice("reduction", task.reduction, arguments.REDUCTIONS)
-    return tasks.solve(query, support, scale, task, dispatch.resolve_for(backend, query, support))
+    return _solve(query, support, scale, task, backend, weights, smoothing)
+
+
+def _solve(
+    query: Tensor,
+    support: Tensor,
+    scale: float | Tensor,
+    task: Task,
+    backend: str,
+    weights: Tensor | None,
+    smoothing: float,
+) -> Tensor:
+    backend = dispatch.resolve_for(backend, query, support)
+    if weights is None and smoothing == 0 and not (isinstance(scale, Tensor) and scale.ndim):
+        return tasks.solve(query, support, scale, task, backend)
+    arguments.check_scales(scale, query)
+    if weights is not None:
+        arguments.check_weights(weights, support)
+    if arguments.check_share("label_smoothing", smoothing):
+        return variants.smoothed_loss(query, support, scale, task, backend, weights, smoothing)
+    return variants.solve(query, support, scale, task, backend, weights)

@@ -8,13 +8,15 @@ from math import inf, nan
 import torch
 from torch import Tensor
 
-from fsl_kernels.problem import Problem, result_dtype, take_rows
+from fsl_kernels.problem import Problem, result_dtype, sum_dtype, take_rows
 
 CENTRE_SAMPLES = 9
 
 
 def unit_length(rows: Tensor) -> Tensor:
     """A zero vector stays zero, and gets no gradient."""
+    peaks = rows.detach().abs().amax(-1, keepdim=True)
+    rows = rows / peaks.where((peaks > 1e12) | ((peaks < 1e-12) & (peaks > 0)), 1)  # whose squares would not fit
     squares = rows.square().sum(-1, keepdim=True)
     return rows * squares.where(squares != 0, inf).rsqrt()
 
@@ -30,9 +32,9 @@ def find_centre(support: Tensor, labels: Tensor) -> Tensor:
         return support.new_zeros(episodes, width, dtype=result_dtype(support))
     seen = (labels >= 0).cumsum(1)
     ranks = torch.arange(CENTRE_SAMPLES, device=labels.device) * seen[:, -1:] // CENTRE_SAMPLES
-    positions = torch.searchsorted(seen, ranks, right=True).clamp_(max=rows - 1)
+    positions = torch.searchsorted(seen, ranks, right=True).clamp(max=rows - 1)
     sample = take_rows(support.detach(), positions).to(result_dtype(support))
-    return _median_of_three(_median_of_three(sample.unflatten(-2, (3, 3)))).nan_to_num_(0.0, 0.0, 0.0)
+    return _median_of_three(_median_of_three(sample.unflatten(-2, (3, 3)))).nan_to_num(0.0, 0.0, 0.0)
 
 
 def _median_of_three(rows: Tensor) -> Tensor:
@@ -109,9 +111,10 @@ def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> tuple[Tenso
     support = support.to(result_dtype(support))
     slots = labels.where(labels >= 0, num_classes).clamp(max=num_classes)
     counts = slots.new_zeros(len(slots), num_classes + 1).scatter_add(1, slots, torch.ones_like(slots))[:, :-1]
-    sums = support.new_zeros(len(slots), num_classes + 1, support.shape[-1])
-    sums = sums.scatter_add(1, slots[..., None].expand_as(support), support)[:, :-1]
-    means = sums / counts.clamp(min=1)[..., None]
+    values = support.to(sum_dtype(support))
+    sums = values.new_zeros(len(slots), num_classes + 1, support.shape[-1])
+    sums = sums.scatter_add(1, slots[..., None].expand_as(support), values)[:, :-1]
+    means = (sums / counts.clamp(min=1)[..., None]).to(support.dtype)
     return means.where((labels < num_classes).all(1)[:, None, None], nan), counts
 
 

@@ -10,6 +10,8 @@ from fsl_kernels import arguments, autograd, backends
 from fsl_kernels.native import calls
 from fsl_kernels.problem import Prepared, Problem, Task, result_dtype
 
+MAX_COPIED = 1 << 22  # values
+
 
 def solve(query: Tensor, support: Tensor, scale: float | Tensor, task: Task, backend: str) -> Tensor:
     if takes_one_call(backend, query, support):
@@ -101,6 +103,16 @@ def _in_steps(query: Tensor, support: Tensor, scale: float | Tensor, task: Task,
 
 
 def _on_prototypes(problem: Problem) -> Problem:
+    query, support = problem.query, problem.support
+    if (
+        problem.metric == "sqeuclidean"
+        and query.dtype == support.dtype == torch.float32
+        and support.numel() <= MAX_COPIED
+    ):
+        # Far from the origin, the means themselves would be rounded by more than the classes differ.
+        origin = autograd.centre(support, problem.labels, problem.metric, problem.backend)
+        assert origin is not None
+        problem = problem._replace(query=query - origin[:, None], support=support - origin[:, None])
     support = problem.support.double() if problem.query.dtype.itemsize == 8 else problem.support
     means, classes, centre = autograd.prototypes(support, problem.labels, problem.num_classes, problem.backend)
     return problem._replace(

@@ -31,20 +31,22 @@ def loads(monkeypatch):
 
 @interpreted
 @pytest.mark.parametrize(
-    ("operation", "metric", "forward", "backward"),
+    ("operation", "metric", "dtype", "forward", "backward"),
     [
-        ("matching_loss", "cosine", 2, 1),
-        ("matching_log_probs", "cosine", 2, 2),
-        ("nca_loss", "sqeuclidean", 3, 1),
-        ("proto_loss", "sqeuclidean", 3, 2),
+        ("matching_loss", "cosine", torch.float32, 2, 1),
+        ("matching_log_probs", "cosine", torch.float32, 2, 2),
+        ("nca_loss", "sqeuclidean", torch.float32, 3, 1),
+        ("proto_loss", "sqeuclidean", torch.bfloat16, 3, 2),
+        ("proto_loss", "sqeuclidean", torch.float32, 4, 2),  # one more centres the rows, for the means' last digits
     ],
 )
 def test_an_episode_takes_few_launches_and_no_pytorch_arithmetic(
-    operation, metric, forward, backward, launched, monkeypatch
+    operation, metric, dtype, forward, backward, launched, monkeypatch
 ):
     monkeypatch.setattr(gpu, "describe", lambda device: gpu.Properties(90, 132))
     monkeypatch.setattr(gpu, "launch", lambda kernel, *_, **__: launched.append(kernel))
     query, support, labels, targets = make_case(1, 100, 500, 64, 20).on_device()
+    query, support = query.to(dtype), support.to(dtype)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         result = call(
             operation,

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fsl_kernels.arguments import can_read
 from fsl_kernels.blocked.products import onednn_product, suits_onednn
 from fsl_kernels.problem import Prepared, Problem, flat_index, result_dtype, slices, take_rows
 
@@ -182,7 +183,11 @@ def _run_numbers(sorted_labels: Tensor) -> Tensor:
 
 
 def _inverse_norms(rows: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(rows, dim=-1, keepdim=True).reciprocal_().nan_to_num_(posinf=0)
+    norms = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
+    if not can_read(norms) or not 1e-12 < float(norms.min()) <= float(norms.max()) < 1e12:  # squares may not have fit
+        peaks = torch.linalg.vector_norm(rows, torch.inf, dim=-1, keepdim=True).clamp_(min=1e-37)
+        norms = torch.linalg.vector_norm(rows / peaks, dim=-1, keepdim=True).mul_(peaks)
+    return norms.reciprocal_().nan_to_num_(posinf=0)
 
 
 def _squares(rows: Tensor) -> Tensor:

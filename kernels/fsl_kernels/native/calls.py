@@ -140,3 +140,8 @@ def empty(*shape: int, dtype: torch.dtype = FLOAT) -> Tensor:
 def _dense(tensor: Tensor) -> Tensor:
     """With a last stride of 1. `contiguous` would leave that of an axis of length 1 as it is."""
     return tensor.resolve_neg() if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def run(function: str, *operands: Tensor | int) -> int:
+    """For a function that takes no problem, and the number of threads last."""
+    return check(getattr(library.current(), function)(operands_of(*operands, torch.get_num_threads())))

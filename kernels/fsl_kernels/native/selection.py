@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fsl_kernels import native
-from fsl_kernels.native import calls, library
+from fsl_kernels.native import calls
 
 
 def can_select(like: Tensor) -> bool:
@@ -23,7 +23,7 @@ def draw(starts: Tensor, counts: Tensor, k: int) -> Tensor:
     if not 0 < k <= counts.min().item():
         raise ValueError(f"Cannot draw {k} of {counts.min().item()}.")
     indices = calls.empty(*starts.shape, k, dtype=calls.INDEX)
-    _call("fsl_draw", starts, counts, starts.numel(), k, indices)
+    calls.run("fsl_draw", starts, counts, starts.numel(), k, indices)
     return indices
 
 
@@ -31,7 +31,7 @@ def gather(rows: Tensor, indices: Tensor) -> Tensor:
     """`rows[indices]` of `[N, D]` rows."""
     if rows.dtype is calls.FLOAT and rows.is_contiguous() and can_select(rows) and can_select(indices):
         found = calls.empty(*indices.shape, rows.shape[1])
-        if not _call("fsl_gather", rows, *rows.shape, indices.long().contiguous(), indices.numel(), found):
+        if not calls.run("fsl_gather", rows, *rows.shape, indices.long().contiguous(), indices.numel(), found):
             return found
     return functional.embedding(indices, rows)  # which also refuses an index that is out of range
 
@@ -42,9 +42,5 @@ def row_maxima(values: Tensor) -> tuple[Tensor, Tensor]:
         return values.max(-1)
     *rows, columns = values.shape
     maxima, indices = calls.empty(*rows), calls.empty(*rows, dtype=calls.INDEX)
-    _call("fsl_row_maxima", values.contiguous(), maxima.numel(), columns, maxima, indices)
+    calls.run("fsl_row_maxima", values.contiguous(), maxima.numel(), columns, maxima, indices)
     return maxima, indices
-
-
-def _call(function: str, *operands: Tensor | int) -> int:
-    return calls.check(getattr(library.current(), function)(calls.operands_of(*operands, torch.get_num_threads())))

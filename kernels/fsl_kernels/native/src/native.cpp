@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "backward.h"
+#include "int8.h"
 #include "nearest.h"
 #include "selection.h"
 #include "self_check.h"
@@ -85,6 +86,8 @@ EXPORT Status fsl_prototypes_gradient(const char* packed) { return run(prototype
 EXPORT Status fsl_draw(const char* packed) { return run(draw_many, packed); }
 EXPORT Status fsl_gather(const char* packed) { return run(gather, packed); }
 EXPORT Status fsl_row_maxima(const char* packed) { return run(row_maxima, packed); }
+EXPORT Status fsl_pack_weights(const char* packed) { return run(pack_weights, packed); }
+EXPORT Status fsl_int8_linear(const char* packed) { return run(int8_linear, packed); }
 EXPORT Status fsl_self_check() { return run(SelfCheck::fails, nullptr, WRONG); }
 
 EXPORT void fsl_use_openmp(OpenMpParallel parallel) { openmp_parallel = parallel; }

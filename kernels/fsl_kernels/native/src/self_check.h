@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backward.h"
+#include "int8.h"
 #include "nearest.h"
 
 class SelfCheck {
@@ -11,7 +12,7 @@ class SelfCheck {
         for (Index queries : {1, TILE + 3})
             for (Metric metric : {Metric::cosine, Metric::sqeuclidean})
                 if (!SelfCheck(queries, metric).agrees()) return true;
-        return false;
+        return int8_fails();
     }
 
   private:

@@ -1,0 +1,177 @@
+"""Weights, a scale for each episode, label smoothing, transforms, and rows far from the usual."""
+
+from functools import partial
+from math import inf
+
+import pytest
+import torch
+from torch.nn import functional
+
+from fsl_kernels import ops
+from fsl_kernels.backends import BackendError
+
+CLASSES = 4  # of which the last has no support
+OPERATIONS = ["matching_log_probs", "proto_log_probs", "matching_loss", "proto_loss", "nca_loss"]
+pytestmark = pytest.mark.unwatched
+
+
+def case():
+    generator = torch.Generator().manual_seed(0)
+    query, support, weights = (torch.randn(2, *shape, generator=generator) for shape in ((5, 6), (9, 6), (9,)))
+    weights = weights.exp().index_fill(1, torch.tensor([3]), 0)
+    return (
+        [query, support, torch.tensor([0.5, 2.0]), weights],
+        torch.tensor([0, 1, 2, 0, 1, 0, -1, 1, 0]),
+        torch.tensor([0, 2, -1, 1, 1]),
+    )
+
+
+def formula(name, metric, smoothing, query, support, scale, weights, labels, targets):
+    """Of one episode."""
+    members = (labels[:, None] == torch.arange(CLASSES - 1)) * (weights * (weights > 0))[:, None]
+    query, targets = (support, labels) if name == "nca_loss" else (query, targets)
+    if name.startswith("proto"):
+        support, members = members.T @ support / members.sum(0)[:, None], torch.eye(CLASSES - 1).double()
+    if metric == "cosine":
+        query, support = functional.normalize(query), functional.normalize(support)
+    scores = -(query[:, None] - support).square().sum(2) if metric == "sqeuclidean" else query @ support.T
+    sums = ((scale * scores).exp() * (1 - torch.eye(len(query)) if name == "nca_loss" else 1)) @ members
+    if name.endswith("log_probs"):
+        return (sums / sums.sum(1, keepdim=True)).log()
+    counted = (targets >= 0) & (sums.gather(1, targets.clamp(min=0)[:, None])[:, 0] > 0)
+    logits = sums[counted].clamp(min=1e-300).log()
+    present = sums[counted] > 0
+    log_probs = logits.log_softmax(1)
+    losses = (1 - smoothing) * functional.nll_loss(log_probs, targets[counted], reduction="none")
+    losses = losses - smoothing * (log_probs * present).sum(1) / present.sum(1)
+    return torch.zeros(len(query)).double().masked_scatter(counted, losses)
+
+
+@pytest.mark.parametrize("backend", ["auto", "blocked", "reference", "triton"])
+@pytest.mark.parametrize("metric", ["cosine", "sqeuclidean", "dot"])
+@pytest.mark.parametrize(("name", "smoothing"), [(x, 0.0) for x in OPERATIONS] + [(x, 0.2) for x in OPERATIONS[2:]])
+def test_weights_scales_and_smoothing_follow_the_formula(name, smoothing, metric, backend):
+    if backend == "triton":
+        pytest.importorskip("triton")
+    inputs, labels, targets = case()
+    exact = [x.double().requires_grad_() for x in inputs]
+    truth = torch.stack([formula(name, metric, smoothing, *own, labels, targets) for own in zip(*exact, strict=True)])
+    device = "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"
+    query, support, scale, weights = inputs = [x.to(device).requires_grad_() for x in inputs]
+    labels, targets = labels.to(device), targets.to(device)
+    given = {"matching_loss": (targets,), "proto_loss": (targets, CLASSES), "nca_loss": ()}.get(name, (CLASSES,))
+    named = {"label_smoothing": smoothing, "reduction": "none"} if name.endswith("loss") else {}
+    rows = (support,) if name == "nca_loss" else (query, support)
+    found = getattr(ops, name)(
+        *rows, labels, *given, metric=metric, scale=scale, weights=weights, backend=backend, **named
+    )
+    if name.endswith("log_probs"):
+        assert (found[..., -1] == -inf).all()
+        found = found[..., :-1]
+    torch.testing.assert_close(found.double().cpu(), truth, rtol=1e-5, atol=2e-5)
+    found.sum().backward(), truth.sum().backward()
+    for ours, theirs in list(zip(inputs, exact, strict=True))[name == "nca_loss" :]:
+        torch.testing.assert_close(ours.grad.double().cpu(), theirs.grad, rtol=1e-4, atol=1e-4)
+
+
+def test_smoothing_alone_is_pytorchs_and_weights_even_out_classes():
+    (query, support, *_), labels, targets = case()
+    log_probs = ops.matching_log_probs(query, support, labels, 3, scale=torch.tensor([3.0]))
+    expected = functional.cross_entropy(log_probs.mT, targets.expand(2, -1), ignore_index=-1, label_smoothing=0.1)
+    torch.testing.assert_close(
+        ops.matching_loss(query, support, 7 * labels, 7 * targets, scale=3.0, label_smoothing=0.1), expected
+    )
+    weights = 1 / labels.clamp(min=0).bincount(labels >= 0).float()[labels]
+    flat = ops.matching_log_probs(query[0], support[0], labels, 3, scale=0.0, weights=weights)
+    torch.testing.assert_close(flat.exp(), torch.full((5, 3), 1 / 3))
+    means = ops.prototypes(torch.tensor([[1.0], [5.0]]), torch.tensor([0, 0]), 2, weights=torch.tensor([3.0, 1.0]))
+    assert means.tolist() == [[2.0], [0.0]]
+
+
+@pytest.mark.parametrize(
+    ("named", "message"),
+    [
+        ({"weights": -torch.ones(9)}, "not be negative"),
+        ({"weights": torch.ones(8)}, "one for each row"),
+        ({"weights": [1.0] * 9}, "tensor of floats"),
+        ({"scale": torch.ones(3)}, "one for each episode"),
+        ({"label_smoothing": 1.5}, "from 0 to 1"),
+    ],
+)
+def test_wrong_ones_are_refused(named, message):
+    (query, support, *_), labels, targets = case()
+    with pytest.raises((TypeError, ValueError), match=message):
+        ops.matching_loss(query, support, labels, targets, **named)
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_vmap_and_grad_take_every_operation(backend):
+    (query, support, *_), labels, targets = case()
+    labels, targets = torch.stack([labels, labels.flip(0)]), torch.stack([targets, targets.flip(0)])
+    for function in (
+        lambda q, s, y, t: ops.matching_log_probs(q, s, y, 3, backend=backend),
+        lambda q, s, y, t: ops.proto_log_probs(q, s, y, 3, backend=backend),
+        lambda q, s, y, t: ops.matching_loss(q, s, y, t, metric="sqeuclidean", reduction="none", backend=backend),
+        lambda q, s, y, t: ops.proto_loss(q, s, y, t, 3, reduction="none", label_smoothing=0.1, backend=backend),
+        lambda q, s, y, t: ops.nca_loss(s, y, reduction="none", backend=backend),
+        lambda q, s, y, t: ops.prototypes(s, y, 3, backend=backend),
+        lambda q, s, y, t: ops.nearest(q, s, 2, backend=backend)[0],
+    ):
+        torch.testing.assert_close(
+            torch.vmap(function)(query, support, labels, targets), function(query, support, labels, targets)
+        )
+    total = lambda rows: ops.prototypes(rows, labels, 3, backend=backend).square().sum()  # noqa: E731
+    torch.testing.assert_close(
+        torch.func.grad(total)(support), torch.autograd.grad(total(support.requires_grad_()), support)[0]
+    )
+    with pytest.raises(BackendError, match=r"torch\.func cannot see"):
+        torch.vmap(partial(ops.prototypes, num_classes=3, backend="blocked"))(support, labels)
+
+
+def test_torch_compile_takes_a_changing_float_scale_once():
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    (query, support, *_), labels, targets = case()
+    torch.compiler.reset()
+    loss, counter = partial(ops.proto_loss, query, support, labels, targets, 3), CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(lambda scale: loss(scale=scale), backend=counter, fullgraph=True)
+    for step in range(12):
+        torch.testing.assert_close(compiled(0.3 + step), loss(scale=0.3 + step))
+    assert counter.frame_count <= 2  # PyTorch first tries any float as a constant
+
+
+@pytest.mark.parametrize("backend", ["auto", "blocked", "reference", "triton"])
+def test_rows_far_from_the_usual_get_the_answer_of_float64(backend):
+    if backend == "triton":
+        pytest.importorskip("triton")
+    device = "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"
+    (query, support, *_), labels, _ = case()
+    query, support, labels = (x.to(device) for x in (query, support, labels))
+
+    def check(function, query, support):
+        expected = function(query.double(), support.double(), labels, 3)
+        torch.testing.assert_close(
+            function(query, support, labels, 3, backend=backend).double(), expected, rtol=1e-5, atol=1e-5
+        )
+
+    check(ops.proto_log_probs, query + 1e6, support + 1e6)
+    weights = torch.linspace(0.5, 2, len(labels), device=device)
+    for function in (ops.proto_log_probs, ops.matching_log_probs):
+        check(partial(function, metric="sqeuclidean", scale=1.0, weights=weights), query + 1e6, support + 1e6)
+    for factor in (1e20, 1e-25) if backend != "triton" else ():
+        check(ops.matching_log_probs, query * factor, support * factor)
+        check(partial(ops.proto_log_probs, metric="cosine"), query * factor, support * factor)
+    equal = torch.full((100_000, 2), 60_000, dtype=torch.float16, device=device)
+    assert ops.prototypes(equal, labels.new_zeros(100_000), 1, backend=backend).tolist() == [[60_000] * 2]
+
+
+def test_vmap_takes_mapped_labels_with_smoothing():
+    rows, labels = (
+        torch.randn(2, 6, 4, generator=torch.Generator().manual_seed(0)),
+        torch.tensor([[7, 0, 7, 0, 3, -1]] * 2),
+    )
+
+    def losses(x, y):
+        return ops.matching_loss(x, x, y, y, label_smoothing=0.1) + ops.nca_loss(x, y, label_smoothing=0.1)
+
+    torch.testing.assert_close(torch.vmap(losses)(rows, labels), torch.stack(list(map(losses, rows, labels))))
