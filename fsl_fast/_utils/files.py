@@ -50,6 +50,25 @@ def replacing(path: Path) -> Iterator[Path]:
         raise
 
 
+def write_new(folder: Path, names: Iterator[str], content: bytes) -> None:
+    """Under the first of the `names` that is free. It replaces nothing."""
+    path = folder / next(names)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(PARTIAL, ".", folder, ignore_cleanup_errors=True) as hidden:
+            (partial := Path(hidden, "content")).write_bytes(content)
+            while True:
+                try:
+                    return os.link(partial, path)
+                except OSError:  # the name is taken, or this file system has no links
+                    if not os.path.lexists(path):
+                        return os.rename(partial, path)  # noqa: PTH104
+                path = folder / next(names)
+    except OSError as error:
+        error.filename, error.filename2 = str(path), None
+        raise
+
+
 def remove_partials(folder: Path, prefix: str = ".", older_than: float = 0) -> None:
     """Those that killed processes have left."""
     for partial in folder.glob(f".*{PARTIAL}"):

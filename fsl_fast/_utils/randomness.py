@@ -5,6 +5,7 @@ work, they are the same on every device, and a CUDA graph draws new ones wheneve
 """
 
 import hashlib
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -17,6 +18,8 @@ from fsl_kernels.native import selection
 INCREMENT = 0x9E3779B97F4A7C15 - 2**64
 FIRST_MULTIPLIER = 0xBF58476D1CE4E5B9 - 2**64
 SECOND_MULTIPLIER = 0x94D049BB133111EB - 2**64
+
+_GENERATORS = threading.RLock()
 
 
 def stream_key(purpose: str, seed: int, rank: int = 0) -> int:
@@ -59,17 +62,17 @@ def shuffled(count: int, seeds: Tensor) -> Tensor:
 
 
 @contextmanager
-def seeded_torch(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed PyTorch's own generators (initial weights, dropout), and give the caller's state back afterwards."""
-    with torch.random.fork_rng([device.index] if device.type == "cuda" else [], device_type="cuda"):
-        seed_torch(stream_key("torch", seed), device)
+def seeded_torch(seed: int, device: torch.device, purpose: str = "torch", rank: int = 0) -> Iterator[None]:
+    """Seed PyTorch's own generators (initial weights, dropout), and give the caller's state back afterwards.
+
+    They belong to the process, so threads take turns.
+    """
+    key = stream_key(purpose, seed, rank)
+    with _GENERATORS, torch.random.fork_rng([device.index] if device.type == "cuda" else [], device_type="cuda"):
+        torch.default_generator.manual_seed(key)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(key)
         yield
-
-
-def seed_torch(key: int, device: torch.device) -> None:
-    torch.default_generator.manual_seed(key)
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(key)
 
 
 def _bits(starts: Tensor, count: int) -> Tensor:

@@ -13,23 +13,40 @@ from torch.utils.data import Dataset, IterableDataset
 
 from fsl_fast._utils.errors import InputError
 from fsl_fast.datasets.images import Data, ImageSet
-from fsl_fast.io.decoding import Decoding, upright
+from fsl_fast.io.decoding import Decoding
+from fsl_fast.io.deep_images import values_of
+from fsl_fast.io.image_files import LEVEL_SAMPLES, ImageFile, levels_of, warn_of_losses
+from fsl_fast.io.opening import LOSS, NO_LEVELS, upright
+from fsl_fast.io.reading import Levels
 
 
-def read_dataset(dataset: Dataset[Any], image_size: int | None = None, decoding: Decoding | None = None) -> Data:
+def read_dataset(
+    dataset: Dataset[Any],
+    image_size: int | None = None,
+    decoding: Decoding | None = None,
+    levels: Levels = NO_LEVELS,
+    *,
+    finds_levels: bool = True,
+) -> Data:
     """`decoding` applies to PIL images. Tensors and arrays have been prepared by their owner, and are only resized."""
     name = type(dataset).__name__
     items = dataset if isinstance(dataset, IterableDataset) else (dataset[i] for i in range(len(dataset)))  # type: ignore[arg-type]
+    levels = levels | decoding.levels if decoding else levels
+    if finds_levels and not isinstance(dataset, IterableDataset):
+        levels = _levels(dataset, levels)
+    decoding, losses = decoding and decoding.with_levels(levels), []
     groups: dict[str, list[Tensor]] = defaultdict(list)
     expected = decoded = None
     for index, item in enumerate(items):
         where = f"Item {index} of {name}"
         if not isinstance(item, tuple | list) or len(item) != 2:
             raise InputError(f"{where} is not an (image, label) pair.")
-        if decoding and isinstance(item[0], Image.Image):
-            image, decoded = torch.from_numpy(decoding.pixels(upright(item[0])).copy()), decoding
+        picture = upright(item[0], levels, where) if isinstance(item[0], Image.Image) else None
+        losses += [picture.info[LOSS]] if picture and LOSS in picture.info else []
+        if decoding and picture:
+            image, decoded = torch.from_numpy(decoding.pixels(picture).copy()), decoding
         else:
-            image = _resize(_tensor(item[0], where), image_size, where)
+            image = _resize(_tensor(picture or item[0], where), image_size, where)
         form = f"{image.dtype} of shape {tuple(image.shape)}"
         expected = expected or form
         if form != expected:
@@ -37,6 +54,7 @@ def read_dataset(dataset: Dataset[Any], image_size: int | None = None, decoding:
         groups[_label(item[1], where)].append(image)
     if not groups:
         raise InputError(f"{name} is empty.")
+    warn_of_losses(losses)
     names = sorted(groups)
     images = torch.stack([image for label in names for image in groups[label]])
     identity = hashlib.sha256(images.numpy().data).hexdigest()
@@ -44,9 +62,21 @@ def read_dataset(dataset: Dataset[Any], image_size: int | None = None, decoding:
     return Data(name, identity, whole, None, drawings=False, decoding=decoded)
 
 
+def _levels(dataset: Any, given: Levels) -> Levels:
+    """Reading an item may draw random numbers, so only a set that begins with a deep image is looked at further."""
+    with torch.random.fork_rng([]):
+        first = dataset[0] if len(dataset) else None
+        if not (
+            isinstance(first, tuple | list) and first and isinstance(first[0], Image.Image) and values_of(first[0])
+        ):
+            return given
+        numbers = range(0, len(dataset), -(-len(dataset) // LEVEL_SAMPLES))
+        return levels_of([ImageFile.in_memory(f"item {x}", dataset[x][0]) for x in numbers], given)
+
+
 def _tensor(image: object, where: str) -> Tensor:
     if isinstance(image, Image.Image):
-        pixels = np.array(upright(image))
+        pixels = np.array(image)
         return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1).contiguous()
     if isinstance(image, np.ndarray):
         image = torch.from_numpy(image.copy())

@@ -1,52 +1,89 @@
 """A folder or a zip of images, or files of embeddings, as a data set."""
 
 import logging
+import math
 import warnings
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from importlib.util import find_spec
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fsl_fast._utils.errors import InputError, UnreadableImageError, listed
 from fsl_fast.datasets.cache import cached, cached_images, file_signature
 from fsl_fast.datasets.images import Data, ImageSet
+from fsl_fast.datasets.mapped import DecodedOnDemand, MappedImages
 from fsl_fast.datasets.splits import draw_splits
-from fsl_fast.io.decoding import Decoding, are_drawings, suited_decoding
-from fsl_fast.io.image_files import ImageFile, open_tree, spread_sample, warn_of_skipped
-from fsl_fast.io.layouts import SPLIT_WORDS, Classes, find_classes
+from fsl_fast.io.columns import SPLIT_WORDS
+from fsl_fast.io.decoding import Decoding, are_drawings, sample_of, suited_decoding
+from fsl_fast.io.image_files import ImageFile, levels_of, open_tree, spread_sample, warn_of_skipped
+from fsl_fast.io.layouts import Classes, find_classes
+from fsl_fast.io.reading import AS_FOUND, Reading
 from fsl_fast.io.trees import Tree
 from fsl_fast.store.embedding_files import read_files
 from fsl_fast.store.embeddings import Embeddings, numbered
 
 DECODED_AT_ONCE = 256
+MAX_DECODED_AHEAD = 1 << 27  # bytes, of images that are read once
 
 logger = logging.getLogger(__name__)
 
 
 def load_folder(
-    path: Path, name: str, image_size: int | None = None, decoding: Decoding | None = None, *, skip_broken: bool = False
+    path: Path,
+    name: str,
+    image_size: int | None = None,
+    decoding: Decoding | None = None,
+    *,
+    skip_broken: bool = False,
+    read_once: bool = False,
+    reading: Reading = AS_FOUND,
+    finds_levels: bool = True,
 ) -> Data:
-    with closing(open_tree(path)) as tree:
+    """With `read_once`, as for a test, a large set is not decoded ahead, and so only the split that is used ever is."""
+    with ExitStack() as stack:
+        tree = stack.enter_context(closing(open_tree(path)))
         signature = file_signature(tree.files())
-        classes = find_classes(tree)
+        classes = find_classes(tree, reading)
         if skip_broken:
             classes = _readable(classes, tree, signature)
         files = [file for members in classes.values() for file in members]
-        samples = [file.open() for file in spread_sample(files)]
+        levels = reading.levels | decoding.levels if decoding else reading.levels
+        levels = levels_of(files, levels) if finds_levels else levels
+        samples = [sample_of(file.open(levels=levels)) for file in spread_sample(files)]
         suited = suited_decoding(samples, image_size)
         decoding = replace(decoding, ink=decoding.ink and are_drawings(samples)) if decoding else suited
+        decoding = decoding.with_levels(levels)
+        left_out = decoding.left_out(files)
         del samples
         shape = (len(files), *decoding.shape)
-        pixels = cached_images(f"{tree.root.resolve()} {decoding!r}", signature, shape, _decoded(files, decoding))
+        pixels: Tensor | MappedImages
+        if read_once and math.prod(shape) > MAX_DECODED_AHEAD:
+            pixels = MappedImages.of(on_demand := DecodedOnDemand(files, decoding))
+            weakref.finalize(on_demand, stack.pop_all().close)
+        else:
+            pixels = cached_images(
+                f"{tree.root.resolve()} {decoding!r} {reading} {len(files)}",
+                signature,
+                shape,
+                _decoded(files, decoding),
+            )
     images = ImageSet(pixels, [label for _, label in classes], [len(members) for members in classes.values()])
     data = _as_data(name, path, images, [split for split, _ in classes], signature)
-    return replace(data, drawings=suited.ink or decoding.ink, decoding=decoding)
+    whole = replace(decoding, fit="squash", crop=1.0)
+    how: Any = {"skip_broken": skip_broken, "read_once": read_once, "reading": reading, "finds_levels": False}
+    again = (
+        partial(load_folder, path, name, None, whole, **how) if decoding.fit != "pad" and decoding != whole else None
+    )
+    return replace(data, drawings=suited.ink or decoding.ink, decoding=decoding, left_out=left_out, whole=again)
 
 
 def load_embeddings(path: Path, files: list[Path], name: str) -> Data:
@@ -64,9 +101,11 @@ def load_embeddings(path: Path, files: list[Path], name: str) -> Data:
     for row, (label, split) in enumerate(zip(stored.labels.tolist(), row_splits, strict=True)):
         members[str(stored.classes[label]), split].append(row)
     classes = sorted(members)
-    grouped = stored.take(torch.tensor([row for key in classes for row in members[key]]))
+    order = torch.tensor([row for key in classes for row in members[key]])
+    grouped = stored.without_layers().take(order)
     images = ImageSet(grouped, [label for label, _ in classes], [len(members[key]) for key in classes])
-    return _as_data(name, path, images, [split for _, split in classes], file_signature(files))
+    data = _as_data(name, path, images, [split for _, split in classes], file_signature(files))
+    return replace(data, with_layers=partial(stored.take, order)) if stored.has_layers else data
 
 
 def _as_data(name: str, path: Path, images: ImageSet, splits: Sequence[str | None], signature: str) -> Data:
@@ -88,7 +127,7 @@ def _readable(classes: Classes, tree: Tree, signature: str) -> Classes:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             return np.empty(0, np.uint8), list(pool.map(_fault, files))
 
-    _, faults = cached(f"faults {tree.root} {bool(find_spec('pillow_heif'))}", signature, check)
+    _, faults = cached(f"faults {tree.root} {[file.path for file in files]}", signature, check)
     warn_of_skipped([fault for fault in faults if fault])
     whole = {file.path for file, fault in zip(files, faults, strict=True) if not fault}
     if not whole:
@@ -107,7 +146,6 @@ def _fault(file: ImageFile) -> str | None:
 
 def _decoded(files: Sequence[ImageFile], decoding: Decoding) -> Iterator[np.ndarray]:
     logger.info("Decoding %s images (%s)", f"{len(files):,}", decoding)
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        for start in range(0, len(files), DECODED_AT_ONCE):
-            some = files[start : start + DECODED_AT_ONCE]
-            yield np.stack(list(pool.map(lambda file: decoding.pixels(file.open()), some)))
+    images = DecodedOnDemand(files, decoding)
+    for rows in torch.arange(len(files)).split(DECODED_AT_ONCE):
+        yield images.index_select(0, rows).numpy()

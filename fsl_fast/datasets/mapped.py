@@ -1,26 +1,48 @@
-"""Images that stay in a memory-mapped file, for data sets too big for memory."""
+"""Images that stay in a memory-mapped file or in their own files, for data sets too big for memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from fsl_fast.io.decoding import Decoding
+from fsl_fast.io.image_files import ImageFile, warn_of_losses
+
 CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True, eq=False)
+class DecodedOnDemand:
+    files: Sequence[ImageFile]
+    decoding: Decoding
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([len(self.files), *self.decoding.shape])
+
+    def index_select(self, dim: int, rows: Tensor) -> Tensor:
+        assert dim == 0
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            pixels, losses = zip(*pool.map(lambda row: self.decoding.read(self.files[row]), rows.tolist()), strict=True)
+        warn_of_losses([loss for loss in losses if loss])
+        return torch.from_numpy(np.ascontiguousarray(np.stack(pixels)))
 
 
 @dataclass(frozen=True)
 class MappedImages:
     """Stands in for an `[N, C, H, W]` tensor, with those of its methods that sampling and embedding use."""
 
-    stored: Tensor  # backed by the file
+    stored: Tensor | DecodedOnDemand
     rows: Tensor  # [N]: each image's index there
     turns: Tensor  # [N]: and its quarter turns
     device: torch.device = CPU  # where images go once they have been read
 
     @classmethod
-    def of(cls, stored: Tensor) -> "MappedImages":
-        return cls(stored, torch.arange(len(stored)), torch.zeros(len(stored), dtype=torch.int64))
+    def of(cls, stored: Tensor | DecodedOnDemand) -> "MappedImages":
+        return cls(stored, torch.arange(stored.shape[0]), torch.zeros(stored.shape[0], dtype=torch.int64))
 
     @property
     def shape(self) -> torch.Size:

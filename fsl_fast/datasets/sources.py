@@ -19,6 +19,7 @@ from fsl_fast.datasets.mapped import MappedImages
 from fsl_fast.datasets.omniglot import load_omniglot
 from fsl_fast.io.decoding import Decoding, check_image_size
 from fsl_fast.io.matlab import XLSA_FEATURES
+from fsl_fast.io.reading import AS_FOUND, Reading
 from fsl_fast.store.embedding_files import embedding_files
 
 DataSource: TypeAlias = str | Path | Dataset[Any]
@@ -39,6 +40,9 @@ def load_data(
     decoding: Decoding | None = None,
     *,
     skip_broken: bool = False,
+    read_once: bool = False,
+    reading: Reading = AS_FOUND,
+    finds_levels: bool = True,
 ) -> Data:
     """With no `source`: Omniglot, or with a warning the generated glyphs if Omniglot cannot be had.
 
@@ -48,7 +52,7 @@ def load_data(
     if image_size is not None:
         decoding = decoding and replace(decoding, size=image_size)
     if isinstance(source, Dataset):
-        return read_dataset(source, image_size, decoding)
+        return read_dataset(source, image_size, decoding, reading.levels, finds_levels=finds_levels)
     if source is None:
         try:
             return load_data("omniglot", image_size, decoding)
@@ -65,7 +69,16 @@ def load_data(
         return load_embeddings(path, files, name)
     if path.is_file() and path.suffix.lower() != ".zip":
         raise InputError(f"{path} is no folder, zip or file of embeddings. Give --data the folder that holds the data.")
-    return load_folder(path, name, image_size, decoding, skip_broken=skip_broken)
+    return load_folder(
+        path,
+        name,
+        image_size,
+        decoding,
+        skip_broken=skip_broken,
+        read_once=read_once,
+        reading=reading,
+        finds_levels=finds_levels,
+    )
 
 
 def is_built_in(source: DataSource) -> bool:

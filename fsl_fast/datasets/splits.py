@@ -3,6 +3,8 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 
+from fsl_fast._utils.errors import InputError, listed
+
 
 def draw_splits(names: Sequence[str]) -> list[str]:
     """A tenth of the classes validate and a fifth test, by a hash of their names. A split of under two is left out."""
@@ -21,3 +23,17 @@ def recorded_splits(names: Sequence[str], record: Mapping[str, Sequence[str]]) -
     """As a run has them. A class that was added since then has not been trained on, and so tests."""
     known = {name: split for split, members in record.items() for name in members}
     return [known.get(name, "test") for name in names]
+
+
+def chosen_splits(names: Sequence[str], tested: Sequence[str], own: Sequence[str] | None) -> list[str]:
+    """Those classes test. The others validate if their `own` split is that, and otherwise train."""
+    if missing := [name for name in tested if name not in names]:
+        raise InputError(
+            f"--test-classes has {listed(missing)}, and the classes are: {listed(sorted(set(names)), 30)}."
+        )
+    if len(set(tested)) < 2 or len(set(names) - set(tested)) < 2:
+        raise InputError("--test-classes needs two classes to test on, and must leave two to train on.")
+    return [
+        "test" if name in tested else "val" if split == "val" else "train"
+        for name, split in zip(names, own or ["train"] * len(names), strict=True)
+    ]

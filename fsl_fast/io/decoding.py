@@ -1,21 +1,23 @@
-"""From an image file to the pixels that a backbone takes."""
+"""From a picture to the pixels that a backbone takes."""
 
-import io
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache
-from statistics import median
+from dataclasses import asdict, dataclass, replace
+from statistics import mean, median
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from fsl_fast._utils.errors import InputError, UnreadableImageError, check_count
+from fsl_fast._utils.errors import InputError, check_count
+from fsl_fast.io.image_files import ImageFile, sample_sizes
+from fsl_fast.io.opening import LOSS, is_blank, open_image
+from fsl_fast.io.reading import Levels
 
-HEIF_SUFFIXES = (".heic", ".heif")
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif")
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "HEIF")  # not EPS, which Pillow would run
 DRAWING_SIZE, PHOTO_SIZE = 28, 84  # Omniglot's and miniImageNet's
+THUMBNAIL = 64
 MAX_SIZE = 4096
+MUCH_LEFT_OUT = 0.4  # of a photo; the usual crop leaves out 0.23 of a square one, and 0.43 at 4:3
 MAX_ASPECT_RATIO = 16  # of an image's sides; a longer one is cut before it is enlarged
 
 
@@ -27,8 +29,24 @@ class Decoding:
     channels: int = 3
     ink: bool = False  # drawings: the background is made 0, and the ink 1
     fit: str = "crop"  # to a square: "crop", "pad" or "squash"
-    crop: float = 1.0  # the fraction of the shorter side that a crop keeps
+    crop: float = 1.0  # the fraction that is kept: of the shorter side, or with "squash" of both
     interpolation: str = "lanczos"
+    levels: Levels = Levels()  # noqa: RUF009  # it is frozen
+    floor: bool = False  # an odd margin is rounded down, as Hugging Face does; otherwise to even, as torchvision does
+
+    @classmethod
+    def of(cls, stored: dict[str, Any]) -> Self:
+        return cls(**{key: x for key, x in stored.items() if key not in vars(Levels())}, levels=Levels.of(stored))
+
+    def as_json(self) -> dict[str, Any]:
+        return self.shaping() | self.levels.as_json() | ({"floor": True} if self.floor else {})
+
+    def shaping(self) -> dict[str, Any]:
+        """What tells one encoder from another. Two cameras may need two levels, and a pixel's shift is nothing."""
+        return {key: x for key, x in asdict(self).items() if key not in ("levels", "floor")}
+
+    def with_levels(self, levels: Levels) -> Self:
+        return replace(self, levels=levels | self.levels)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -36,25 +54,53 @@ class Decoding:
 
     def __str__(self) -> str:
         kind = "drawings, ink made 1" if self.ink else "colour" if self.channels == 3 else "greyscale"
-        return f"{self.size} px, {kind}"
+        return f"{self.size} px, {kind}" + f", {self.levels}" * bool(self.levels)
+
+    def read(
+        self, file: ImageFile, content: bytes | None = None, min_size: int | None = None
+    ) -> tuple[np.ndarray, str | None]:
+        """Its pixels, and what has been lost of the file if that is much."""
+        image = open_image(file.content() if content is None else content, file.path, min_size, self.levels)
+        pixels, loss = self.pixels(image), image.info.get(LOSS)
+        if not loss and is_blank(pixels.transpose(1, 2, 0)) and not is_blank(np.asarray(image), 32):
+            loss = f"{file.path} is blank as the encoder sees it, though its file is not. Try --pad or --image-size."
+        return pixels, loss
 
     def pixels(self, image: Image.Image) -> np.ndarray:
         """uint8, from what `upright` gives."""
-        image = image.convert("L" if self.channels == 1 else "RGB")
-        if self.ink and np.median(np.asarray(image)) > 127:
-            image = ImageOps.invert(image)
+        image = self._in_mode(image)
         resample, square = Image.Resampling[self.interpolation.upper()], (self.size, self.size)
         if self.fit == "crop":
             image = _middle(image, MAX_ASPECT_RATIO * min(image.size))
             shorter = int(self.size / self.crop + 1e-6)
             width, height = (shorter * side // min(image.size) for side in image.size)
-            left, top = round((width - self.size) / 2), round((height - self.size) / 2)
+            left, top = self._margin(width), self._margin(height)
             image = image.resize((width, height), resample).crop((left, top, left + self.size, top + self.size))
         elif self.fit == "pad":
             image = ImageOps.pad(_middle(image, self.size * min(image.size)), square, resample)
         else:
-            image = image.resize(square, resample)
+            side = int(self.size / self.crop + 1e-6)
+            start = self._margin(side)
+            image = image.resize((side, side), resample).crop((start, start, start + self.size, start + self.size))
         return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+
+    def stretched(self, image: Image.Image, height: int, width: int) -> np.ndarray:
+        """As `pixels`, but the whole image at that size."""
+        image = self._in_mode(image).resize((width, height), Image.Resampling[self.interpolation.upper()])
+        return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+
+    def left_out(self, files: Sequence[ImageFile]) -> float:
+        """The share of these photos that the crop cuts off, by a sample."""
+        sizes = sample_sizes(files) if self.fit == "crop" or self.crop < 1 else []
+        shown = [min(self.crop, 1) ** 2 * (min(size) / max(size) if self.fit == "crop" else 1) for size in sizes]
+        return 1 - mean(shown or [1])
+
+    def _in_mode(self, image: Image.Image) -> Image.Image:
+        image = image.convert("L" if self.channels == 1 else "RGB")
+        return ImageOps.invert(image) if self.ink and np.median(np.asarray(image)) > 127 else image
+
+    def _margin(self, side: int) -> int:
+        return (side - self.size) // 2 if self.floor else round((side - self.size) / 2)
 
 
 def check_image_size(size: int | None) -> None:
@@ -64,8 +110,22 @@ def check_image_size(size: int | None) -> None:
             raise InputError(f"Images of {size} px would not fit in memory. Lower --image-size.")
 
 
+def warn_of_crop(left_out: float, fix: str = "use --method patches") -> bool:
+    """Whether it has warned."""
+    if left_out > MUCH_LEFT_OUT:
+        message = f"The encoder sees only the middle of these photos, and leaves out {left_out:.0%} of each."
+        warnings.warn(f"{message} If something there matters, {fix}.", stacklevel=3)
+    return left_out > MUCH_LEFT_OUT
+
+
 def drawing_decoding(size: int | None = None) -> Decoding:
     return Decoding(size or DRAWING_SIZE, channels=1, ink=True, fit="pad")
+
+
+def sample_of(image: Image.Image) -> Image.Image:
+    """All that `suited_decoding` looks at. A few dozen whole photos would take gigabytes."""
+    # The thumbnail of this is the thumbnail of the whole, since an odd factor keeps the middles of its pixels.
+    return image if min(image.size) <= 3 * THUMBNAIL else _resized(image, 3 * THUMBNAIL)
 
 
 def suited_decoding(samples: Sequence[Image.Image], size: int | None = None) -> Decoding:
@@ -85,51 +145,14 @@ def are_drawings(samples: Sequence[Image.Image]) -> bool:
     return 2 * sum(is_drawing(_thumbnail(image, "L")) for image in samples) > len(samples)
 
 
-def open_image(content: bytes, name: str, min_size: int | None = None) -> Image.Image:
-    """With `min_size`, a JPEG may be decoded at a fraction of its size, which is faster but not exact."""
-    Image.init()
-    is_heif = content[4:8] == b"ftyp" and content[8:12] in (b"heic", b"heix", b"hevc", b"heim", b"heis")
-    if (is_heif or name.lower().endswith(HEIF_SUFFIXES)) and not _reads_heif():
-        raise UnreadableImageError(f"{name} is a HEIC photo. To read it: pip install pillow-heif")
-    try:
-        image = Image.open(io.BytesIO(content), formats=[kind for kind in FORMATS if kind in Image.OPEN])
-        if min_size:
-            image.draft(None, (min_size, min_size))
-        image.load()
-        return upright(image)
-    except Image.DecompressionBombError as error:
-        limit = 2 * (Image.MAX_IMAGE_PIXELS or 0)
-        raise UnreadableImageError(f"{name} has over {limit:,} pixels. Scale it down.") from error
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
-        raise UnreadableImageError(f"{name} is not a whole image. Replace or remove it.") from error
-
-
-def upright(image: Image.Image) -> Image.Image:
-    """As a viewer shows it, in mode L or RGB: turned by its EXIF orientation, in 8 bits, and lying on white."""
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):
-        return Image.fromarray((np.asarray(image).clip(0, 65_535) / 257).round().astype(np.uint8))
-    if image.mode == "F" and np.nanmax(np.asarray(image)) <= 1:
-        image = image.point(lambda value: value * 255 + 0.5)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("L" if image.mode in ("1", "L") else "RGB")
-
-
 def _middle(image: Image.Image, longest: int) -> Image.Image:
     left, top = (max(side - longest, 0) // 2 for side in image.size)
     return image.crop((left, top, image.width - left, image.height - top)) if left or top else image
 
 
 def _thumbnail(image: Image.Image, mode: str) -> np.ndarray:
-    return np.asarray(image.resize((64, 64), Image.Resampling.NEAREST).convert(mode))
+    return np.asarray(_resized(image, THUMBNAIL).convert(mode))
 
 
-@cache
-def _reads_heif() -> bool:
-    try:
-        import pillow_heif
-    except ImportError:
-        return False
-    pillow_heif.register_heif_opener()
-    return True
+def _resized(image: Image.Image, side: int) -> Image.Image:
+    return image.resize((side, side), Image.Resampling.NEAREST)

@@ -1,28 +1,38 @@
 """Finds the classes in a folder or a zip: class folders, or a published data set's own layout."""
 
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 from pathlib import PurePosixPath
 from typing import TypeAlias
 
 from fsl_fast._utils.errors import InputError, NoClassesError, listed
+from fsl_fast.io.columns import SPLIT_WORDS
+from fsl_fast.io.folder_tables import labelled_by_tables
 from fsl_fast.io.image_files import ImageFile, is_image_name
-from fsl_fast.io.listings import files_and_labels
+from fsl_fast.io.listings import SUFFIXES
 from fsl_fast.io.pickles import PICKLE_NAME, read_pickle
+from fsl_fast.io.reading import AS_FOUND, Reading
 from fsl_fast.io.tables import read_text
 from fsl_fast.io.trees import Tree
 
-SPELLINGS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
-SPLIT_WORDS = {word: split for split, words in SPELLINGS.items() for word in words}
+SPLIT_FOLDER = re.compile(rf"({'|'.join(SPLIT_WORDS)})[-_ ]?(images?|imgs?|photos|set|data)", re.IGNORECASE)
 REVIEW = "_review"  # where `predict --sort-into` puts the photos that it gives no class
 Classes: TypeAlias = dict[tuple[str | None, str], list[ImageFile]]  # by (split or None, class name)
 
 
-def find_classes(tree: Tree) -> Classes:
+def find_classes(tree: Tree, reading: Reading = AS_FOUND) -> Classes:
     """Sorted by name, then by split."""
-    for layout in (_pickles, _file_lists, _class_lists, _cub, _class_folders):
+    for layout in (_pickles, _class_lists, _cub, partial(_tables, reading=reading), _class_folders):
         if classes := layout(tree):
+            tables = [name for name in tree.names if name.lower().endswith(SUFFIXES)]
+            if all(SPLIT_FOLDER.fullmatch(x) or (tables and x.lower() in SPLIT_WORDS) for _, x in classes):
+                hint = " Give the table in place of the folder, to see why." * bool(tables)
+                raise NoClassesError(
+                    f"The folders of {tree.root} are splits, and no table beside them has labels.{hint}"
+                )
             return dict(sorted(classes.items(), key=lambda item: (item[0][1], item[0][0] or "")))
     if _images(tree) and all(REVIEW in name.split("/") for name in _images(tree)):
         raise NoClassesError(f"Every image of {tree.root} is still in {REVIEW}. Move them into class folders first.")
@@ -69,22 +79,18 @@ def _pickles(tree: Tree) -> Classes:
     return classes
 
 
-def _file_lists(tree: Tree) -> Classes:
-    """miniImageNet as train.csv, val.csv and test.csv beside one flat folder of images."""
-    lists, images = _split_files(tree, ".csv"), _images(tree)
-    if not lists or len({PurePosixPath(name).parent for name in images}) > 1:
+def _tables(tree: Tree, reading: Reading) -> Classes:
+    if not any(name.lower().endswith(SUFFIXES) for name in tree.names):
         return {}
-    by_name = {PurePosixPath(name).name: name for name in images}
-    entries = []
-    for name, split in lists.items():
-        for line, path, label in files_and_labels(tree.read(name), tree.describe(name)):
-            file = PurePosixPath(path).name
-            if not label:
-                raise InputError(f"Line {line} of {tree.describe(name)} has no label.")
-            if file not in by_name:
-                raise InputError(f"{tree.describe(name)} lists {file}, which is not there. Put the images in images/.")
-            entries.append((split, label, by_name[file]))
-    return _grouped(tree, entries)
+    with warnings.catch_warnings(action="ignore"):
+        by_folder = _class_folders(tree)
+    names = {label for _, label in by_folder if not (SPLIT_FOLDER.fullmatch(label) or label.lower() in SPLIT_WORDS)}
+    labels = {file.path: label for (_, label), files in by_folder.items() for file in files if len(names) > 1}
+    folders = {name: labels[path] for name in tree.names if (path := tree.describe(name)) in labels}
+    classes: Classes = defaultdict(list)
+    for split, label, file in sorted(labelled_by_tables(tree, reading, folders), key=lambda entry: entry[2].path):
+        classes[split, label].append(file)
+    return classes
 
 
 def _class_lists(tree: Tree) -> Classes:

@@ -1,104 +1,177 @@
-"""A CSV file of image paths and labels."""
+"""A table of images and their labels, as people and other tools write it."""
 
+import logging
+import os
 import re
 import warnings
-from collections.abc import Sequence
-from functools import partial
-from pathlib import Path
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from functools import cache, cached_property
+from itertools import takewhile
+from operator import eq
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+from urllib.parse import unquote
 
-from fsl_fast._utils.errors import InputError, NoClassesError, UnreadableImageError, listed
+from fsl_fast._utils.errors import InputError, NoClassesError, listed
+from fsl_fast.io.columns import SPLIT_WORDS, Columns, column_of
 from fsl_fast.io.image_files import ImageFile, is_image_name
-from fsl_fast.io.tables import as_typed, cell_at, read_table
+from fsl_fast.io.opening import SUFFIXES as IMAGE_SUFFIXES
+from fsl_fast.io.reading import AS_FOUND, Reading
+from fsl_fast.io.tables import Table, read_table, read_text
+from fsl_fast.io.trees import walk
 
-SUFFIXES = (".csv", ".tsv", ".txt")
-PATH_HEADERS = ("path", "filepath", "imagepath", "filename", "file", "image", "imagefile", "photo", "img")
-LABEL_HEADERS = ("label", "labels", "labelname", "classname", "class", "category", "target")
+SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".jsonl")
+DEPTH = 3  # of the folders beside a table in which its images are sought by name
+UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # Label Studio's
+SEVERAL_LABELS = re.compile(r"""(\{"choices": *)?\[["'].*["'], *["'].*["']\]\}?""")
+SPACED = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})) +([^,;|\t ].*)", re.IGNORECASE)
 
-
-def read_listing(path: Path, *, labelled: bool = True) -> list[tuple[ImageFile, str]]:
-    found, unlabelled = [], []
-    for line, file, label in (files_and_labels if labelled else _files)(path.read_bytes(), str(path)):
-        if labelled and not label:
-            unlabelled.append(str(line))
-            continue
-        candidates = [folder / Path(file).expanduser() for folder in (path.parent, path.parent / "images", Path())]
-        image = next((ImageFile.of_file(candidate) for candidate in candidates if candidate.is_file()), None)
-        missing = f"Line {line} of {path} lists {file}, which is neither beside that file nor in the current folder."
-        found.append((image or ImageFile(file, partial(_refuse, missing)), label))
-    if not found:
-        raise NoClassesError(f"No row of {path} has a label.")
-    if unlabelled:
-        warnings.warn(f"These lines of {path} have no label, and are left out: {listed(unlabelled)}.", stacklevel=2)
-    return found
+logger = logging.getLogger(__name__)
 
 
-def files_and_labels(content: bytes, name: str) -> list[tuple[int, str, str]]:
-    """Each row's line, path and label. Titles and the header are what stands above the first image's name."""
-    table = read_table(content, name)
-    header = next((line for line, row in table.items() if _headed_columns(row)), None)
-    if header is None:
-        first = next((line for line, row in table.items() if sum(map(bool, row)) > 1 and _image_columns(row)), None)
-        rows = {line: row for line, row in table.items() if first and line >= first}
-        columns = _columns_by_content(rows, name)
-    else:
-        rows = {line: row for line, row in table.items() if line > header and row != table[header]}
-        columns = _headed_columns(table[header])
-    if not rows:
-        raise InputError(f"{name} has no rows below its header.")
-    status = None if header is None else _column(table[header], ["status"])
-    if unsure := [str(line) for line, row in rows.items() if status and cell_at(row, status) == "review"]:
-        warnings.warn(
-            f"These lines of {name} are marked for review, and are taken as they are: {listed(unsure)}.", stacklevel=3
-        )
-    width = max(columns) + 1 if header is None else len(table[header])
-    found = []
-    for line, row in rows.items():
-        file, label = (as_typed(cell_at(row, column)) for column in columns)
-        if not file:
-            raise InputError(f"Line {line} of {name} has no path.")
-        if any(row[width:]):
-            raise InputError(f"Line {line} of {name} has more cells than its header. Put quotes round such a name.")
-        found.append((line, file.replace("\\", "/"), label))
-    return found
+class Listing(NamedTuple):
+    entries: list[tuple[int, str, str | None, str]]  # each row's line, its cell, the image's path if found, its label
+    paths_from: str  # these two in words
+    labels_from: str
+    is_explicit: bool  # the table itself says that they are labels
+    header: list[str]
 
 
-def _refuse(message: str) -> bytes:
-    raise UnreadableImageError(message)
+class Finder:
+    """Finds the image that a cell names: by its path, or else by the end of it, which may lack the extension."""
+
+    def __init__(self, direct: Callable[[str], str | None], images: Callable[[], Iterable[str]]) -> None:
+        self._direct, self._images = cache(direct), images
+
+    def direct(self, cell: str) -> str | None:
+        return self._direct(cell) or ("\\" in cell and self._direct(cell.replace("\\", "/"))) or None
+
+    def by_name(self, cell: str) -> list[str]:
+        """Those whose paths end most like it."""
+        for text in (cell, unquote(cell)):
+            *folders, name = re.split(r"[/\\=]" if "?d=" in text else r"[/\\]", text)
+            for key in (name, UPLOAD_PREFIX.sub("", name)):
+                if found := self._index.get(key.casefold()):
+                    shared = [sum(takewhile(bool, map(eq, folders[::-1], path.split("/")[-2::-1]))) for path in found]
+                    return [path for path, length in zip(found, shared, strict=True) if length == max(shared)]
+        return []
+
+    @cached_property
+    def _index(self) -> dict[str, list[str]]:
+        index = defaultdict(list)
+        for path in self._images():
+            name = PurePosixPath(path).name.casefold()
+            for key in {name, stem := name.rpartition(".")[0], name.replace(" ", "_"), stem.lstrip("0") or "0"}:
+                index[key].append(path)  # an upload's spaces become _, and a spreadsheet drops leading zeros
+        return index
 
 
-def _files(content: bytes, name: str) -> list[tuple[int, str, str]]:
-    """Of a list of queries, which needs no labels."""
-    table = read_table(content, name)
-    first = next((line for line, row in table.items() if _image_columns(row)), None)
-    if first is None:
-        raise InputError(f"{name} lists no image files.")
-    headed = [_column(row, PATH_HEADERS) for line, row in table.items() if line < first]
-    column = next((column for column in headed if column is not None), None)
-    if column is None or column not in _image_columns(table[first]):
-        column = _image_columns(table[first])[0]
-    cells = {line: cell_at(row, column) for line, row in table.items() if line >= first}
-    return [(line, as_typed(cell).replace("\\", "/"), "") for line, cell in cells.items()]
+def read_listing(path: Path, reading: Reading = AS_FOUND, *, labelled: bool = True) -> list[tuple[ImageFile, str]]:
+    def direct(cell: str) -> str | None:
+        candidates = (folder / os.path.expanduser(cell) for folder in (path.parent, path.parent / "images", Path()))  # noqa: PTH111
+        return next((str(candidate) for candidate in candidates if os.path.isfile(candidate)), None)  # noqa: PTH113
+
+    def images() -> Iterable[str]:
+        return ((path.parent / name).as_posix() for name in walk(path.parent, DEPTH) if is_image_name(name))
+
+    listing = parse_listing(path.read_bytes(), str(path), Finder(direct, images), reading, labelled=labelled)
+    entries = announced(listing, str(path)) if labelled else listing.entries
+    return [
+        (ImageFile.of_file(Path(found)) if found else missing_file(line, cell, str(path)), label)
+        for line, cell, found, label in entries
+    ]
 
 
-def _headed_columns(row: list[str]) -> list[int]:
-    path, label = _column(row, PATH_HEADERS), _column(row, LABEL_HEADERS)
-    return [] if path is None or label is None else [path, label]
+def parse_listing(content: bytes, name: str, finder: Finder, reading: Reading, *, labelled: bool = True) -> Listing:
+    table = _table(content, name, reading.encoding)
+    # A path that is wrong must not be taken for another file of its name, so names count only where no path does.
+    cells = (cell for row in list(table.values())[:: -(-len(table) // 200) or 1] for cell in row)
+    has_paths = any(finder.direct(cell) for cell in cells if is_image_name(cell))
+    columns = Columns.of(table, name, lambda x: bool(finder.direct(x) if has_paths else finder.by_name(x)), reading)
+    paths = columns.paths()
+    found = list(map(finder.direct, paths)) if has_paths else _by_name(paths, finder, name)
+    labels, source, is_explicit = columns.labels(reading) if labelled else ([""] * len(paths), "", False)
+    status = column_of(columns.header, ["status"]) if labelled else None
+    if unsure := [str(line) for line, row in columns.rows.items() if status and row[status : status + 1] == ["review"]]:
+        message = f"These lines of {name} are marked for review, and are taken as they are: {listed(unsure)}."
+        warnings.warn(message, stacklevel=3)
+    entries = list(zip(columns.rows, paths, found, labels, strict=True))
+    folders = {path.rpartition("/")[0] for path in found if path and not has_paths} - {""}
+    place = columns.title(columns.path) + f" (found in {listed(sorted(folders), 3)})" * bool(folders)
+    return Listing(entries, place, source, is_explicit, columns.header)
 
 
-def _column(row: list[str], headers: Sequence[str]) -> int | None:
-    words = [re.sub(r"[\W_]", "", cell.lower()) for cell in row]
-    return next((words.index(header) for header in headers if header in words), None)
+def announced(listing: Listing, name: str) -> list[tuple[int, str, str | None, str]]:
+    """The entries that have a label. It says how they were read."""
+    if not any(label for *_, label in listing.entries):
+        raise NoClassesError(f"No row of {name} has a label.")
+    for line, *_, label in listing.entries:
+        if SEVERAL_LABELS.fullmatch(label):
+            raise InputError(f"Line {line} of {name} has several classes: {label}. Keep one, or delete the row.")
+    logger.info("%s: paths from %s, labels from %s", name, listing.paths_from, listing.labels_from)
+    if unlabelled := [str(line) for line, *_, label in listing.entries if not label]:
+        message = f"These lines of {name} have no label, and are left out: {listed(unlabelled)}. Label or delete them."
+        warnings.warn(message, stacklevel=3)
+    return [entry for entry in listing.entries if entry[-1]]
 
 
-def _image_columns(row: list[str]) -> list[int]:
-    return [column for column, cell in enumerate(row) if is_image_name(cell)]
+def missing_file(line: int, cell: str, name: str) -> ImageFile:
+    message = (
+        f"Line {line} of {name} lists {cell}, which is not there: neither beside that file nor in the current folder."
+    )
+    return ImageFile.unreadable(cell, message)
 
 
-def _columns_by_content(rows: dict[int, list[str]], name: str) -> list[int]:
-    used = {column for row in rows.values() for column, cell in enumerate(row) if cell}
-    paths = _image_columns(next(iter(rows.values()), []))
-    if len(used) != 2 or len(paths) != 1:
-        raise (InputError if rows else NoClassesError)(
-            f"It is unclear which columns of {name} to read. Head them 'path' and 'label'."
-        )
-    return [paths[0], *(used - set(paths))]
+def path_from(folder: Path, path: str) -> str:
+    """As a list in that folder gives it: relative if it lies below, so that the two can move together."""
+    whole, folder = Path(os.path.abspath(path)), Path(os.path.abspath(folder))  # noqa: PTH100  # links stay links
+    return whole.relative_to(folder).as_posix() if whole.is_relative_to(folder) else str(whole)
+
+
+def _table(content: bytes, name: str, encoding: str | None) -> Table:
+    """A text file may have only spaces between a path and its label, either of which may hold more."""
+    if not name.lower().endswith(".txt"):
+        return read_table(content, name, encoding)
+    text = read_text(content, name, encoding)
+    lines = {number: line.strip() for number, line in enumerate(text.splitlines(), 1) if line.strip()}
+    matches = {number: SPACED.fullmatch(line) for number, line in lines.items()}
+    if 2 * sum(map(bool, matches.values())) >= len(lines) > 0 or not any(
+        re.search(r"[,;|\t]", x) or is_image_name(x) for x in lines.values()
+    ):
+        return {number: list(x.groups()) if x else lines[number].split(None, 1) for number, x in matches.items()}
+    return read_table(text.encode(), name, "utf-8")
+
+
+def _by_name(cells: list[str], finder: Finder, name: str) -> list[str | None]:
+    """Two folders may have the same names, as train/ and test/ do. Then only the table's own counts."""
+    found = [[x for x in finder.by_name(cell) if _suits(x, cell, name)] for cell in cells]
+    counts = Counter(folder for paths in found for folder in {path.rpartition("/")[0] for path in paths})
+    full, stem = [x for x, count in counts.items() if 2 * count > len(cells)], _words(PurePosixPath(name).stem)[0]
+    if len(full) > 1 and len(own := [x for x in full if stem and stem in _words(_below(x, name))]) == 1:
+        found = [[x for x in paths if x.rpartition("/")[0] == own[0]] for paths in found]
+    elif len(full) == 1:
+        rivals = {x.rpartition("/")[0] for paths in found if len(paths) > 1 for x in paths} - set(full)
+        found = [[x for x in paths if x.rpartition("/")[0] not in rivals] for paths in found]
+    for cell, paths in zip(cells, found, strict=True):
+        if len(paths) > 1:
+            choices = listed(sorted(paths), 3)
+            raise InputError(f"{name} lists {cell}, which may be any of {choices}. Give it their paths.")
+    return [paths[0] if paths else None for paths in found]
+
+
+def _suits(path: str, cell: str, name: str) -> bool:
+    """A cell that says train/ does not name an image in test/."""
+    said, found = (
+        {SPLIT_WORDS[word] for word in _words(x.rpartition("/")[0]) if word in SPLIT_WORDS}
+        for x in (cell.replace("\\", "/"), _below(path, name))
+    )
+    return not (said and found) or bool(said & found)
+
+
+def _below(path: str, table: str) -> str:
+    return path.removeprefix(f"{PurePosixPath(table).parent}/")
+
+
+def _words(text: str) -> list[str]:
+    return re.split(r"[\W_]", text.casefold())

@@ -49,7 +49,11 @@ def _read_csv(path: Path) -> Vectors:
         raise InputError(f"{path} holds no metadata. Each row needs a class's name, then its numbers.")
     used = sorted({column for row in rows.values() for column, cell in enumerate(row) if cell})
     if (name_column := _name_column(header)) is None:
-        name_column = used[0]
+        name_column, firsts = used[0], [cell_at(row, used[0]) for row in rows.values()]
+        if all(map(_is_number, firsts)) and not all(x.isdecimal() or x.lower() in TRUTH for x in firsts):
+            raise InputError(
+                f"{path} has no column of class names: its first holds {firsts[0]}. Add one, headed 'class'."
+            )
     else:
         used = used if header[0] else [column for column in used if column]  # a spreadsheet's row numbers
         used = [column for column in used if plain_name(cell_at(header, column)) not in ID_HEADERS]

@@ -99,12 +99,15 @@ def memory_map(file: IO[bytes]) -> np.ndarray:
     return np.memmap(file, mode="r")
 
 
-def npy_view(file: IO[bytes], content: np.ndarray) -> np.ndarray:
-    """The array of an .npy file, within its mapped `content`. NumPy maps only whole files, by their name."""
+def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     file.seek(0)
     is_first_version = np.lib.format.read_magic(file) == (1, 0)
-    read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-    shape, by_column, dtype = read_header(file)
+    return (np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0)(file)
+
+
+def npy_view(file: IO[bytes], content: np.ndarray) -> np.ndarray:
+    """The array of an .npy file, within its mapped `content`. NumPy maps only whole files, by their name."""
+    shape, by_column, dtype = npy_header(file)
     return np.frombuffer(content, dtype, math.prod(shape), file.tell()).reshape(shape, order="F" if by_column else "C")
 
 

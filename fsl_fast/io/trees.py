@@ -1,10 +1,12 @@
 """A folder or a zip, as a list of files."""
 
 import os
+import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from math import inf
 from pathlib import Path, PurePosixPath
 
 from fsl_fast._utils.errors import InputError, UnreadableImageError
@@ -23,7 +25,7 @@ class Tree:
         self._archive: zipfile.ZipFile | None = None
         self._members: dict[str, zipfile.ZipInfo] = {}
         if root.is_dir():
-            names = list(_walk(root, frozenset()))
+            names = list(walk(root))
         else:
             try:
                 self._archive = zipfile.ZipFile(root)
@@ -78,17 +80,19 @@ def _member_name(member: zipfile.ZipInfo) -> str:
     return PurePosixPath(name.replace("\\", "/")).as_posix().lstrip("/")
 
 
-def _walk(folder: Path, above: frozenset[Path]) -> Iterator[str]:
-    """Follows symbolic links, but not round in a circle."""
+def walk(folder: Path, depth: float = inf, above: frozenset[Path] = frozenset()) -> Iterator[str]:
+    """Follows symbolic links, but not round in a circle. With a `depth`, it is only a search, which nothing stops."""
     real = folder.resolve()
-    if real in above:
+    if real in above or depth < 0 or (depth < inf and not os.access(folder, os.R_OK | os.X_OK)):
         return
     with os.scandir(folder) as entries:
-        for entry in entries:
-            if not entry.is_dir():
+        for entry in (entry for entry in entries if not _is_hidden(entry.name)):
+            if entry.is_dir():
+                yield from (f"{entry.name}/{name}" for name in walk(folder / entry.name, depth - 1, above | {real}))
+            elif entry.is_file() or not Path(entry.path).exists():  # a broken link is named when it is read
                 yield entry.name
-            elif not _is_hidden(entry.name):
-                yield from (f"{entry.name}/{name}" for name in _walk(folder / entry.name, above | {real}))
+            elif depth == inf:
+                warnings.warn(f"{entry.path} is a pipe or a device, and is left out.", stacklevel=2)
 
 
 def _is_hidden(name: str) -> bool:

@@ -16,7 +16,7 @@ from fsl_kernels.cache import cache_dir
 if sys.platform != "win32":  # where a mapped file cannot be deleted anyway
     import fcntl
 
-CACHE_VERSION = 1  # raise it whenever the same files would decode to other pixels
+CACHE_VERSION = 2  # raise it whenever the same files would decode to other pixels
 DEFAULT_LIMIT = "20GB"
 LIMITED, KEPT = ("embeddings", "decoded"), ("downloads", "native", "kernel-checks")
 # Nothing of another name is counted or deleted. Earlier releases wrote .npy and .safetensors.

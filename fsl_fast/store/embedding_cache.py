@@ -39,16 +39,21 @@ class EmbeddingCache:
             self._connect()
 
     def get(self, key: bytes) -> Tensor | None:
+        return torch.frombuffer(bytearray(row), dtype=torch.float32) if (row := self.get_bytes(key)) else None
+
+    def put(self, keys: Iterable[bytes], rows: Tensor) -> None:
+        self.put_bytes([(key, row.tobytes()) for key, row in zip(keys, rows.numpy(), strict=True)])
+
+    def get_bytes(self, key: bytes) -> bytes | None:
         with self._tolerating():
             query = "SELECT CAST(row AS BLOB), crc FROM rows WHERE key = ?"
             found = self._database.execute(query, (key,)).fetchone() if self._database else None
             if found and found[0] and zlib.crc32(key + found[0]) == found[1]:
                 self._hits.append((time.time(), key))
-                return torch.frombuffer(bytearray(found[0]), dtype=torch.float32)
+                return found[0]
         return None
 
-    def put(self, keys: Iterable[bytes], rows: Tensor) -> None:
-        entries = [(key, row.tobytes()) for key, row in zip(keys, rows.numpy(), strict=True)]
+    def put_bytes(self, entries: Iterable[tuple[bytes, bytes]]) -> None:
         values = [(key, row, zlib.crc32(key + row), time.time()) for key, row in entries]
         for is_last_try in (False, True):  # it may have been cleared or evicted meanwhile
             with self._tolerating(is_last_try):

@@ -16,14 +16,25 @@ from torch import Tensor
 from fsl_fast._utils.errors import InputError, listed
 from fsl_fast._utils.files import writing_atomically
 from fsl_fast.io.matlab import read_xlsa
-from fsl_fast.io.tensor_files import MAX_COPIED, Format, memory_map, npy_view, read_only, read_tensors, write_tensors
+from fsl_fast.io.tensor_files import (
+    MAX_COPIED,
+    Format,
+    memory_map,
+    npy_header,
+    npy_view,
+    read_only,
+    read_tensors,
+    write_tensors,
+)
 from fsl_fast.io.trees import check_expansion
-from fsl_fast.store.embeddings import Embeddings, Part
+from fsl_fast.store.embeddings import Embeddings, Part, empty_rows
 
 FORMAT = Format("fslfast-embeddings", 1)
 WRITTEN_SUFFIXES = (".safetensors", ".npz")
 SUFFIXES = (*WRITTEN_SUFFIXES, ".npy", ".mat")
 SPLIT_NAMES = ("train", "val", "test")
+ROWS, LABELS = ("embeddings", "features", "x"), ("labels", "y")
+OBJECTS: Any = object()  # in place of an array of Python objects, which is never read
 SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})")
 
 
@@ -87,11 +98,22 @@ def _read_file(path: Path, labelled: bool, mapped: bool) -> Stored:
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, TokenError, ValueError) as error:
         raise InputError(f"{path} is damaged, or holds rows of different widths or Python objects: {error}") from error
-    arrays = [key for key, value in fields.items() if isinstance(value, Tensor | np.ndarray)]
-    key = next((key for key in ("embeddings", "features") if key in arrays), arrays[0] if len(arrays) == 1 else None)
-    if key is None or (labelled and fields.get("labels") is None):
+    arrays = [key for key, value in fields.items() if isinstance(value, Tensor | np.ndarray) or value is OBJECTS]
+    key = next((x for word in ROWS for x in arrays if x.lower() == word), arrays[0] if len(arrays) == 1 else None)
+    of_labels = next((x for word in LABELS for x in fields if x.lower() == word and fields[x] is not None), "")
+    if key is None or (labelled and not of_labels):
         raise InputError(_what_is_missing(path, arrays, has_rows=key is not None))
-    rows = as_rows(fields[key], path)
+    for needed in (key, *((of_labels, "splits") if labelled else ())):
+        if fields.get(needed) is OBJECTS:
+            how = (
+                "np.stack(rows), unless they have different widths"
+                if needed == key
+                else f"np.array({needed}, dtype=str)"
+            )
+            raise InputError(f"{needed} in {path} holds Python objects, which only pickle reads. Save it as {how}.")
+    fields = {name: x for name, x in {**fields, "labels": fields.get(of_labels)}.items() if x is not OBJECTS}
+    is_own = fields.get("format") == FORMAT.name
+    rows = as_rows(fields["with_layers" if is_own and "with_layers" in arrays else key], path)
     labels, splits, paths = (fields.get(name) for name in ("labels", "splits", "paths"))
     if any(values is not None and np.size(np.asarray(values)) != len(rows) for values in (labels, splits)):
         raise InputError(f"{path} has {len(rows):,} embeddings, so it needs as many labels, and splits if any.")
@@ -99,8 +121,9 @@ def _read_file(path: Path, labelled: bool, mapped: bool) -> Stored:
         part = Part(rows, paths, str(path))
     else:
         part = Part.of(rows, list(map(str, paths)) if paths is not None and len(paths) == len(rows) else (), str(path))
-    is_own = fields.get("format") == FORMAT.name
     encoder = fields.get("encoder") if is_own else None
+    if encoder and "features" in encoder and "with_layers" not in arrays:  # another program has dropped them
+        encoder = encoder | {"features": 1}
     if isinstance(labels, Tensor) and is_own:
         embeddings = Embeddings((part,), labels.long(), fields["classes"], encoder)
     else:
@@ -116,13 +139,18 @@ def write_embeddings(
 ) -> None:
     (part,) = embeddings.parts
     header = FORMAT.stamp() | {"encoder": embeddings.encoder, "job": job}
+    # Other programs find the encoder's usual embeddings under the usual name.
+    rows = {"embeddings": part.rows}
+    if embeddings.has_layers:
+        plain = empty_rows(len(embeddings), embeddings.embedding_width, part.rows.dtype)
+        rows = {"embeddings": plain.copy_(part.rows[:, : plain.shape[1]]), "with_layers": part.rows}
     if path.suffix.lower() == ".safetensors":
-        tensors = {"embeddings": part.rows, "paths": part.paths}
+        tensors = rows | {"paths": part.paths}
         tensors |= {"labels": embeddings.labels.int()} if embeddings.classes else {}
         tensors |= {"splits": torch.tensor(list(map(SPLIT_NAMES.index, splits)), dtype=torch.uint8)} if splits else {}
         write_tensors(path, tensors, header | {"classes": list(embeddings.classes)})
         return
-    arrays: dict[str, Any] = {"embeddings": part.rows.numpy(), "header": json.dumps(header)}
+    arrays: dict[str, Any] = {key: x.numpy() for key, x in rows.items()} | {"header": json.dumps(header)}
     arrays["paths"] = [embeddings.path(row) for row in range(len(embeddings))]
     arrays |= {"labels": np.array(embeddings.classes)[embeddings.labels.numpy()]} if embeddings.classes else {}
     with writing_atomically(path) as file:
@@ -159,6 +187,8 @@ def _fields(path: Path, mapped: bool) -> Mapping[str, Any]:
 
 def _npy(path: Path, mapped: bool) -> np.ndarray:
     with path.open("rb") as file:
+        if npy_header(file)[2].hasobject:
+            return OBJECTS
         array = npy_view(file, memory_map(file))
     return array if mapped else np.array(array)
 
@@ -170,7 +200,11 @@ def _npz(file: IO[bytes], mapped: bool) -> Iterator[tuple[str, np.ndarray]]:
         content = memory_map(file) if mapped else None
         for member in (member for member in archive.infolist() if member.filename.endswith(".npy")):
             with archive.open(member) as opened:
-                if content is None or member.compress_type:
+                has_objects = npy_header(opened)[2].hasobject
+            with archive.open(member) as opened:
+                if has_objects:
+                    array = OBJECTS
+                elif content is None or member.compress_type:
                     array = np.lib.format.read_array(opened)
                 else:
                     start = file.tell()  # zipfile has read up to the member's first byte
@@ -181,6 +215,7 @@ def _npz(file: IO[bytes], mapped: bool) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def as_rows(rows: Tensor | np.ndarray, path: Path | str) -> Tensor:
+    rows = rows[:, :, 0, 0] if rows.shape[2:] == (1, 1) else rows
     if rows.ndim != 2 or 0 in rows.shape or (isinstance(rows, np.ndarray) and rows.dtype.kind not in "fiu"):
         raise InputError(f"The embeddings of {path} must be numbers of shape [rows, width], not {tuple(rows.shape)}.")
     if isinstance(rows, Tensor):

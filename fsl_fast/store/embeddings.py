@@ -3,6 +3,7 @@
 import math
 import os
 import tempfile
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -17,6 +18,7 @@ from torch.nn import functional
 from fsl_fast._utils.errors import InputError, listed
 from fsl_fast._utils.tensors import ranks_in_class
 from fsl_fast.io.image_files import ImageFile
+from fsl_fast.io.reading import Levels
 from fsl_kernels.cache import cache_dir
 
 Label: TypeAlias = str | int | float
@@ -24,6 +26,8 @@ MAX_IN_MEMORY = 1 << 25  # values
 BLOCK = 1 << 22  # values
 # Of a fingerprint's length. At the precision of TF32, DINOv2 moves by 0.0025; other layers get no such allowance.
 SAME_FINGERPRINT, SAME_WITH_OTHER_LAYERS = 0.01, 0.0005
+SAME_ROW, SAME_IN_FEWER_BITS = 1e-3, 0.2  # of its length; float16 rounds by less, and int8 moves DINOv2 by 0.1
+MAX_OFFSET = 15  # beyond it, all cosines are above 0.995
 MAX_MERGED = 1024  # rows
 
 
@@ -84,6 +88,8 @@ class Embeddings:
     def joined(cls, several: Sequence["Embeddings"]) -> "Embeddings":
         if len(several) == 1:
             return several[0]
+        if not all(some.has_layers for some in several):
+            several = [some.without_layers() for some in several]
         reference = next((some for some in several if some.encoder), several[0])
         for other in several:
             check_comparable(reference, other)
@@ -109,12 +115,40 @@ class Embeddings:
         return self.parts[0].rows.shape[1]
 
     @property
+    def has_layers(self) -> bool:
+        """Whether each embedding is followed by the pooled features of other layers."""
+        return self.embedding_width < self.width
+
+    @property
+    def embedding_width(self) -> int:
+        return self.width // (self.encoder or {}).get("features", 1)
+
+    def without_layers(self) -> "Embeddings":
+        if not (self.encoder and self.has_layers):
+            return self
+        parts = tuple(part._replace(rows=part.rows[:, : self.embedding_width]) for part in self.parts)
+        return replace(self, parts=parts, encoder=self.encoder | {"features": 1})
+
+    @property
     def fits_in_memory(self) -> bool:
         return len(self) * self.width <= MAX_IN_MEMORY
 
     @property
+    def offset(self) -> float:
+        """Of a sample."""
+        return offset_of(self.without_layers().take(torch.arange(0, len(self), -(-len(self) // 128))))
+
+    @property
     def counts(self) -> Tensor:
         return (self.labels + 1).bincount(minlength=len(self.classes) + 1)[1:]
+
+    def with_classes(self, further: Sequence[Label]) -> "Embeddings":
+        """They may have no rows."""
+        known = set(map(str, self.classes))
+        if not (new := [str(label) for label in further if str(label) not in known]):
+            return self
+        classes = sorted([*known, *new])
+        return replace(self, labels=self.labels_among(classes), classes=classes)
 
     def labels_among(self, classes: Sequence[Label]) -> Tensor:
         """As indices in another list of classes, or −1."""
@@ -220,10 +254,28 @@ class Embeddings:
 
 def check_comparable(first: Embeddings, second: Embeddings) -> None:
     check_same_encoder(first.encoder, first.parts[0].source, second.encoder, second.parts[0].source)
-    if first.width != second.width:
-        raise InputError(
-            f"The widths differ: {first.path(0)} has {first.width} values, and {second.path(0)} {second.width}."
-        )
+    if (width := first.embedding_width) != (other := second.embedding_width):
+        raise InputError(f"The widths differ: {first.path(0)} has {width} values, and {second.path(0)} {other}.")
+
+
+def offset_of(rows: Tensor) -> float:
+    """How far their mean is from the origin, over how far they are from it. 0 if they are all the same."""
+    mean = (rows := rows.double()).mean(0)
+    spread = float((rows - mean).square().sum(1).mean().sqrt())
+    return float(mean.norm()) / spread if spread else 0.0
+
+
+def are_same(first: Embeddings, indices: Tensor, second: Embeddings, others: Tensor) -> Tensor:
+    """Whether each of these pairs of rows is of one image. In other precisions, only its path can tell for sure."""
+    rows, other_rows = first.without_layers().take(indices), second.without_layers().take(others)
+    gaps = (rows - other_rows).norm(dim=1) / rows.norm(dim=1).clamp(min=1e-30)
+    gaps *= max(second.offset / MAX_OFFSET, 1)  # where rows share a large offset, different ones are that near too
+    is_same = gaps <= SAME_ROW
+    if any((some.encoder or {}).get("precision", "float32") != "float32" for some in (first, second)):
+        for pair in (~is_same & (gaps <= SAME_IN_FEWER_BITS)).nonzero()[:, 0].tolist():
+            path, other = first.path(int(indices[pair])), second.path(int(others[pair]))
+            is_same[pair] = Path(path).is_file() and os.path.realpath(path) == os.path.realpath(other)
+    return is_same
 
 
 def check_same_encoder(first: dict[str, Any] | None, whose: str, second: dict[str, Any] | None, others: str) -> None:
@@ -232,6 +284,13 @@ def check_same_encoder(first: dict[str, Any] | None, whose: str, second: dict[st
         raise InputError(
             f"Embeddings of two encoders cannot be compared: {names[0]} for {whose}, and {names[1]} for {others}. "
             "Embed both with one."
+        )
+    levels = [Levels.of((record or {}).get("decoding")) for record in (first, second)]
+    if all(levels) and levels[0] != levels[1]:
+        warnings.warn(
+            f"The images were read in two ways: {levels[0]} for {whose}, and {levels[1]} for {others}. "
+            "Unless they are from two cameras, give both the same --value-range and --bands.",
+            stacklevel=2,
         )
 
 

@@ -15,8 +15,9 @@ from fsl_fast._utils.errors import InputError
 from fsl_fast.datasets import cache
 from fsl_fast.datasets.mapped import MappedImages
 from fsl_fast.datasets.sources import load_data
-from fsl_fast.io import decoding, trees
-from fsl_fast.io.decoding import Decoding, open_image
+from fsl_fast.io import trees
+from fsl_fast.io.decoding import Decoding
+from fsl_fast.io.opening import open_image
 from tests.library.parts import photo, write_classes
 
 
@@ -155,14 +156,13 @@ def test_a_large_data_set_streams_from_disk_with_the_same_results(tmp_path, monk
     torch.testing.assert_close(streamed, results(), rtol=0, atol=0)
 
 
-def test_unusable_files_are_named(tmp_path, monkeypatch):
+def test_unusable_files_are_named(tmp_path):
     root = write_classes(tmp_path / "photos", 2, 2)
     whole = (root / "class00" / "0.png").read_bytes()
-    monkeypatch.setattr(decoding, "_reads_heif", lambda: False)
     for name, content, message in (
         ("cut.png", whole[:200], r"cut\.png is not a whole image"),
         ("empty.jpg", b"", r"empty\.jpg is not a whole image"),
-        ("phone.HEIC", b"any", "pip install pillow-heif"),
+        ("phone.HEIC", b"any", r"phone\.HEIC is not a whole image"),
     ):
         (root / "class01" / name).write_bytes(content)
         with pytest.raises(InputError, match=message):

@@ -58,7 +58,7 @@ def test_mini_imagenet_as_lists_beside_a_flat_folder(header, row, encoding, tmp_
     assert data.name == "mini-imagenet"
     assert_split(data), assert_pictures(data)
     (root / "images" / "n040001.png").unlink()
-    with pytest.raises(InputError, match=r"test\.csv lists n040001\.png, which is not there"):
+    with pytest.raises(InputError, match=r"test\.csv lists .*n040001\.png, which is not there"):
         load_data("mini-imagenet")
 
 
