@@ -1,7 +1,7 @@
 """The network of an encoder, and the one function through which images pass it outside training."""
 
 from collections.abc import Sequence
-from typing import ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from fsl_fast._utils.process_group import SINGLE_PROCESS, ProcessGroup
 from fsl_fast._utils.tensors import evaluating
 from fsl_fast.datasets.images import as_float
 from fsl_fast.datasets.mapped import MappedImages
+from fsl_fast.encoders.backbones.library import LibraryModel
 
 Role: TypeAlias = Literal["support", "query"]
 
@@ -53,13 +54,31 @@ def batch_size(shape: Sequence[int], device: torch.device) -> int:
     return max(8, PIXELS_PER_CALL[device.type] // (shape[-2] * shape[-1])) if len(shape) > 1 else 1024
 
 
+def num_features(network: Network) -> int:
+    """That `embed_with_layers` gives, each as wide as the embedding."""
+    is_plain = network.query_backbone is None and not overrides_embed(network)
+    return network.backbone.num_features if is_plain and isinstance(network.backbone, LibraryModel) else 1
+
+
+def embed_with_layers(network: Network, images: Tensor, role: Role) -> Tensor:
+    """The embedding, and after it the pooled features of other layers if the backbone has any."""
+    backbone: Any = network.backbone
+    return backbone.pooled_layers(images) if num_features(network) > 1 else network.embed(images, role)
+
+
 def embed_images(
-    network: Network, images: Tensor | MappedImages, role: Role = "support", group: ProcessGroup = SINGLE_PROCESS
+    network: Network,
+    images: Tensor | MappedImages,
+    role: Role = "support",
+    group: ProcessGroup = SINGLE_PROCESS,
+    *,
+    layers: bool = False,
 ) -> Tensor:
-    """They are computed in float32, whatever precision trained the network."""
+    """They are computed in float32 unless a `Precision` is applied, whatever precision trained the network."""
 
     def embed(indices: Tensor) -> Tensor:
-        features = network.embed(as_float(images.index_select(0, indices)), role)
+        some = as_float(images.index_select(0, indices))
+        features = embed_with_layers(network, some, role) if layers else network.embed(some, role)
         return features.cpu() if group.size > 1 else features
 
     # Any number of processes cuts the same batches, and so gets the same bits.

@@ -12,7 +12,7 @@ from fsl_fast._utils.randomness import seeded_torch
 from fsl_fast.encoders.backbones import backbone_name, build_backbone, from_library
 from fsl_fast.encoders.backbones.library import LibraryModel
 from fsl_fast.encoders.network import Network
-from fsl_fast.methods import MethodSource, build_method, method_name
+from fsl_fast.methods import MethodSource, build_method, method_name, stored_method
 from fsl_fast.methods.base import Info, Method
 from fsl_fast.runs.config import RunConfig
 
@@ -43,12 +43,12 @@ class Blueprint:
         """With fresh weights. `method` and `backbone` are the user's own parts, and `owner` is for messages."""
         if isinstance(method, Method):
             return method
-        check_given("method", method, self.method or "", owner)
+        kind = self.method and stored_method(self.method, method, owner)
         with seeded_torch(0, torch.device("cpu")):
             built = self.build_backbone(owner, backbone)
-            if self.method is None:
+            if not kind:
                 return Network(built)
-            return build_method(method or self.method, built, Info(**self.info), self.options)
+            return build_method(kind, built, Info(**self.info), self.options)
 
     def build_backbone(self, owner: Path, backbone: str | nn.Module | None) -> nn.Module:
         check_given("backbone", backbone, self.backbone, owner)

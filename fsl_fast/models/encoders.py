@@ -19,14 +19,16 @@ from fsl_fast.encoders.backbones.library import LibraryModel
 from fsl_fast.encoders.backbones.plain import Pixels
 from fsl_fast.encoders.encoder import Encoder
 from fsl_fast.encoders.network import Network
-from fsl_fast.io.decoding import Decoding, check_image_size, suited_decoding
-from fsl_fast.io.image_files import ImageFile, spread_sample
+from fsl_fast.encoders.records import CachedRecord
+from fsl_fast.io.decoding import Decoding, check_image_size, sample_of, suited_decoding
+from fsl_fast.io.image_files import ImageFile, levels_of, spread_sample
+from fsl_fast.io.reading import Levels
 from fsl_fast.methods import MethodSource, method_class
 from fsl_fast.methods.base import Info, Method
 from fsl_fast.models.choosing import choose_method
-from fsl_fast.models.loading import load_run
+from fsl_fast.models.loading import load_run_for
 
-DEFAULT_METHOD = "whitened"  # the best that was measured
+DEFAULT_METHOD, DEFAULT_WITH_LAYERS = "whitened", "lda"  # the best that were measured
 
 logger = logging.getLogger(__name__)
 
@@ -41,10 +43,35 @@ class EncoderRequest:
     device: str | torch.device = "auto"
     method: MethodSource | None = None  # which may embed in its own way
     options: dict[str, Any] = field(default_factory=dict)
+    precision: str = "auto"
+    levels: Levels = Levels()  # noqa: RUF009  # it is frozen
 
     @property
     def names_encoder(self) -> bool:
         return self.model is not None or self.backbone is not None
+
+    def precision_beside(self, record: dict[str, Any] | None) -> str:
+        """Images that will be compared with exact embeddings are embedded exactly too."""
+        is_exact = record is not None and record.get("precision", "float32") == "float32"
+        return "float32" if self.precision == "auto" and is_exact else self.precision
+
+    def with_levels(self, files: Sequence[ImageFile], record: dict[str, Any] | None) -> "EncoderRequest":
+        """Those that were given, or else the stored embeddings', or else those of these images. A run has its own."""
+        if self.model is not None:
+            return self
+        return replace(
+            self, levels=self.levels | Levels.of(record["decoding"]) if record else levels_of(files, self.levels)
+        )
+
+    def cached_record(self, record: dict[str, Any] | None) -> CachedRecord | None:
+        """None unless it asks for a backbone by name, which embeds in the usual way."""
+        backbone = self.backbone if self.names_encoder else record.get("backbone") if record else DEFAULT_ENCODER
+        has_own_embed = self.method is not None and method_class(self.method).embed is not Network.embed
+        if self.model is not None or not isinstance(backbone, str) or has_own_embed:
+            return None
+        stored = record["decoding"] if record and not (self.names_encoder or self.image_size) else None
+        settings = [self.image_size, self.pad, stored, self.precision_beside(record), self.levels.as_json()]
+        return CachedRecord(backbone, settings, choose_device(self.device))
 
 
 def choose_encoder(request: EncoderRequest, files: Sequence[ImageFile], record: dict[str, Any] | None) -> Encoder:
@@ -53,7 +80,7 @@ def choose_encoder(request: EncoderRequest, files: Sequence[ImageFile], record: 
     if model is not None and (backbone is not None or size is not None):
         raise InputError("A run has its own backbone and image size. Leave out --model, or those flags.")
     check_image_size(size)
-    stored = Decoding(**record["decoding"]) if record and record["decoding"] else None
+    stored = Decoding.of(record["decoding"]) if record and record["decoding"] else None
     if record and not request.names_encoder:
         model, backbone = record.get("model"), record.get("backbone")
         if not Path(model).exists() if model else str(backbone).startswith("custom:"):
@@ -64,19 +91,32 @@ def choose_encoder(request: EncoderRequest, files: Sequence[ImageFile], record: 
         if model is None:
             encoder = _of_backbone(DEFAULT_ENCODER if backbone is None else backbone, request, files, stored)
         else:
-            encoder = _of_run(model, device)
+            encoder = _of_run(model, request.method, device)
     if stored and not (request.names_encoder or size):
         encoder.decoding, encoder.image_shape = stored, list(stored.shape)
     if request.pad and encoder.decoding:
         encoder.decoding = replace(encoder.decoding, fit="pad", crop=1.0)
+    if encoder.decoding:
+        run, levels = getattr(encoder.network, "run_config", None), request.levels | encoder.decoding.levels
+        # A run from before value ranges were found has learnt on images that were read without one.
+        is_open = request.model is not None and record is None and run is not None and run.reading is not None
+        encoder.decoding = encoder.decoding.with_levels(
+            levels_of(files, levels) if is_open else levels | Levels.of(record and record["decoding"])
+        )
     embeds = {type(encoder.network).embed, method_class(request.method).embed} if request.method else set()
     name = f"custom:{method_class(request.method or DEFAULT_METHOD).__name__} on {encoder.name}"
     # As on episodes, the method that was asked for embeds the images, unless the stored rows were made without it.
     if len(embeds) > 1 and (record is None or record.get("backbone") == name):
         network = method_on(encoder, encoder.width, request.method, request.options, request.seed)
         encoder = replace(encoder, network=network, name=name, is_run=False)
-    logger.info("Encoder: %s%s", encoder.record["name"], " (the default)" * (model is None and backbone is None))
+    encoder = replace(encoder, precision=request.precision_beside(record))
+    if cached := request.cached_record(record):
+        cached.write(encoder)
     return encoder
+
+
+def announce(record: dict[str, Any], *, is_default: bool) -> None:
+    logger.info("Encoder: %s%s", record["name"], " (the default)" * is_default)
 
 
 def method_on(
@@ -88,8 +128,8 @@ def method_on(
         return choose_method(network, Info(width, 1), method, options, DEFAULT_METHOD)
 
 
-def _of_run(run: str | Path | Method, device: torch.device) -> Encoder:
-    model = load_run(run, device=device) if isinstance(run, str | Path) else run
+def _of_run(run: str | Path | Method, method: MethodSource | None, device: torch.device) -> Encoder:
+    model = load_run_for(run, [method], device) if isinstance(run, str | Path) else run
     if not isinstance(model, Method) or (config := model.run_config) is None:
         raise InputError("model must be a run folder, or what train or load_run returns. Give a network as backbone=.")
     name = str(Path(run).resolve()) if isinstance(run, str | Path) else f"a trained {config.method}"
@@ -104,7 +144,7 @@ def _of_backbone(
     if isinstance(source, LibraryModel):
         decoding = source.decoding
     elif stored or files:
-        decoding = stored or suited_decoding(_readable_sample(files))
+        decoding = stored or suited_decoding(_readable_sample(files, request.levels))
     else:
         raise InputError("Embeddings are used as they are. Leave out --backbone, or give images.")
     decoding = replace(decoding, size=request.image_size or decoding.size)
@@ -113,9 +153,9 @@ def _of_backbone(
     return Encoder(network, backbone_name(network.backbone), decoding, [*decoding.shape], choose_device(request.device))
 
 
-def _readable_sample(files: Sequence[ImageFile]) -> list[Image.Image]:
+def _readable_sample(files: Sequence[ImageFile], levels: Levels) -> list[Image.Image]:
     images = []
     for file in spread_sample(files):
         with suppress(UnreadableImageError):  # embedding names it
-            images.append(file.open())
-    return images or [files[0].open()]
+            images.append(sample_of(file.open(levels=levels)))
+    return images or [files[0].open(levels=levels)]

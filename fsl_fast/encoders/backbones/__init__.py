@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from fsl_fast._utils.errors import InputError, check_choice
+from fsl_fast.encoders.backbones import dinov2
 from fsl_fast.encoders.backbones.conv4 import Conv4, Conv4Maps
 from fsl_fast.encoders.backbones.library import LibraryModel
 from fsl_fast.encoders.backbones.plain import LinearMap, Pixels
@@ -24,6 +25,17 @@ BACKBONES: dict[str, Callable[[Sequence[int]], nn.Module]] = {
 }
 RANDOM = ("conv4", "conv4-maps", "resnet9", "resnet12")  # of no use until trained
 LIBRARIES = ("torchvision", "timm", "hf")
+FETCHING = (
+    "http",
+    "httpcore",
+    "httpcore2",
+    "httpx",
+    "httpx2",
+    "huggingface_hub",
+    "requests",
+    "safetensors",
+    "urllib3",
+)  # by their errors
 DEFAULT_ENCODER = "hf:facebook/dinov2-small"
 
 
@@ -42,12 +54,21 @@ def from_library(
     if not colon or library not in LIBRARIES:
         return backbone
     try:
-        model = import_module(f"fsl_fast.encoders.backbones.from_{library}").load(name, pretrained, config)
-    except OSError as error:
+        model = _load(library, name, pretrained, config)
+    except Exception as error:
+        if not isinstance(error, OSError) and type(error).__module__.partition(".")[0] not in FETCHING:
+            raise
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"{backbone} cannot be fetched. Check its name and the network. {cause}") from error
     model.config.setdefault("pretrained", pretrained)
     return model
+
+
+def _load(library: str, name: str, pretrained: bool, config: dict[str, Any] | None) -> LibraryModel:
+    if library == "hf" and (own := dinov2.load(name, pretrained, config)):
+        return own
+    model = import_module(f"fsl_fast.encoders.backbones.from_{library}").load(name, pretrained, config)
+    return (library == "hf" and dinov2.load(name, pretrained, config)) or model  # it may just have been downloaded
 
 
 def warn_if_random(backbone: object) -> None:

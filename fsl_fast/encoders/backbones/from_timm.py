@@ -12,10 +12,12 @@ def load(name: str, pretrained: bool, config: dict[str, Any] | None) -> LibraryM
     try:
         network = timm.create_model(name, pretrained=pretrained, num_classes=0)
     except RuntimeError as error:
+        if not str(error).startswith(("Unknown model", "Invalid pretrained tag", "No pretrained weights")):
+            raise OSError(str(error)) from error  # of a download, or of the file that it left
         raise InputError(f"timm cannot make {name!r}: {error} `timm.list_pretrained()` gives its names.") from error
     if config is None:
         steps = timm.data.resolve_model_data_config(network)
         size = steps["input_size"][-1]
-        resized = None if steps["crop_mode"] == "squash" else int(size / steps["crop_pct"])
-        config = preprocessing(size, resized, steps["interpolation"], steps["mean"], steps["std"])
+        resized, fit = int(size / steps["crop_pct"]), "squash" if steps["crop_mode"] == "squash" else "crop"
+        config = preprocessing(size, resized, steps["interpolation"], steps["mean"], steps["std"], fit)
     return LibraryModel(f"timm:{name}", network, config)

@@ -1,10 +1,12 @@
 """`torchvision:NAME`: any of its classification models, without the last layer."""
 
+import os
 import sys
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import hub, nn
 from torchvision import models
 
 from fsl_fast._utils.errors import InputError, listed
@@ -21,6 +23,9 @@ def load(name: str, pretrained: bool, config: dict[str, Any] | None) -> LibraryM
     weights = models.get_model_weights(name).DEFAULT
     options: dict[str, Any] = {"init_weights": False} if name in WITH_AUXILIARY_HEADS else {}
     if pretrained:
+        is_there = Path(hub.get_dir(), "checkpoints", weights.url.rpartition("/")[2]).exists()
+        if not is_there and os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
+            raise OSError("HF_HUB_OFFLINE forbids the download.")
         with redirect_stdout(sys.stderr):  # where it announces a download
             network = models.get_model(name, weights=weights)
     else:
