@@ -16,6 +16,16 @@ def ci95(values: Tensor) -> float:
     return 1.96 * values.std(correction=0).item() / len(values) ** 0.5
 
 
+def with_interval(value: float, half: float, count: int, form: str = ".2f") -> str:
+    """One measurement has none."""
+    return f"{value:{form}}" + f" ± {half:{form}}" * (count > 1)
+
+
+def share_ci95(share: float, count: int) -> float:
+    """The usual formula says 0 when all are right or all wrong. Then it is the width of Wilson's interval."""
+    return 1.96 * (share * (1 - share) / count) ** 0.5 or 1.96**2 / (count + 1.96**2)
+
+
 def auroc(known: Tensor, unknown: Tensor) -> Tensor:
     """The chance that a known example scores above an unknown one, along the last axis. A tie counts half."""
     in_order, known = unknown.sort().values.contiguous(), known.contiguous()

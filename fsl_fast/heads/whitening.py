@@ -6,10 +6,13 @@ Few rows say little about a covariance Sw, so it is shrunk to `(I + λ · Sw / i
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from fsl_fast._utils.tensors import in_float32
 from fsl_fast.heads.base import Head
 from fsl_kernels import ops
+
+MAX_IN_FLOAT64 = 512  # rows; beyond, it would double the time of a fit, and the shrinkage hides the difference
 
 
 def whitening_of_rows(support: Tensor, labels: Tensor, num_classes: int, backend: str = "auto") -> Head:
@@ -25,8 +28,11 @@ def whitening_of_rows(support: Tensor, labels: Tensor, num_classes: int, backend
         if rows > width:
             return whitening_of_scatter(residuals.mT @ residuals, freedom)
         # With fewer rows than dimensions, Sw has only that many directions. The others need no matrix.
-        _, spreads, directions = torch.linalg.svd(residuals, full_matrices=False)
-    return _along(directions, spreads.square(), freedom)
+        # They come from the rows' Gram matrix, many times faster than from an SVD.
+        exact = residuals.double() if rows <= MAX_IN_FLOAT64 else residuals
+        variances, mixtures = torch.linalg.eigh(exact @ exact.mT)
+        directions = functional.normalize(mixtures.mT.to(residuals.dtype) @ residuals, dim=-1)
+    return _along(directions, variances.clamp(min=0).to(residuals.dtype), freedom)
 
 
 def whitening_of_scatter(scatter: Tensor, freedom: int | Tensor) -> Head:

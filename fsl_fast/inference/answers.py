@@ -1,5 +1,6 @@
 """A fitted head's answers to many queries."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -28,16 +29,13 @@ class Answers:
 
 def best_classes(fitted: Fitted, queries: Embeddings) -> Tensor:
     """Each query's index among the classes, or −1 for unknown. Only `unknown` makes it need the calibration."""
-    scorer, threshold, parts = fitted.scorer, fitted.threshold, []
-    for query in fitted.batches(queries):
-        best = scorer.log_probs(query).argmax(-1)
-        parts.append((best.masked_fill(scorer.similarity(query) < threshold, -1) if fitted.unknown else best)[0].cpu())
-    return torch.cat(parts)
+    best = torch.cat([x[0].argmax(-1).cpu() for x in fitted.log_probs(queries)])
+    return best.masked_fill(fitted.similarity(queries) < fitted.threshold, -1) if fitted.share else best
 
 
 def class_probabilities(fitted: Fitted, queries: Embeddings) -> Tensor:
-    calibration, scorer = fitted.calibration, fitted.scorer
-    return torch.cat([calibration.probabilities(scorer.log_probs(x))[0].cpu() for x in fitted.batches(queries)])
+    calibration = fitted.calibration
+    return torch.cat([calibration.probabilities(x)[0].cpu() for x in fitted.log_probs(queries)])
 
 
 def answer(
@@ -50,13 +48,26 @@ def answer(
     classes, merged = fitted.support.classes, None
     if parent:
         merged, classes = numbered([str(label).rpartition("/")[0] or str(label) for label in classes])
-    calibration, scorer, parts = fitted.calibration, fitted.scorer, []
-    for query in fitted.batches(queries):
-        each = calibration.probabilities(scorer.log_probs(query))[0].cpu()
+    calibration, parts = fitted.calibration, []
+    for log_probs in fitted.log_probs(queries):
+        each = calibration.probabilities(log_probs)[0].cpu()
         if merged is not None:
             each = each.new_zeros(len(each), len(classes)).index_add_(1, merged, each).clamp_(max=1)
-        best, indices = each.sort(dim=1, descending=True, stable=True)
-        parts.append((indices[:, :top].clone(), best[:, :top].clone(), scorer.similarity(query)[0].cpu()))
-    indices, best, similarity = (torch.cat(part) for part in zip(*parts, strict=True))
+        parts.append(_best_first(each, min(top, len(classes))))
+    best, indices = (torch.cat(part) for part in zip(*parts, strict=True))
+    similarity = fitted.similarity(queries)
     is_unknown, is_unsure = similarity < fitted.threshold, best[:, 0] < (min_confidence or 0)
+    is_unsure |= fitted.is_inspector and fitted.threshold == -math.inf  # there is no verdict
     return Answers(queries, classes, indices, best, similarity, is_unknown, is_unsure)
+
+
+def _best_first(probabilities: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Of equal ones, the earlier class comes first. A few passes are far quicker than sorting many classes."""
+    if count > 8:
+        best, indices = probabilities.sort(dim=1, descending=True, stable=True)
+        return best[:, :count].clone(), indices[:, :count].clone()
+    found = []
+    for _ in range(count):
+        found.append(probabilities.max(1))
+        probabilities.scatter_(1, found[-1][1][:, None], -1)
+    return torch.stack([x[0] for x in found], 1), torch.stack([x[1] for x in found], 1)

@@ -52,10 +52,10 @@ class Calibration:
             if self.source == "untuned":
                 cause = "A fine-tuned encoder has seen the support set, which cannot tell what is unknown"
             else:
-                needed = math.ceil(1 / share - 1e-9) - 1
+                needed = f"{math.ceil(1 / share - 1e-9) - 1:,}" if share > 1e-12 else "over a trillion"
                 which = "calibration" if self.source == "real" else "support"
                 cause = f"The {which} set is too small to tell what is unknown: a share of {share:g} needs "
-                cause += f"{needed:,} held-out examples, and there are {len(self.known):,}"
+                cause += f"{needed} held-out examples, and there are {len(self.known):,}"
             warnings.warn(f"{cause}. Nothing is turned away. Add photos, to it or with --calibrate.", stacklevel=2)
         return float(self.known[rank - 1]) if rank else -math.inf
 

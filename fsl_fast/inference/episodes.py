@@ -48,10 +48,9 @@ class EmbeddedEpisodes:
         return batch.without_padding() if self._is_unpadded else batch
 
     def scorer(self, batch: Batch) -> Scorer:
-        support = InMemory(
-            _gather(self.support, batch.support), batch.labels, batch.classes.shape[1], self.model.backend
-        )
-        return Scorer(self.model, support)
+        model, rows = self.model, _gather(self.support, batch.support)
+        width = model.info.width if model.takes_layers else None
+        return Scorer(model, InMemory(rows, batch.labels, batch.classes.shape[1], model.backend, width))
 
     def queries(self, rows: Tensor) -> Tensor:
         return _gather(self.query, rows)
@@ -71,9 +70,10 @@ class EmbeddedEpisodes:
         return self.sampler.min_shot < self.sampler.shot and not self.model.takes_padding
 
 
-def embed_data(model: Network, data: ImageSet, group: ProcessGroup) -> tuple[Tensor, Tensor]:
+def embed_data(model: Network, data: ImageSet, group: ProcessGroup, *, layers: bool = False) -> tuple[Tensor, Tensor]:
     """As support and as queries."""
-    support = embed_images(model, data.images if data.metadata is None else data.metadata, "support", group)
+    rows = data.images if data.metadata is None else data.metadata
+    support = embed_images(model, rows, "support", group, layers=layers)
     return support, support if model.has_one_encoder else embed_images(model, data.images, "query", group)
 
 

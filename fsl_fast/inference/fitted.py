@@ -15,17 +15,17 @@ from fsl_fast._utils.errors import InputError, check_fraction, listed
 from fsl_fast.encoders.backbones import DEFAULT_ENCODER
 from fsl_fast.encoders.network import Role, overrides_embed
 from fsl_fast.inference.calibration import NARROW, Calibration, Prior
-from fsl_fast.inference.folds import MAX_CHECKED, SAME_IMAGE, Folds, calibration_sample, choose_folds
+from fsl_fast.inference.folds import MAX_CHECKED, Folds, calibration_sample, choose_folds
 from fsl_fast.inference.held_out import HeldOut, hold_out
+from fsl_fast.inference.names import WithNames
 from fsl_fast.inference.scorer import Scorer, values_per_query
 from fsl_fast.inference.support import InBlocks, InMemory, Support
 from fsl_fast.methods import method_name
 from fsl_fast.methods.base import Method, check_way
-from fsl_fast.store.embeddings import Embeddings
+from fsl_fast.store.embeddings import Embeddings, are_same
 
 VALUES_PER_CALL, MAX_QUERIES = 1 << 23, 4096
 MIN_QUERIES_A_CLASS = 2  # for a transductive head
-SAME_ROW = 1e-3  # of its length; float16 rounds by less
 
 logger = logging.getLogger(__name__)
 
@@ -46,14 +46,21 @@ class Fitted:
     kept: Calibration | None = None  # where it is not to be fitted again
     head_state: dict[str, Tensor] = field(default_factory=dict)  # these two as a file holds them
     unit_means: Tensor | None = None
+    names: Embeddings | None = None  # one for each class, if they count; with no examples, they are the support set
 
     def __post_init__(self) -> None:
         check_fraction("unknown", self.unknown)
+        if self.names:
+            self.support = self.support.with_classes(self.names.classes)
+            if len(self.support.classes) < 2:
+                raise InputError(f"Names are compared with each other, and there is one: {self.support.classes[0]}.")
+            if self.unknown and not (self.has_examples and self.support.counts.all()):
+                raise InputError("--unknown goes by the examples, and some classes have only a name. Add examples.")
         check_way(self.method, len(self.support.classes))
-        if len(self.support.classes) < (1 if self.unknown else 2):
+        if len(self.support.classes) < (1 if self.unknown or self.method.takes_patches else 2):
             raise InputError(
                 f"A classifier needs two classes, and there is one class: {self.support.classes[0]}. "
-                "Add another, or tell it from all else with --unknown."
+                "Add another; or tell it from all else with --unknown, or if it is of good parts with --good."
             )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -64,17 +71,35 @@ class Fitted:
     def scorer(self) -> Scorer:
         stored, method, num_classes = self.support, self.method, len(self.support.classes)
         support: Support
+        common = num_classes, method.backend, stored.embedding_width if stored.has_layers else None
         if stored.fits_in_memory:
             rows = self.unpack(stored.take(torch.arange(len(stored))), "support").contiguous()
-            support = InMemory(rows[None], stored.labels.to(self.device), num_classes, method.backend)
+            support = InMemory(rows[None], stored.labels.to(self.device), *common)
         else:
-            support = InBlocks(stored, partial(self.unpack, role="support"), stored.labels, num_classes, method.backend)
+            support = InBlocks(stored, partial(self.unpack, role="support"), stored.labels, *common)
         values = values_per_query(method, len(stored), stored.width, num_classes)
         max_queries = None if method.transductive else min(max(VALUES_PER_CALL // values, 1), MAX_QUERIES)
+        if self.names:
+            vectors = self.names.take(self.names.labels_among(stored.classes).argsort()).to(self.device)
+            method = WithNames(method, self.prior, vectors, has_examples=self.has_examples)
         scorer = Scorer(method, support, max_queries, self.seed, self.head_state)
         if self.unit_means is not None:
             scorer.unit_means = self.unit_means.to(self.device)
         return scorer
+
+    @property
+    def is_inspector(self) -> bool:
+        """Whether it has only good examples, and looks for anomalies."""
+        return False
+
+    @property
+    def share(self) -> float | None:
+        """Of known queries that may be turned away, whether it was asked for or not."""
+        return self.unknown
+
+    @property
+    def has_examples(self) -> bool:
+        return self.names is None or self.support.parts[0].source != self.names.parts[0].source
 
     def unpack(self, rows: Tensor, role: Role) -> Tensor:
         """From stored rows to what the head takes in that role."""
@@ -98,6 +123,19 @@ class Fitted:
             return iter([self.queries(examples, torch.arange(len(examples)))])
         return (self.unpack(rows, "query")[None] for _, rows in examples.blocks(self.scorer.max_queries))
 
+    def log_probs(self, examples: Embeddings) -> Iterator[Tensor]:
+        """`[1, Q, classes]` for each batch, before the calibration."""
+        return map(self.scorer.log_probs, self.batches(examples))
+
+    def similarity(self, examples: Embeddings) -> Tensor:
+        """`[N]`, on the CPU: the score behind "unknown"."""
+        queries = (self.unpack(rows, "query")[None] for _, rows in examples.blocks(self.scorer.max_queries))
+        return torch.cat([self.scorer.similarity(query)[0].cpu() for query in queries])
+
+    def head_tensors(self) -> dict[str, Tensor]:
+        """What a file keeps, and gives back as `head_state`."""
+        return self.scorer.head_state()
+
     def nearest(self, examples: Embeddings, indices: Tensor) -> tuple[Tensor, Tensor]:
         """For each, the cosine to the support example that is most like it, and that one's index."""
         parts = [
@@ -120,7 +158,7 @@ class Fitted:
         if self.real is None:
             return self.held_out
         targets = self.real.labels_among(self.support.classes)
-        indices = calibration_sample((targets >= 0).nonzero()[:, 0], self.seed)
+        indices = calibration_sample((targets >= 0).nonzero()[:, 0], len(self.support.classes), self.seed)
         if not len(indices):  # their classes have been removed
             return hold_out(self.scorer, [indices], partial(self.queries, self.real))
         query, scorer = self.queries(self.real, indices), self.scorer
@@ -128,10 +166,12 @@ class Fitted:
 
     @cached_property
     def calibration(self) -> Calibration:
-        calibration = self.kept or Calibration.of(self.evidence, self.prior, "support" if self.real is None else "real")
+        prior = Prior(1.0, self.prior.spread) if self.names else self.prior
+        calibration = self.kept or Calibration.of(self.evidence, prior, "support" if self.real is None else "real")
         has_own_prior = (self.support.encoder or {}).get("backbone") == DEFAULT_ENCODER and not self.is_tuned
         has_own_prior &= self.prior.spread == NARROW
-        if calibration.source == "prior" and not (has_own_prior or self.method.zero_shot):
+        has_own_prior |= self.method.zero_shot or self.is_inspector or not self.has_examples
+        if calibration.source == "prior" and not has_own_prior:
             warnings.warn(
                 "The probabilities are a guess: with one example a class, none can be held out to fit their scale. "
                 "Add examples, or give --calibrate.",
@@ -143,26 +183,47 @@ class Fitted:
     def threshold(self) -> float:
         return self.calibration.threshold(self.unknown) if self.unknown else -math.inf
 
+    def suited_to(self, examples: Embeddings) -> Self:
+        """Embeddings that lack the other layers' features are answered from the last layer's alone."""
+        if examples.has_layers or not self.support.has_layers:
+            return self
+        warnings.warn(
+            f"The embeddings of {examples.parts[0].source} are the last layer's alone, so the other layers are not "
+            "used. Images, or a file from 'fslfast embed', usually get better answers.",
+            stacklevel=2,
+        )
+        return self._without_layers
+
+    @cached_property
+    def _without_layers(self) -> Self:
+        return replace(self.with_support(self.support.without_layers()), real=self.real and self.real.without_layers())
+
     def with_unknown(self, share: float | None) -> Self:
-        changed = replace(self, unknown=share)
-        vars(changed).update({key: x for key, x in vars(self).items() if key not in ("unknown", "threshold")})
+        changed, dropped = replace(self, unknown=share), ("unknown", "threshold", "_without_layers")
+        vars(changed).update({key: x for key, x in vars(self).items() if key not in dropped})
         return changed
 
-    def with_support(self, support: Embeddings) -> Self:
+    def with_support(self, support: Embeddings, names: Embeddings | None = None) -> Self:
         """To be calibrated again, unless only the support set could do that and the encoder has seen it."""
         kept = self.kept if self.is_tuned and self.real is None else None
-        return replace(self, support=support, kept=kept, head_state={}, unit_means=None)
+        return replace(self, support=support, kept=kept, head_state={}, unit_means=None, names=names or self.names)
 
-    def with_further(self, further: Embeddings) -> Self:
+    def with_further(self, further: Embeddings, names: Embeddings | None = None) -> Self:
         """An example that is given again takes the old one's place and id, since its label may have been corrected."""
+        if not self.has_examples:
+            return self.with_support(further, names)
+        return self.with_support(self.support.extended(further, self.replaced_by(further)), names)
+
+    def replaced_by(self, further: Embeddings) -> Tensor:
+        """For each, the index of the example that is the same photo, or −1."""
         old = torch.full((len(further),), -1)
         if len(further) <= MAX_CHECKED:
             indices = torch.arange(len(further))
-            rows, nearest = further.take(indices), self.nearest(further, indices)[1]
-            old = nearest.where((self.support.take(nearest) - rows).norm(dim=1) <= SAME_ROW * rows.norm(dim=1), -1)
+            nearest = self.nearest(further, indices)[1]
+            old = nearest.where(are_same(further, indices, self.support, nearest), -1)
         if again := len(old[old >= 0].unique()):
             logger.info("%s examples were there already, and take their new labels", f"{again:,}")
-        return self.with_support(self.support.extended(further, old))
+        return old
 
     def calibrated_on(self, real: Embeddings) -> Self:
         unknown = self.unknown_classes(real)
@@ -179,7 +240,7 @@ class Fitted:
 
     def warn_if_seen(self, examples: Embeddings, purpose: str) -> None:
         sample = torch.arange(0, len(examples), -(-len(examples) // MAX_CHECKED))
-        if count := int((1 - self.nearest(examples, sample)[0] < SAME_IMAGE).sum()):
+        if count := int(are_same(examples, sample, self.support, self.nearest(examples, sample)[1]).sum()):
             message = f"{count:,} of the {purpose} examples are in the support set too, which flatters it."
             warnings.warn(message, stacklevel=2)
 
@@ -188,9 +249,10 @@ class Fitted:
             "classes": list(map(str, self.support.classes)),
             "encoder": (self.support.encoder or {}).get("name"),
             "method": method_name(self.method),
+            "class_names": self.names is not None,
             "transductive": self.method.transductive,
             "scale": float(self.calibration.scale),
             "calibrated_on": self.calibration.source,
-            "unknown": self.unknown,
+            "unknown": self.share,
             "threshold": self.threshold if math.isfinite(self.threshold) else None,
         }

@@ -15,6 +15,7 @@ from fsl_fast._utils.randomness import seeded_torch
 from fsl_fast._utils.tensors import evaluating, own_tensors, set_tensors
 from fsl_fast.heads.base import Classifier
 from fsl_fast.inference.support import InMemory, Support, pooled
+from fsl_fast.methods import check_log_probs
 from fsl_fast.methods.base import Method
 
 PROBES = 16
@@ -43,6 +44,7 @@ class Scorer:
         head = self.head
         with evaluating(self.method):
             parts = [head(some) for some in self._batches(query)]
+        check_log_probs(self.method, parts[0], self._batches(query)[0], self.support.num_classes)
         log_probs = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
         if log_probs.isnan().any():
             raise DivergedError("The head's answers are not numbers. Try options nearer to their defaults.")
@@ -101,7 +103,9 @@ class Scorer:
 
 
 def max_cosine(query: Tensor, means: Tensor) -> Tensor:
-    return (functional.normalize(pooled(query), dim=-1) @ functional.normalize(means, dim=-1).mT).amax(-1)
+    return (functional.normalize(pooled(query, means.shape[-1]), dim=-1) @ functional.normalize(means, dim=-1).mT).amax(
+        -1
+    )
 
 
 def values_per_query(method: Method, rows: int, width: int, num_classes: int) -> int:

@@ -1,6 +1,7 @@
 """A support set as a head is fitted to it: whole, or block by block where it does not fit in memory.
 
-An image has one embedding, `[D]`, or one for each patch, `[P, D]`. Cosines between images are of their patches' means.
+An image has one embedding, `[D]`, or one for each patch, `[P, D]`. Cosines between images are of their patches' means,
+and leave out any features of other layers, which lie beyond `width`.
 """
 
 from collections.abc import Callable, Iterator
@@ -24,6 +25,7 @@ class InMemory:
     labels: Tensor  # [S], which the episodes share; or [E, S], with −1 for padding
     num_classes: int
     backend: str
+    width: int | None = None
 
     def without(self, indices: Tensor) -> Self:
         is_out = self.labels.new_zeros(self.rows.shape[1], dtype=torch.bool).index_fill(
@@ -44,15 +46,15 @@ class InMemory:
     @cached_property
     def unit_means(self) -> Tensor:
         """`[E, classes, D]`: the class means of the rows at unit length."""
-        rows = functional.normalize(pooled(self.rows), dim=-1)
+        rows = functional.normalize(pooled(self.rows, self.width), dim=-1)
         return ops.prototypes(rows, self.labels, self.num_classes, backend=self.backend)
 
     def nearest(self, query: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The cosines and the indices of each query's k nearest rows, `[E, Q, k]`."""
-        rows, k = pooled(self.rows), min(k, self.rows.shape[1])
+        rows, query, k = pooled(self.rows, self.width), pooled(query, self.width), min(k, self.rows.shape[1])
         if self.labels.ndim == 2:
-            return ops.prepare(rows, self.labels, self.num_classes, backend=self.backend).nearest(pooled(query), k)
-        return ops.nearest(pooled(query), rows, k, backend=self.backend)
+            return ops.prepare(rows, self.labels, self.num_classes, backend=self.backend).nearest(query, k)
+        return ops.nearest(query, rows, k, backend=self.backend)
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class InBlocks:
     labels: Tensor
     num_classes: int
     backend: str
+    width: int | None = None
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         for span, stored in self.stored.blocks(keep_half=True):
@@ -71,7 +74,9 @@ class InBlocks:
             yield rows if rows.is_cpu else rows.float(), self.labels[span].to(rows.device)
 
     def prototypes(self, *, normalise: bool) -> Tensor:
-        return self.unit_means[0] if normalise else in_blocks.prototypes(self, self.num_classes, backend=self.backend)
+        if normalise and self.width is None:
+            return self.unit_means[0]
+        return in_blocks.prototypes(self, self.num_classes, normalise=normalise, backend=self.backend)
 
     def without(self, indices: Tensor) -> Self:
         return replace(self, labels=self.labels.index_fill(0, indices, -1))
@@ -93,20 +98,20 @@ class InBlocks:
         return in_blocks.prototypes(self._pooled(), self.num_classes, normalise=True, backend=self.backend)[None]
 
     def nearest(self, query: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        k = min(k, len(self.labels))
-        cosines, indices = in_blocks.nearest(pooled(query)[0], self._pooled(), k, metric="cosine", backend=self.backend)
+        k, query = min(k, len(self.labels)), pooled(query, self.width)[0]
+        cosines, indices = in_blocks.nearest(query, self._pooled(), k, metric="cosine", backend=self.backend)
         return cosines[None], indices[None]
 
     def _pooled(self) -> Iterator[tuple[Tensor, Tensor]]:
-        return ((pooled(rows[None])[0], labels) for rows, labels in self)
+        return ((pooled(rows[None], self.width)[0], labels) for rows, labels in self)
 
 
 Support: TypeAlias = InMemory | InBlocks
 
 
-def pooled(rows: Tensor) -> Tensor:
+def pooled(rows: Tensor, width: int | None) -> Tensor:
     """`[E, N, D]`: one embedding for each image. MAML's rows are the images themselves."""
-    return rows.mean(2) if rows.ndim == 4 else rows.flatten(2)
+    return rows.mean(2) if rows.ndim == 4 else rows.flatten(2)[..., :width]
 
 
 def _spread(total: int, count: int) -> Tensor:

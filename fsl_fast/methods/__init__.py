@@ -3,14 +3,15 @@
 import inspect
 import pkgutil
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from fsl_fast._utils.errors import InputError, check_choice
 from fsl_fast.methods.base import Info, Method, is_json
+from fsl_fast.methods.own import entry_points, own_method
 
 MethodSource: TypeAlias = str | type[Method] | Method
 
@@ -21,6 +22,8 @@ METHODS = {
     "nca": "fsl_fast.methods.nca.NCA",
     "knn": "fsl_fast.methods.knn.KNN",
     "whitened": "fsl_fast.methods.whitened.Whitened",
+    "lda": "fsl_fast.methods.lda.LDA",
+    "patches": "fsl_fast.methods.patches.PatchMatching",
     "simpleshot": "fsl_fast.methods.simpleshot.SimpleShot",
     "logistic": "fsl_fast.methods.logistic.Logistic",
     "ridge": "fsl_fast.methods.ridge.Ridge",
@@ -51,8 +54,47 @@ def method_class(method: MethodSource) -> type[Method]:
         return method
     if method == "pixels":
         raise InputError("pixels has nothing to train. Score it with: fslfast eval --backbone pixels --method matching")
-    check_choice("method", method, METHODS)
-    return pkgutil.resolve_name(METHODS[method])
+    if isinstance(method, str) and method in METHODS:
+        return pkgutil.resolve_name(METHODS[method])
+    if not (isinstance(method, str) and (":" in method or method.endswith(".py"))):
+        check_choice("method", method, [*METHODS, *entry_points().names, "FILE.py:Class"])
+    return own_method(method)
+
+
+def stored_method(name: str, given: MethodSource | None, owner: object) -> type[Method]:
+    """The one of that name in a file, unless the user has `given` it. A file's own word never imports code."""
+    if given is not None:
+        return method_class(given)
+    if name not in METHODS:
+        fix = f"Give --method FILE.py:{name.rpartition(':')[2]}, or in Python pass it again as method=."
+        raise InputError(f"{owner} has a method of its own ({name}). {fix}")
+    return method_class(name)
+
+
+def own_keywords(method: MethodSource | None, given: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """Takes from `given` those of these keywords that are options of the user's method, which come first."""
+    if method is None or not method_name(method).startswith("custom:"):
+        return {}
+    taken = [name for name in names if name in option_names(method_class(method)) and given.get(name) is not None]
+    return {name: given.pop(name) for name in taken}
+
+
+def check_log_probs(method: Method, log_probs: Any, query: Tensor, num_classes: int) -> None:
+    """Logits would train to nonsense in silence. Ours are tested, so only a user's own head is looked at."""
+    if type(method).__module__.startswith("fsl_fast."):
+        return
+    name, shape = type(method).__name__, (*query.shape[:2], num_classes)
+    if not isinstance(log_probs, Tensor) or log_probs.shape != shape:
+        found = f"shape {tuple(log_probs.shape)}" if isinstance(log_probs, Tensor) else f"a {type(log_probs).__name__}"
+        raise InputError(f"The head of {name} must give [episodes, queries, classes], here {shape}, and gave {found}.")
+    totals = log_probs.detach().float().logsumexp(-1)
+    if (totals[totals.isfinite()].abs() > 0.05).any():
+        kind = (
+            "probabilities. Take their .log()"
+            if log_probs.min() >= 0 and (log_probs.sum(-1) - 1).abs().max() < 0.05
+            else "logits. Add .log_softmax(-1)"
+        )
+        raise InputError(f"The head that {name}.condition returns must give log-probabilities, and gave {kind}.")
 
 
 def method_name(method: MethodSource) -> str:
@@ -83,11 +125,11 @@ def build_method(method: MethodSource, backbone: nn.Module, info: Info, options:
 
 def option_names(kind: type[Method]) -> list[str]:
     """Its own, and if it takes `**options`, those that its parents take only by keyword."""
-    own, *parents = (
+    first, *parents = (
         inspect.signature(vars(x)["__init__"]).parameters.values() for x in kind.mro() if "__init__" in vars(x)
     )
-    names = [x.name for x in list(own)[3:] if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)]
-    passes_on = any(x.kind is x.VAR_KEYWORD for x in own)
+    names = [x.name for x in list(first)[3:] if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)]
+    passes_on = any(x.kind is x.VAR_KEYWORD for x in first)
     return names + [x.name for parent in parents for x in parent if passes_on and x.kind is x.KEYWORD_ONLY]
 
 

@@ -56,6 +56,8 @@ class Method(Network):
     most_way: int | None = None  # the earlier name of `max_way`
     copies_support = False  # each query takes the memory of a support set
     takes_padding = False  # its labels may be `[E, S]`, with −1 for rows that are to be left out
+    takes_layers = False  # it gets the pooled features of several layers, from an encoder that has them
+    takes_patches = False  # it is `patches`, which sees whole photos and has nothing to train
     is_fused = False  # its head never holds query × support
 
     options: dict[str, Any]
@@ -87,8 +89,8 @@ class Method(Network):
         """The same head in bounded memory. With None, the support set is read whole and goes to `condition`."""
         return None
 
-    def loss(self, episodes: Episodes) -> Tensor:
-        """The number to minimise: by default, the queries' negative log-likelihood."""
+    def loss(self, episodes: Episodes) -> Tensor | Mapping[str, Tensor]:
+        """The number to minimise, or its parts by name. By default, the queries' negative log-likelihood."""
         log_probs = self.classify(episodes)
         return functional.nll_loss(log_probs.flatten(0, 1), episodes.targets.repeat(len(log_probs)))
 

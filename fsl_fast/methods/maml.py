@@ -55,7 +55,7 @@ class MAML(Method):
         """Each episode has a network of its own, so the images themselves go to `condition`."""
         return super().embed(images, role) if self.anil else images
 
-    def loss(self, episodes: Episodes) -> Tensor:
+    def loss(self, episodes: Episodes) -> Tensor | Mapping[str, Tensor]:
         if not self.anil and self.backbone.training:
             with torch.no_grad():  # for other heads on this encoder, which go by batch norm's running statistics
                 self.backbone(episodes.images[:, :, 0].flatten(0, 1))

@@ -83,7 +83,9 @@ class Transductive(Method):
         return lambda query: ((query - query.mean(1, keepdim=True)) @ means.mT).log_softmax(-1)
 
 
-CASES = [(name, {}) for name in METHODS] + [(x, {}) for x in (Module, Stateful, Patches, Transductive)]
+CASES = [(name, {}) for name in METHODS if name != "patches"] + [
+    (x, {}) for x in (Module, Stateful, Patches, Transductive)
+]
 CASES += [(Closure, {"rank": 5}), ("proto", {"prototypes": 2}), ("proto", {"separate_encoders": True})]
 CASES += [("maml", {"anil": True}), ("maml", {"first_order": True})]
 CASES += [("matching", {"fce": True}), ("matching", {"fce_joint": True}), ("baseline", {"head": "softmax"})]

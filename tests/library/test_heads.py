@@ -14,7 +14,7 @@ from fsl_fast.methods.base import Info
 from tests.library.parts import clusters
 
 WAY, WIDTH = 4, 12
-NAMES = [name for name in METHODS if name != "zeroshot"]
+NAMES = [name for name in METHODS if name not in ("zeroshot", "patches")]
 TRANSDUCTIVE = [name for name in NAMES if method_class(name).transductive]
 
 

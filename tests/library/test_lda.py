@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from fsl_fast import FewShotClassifier, Info
+from fsl_fast.heads.discriminant import Whitening, left_out_distances
+from fsl_fast.methods.lda import LDA
+from fsl_fast.store import embeddings
+from fsl_fast.store.embeddings import Embeddings, Part
+
+
+def class_means(rows, labels):
+    return torch.stack([rows[labels == label].mean(0) for label in range(3)])
+
+
+@pytest.mark.parametrize("width", [5, 40])
+def test_left_out_distances_are_those_of_fitting_again(width):
+    rows = torch.randn(12, width, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    labels = torch.tensor([0] * 2 + [1] * 3 + [2] * 7)
+    means = class_means(rows, labels)
+    whitening = Whitening.of_residuals(rows - means[labels], 9)
+    found = left_out_distances(whitening, means, whitening(means), labels.bincount().double(), rows, labels)
+    for row in range(12):
+        others, own = (x[torch.arange(12) != row] for x in (rows, labels))
+        residuals, gaps = others - class_means(others, own)[own], rows[row] - class_means(others, own)
+        inverse = torch.linalg.inv(torch.eye(width) + residuals.T @ residuals / whitening.penalty)
+        torch.testing.assert_close(found[row], (gaps @ inverse * gaps).sum(1))
+
+
+def features(counts, telling, seed, noise=1.0):
+    """Eight features of 64 values, of which only the `telling` one depends on the class."""
+    labels, generator = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts)), torch.Generator()
+    centres = torch.randn(len(counts), 64, generator=generator.manual_seed(0))
+    rows = noise * torch.randn(len(labels), 8, 64, generator=generator.manual_seed(seed))
+    rows[:, telling] += centres[labels]
+    return (rows + 2).flatten(1), labels
+
+
+def accuracy(support, labels, query, targets):
+    head = LDA(nn.Identity(), Info(64, 1)).condition(support[None], labels, int(labels.max()) + 1)
+    return (head(query[None])[0].argmax(1) == targets).float()
+
+
+@pytest.mark.parametrize("telling", range(8))
+def test_the_feature_that_tells_the_classes_gets_the_weight(telling):
+    given, tested = features([5] * 4, telling, 1, noise=2), features([100] * 4, telling, 2, noise=2)
+    alone = [(rows.view(-1, 8, 64)[:, telling], labels) for rows, labels in (given, tested)]
+    assert accuracy(*given, *tested).mean() > accuracy(*alone[0], *alone[1]).mean() - 0.02 > 0.7
+
+
+def test_a_class_of_one_example_is_not_slighted():
+    right = accuracy(*features([1, 12, 12], 0, 1, noise=1.5), *features([200] * 3, 0, 2, noise=1.5))
+    assert right[:200].mean() > 0.9 and right.mean() > 0.85
+
+
+@pytest.mark.parametrize("counts", [[1, 1], [2, 1], [3, 3, 0], [80, 1]])
+@pytest.mark.parametrize("noise", [0.0, 1.0])
+def test_small_and_degenerate_support_sets_give_numbers(counts, noise):
+    rows, labels = features(counts, 0, 1, noise)
+    log_probs = LDA(nn.Identity(), Info(64, 1)).condition(rows[None], labels, len(counts))(rows[None])[0]
+    assert log_probs.argmax(1).equal(labels) and log_probs[:, :2].isfinite().all()
+    assert (log_probs[:, 2:] == -torch.inf).all()
+
+
+def test_blocks_give_the_same_head(monkeypatch):
+    def stored(rows, labels):
+        return [Embeddings.of(Part.of(rows), labels, {"name": "", "identity": "", "features": 8})]
+
+    def log_probs():
+        model = FewShotClassifier(device="cpu").fit(stored(*features([30, 9, 50], 2, 1, noise=3)))
+        return model._fitted.scorer.log_probs(features([9] * 3, 2, 2, noise=3)[0][None])
+
+    expected = log_probs()
+    monkeypatch.setattr(embeddings, "MAX_IN_MEMORY", 1)
+    monkeypatch.setattr(embeddings, "BLOCK", 512 * 7)
+    np.testing.assert_allclose(log_probs(), expected, atol=2e-3)
+    assert expected.std() > 0.1
