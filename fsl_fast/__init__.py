@@ -7,7 +7,7 @@ from fsl_fast.datasets.episodes import EpisodeSampler
 from fsl_fast.evaluation.comparison import compare
 from fsl_fast.evaluation.evaluate import evaluate
 from fsl_fast.methods.base import Info, Method
-from fsl_fast.models.loading import load_run
+from fsl_fast.models.loading import load_run, save_run
 from fsl_fast.training.train import train
 from fsl_kernels import ops
 
@@ -24,6 +24,7 @@ __all__ = [
     "evaluate",
     "load_run",
     "ops",
+    "save_run",
     "train",
 ]
 

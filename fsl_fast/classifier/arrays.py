@@ -29,14 +29,24 @@ def as_sequence(examples: Any, *, has_labels: bool) -> Any:
         if isinstance(examples, Iterable) or not hasattr(examples, "__array__"):
             return list(examples)
         examples = np.asarray(examples)
+    if examples.ndim == 1 and examples.dtype == object:  # such as a Series of rows
+        return list(examples)
     if examples.ndim == 2 and isinstance(examples, np.ndarray) and examples.dtype.kind in "OU":
         is_column = examples.shape[1] == 1 and isinstance(examples.flat[0], str | os.PathLike | Image.Image)
         return examples[:, 0] if is_column else examples.astype(np.float32)
+    if examples.ndim > 2 and len(examples) and is_row(examples[0]):
+        return examples.reshape(len(examples), -1)
     if examples.ndim == 3 and examples.shape[2] <= 4 < len(examples):
         return [examples]
     if examples.ndim == 3 and len(examples) == 3 and not has_labels:
         raise InputError(f"Shape {tuple(examples.shape)} may be one image or three. Give [image], or list(images).")
     return examples
+
+
+def is_row(example: Any) -> bool:
+    """A convolutional network's pooled features come as `[D, 1, 1]`."""
+    shape = tuple(np.shape(example))
+    return len(shape) < 2 or (shape[0] > 4 and shape[1:] == (1, 1))
 
 
 def checked_labels(labels: Any, count: int) -> Any:
@@ -71,6 +81,7 @@ def as_embeddings(rows: Any, labels: Any) -> Embeddings:
             if np.shape(row) != np.shape(rows[0]):
                 raise InputError(f"Row {index} has shape {tuple(np.shape(row))}, and row 0 {tuple(np.shape(rows[0]))}.")
         rows = torch.stack(rows) if isinstance(rows[0], Tensor) else np.array(rows)
+        rows = rows[:, :, 0, 0] if rows.ndim == 4 else rows
     if not rows.shape[1]:
         raise InputError(f"The rows have 0 feature(s) (shape={tuple(rows.shape)}) while a minimum of 1 is required.")
     if rows.is_complex() if isinstance(rows, Tensor) else np.iscomplexobj(rows):

@@ -25,6 +25,7 @@ def write_embedded(
     out: Path,
     *,
     dtype: str = "float32",
+    layers: bool,
     overwrite: bool,
     group: ProcessGroup = SINGLE_PROCESS,
 ) -> dict[str, Any]:
@@ -39,7 +40,7 @@ def write_embedded(
     embedder.encoder_for([examples])  # by all the images, so that every process reads them alike
     own = replace(examples, **{key: group.shard(x) for key, x in vars(examples).items() if x is not None})
     with warnings.catch_warnings(record=True, action="always") as caught:
-        embeddings = embedder.embed([own])
+        embeddings = embedder.embed([own], layers=layers)
     (part,) = embeddings.parts
     if DTYPES[dtype] != part.rows.dtype:
         rows = empty_rows(*part.rows.shape, DTYPES[dtype]).copy_(part.rows)  # type: ignore[call-arg]
@@ -62,7 +63,7 @@ def write_embedded(
     return {
         "files": list(map(str, paths)),
         "rows": sum(counts),
-        "width": embeddings.width,
+        "width": embeddings.embedding_width,
         "classes": len(set().union(*classes)),
         "skipped": len(examples.files) - sum(counts),
         "dtype": dtype,

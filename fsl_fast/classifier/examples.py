@@ -2,19 +2,21 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path, PurePath
 from typing import Any, TypeAlias
 
-import numpy as np
 from PIL import Image
 
 from fsl_fast._utils.errors import InputError, NoClassesError
-from fsl_fast.classifier.arrays import as_embeddings, as_sequence, checked_labels
+from fsl_fast.classifier.arrays import as_embeddings, as_sequence, checked_labels, is_row
 from fsl_fast.classifier.sorting import folder_name
 from fsl_fast.io import listings
 from fsl_fast.io.image_files import ImageFile, is_image_name, open_tree
 from fsl_fast.io.layouts import find_classes
+from fsl_fast.io.reading import AS_FOUND, Reading
 from fsl_fast.store.embedding_files import are_large, embedding_files, read_embeddings
 from fsl_fast.store.embeddings import Embeddings, Label
 
@@ -29,10 +31,12 @@ class ImageList:
 Examples: TypeAlias = ImageList | Embeddings
 
 
-def read_labelled(paths: Sequence[str | os.PathLike], known: Sequence[Label] = ()) -> list[Examples]:
+def read_labelled(
+    paths: Sequence[str | os.PathLike], known: Sequence[Label] = (), reading: Reading = AS_FOUND
+) -> list[Examples]:
     """Each path is a folder or a zip of class folders, a CSV file, or stored embeddings."""
     found, mapped = _found(paths)
-    several = [_labelled(path, stored, mapped) for path, stored in found]
+    several = [_labelled(path, stored, mapped, reading) for path, stored in found]
     names = [classes_of([some]) for some in several]
     return [
         _with_known_names(some, set(known).union(*names[:index], *names[index + 1 :]))
@@ -45,7 +49,7 @@ def classes_of(several: Sequence[Examples]) -> list[Label]:
     return list({label for own in labels if own is not None for label in own})
 
 
-def read_unlabelled(paths: Sequence[str | os.PathLike]) -> list[Examples]:
+def read_unlabelled(paths: Sequence[str | os.PathLike], reading: Reading = AS_FOUND) -> list[Examples]:
     """Each path may also be an image, or a folder of images in any arrangement."""
     several: list[Examples] = []
     files: list[ImageFile] = []
@@ -55,18 +59,36 @@ def read_unlabelled(paths: Sequence[str | os.PathLike]) -> list[Examples]:
             several += [ImageList(files), read_embeddings(stored, labelled=False, mapped=mapped)]
             files = []
         else:
-            files += _files(path)
+            files += _files(path, reading)
     return [some for some in (*several, ImageList(files)) if isinstance(some, Embeddings) or some.files]
 
 
-def read_with_any_labels(path: Path) -> list[Examples]:
-    try:
-        return read_unlabelled([path]) if is_image_name(path.name) or embedding_files(path) else read_labelled([path])
-    except NoClassesError:
-        return read_unlabelled([path])
+def read_with_any_labels(paths: Sequence[str | os.PathLike], reading: Reading) -> list[Examples]:
+    if not any(is_image_name(path.name) or embedding_files(path) for path in map(_existing, paths)):
+        with suppress(NoClassesError):
+            return read_labelled(paths, (), reading)
+    return read_unlabelled(paths, reading)
 
 
-def read_examples(examples: Any, labels: Any = None, *, labelled: bool, known: Sequence[Label] = ()) -> list[Examples]:
+def joined(several: Sequence[Examples]) -> Examples:
+    """Lists of images as one; or the first of any embeddings."""
+    lists = [some for some in several if isinstance(some, ImageList)]
+    if len(lists) < len(several):
+        return next(some for some in several if isinstance(some, Embeddings))
+    columns = ([getattr(some, key) for some in lists] for key in ("files", "labels", "splits"))
+    return ImageList(*(None if any(x is None for x in own) else list(chain(*own)) for own in columns))  # type: ignore[arg-type]
+
+
+def images_of(several: Sequence[Examples]) -> ImageList:
+    """As one list, for their patches."""
+    if isinstance(images := joined(several), Embeddings):
+        raise InputError(f"Patches are taken from images, and {images.parts[0].source} holds embeddings.")
+    return images
+
+
+def read_examples(
+    examples: Any, labels: Any = None, *, labelled: bool, known: Sequence[Label] = (), reading: Reading = AS_FOUND
+) -> list[Examples]:
     """From Python: as above, or a sequence of images or of their paths, or a 2-d array of embeddings."""
     examples = as_sequence([] if examples is None else examples, has_labels=labels is not None)
     if not len(examples):
@@ -75,11 +97,11 @@ def read_examples(examples: Any, labels: Any = None, *, labelled: bool, known: S
         return examples
     are_paths = isinstance(examples[0], str | os.PathLike) and all(isinstance(x, str | os.PathLike) for x in examples)
     if labels is None and are_paths:
-        return read_labelled(examples, known) if labelled else read_unlabelled(examples)
+        return read_labelled(examples, known, reading) if labelled else read_unlabelled(examples, reading)
     if labels is None and labelled:
         raise InputError("Give a label for each example (y should be a 1d array), or a folder of class folders.")
     labels = None if labels is None else checked_labels(labels, len(examples))
-    if not isinstance(examples[0], str | os.PathLike | Image.Image) and np.ndim(examples[0]) < 2:
+    if not isinstance(examples[0], str | os.PathLike | Image.Image) and is_row(examples[0]):
         return [as_embeddings(examples, labels)]
     return [ImageList([_file(example, index) for index, example in enumerate(examples)], labels)]
 
@@ -97,23 +119,23 @@ def _existing(typed: str | os.PathLike) -> Path:
     return path
 
 
-def _labelled(path: Path, stored: list[Path], mapped: bool) -> Examples:
+def _labelled(path: Path, stored: list[Path], mapped: bool, reading: Reading) -> Examples:
     if stored:
         return read_embeddings(stored, labelled=True, mapped=mapped)
     if path.is_file() and path.suffix.lower() in listings.SUFFIXES:
-        files, labels = zip(*listings.read_listing(path), strict=True)
+        files, labels = zip(*listings.read_listing(path, reading), strict=True)
         return ImageList(files, labels)
     if path.is_file() and path.suffix.lower() != ".zip":
-        raise InputError(f"{path} has no labels. Give a folder or a zip of class folders, a CSV file or embeddings.")
-    classes = find_classes(open_tree(path)).items()
+        raise InputError(f"{path} has no labels. Give a folder or a zip of class folders, a table or embeddings.")
+    classes = find_classes(open_tree(path), reading).items()
     entries = [(file, label, split) for (split, label), members in classes for file in members]
     files, labels, splits = zip(*entries, strict=True)
     return ImageList(files, labels, splits if all(splits) else None)
 
 
-def _files(path: Path) -> list[ImageFile]:
+def _files(path: Path, reading: Reading) -> list[ImageFile]:
     if path.is_file() and path.suffix.lower() in listings.SUFFIXES:
-        return [file for file, _ in listings.read_listing(path, labelled=False)]
+        return [file for file, _ in listings.read_listing(path, reading, labelled=False)]
     if not path.is_dir() and path.suffix.lower() != ".zip":
         return [ImageFile.of_file(path)]
     tree = open_tree(path)

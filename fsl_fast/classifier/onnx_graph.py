@@ -5,9 +5,10 @@ import json
 import logging
 import math
 import warnings
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,33 +19,53 @@ from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.files import write_atomically
 from fsl_fast._utils.tensors import evaluating
 from fsl_fast.encoders.encoder import Encoder
-from fsl_fast.encoders.network import Network
+from fsl_fast.encoders.network import Network, embed_with_layers
+from fsl_fast.encoders.patch_encoder import PatchEncoder
+from fsl_fast.encoders.tiles import TiledNetwork
 from fsl_fast.inference.fitted import Fitted
+from fsl_fast.inference.patches import PatchFitted
 from fsl_fast.inference.scorer import max_cosine
 from fsl_fast.methods import method_name
 
-OUTPUTS = ("probabilities", "unknown")
+OUTPUTS = ("probabilities", "unknown", "score", "anomaly_score")
 MAX_BYTES = 2**31 - 2**24  # a protobuf message holds 2 GiB
 
 
 class _Graph(nn.Module):
-    def __init__(self, network: Network | None, fitted: Fitted) -> None:
+    def __init__(self, network: Network | None, fitted: Fitted, outputs: int) -> None:
         super().__init__()
+        self.outputs = outputs
         self.network, self.method, self.head = network, fitted.method, fitted.scorer.head
         self.means, self.shape = fitted.scorer.unit_means, fitted.scorer.support.sample(1).shape[2:]
         self.calibration, self.threshold = fitted.calibration, max(fitted.threshold, -2.0)
+        self.embed = embed_with_layers if fitted.support.has_layers else lambda network, *given: network.embed(*given)
 
-    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        rows = self.network.embed(inputs, "query").flatten(1) if self.network else inputs
-        query = rows.unflatten(1, self.shape)[None]
-        return self.calibration.probabilities(self.head(query))[0], max_cosine(query, self.means)[0] < self.threshold
+    def forward(self, inputs: Tensor) -> tuple[Tensor, ...]:
+        rows = self.embed(self.network, inputs, "query") if self.network else inputs
+        query = rows.flatten(1).unflatten(1, self.shape)[None]
+        score = max_cosine(query, self.means)[0]
+        return (self.calibration.probabilities(self.head(query))[0], score < self.threshold, score)[: self.outputs]
 
 
-def export_onnx(encoder: Encoder | None, fitted: Fitted, path: Path) -> dict[str, Any]:
+class _PatchGraph(nn.Module):
+    def __init__(self, network: TiledNetwork, fitted: PatchFitted, outputs: Sequence[str]) -> None:
+        super().__init__()
+        self.network, self.head, self.calibration = network, fitted.head, fitted.calibration
+        self.threshold, self.outputs = max(fitted.threshold, -1e30), outputs
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        features, patches = self.network(images)
+        log_probs, score = self.head(features, patches.flatten(1, 2))
+        outputs = self.calibration.probabilities(log_probs[None])[0], score < self.threshold, score, -score
+        return tuple(x for name, x in zip(OUTPUTS, outputs, strict=True) if name in self.outputs)
+
+
+def export_onnx(encoder: Encoder | None, fitted: Fitted, path: Path, *, scores: bool) -> dict[str, Any]:
+    """The score must be asked for, since deployed programs unpack two outputs. A patch head always gives it."""
     support, name_of_method = fitted.support, method_name(fitted.method)
     if fitted.method.transductive:
         raise InputError(f"{name_of_method} is transductive: a graph's answers would change with the batch.")
-    state = fitted.scorer.head_state()
+    state = fitted.head_tensors()
     if not (support.fits_in_memory or state):
         raise InputError("The graph would have to hold every support row. Fit with the default head, or with proto.")
     if encoder and sum(x.nbytes for x in encoder.network.state_dict().values()) > MAX_BYTES:
@@ -54,15 +75,27 @@ def export_onnx(encoder: Encoder | None, fitted: Fitted, path: Path) -> dict[str
     calibration = replace(fitted.calibration, scale=fitted.calibration.scale.cpu())
     plain = replace(fitted, method=method.cpu(), device=torch.device("cpu"), head_state=state)
     plain.unit_means, plain.calibration, plain.threshold = fitted.scorer.unit_means, calibration, fitted.threshold
+    network = network.cpu() if network else None
+    outputs = OUTPUTS[: 4 if fitted.is_inspector else 3 if scores or method.takes_patches else 2]
+    if fitted.is_inspector and fitted.threshold == -math.inf:  # or every part would pass
+        outputs = tuple(name for name in outputs if name != "unknown")
     decoding = encoder.decoding if encoder else None
     name, shape = "images" if decoding else "embeddings", encoder.image_shape if encoder else [support.width]
     with evaluating(method), _quietly():
+        if encoder and network and isinstance(plain, PatchFitted):
+            patches = PatchEncoder(replace(encoder, network=network, device=plain.device), plain.side)
+            shapes = Counter(patches.network.shape_for(*photo.size) for photo in plain.patches.values())
+            decoding, shape = patches.decoding, [shape[0], *shapes.most_common(1)[0][0]]
+            graph: nn.Module = _PatchGraph(patches.network, plain, outputs)
+            graph.eval()(torch.zeros(1, *shape))  # so that what it makes on first use is made outside the trace
+        else:
+            graph = _Graph(network, plain, len(outputs))
         try:
             program = torch.onnx.export(
-                _Graph(network.cpu() if network else None, plain).eval().requires_grad_(False),
+                graph.eval().requires_grad_(False),
                 (torch.rand(3, *shape, generator=torch.Generator().manual_seed(0)),),
                 input_names=[name],
-                output_names=OUTPUTS,
+                output_names=outputs,
                 dynamic_shapes=({0: "batch"},),
                 custom_translation_table=_translations(),
                 verbose=False,
@@ -77,9 +110,9 @@ def export_onnx(encoder: Encoder | None, fitted: Fitted, path: Path) -> dict[str
     interface = {
         "input": name,
         "shape": ["batch", *shape],
-        "outputs": list(OUTPUTS),
+        "outputs": list(outputs),
         "classes": list(support.classes),
-        "decoding": asdict(decoding) if decoding else None,
+        "decoding": decoding.as_json() if decoding else None,
     }
     program.model.metadata_props.update({key: json.dumps(interface[key]) for key in ("classes", "decoding")})
     for node in program.model.graph.all_nodes():

@@ -14,11 +14,12 @@ from fsl_fast._utils.tensors import own_tensors, set_tensors
 from fsl_fast.encoders.encoder import Encoder
 from fsl_fast.inference.calibration import Calibration, Prior
 from fsl_fast.inference.fitted import Fitted
+from fsl_fast.inference.patches import PatchFitted
 from fsl_fast.io.decoding import Decoding
 from fsl_fast.io.tensor_files import Format, read_tensors, write_tensors
-from fsl_fast.methods import MethodSource, method_class
+from fsl_fast.methods import MethodSource, stored_method
 from fsl_fast.methods.base import Method
-from fsl_fast.models.blueprint import Blueprint, check_given, load_weights, stored_weights
+from fsl_fast.models.blueprint import Blueprint, load_weights, stored_weights
 from fsl_fast.models.choosing import with_backend
 from fsl_fast.models.encoders import method_on
 from fsl_fast.runs.config import RunConfig
@@ -34,6 +35,7 @@ def save_classifier(encoder: Encoder | None, fitted: Fitted, path: Path) -> None
         "encoder": encoder and _described(encoder),
         **{key: value for key, value in fitted.summary().items() if key not in ("classes", "encoder")},
         "options": method.options,
+        "unknown": fitted.unknown,
         "head_is_on_encoder": bool(network and method.backbone is network.backbone),
         "roles": fitted.record.get("roles", 1),
         "prior": fitted.prior,
@@ -41,8 +43,8 @@ def save_classifier(encoder: Encoder | None, fitted: Fitted, path: Path) -> None
     }
     tensors = {"known": fitted.calibration.known, "means": fitted.scorer.unit_means}
     tensors |= stored_weights(network) if network else {}
-    tensors |= _prefixed("method.", own_tensors(method, network)) | _prefixed("fitted.", fitted.scorer.head_state())
-    for name, examples in (("support", fitted.support), ("real", fitted.real)):
+    tensors |= _prefixed("method.", own_tensors(method, network)) | _prefixed("fitted.", fitted.head_tensors())
+    for name, examples in (("support", fitted.support), ("real", fitted.real), ("names", fitted.names)):
         if examples is not None:
             own = {"labels": examples.labels.int(), "ids": examples.given_ids}
             for number, part in enumerate(examples.parts):
@@ -54,7 +56,12 @@ def save_classifier(encoder: Encoder | None, fitted: Fitted, path: Path) -> None
 
 
 def load_classifier(
-    path: Path, method: MethodSource | None, backbone: str | nn.Module | None, device: torch.device, backend: str
+    path: Path,
+    method: MethodSource | None,
+    backbone: str | nn.Module | None,
+    device: torch.device,
+    backend: str,
+    precision: str | None,
 ) -> tuple[Encoder | None, Fitted]:
     """`method` and `backbone` are the user's own parts."""
     if path.is_dir():
@@ -63,7 +70,7 @@ def load_classifier(
     tensors, header = read_tensors(path, FORMAT)
     if header["format_version"] == 1:
         _migrate_from_version_1(header)
-    check_given("method", method, header["method"], path)
+    kind = stored_method(header["method"], method if "custom:" in header["method"] else None, path)
     encoder = None
     if stored := header["encoder"]:
         blueprint = Blueprint(**stored["blueprint"])
@@ -71,20 +78,19 @@ def load_classifier(
         load_weights(network, tensors, path)
         if stored["run"] and isinstance(network, Method):
             network.run_config = RunConfig(**stored["run"])
-        decoding = Decoding(**stored["decoding"]) if stored["decoding"] else None
-        flags = bool(stored["run"]), stored["is_tuned"]
+        decoding = Decoding.of(stored["decoding"]) if stored["decoding"] else None
+        flags = bool(stored["run"]), stored["is_tuned"], precision or stored.get("precision", "float32")
         encoder = Encoder(network.eval(), stored["name"], decoding, blueprint.image_shape, device, *flags)
-    support, real = (_examples(name, tensors, header) for name in ("support", "real"))
+    support, real, names = (_examples(name, tensors, header) for name in ("support", "real", "names"))
     assert support is not None
-    kind = method_class(method if method and "custom:" in header["method"] else header["method"])
-    on = encoder if header["head_is_on_encoder"] else None
+    on = encoder if header["head_is_on_encoder"] and not kind.takes_patches else None
     options = header["options"]
     if on and (header["method"], options) == (blueprint.method, blueprint.options):
         options = {}  # it is the encoder's own network, which may be an instance of the user's
-    chosen = method_on(on, support.width, kind, options, header["seed"]).to(device)
+    chosen = method_on(on, support.embedding_width, kind, options, header["seed"]).to(device)
     record = (on.record if on else {}) | {key: header[key] for key in ("roles",) if key in header}
     set_tensors(chosen, _below("method.", tensors))
-    return encoder, Fitted(
+    return encoder, (PatchFitted if chosen.takes_patches else Fitted)(
         with_backend(chosen, backend),
         Prior(*header["prior"]),
         support,
@@ -97,6 +103,7 @@ def load_classifier(
         kept=Calibration(torch.tensor([header["scale"]]), tensors["known"], header["calibrated_on"]),
         head_state=_below("fitted.", tensors),
         unit_means=tensors.get("means"),
+        names=names,
     )
 
 
@@ -120,9 +127,10 @@ def _described(encoder: Encoder) -> dict[str, Any]:
     return {
         "name": encoder.name,
         "blueprint": asdict(Blueprint.of(encoder.network, encoder.image_shape)),
-        "decoding": asdict(encoder.decoding) if encoder.decoding else None,
+        "decoding": encoder.decoding.as_json() if encoder.decoding else None,
         "run": asdict(run) if run else None,
         "is_tuned": encoder.is_tuned,
+        "precision": encoder.precision,
     }
 
 

@@ -3,10 +3,12 @@
 import hashlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from itertools import count
 from pathlib import Path, PurePath
 
+from fsl_fast._utils.files import ABANDONED_AFTER, PARTIAL, remove_partials, write_new
 from fsl_fast.io.image_files import ImageFile
 from fsl_fast.io.layouts import REVIEW
 from fsl_fast.store.embeddings import Label
@@ -23,41 +25,47 @@ def folder_name(label: Label) -> str:
     return "/".join(_shortened(UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", part)) for part in parts)
 
 
-def sort_into(folder: Path, photos: Sequence[tuple[ImageFile, Label | None]]) -> Counter[str]:
+def sort_into(
+    folder: Path, photos: Sequence[tuple[ImageFile, Label | None]], progress: Callable[[str, int, int], None] | None
+) -> Counter[str]:
     """A label of None goes to review. Counts the photos that were `sorted`, left for `review`, or `already` there.
 
     One that has a copy in any class of `folder` is not copied again: the user may have moved it there.
     """
     sources, present = {Path(file.path).resolve() for file, _ in photos}, defaultdict(list)
-    for path in folder.rglob("*"):
-        if path.is_file() and path.resolve() not in sources:
+    for path in list(folder.rglob("*")):
+        if path.name.endswith(PARTIAL):  # of a process that was killed
+            remove_partials(path.parent, older_than=ABANDONED_AFTER)
+        elif path.is_file() and not path.parent.name.endswith(PARTIAL) and path.resolve() not in sources:
             present[path.stat().st_size].append(path)
-    counts = Counter({"sorted": 0, "review": 0, "already": 0})
-    for file, label in photos:
-        content = file.content()
-        alike = [x for x in present[len(content)] if label is None or x.parent != folder / REVIEW]
+
+    @cache
+    def digests(size: int) -> dict[bytes, bool]:
+        """Of the files of that size, with whether one is in a class. Each is read once, and only if it might match."""
+        found: dict[bytes, bool] = defaultdict(bool)
+        for path in present[size]:
+            found[hashlib.sha256(path.read_bytes()).digest()] |= path.parent != folder / REVIEW
+        return found
+
+    counts, numbers = (
+        Counter({"sorted": 0, "review": 0, "already": 0}),
+        defaultdict[Path, Iterator[int]](partial(count, 1)),
+    )
+    for done, (file, label) in enumerate(photos, 1):
+        content, name = file.content(), PurePath(file.path)
+        is_in_class = digests(len(content)).get(hashlib.sha256(content).digest())
         own = folder / (REVIEW if label is None else folder_name(label))
-        if Path(file.path).parent.resolve() == own.resolve() or any(x.read_bytes() == content for x in alike):
+        if Path(file.path).parent.resolve() == own.resolve() or is_in_class or (label is None and is_in_class is False):
             counts["already"] += 1
         else:
-            _write_new(own, PurePath(file.path), content)
+            names = (
+                name.name if x == 1 else f"{_shortened(name.stem)} ({x}){name.suffix}" for x in numbers[own / name.name]
+            )
+            write_new(own, names, content)
             counts["review" if label is None else "sorted"] += 1
+        if progress:
+            progress("Copying", done, len(photos))
     return counts
-
-
-def _write_new(folder: Path, name: PurePath, content: bytes) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    for number in count(1):
-        path = folder / (name.name if number == 1 else f"{_shortened(name.stem)} ({number}){name.suffix}")
-        try:
-            with path.open("xb") as file:
-                file.write(content)
-            return
-        except FileExistsError:
-            continue
-        except BaseException:
-            path.unlink(missing_ok=True)  # ours, and cut short
-            raise
 
 
 def _shortened(name: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fsl_fast.inference.fitted import Fitted
+from fsl_fast.inference.patches import PatchFitted
 from fsl_fast.metrics import Confusion
 
 UNEVEN = 5  # times
@@ -24,9 +25,11 @@ class Advice:
     duplicates: list[list[dict[str, Any]]]
     uneven: dict[str, int]  # the largest class, then those that are far smaller
     suspects: list[dict[str, Any]]
+    patches: dict[str, float] | None  # a trial that the patch head has won
+    unusual: list[dict[str, Any]]  # an inspector's examples that are far from all the others
 
 
-def advise(fitted: Fitted) -> Advice:
+def advise(fitted: Fitted, patches: dict[str, float] | None = None) -> Advice:
     support, held_out = fitted.support, fitted.held_out
     names = list(map(str, support.classes))
 
@@ -41,14 +44,17 @@ def advise(fitted: Fitted) -> Advice:
     probabilities = fitted.calibration.probabilities(log_probs[None, torch.tensor(worst, dtype=torch.int64)])[0]
     counts = dict(zip(names, support.counts.tolist(), strict=True))
     largest = max(counts, key=counts.__getitem__)
-    small = {name: n for name, n in sorted(counts.items(), key=lambda item: item[1]) if UNEVEN * n <= counts[largest]}
+    small = {
+        name: n for name, n in sorted(counts.items(), key=lambda item: item[1]) if 0 < UNEVEN * n <= counts[largest]
+    }
+    unusual = fitted.unusual(held_out) if isinstance(fitted, PatchFitted) else []
     return Advice(
         examples=len(support),
         classes=len(names),
         held_out=len(held_out.indices),
         is_sample=fitted.folds.is_sample,
         is_tuned=fitted.is_tuned,
-        accuracy=None if fitted.is_tuned else confusion.accuracy,
+        accuracy=None if fitted.is_tuned or len(names) == 1 else confusion.accuracy,
         confusions=confusion.mistakes[:MAX_LISTED],
         duplicates=[list(map(example, group)) for group in fitted.folds.duplicates],
         uneven={largest: counts[largest]} | small if small else {},
@@ -61,4 +67,6 @@ def advise(fitted: Fitted) -> Advice:
             }
             for index, own in zip(worst, probabilities.tolist(), strict=True)
         ],
+        patches=patches,
+        unusual=[example(row) | {"anomaly_score": score} for row, score in unusual[:MAX_LISTED]],
     )

@@ -1,5 +1,6 @@
 """Runs, encoders and heads on the same episodes."""
 
+import statistics
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -11,19 +12,23 @@ from typing import Any
 
 import torch
 
+from fsl_fast._utils.arguments import check_types
 from fsl_fast._utils.errors import InputError, check_count
 from fsl_fast._utils.files import check_destination, write_atomically
 from fsl_fast.datasets.evaluation_sampler import DEFAULT_WAY, EvaluationSampler
-from fsl_fast.evaluation.evaluate import DEFAULT_EPISODES
+from fsl_fast.evaluation.evaluate import DEFAULT_EPISODES, PATCH_EPISODES
 from fsl_fast.evaluation.result import Evaluation
 from fsl_fast.evaluation.subject import Subject
+from fsl_fast.io.reading import Reading
 from fsl_fast.methods import METHODS, merged_options, method_class, method_name
 from fsl_fast.methods.base import Method
 from fsl_fast.metrics import ci95
-from fsl_fast.models.loading import load_run
+from fsl_fast.models.loading import load_run_for
 from fsl_fast.report import comparison
+from fsl_fast.runs.config import runs_of_seeds
 
-ALL = "all"  # every head that the encoder can take
+ALL = "all"  # every head that the encoder can take, but for patches, which is a thousand times slower
+SHARED_BY_SEEDS = ("method", "options", "backbone", "dataset", "image_shape", "settings")
 
 
 @dataclass(frozen=True)
@@ -51,38 +56,55 @@ def compare(
     shot: Any = None,
     imbalance: Any = (),
     query: int | None = None,
-    episodes: int = DEFAULT_EPISODES,
+    episodes: int | None = None,
     split: str | None = None,
     image_size: int | None = None,
     skip_broken: bool = False,
+    value_range: Any = None,
+    bands: Any = None,
+    path_column: str | int | None = None,
+    label_column: str | int | None = None,
+    encoding: str | None = None,
     seed: int = 0,
     device: str | torch.device = "auto",
     backend: str = "auto",
+    precision: str = "float32",
     progress: Callable[[str, int, int], None] | None = None,
 ) -> Comparison:
     """Each argument up to `imbalance` is one value or a list. Every encoder meets every method in every setting.
 
     A method is a name, a class, or a pair of that and its options. With none, a run has its own, and a backbone all.
     """
-    check_count("episodes", episodes)
+    check_types(compare, locals())
     heads: list[Any] = [
         x if _has_options(x) else (x, {}) for x in ([method] if _has_options(method) else _several(method))
     ]
-    for head, _ in heads:
-        method_class("proto" if head == ALL else head)
-    models = [(run, load_run(run, device=device) if isinstance(run, str | Path) else run) for run in _several(runs)]
+    kinds = [method_class(head) for head, _ in heads if head != ALL]
+    if episodes is None:
+        episodes = PATCH_EPISODES if any(kind.takes_patches for kind in kinds) else DEFAULT_EPISODES
+    check_count("episodes", episodes)
+    models, owners = _models(_several(runs), [head for head, _ in heads if head != ALL], device)
     backbones = _several(backbone) or [None] * (not models)
     if image_size is not None and not backbones:
         raise InputError("--image-size is for a --backbone. A run has its own.")
     default_way = min([DEFAULT_WAY, *(getattr(model, "max_way", None) or DEFAULT_WAY for _, model in models)])
-    subject_of = partial(Subject, split=split, skip_broken=skip_broken, seed=seed, device=device, backend=backend)
+    subject_of = partial(
+        Subject,
+        split=split,
+        skip_broken=skip_broken,
+        seed=seed,
+        device=device,
+        backend=backend,
+        precision=precision,
+        reading=Reading.of(value_range, bands, path_column, label_column, encoding),
+    )
     settings: dict[tuple, list[dict[str, Any]]] = defaultdict(list)
     classes: dict[str, tuple] = {}
     for run, subject in _subjects(subject_of, models, backbones, _several(data), image_size):
         if classes.setdefault(subject.data.name, own := (subject.images.names, subject.images.counts)) != own:
             raise InputError(f"The contenders test on different classes of {subject.data.name}. Use --split all.")
         shapes = list(_shapes(subject, way, shot, _several(imbalance), query, default_way))
-        contenders = dict(_methods(subject, heads or [(ALL if run is None else None, {})]))
+        contenders = dict(_methods(subject, _heads_for(subject, heads, owners) or [(ALL if run is None else None, {})]))
         work = list(product(contenders.items(), shapes))
         for (head, chosen), (_, most_way) in work:  # before any of the slow part
             if chosen.max_way and chosen.max_way < most_way:
@@ -93,25 +115,70 @@ def compare(
             result = subject.test(chosen, episodes, **shape)
             row = {"encoder": str(run) if isinstance(run, str | Path) else _encoder_name(result), "head": head}
             row |= {"setting": _setting(result), **asdict(result), "seconds": time.perf_counter() - started}
+            is_of_seeds = isinstance(run, Path) and runs_of_seeds(run)
+            row["run_seed"] = subject.config.seed if is_of_seeds and subject.config else None
             settings[result.dataset, row["setting"], result.query].append(row)
             if progress:
                 progress("Comparing", done, len(work))
-    return Comparison([row for rows in settings.values() for row in _paired(rows)])
+    return Comparison([row for rows in settings.values() for row in _paired(_over_seeds(rows))])
+
+
+def _models(runs: list[Any], heads: list[Any], device: str | torch.device) -> tuple[list[Any], set[type]]:
+    """A folder of `train --seeds` gives several. Also those of the user's own heads that were named to open a run."""
+    models: list[Any] = []
+    for run in runs:
+        if isinstance(run, str | Path):
+            seeds = runs_of_seeds(Path(run))
+            models += [(Path(run) if seeds else run, load_run_for(x, heads, device)) for x in seeds or [Path(run)]]
+            configs = [model.run_config for _, model in models[len(models) - len(seeds) :]]
+            if differing := [
+                key for key in SHARED_BY_SEEDS if any(vars(x)[key] != vars(configs[0])[key] for x in configs)
+            ]:
+                raise InputError(f"The runs in {run} differ in more than their seed: {differing[0]}. Give them singly.")
+        else:
+            models.append((run, run))
+    opened = (model for run, model in models if run is not model)
+    return models, {type(model) for model in opened if method_name(model).startswith("custom:")}
+
+
+def _heads_for(subject: Subject, heads: list[Any], owners: set[type]) -> list[Any]:
+    """A head that was named to open its run is not put on the others."""
+    return [
+        x for x in heads if x[0] == ALL or (kind := method_class(x[0])) not in owners or kind is type(subject.network)
+    ]
+
+
+def _over_seeds(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """One row for the runs of a folder of seeds: each episode's mean, and the deviation of the runs' accuracies."""
+    groups = defaultdict(list)
+    for number, row in enumerate(rows):
+        groups[number if row["run_seed"] is None else (row["encoder"], row["head"])].append(row)
+    merged = []
+    for own in groups.values():
+        each = torch.tensor([row["accuracies"] for row in own], dtype=torch.float64)
+        seeds = [seed for row in own if (seed := row.pop("run_seed")) is not None]
+        means = {key: statistics.mean(row[key] for row in own) for key in ("accuracy", "calibration_error")}
+        spread = {"seeds": seeds or None, "seed_std": each.mean(1).std().item() if len(own) > 1 else None}
+        merged.append(own[0] | means | spread | {"accuracies": each.mean(0).tolist(), "ci95": ci95(each.mean(0))})
+    return merged
 
 
 def _subjects(
     subject_of: Callable[..., Subject], models: list[Any], backbones: list[Any], sources: list[Any], size: int | None
 ) -> Iterator[tuple[Any, Subject]]:
     """With no `sources`, each run has its own data, and a backbone has every run's."""
-    configs = {}
+    configs, splits = {}, {}
     for source, (run, model) in product(sources or [None], models):
         yield run, (subject := subject_of(model, source))
+        splits[id(source)] = {"split": subject.split} if source is not None else {}
         if source is None and subject.config:
             configs[subject.config.dataset] = subject.config
     for source, backbone in product(sources or [None] * (not configs), backbones):
-        yield None, subject_of(None, source, backbone=backbone, image_size=size)
+        yield None, subject_of(None, source, backbone=backbone, image_size=size, **splits.get(id(source), {}))
     for (name, config), backbone in product(configs.items(), backbones):
-        more = {"skip_broken": True} if config.skip_broken else {}
+        more: dict[str, Any] = {"skip_broken": True} if config.skip_broken else {}
+        more |= {"reading": Reading.of(**config.reading)} if config.reading else {}
+        more |= {"class_splits": config.class_splits} if config.test_classes else {}
         subject = subject_of(None, config.data_source(), backbone=backbone, image_size=size, **more)
         subject.data = replace(subject.data, name=name)
         yield None, subject
@@ -132,7 +199,7 @@ def _shapes(
 
 def _methods(subject: Subject, heads: list[tuple[Any, Mapping[str, Any]]]) -> Iterator[tuple[str, Method]]:
     for head, options in heads:
-        for name in METHODS if head == ALL else [head]:
+        for name in [x for x in METHODS if not method_class(x).takes_patches] if head == ALL else [head]:
             try:
                 chosen = subject.method(name, merged_options({}, options))
             except InputError:

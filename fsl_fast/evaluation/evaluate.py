@@ -7,16 +7,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from fsl_fast._utils.arguments import check_types
 from fsl_fast._utils.errors import InputError, check_count
 from fsl_fast.datasets.evaluation_sampler import Size
 from fsl_fast.datasets.sources import DataSource
 from fsl_fast.evaluation.result import Evaluation
 from fsl_fast.evaluation.subject import Subject
-from fsl_fast.methods import MethodSource, merged_options
+from fsl_fast.io.reading import KEYWORDS, Reading
+from fsl_fast.methods import MethodSource, merged_options, method_class, own_keywords
 from fsl_fast.methods.base import Method
 from fsl_fast.training.fine_tuning import FineTuning
 
-DEFAULT_EPISODES, FINE_TUNED_EPISODES = 1000, 200
+DEFAULT_EPISODES, FINE_TUNED_EPISODES, PATCH_EPISODES = 1000, 200, 100
 
 
 def evaluate(
@@ -41,9 +43,15 @@ def evaluate(
     open_set: bool = False,
     report: str | Path | None = None,
     skip_broken: bool = False,
+    value_range: Any = None,
+    bands: Any = None,
+    path_column: str | int | None = None,
+    label_column: str | int | None = None,
+    encoding: str | None = None,
     seed: int = 0,
     device: str | torch.device | None = None,
     backend: str = "auto",
+    precision: str = "float32",
     distributed: bool = False,
     method_options: Mapping[str, Any] | None = None,
     **options: Any,
@@ -53,14 +61,21 @@ def evaluate(
     With no model, `backbone` is scored as it is. `method` and its options, such as `metric`, put another head on the
     encoder. `device` moves the model there; by default it computes where it is.
     """
-    episodes = (FINE_TUNED_EPISODES if finetune else DEFAULT_EPISODES) if episodes is None else episodes
+    given = dict(locals())
+    options = options | own_keywords(method, given, KEYWORDS)
+    check_types(evaluate, given)
+    takes_patches = method is not None and method_class(method).takes_patches
+    if episodes is None:
+        episodes = FINE_TUNED_EPISODES if finetune else PATCH_EPISODES if takes_patches else DEFAULT_EPISODES
+    if finetune and takes_patches:
+        raise InputError("patches uses the encoder as it is. Leave out --finetune.")
     check_count("episodes", episodes)
     tuning, options = FineTuning.asked(finetune, finetune_steps, finetune_lr), merged_options(options, method_options)
     if finetune and (fit_scale or open_set or report):
         raise InputError(
             "--finetune gives each episode its own encoder. Leave out --fit-scale, --open-set and --report."
         )
-    fit_scale = model is None and not finetune if fit_scale is None else fit_scale
+    fit_scale = model is None and not (finetune or takes_patches) if fit_scale is None else fit_scale
     subject = Subject(
         model,
         data,
@@ -70,9 +85,11 @@ def evaluate(
         image_size=image_size,
         metadata=metadata,
         skip_broken=skip_broken,
+        reading=Reading.of(*map(given.get, KEYWORDS)),
         seed=seed,
         device=device,
         backend=backend,
+        precision=precision,
         distributed=distributed,
     )
     shape = {"way": way, "shot": shot, "query": query, "imbalance": imbalance}

@@ -1,9 +1,11 @@
 """The data that a model is tested on, read as its training read it, and warnings of an unfair test."""
 
+import logging
 import re
 import warnings
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -13,10 +15,13 @@ from fsl_fast.datasets.metadata import with_metadata
 from fsl_fast.datasets.sources import BUILT_IN, DataSource, load_data
 from fsl_fast.datasets.splits import recorded_splits
 from fsl_fast.encoders.backbones.library import LibraryModel
+from fsl_fast.io.reading import Reading
 from fsl_fast.runs.config import RunConfig
 from fsl_fast.runs.data import load_like_run
 
 IMAGENET_CLASS = re.compile(r"\bn\d{8}\b")
+
+logger = logging.getLogger(__name__)
 
 
 def load_test_data(
@@ -26,17 +31,33 @@ def load_test_data(
     image_size: int | None,
     metadata: str | Path | None,
     skip_broken: bool,
+    reading: dict[str, Any],
 ) -> Data:
     if metadata is not None and not (config and config.metadata):
         raise InputError("--metadata is for a zeroshot run.")
     if config is None:
         decoding = encoder.decoding if isinstance(encoder, LibraryModel) else None
-        return load_data("omniglot" if source is None else source, image_size, decoding, skip_broken=skip_broken)
+        source = "omniglot" if source is None else source
+        # A pretrained encoder takes far longer over an image than decoding it does.
+        return load_data(
+            source,
+            image_size,
+            decoding,
+            skip_broken=skip_broken,
+            read_once=decoding is not None,
+            reading=Reading.of(**reading),
+        )
     skip_broken = skip_broken or (source is None and config.skip_broken)
-    data = load_like_run(config.data_source() if source is None else source, config, skip_broken=skip_broken)
+    is_own = source is None or (
+        isinstance(source, str | Path) and str(Path(source).resolve()) == config.dataset_identity
+    )
+    how = Reading.of(**(config.reading or {} if is_own else {}) | reading)
+    data = load_like_run(
+        config.data_source() if source is None else source, config, skip_broken=skip_broken, reading=how
+    )
     if source is None:
         data = replace(data, name=config.dataset)
-    if config.class_splits and data.splits_drawn and _is_same_data(config, data):
+    if config.class_splits and (data.splits_drawn or config.test_classes) and _is_same_data(config, data):
         data = replace(data, class_splits=recorded_splits(data.images.names, config.class_splits))
     if config.metadata:
         data = with_metadata(data, Path(metadata or config.metadata))
@@ -44,6 +65,19 @@ def load_test_data(
         if data.images.metadata.shape[1] != config.metadata_width:
             raise InputError(f"The run takes {config.metadata_width} values a class, and {metadata} has other vectors.")
     return data
+
+
+def default_split(data: Data, config: RunConfig | None) -> str:
+    """A split that we would have drawn means nothing to a run that has seen none of the classes."""
+    if data.splits_drawn and config and not _is_same_data(config, data):
+        return "test" if config.seen_classes() & set(data.images.names) else "all"
+    if data.splits_drawn and not config and (tested := len(data.classes_in("test"))):
+        logger.info(
+            "%s of the %s classes are tested, as for a run on them. --split all takes all",
+            tested,
+            len(data.images.names),
+        )
+    return "test" if data.class_splits else "all"
 
 
 def warn_if_seen(config: RunConfig | None, encoder: nn.Module, data: Data, split: str) -> None:

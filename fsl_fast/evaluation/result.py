@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from fsl_fast.metrics import with_interval
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -58,9 +60,10 @@ class Evaluation:
         open_set = "" if self.auroc is None else f"; open-set AUROC {self.auroc:.3f}"
         uneven = f" on average, in Dirichlet({self.imbalance:g}) proportions" if self.imbalance else ""
         uneven += " capped by the classes' sizes" * self.is_capped
+        alone = " (one episode gives no interval)" * (self.episodes == 1)
         return (
             f"{self.shape} accuracy on {dataset}, {self.split} split: "
-            f"{self.accuracy:.2%} ± {self.ci95:.2%}\n"
+            f"{with_interval(self.accuracy, self.ci95, self.episodes, '.2%')}{alone}\n"
             f"  {self.episodes:,} episodes, {self.query} queries a class{uneven}, seed {self.seed}; "
             f"{head} on {encoder}, {training}\n"
             f"  calibration error {self.calibration_error:.2%} with {scale}{open_set}"

@@ -1,7 +1,8 @@
 """An encoder on a split of a data set. It embeds each image once, whatever heads and episodes are then tested."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,15 +17,20 @@ from fsl_fast._utils.randomness import seeded_torch, stream_key
 from fsl_fast.datasets.augment import augment, augment_photos
 from fsl_fast.datasets.evaluation_sampler import DEFAULT_WAY, EvaluationSampler
 from fsl_fast.datasets.sources import DataSource, stores_embeddings
+from fsl_fast.datasets.splits import recorded_splits
 from fsl_fast.encoders.backbones import DEFAULT_ENCODER, backbone_name, from_library, warn_if_random
-from fsl_fast.encoders.network import overrides_embed
+from fsl_fast.encoders.backbones.plain import Pixels
+from fsl_fast.encoders.network import num_features, overrides_embed
+from fsl_fast.encoders.precision import precision_for
 from fsl_fast.evaluation.episodes import Evaluator, with_unknown_classes
 from fsl_fast.evaluation.fine_tuned import Augmenter, FineTuned
 from fsl_fast.evaluation.pages import episodes_page
-from fsl_fast.evaluation.protocol import load_test_data, warn_if_seen
+from fsl_fast.evaluation.protocol import default_split, load_test_data, warn_if_seen
 from fsl_fast.evaluation.result import Evaluation
 from fsl_fast.inference.calibration import Prior
 from fsl_fast.inference.episodes import EmbeddedEpisodes, embed_data
+from fsl_fast.io.decoding import warn_of_crop
+from fsl_fast.io.reading import AS_FOUND, Reading
 from fsl_fast.methods import MethodSource, method_name
 from fsl_fast.methods.base import Method, check_way
 from fsl_fast.metrics import ci95
@@ -48,9 +54,12 @@ class Subject:
         image_size: int | None = None,
         metadata: str | Path | None = None,
         skip_broken: bool = False,
+        class_splits: Mapping[str, Sequence[str]] | None = None,
+        reading: Reading = AS_FOUND,
         seed: int = 0,
         device: str | torch.device | None = None,
         backend: str = "auto",
+        precision: str = "float32",
         distributed: bool = False,
     ) -> None:
         self.group, source = ProcessGroup.of(distributed), _backbone_to_score(model, backbone, data, image_size)
@@ -59,13 +68,18 @@ class Subject:
         self.seed, self.backend, self.config = seed, backend, model.run_config if model else None
         with seeded_torch(seed, self.device):
             source = from_library(source)
-            self.data = load_test_data(data, self.config, source, image_size, metadata, skip_broken)
-        self.split = split or ("test" if self.data.class_splits else "all")
+            self.data = load_test_data(data, self.config, source, image_size, metadata, skip_broken, reading.as_json())
+        if class_splits:
+            self.data = replace(
+                self.data, class_splits=recorded_splits(self.data.images.names, class_splits), splits_drawn=False
+            )
+        self.split = split or default_split(self.data, self.config)
         self.rotations = self.data.rotations if rotations is None else rotations
         self.images = self.data.split(self.split, rotations=self.rotations).to(self.device)
         with seeded_torch(seed, torch.device("cpu")):
             self.network, self.info = (model, model.info) if model else build_network(source, self.images)
         warn_if_seen(self.config, self.network.backbone, self.data, self.split)
+        self.precision = precision_for(self.network.backbone, precision, self.device)
         self._embeddings: dict[object, tuple[Tensor, Tensor]] = {}
 
     def method(self, method: MethodSource | None, options: Mapping[str, Any]) -> Method:
@@ -74,11 +88,24 @@ class Subject:
 
     def embeddings(self, method: Method) -> tuple[Tensor, Tensor]:
         """As support and as queries. Methods that use the backbone alone share them."""
+        if method.takes_layers and self.data.with_layers and isinstance(method.backbone, Pixels):
+            whole = replace(self.data, images=replace(self.data.images, images=self.data.with_layers()))
+            rows = whole.split(self.split).to(self.device).images
+            assert isinstance(rows, Tensor)
+            return rows, rows
         key = method.backbone if method.has_one_encoder and not overrides_embed(method) else method
         if key not in self._embeddings:
-            with seeded_torch(self.seed, self.device):
-                self._embeddings[key] = embed_data(method, self.images, self.group)
-        return self._embeddings[key]
+            images = self.images
+            if method.takes_patches and self.data.whole:
+                whole = replace(self.data, images=self.data.whole().images)
+                images = whole.split(self.split, rotations=self.rotations).to(self.device)
+            elif not method.takes_patches:
+                warn_of_crop(self.data.left_out)
+            with seeded_torch(self.seed, self.device), self.precision.applied():
+                self._embeddings[key] = embed_data(method, images, self.group, layers=True)
+        if num_features(method) == 1 or method.takes_layers:
+            return self._embeddings[key]
+        return (rows := self._embeddings[key][0][:, : self.info.width].contiguous()), rows
 
     def test(
         self,

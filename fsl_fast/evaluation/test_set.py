@@ -1,6 +1,5 @@
 """How a classifier does on labelled examples of the user's own classes."""
 
-import math
 import warnings
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from fsl_fast._utils.errors import InputError, listed
 from fsl_fast.evaluation.pages import classifier_page
 from fsl_fast.inference.answers import answer
 from fsl_fast.inference.fitted import Fitted
-from fsl_fast.metrics import Confusion, Reliability, auroc
+from fsl_fast.metrics import Confusion, Reliability, auroc, share_ci95
 from fsl_fast.report.page import Measured
 from fsl_fast.report.text import describe_test
 from fsl_fast.store.embeddings import Embeddings
@@ -30,14 +29,17 @@ def evaluate_test_set(fitted: Fitted, test: Embeddings, report: Path | None) -> 
     best, targets, scores = answers.indices[is_known, 0], targets[is_known], answers.similarity
     confusion = Confusion.of(answers.classes, targets, best)
     reliability = Reliability.of(answers.probabilities[is_known, 0], best == targets)
-    accuracy, recall = confusion.accuracy or 0.0, confusion.recall
+    accuracy, recall, count = confusion.accuracy or 0.0, confusion.recall, len(targets)
+    if len(answers.classes) == 1:  # which is always the best, so only "unknown" can be right or wrong
+        accuracy, count = float((answers.is_unknown != is_known).double().mean()), len(test)
+        recall = {label: float((~answers.is_unknown[is_known]).double().mean()) for label in recall}
 
     def turned_away(among: Tensor) -> float | None:
         return float(answers.is_unknown[among].double().mean()) if fitted.unknown and among.any() else None
 
     result = {
         "accuracy": accuracy,
-        "ci95": 1.96 * math.sqrt(accuracy * (1 - accuracy) / len(targets)),
+        "ci95": share_ci95(accuracy, count),
         "tested": len(targets),
         "mean_recall": sum(recall.values()) / len(recall),
         "calibration_error": reliability.error,
@@ -51,6 +53,6 @@ def evaluate_test_set(fitted: Fitted, test: Embeddings, report: Path | None) -> 
         **fitted.summary(),
     }
     if report:
-        measured = Measured(confusion, reliability, "the test examples")
+        measured = Measured(confusion, reliability, "the test examples") if len(answers.classes) > 1 else None
         classifier_page(fitted, answers, "Evaluation", describe_test(result), measured, has_truth=True).write(report)
     return result

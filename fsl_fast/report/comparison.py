@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from rich.cells import cell_len
 
 from fsl_fast.io.tables import table_bytes
+from fsl_fast.metrics import with_interval
 
 Row: TypeAlias = dict[str, Any]
 
@@ -17,6 +18,7 @@ LEGEND = "Accuracy in % ± its 95% interval, and the paired difference from the 
 MARKED = "* is transductive: each answer depends on the episode's other queries."
 CAPPED = "Where capped, classes had too few images, and episodes were more even than asked."
 CSV_COLUMNS = "dataset setting encoder head transductive accuracy ci95 difference difference_ci95 seconds episodes seed"
+SEEDS = "With sd, it is the mean of several trainings, and sd is the standard deviation between their seeds."
 LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": "$<$", ">": "$>$"}
 LATEX |= {"|": "$|$", "±": r"$\pm$", "−": "$-$", "–": "--", "[": "{[}", "*": "{*}"} | {x: f"\\{x}" for x in "#$%&_{}"}
 
@@ -38,7 +40,8 @@ def as_text(rows: Sequence[Row]) -> str:
 
 def as_file(rows: Sequence[Row], suffix: str) -> bytes:
     if suffix == ".csv":
-        return table_bytes([CSV_COLUMNS.split(), *([row[key] for key in CSV_COLUMNS.split()] for row in rows)])
+        columns = CSV_COLUMNS.split() + ["seed_std"] * any(row.get("seeds") for row in rows)
+        return table_bytes([columns, *([row[key] for key in columns] for row in rows)])
     if suffix not in (".md", ".tex"):
         return _plot(rows, suffix)
     text = _markdown(rows) if suffix == ".md" else _latex(rows)
@@ -129,13 +132,19 @@ def _notes(rows: Sequence[Row]) -> list[str]:
     setting = f"{each('split')} split; {rows[0]['episodes']:,} episodes, {each('query')} queries a class, "
     setting += f"seed {each('seed')}."
     notes = [shared + setting, LEGEND, "The seconds are of scoring, without embedding."]
+    notes += [SEEDS] * any(row.get("seed_std") is not None for row in rows)
     notes += [CAPPED] * any(row["is_capped"] for row in rows)
     return notes + [MARKED] * any(row["transductive"] for row in rows)
 
 
 def _accuracy(row: Row) -> str:
-    return f"{100 * row['accuracy']:.2f} ± {100 * row['ci95']:.2f}"
+    spread = f" (sd {100 * row['seed_std']:.2f})" if row.get("seed_std") is not None else ""
+    return with_interval(100 * row["accuracy"], 100 * row["ci95"], row["episodes"]) + spread
 
 
 def _difference(row: Row) -> str:
-    return f"−{-100 * row['difference']:.2f} ± {100 * row['difference_ci95']:.2f}" if row["difference"] else "best"
+    return (
+        "−" + with_interval(-100 * row["difference"], 100 * row["difference_ci95"], row["episodes"])
+        if row["difference"]
+        else "best"
+    )

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from fsl_fast.metrics import Confusion, Reliability
 
 SUFFIXES = (".html", ".htm")
 MAX_CLASSES = 30
-THUMBNAIL = 96  # pixels
+THUMBNAIL, WITH_MAPS = 96, 256  # pixels
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +37,9 @@ class Query:
     probability: float
     status: str  # "unknown", "review" or ""
     neighbours: Sequence[tuple[Shown, float]]  # with their cosines
+    views: Sequence[tuple[Shown, str]] = ()  # of a heat map, with their captions
+    score: str = ""  # in place of the probability
+    is_wrong: bool | None = None  # if the labels alone cannot tell
 
 
 class Measured(NamedTuple):
@@ -51,6 +55,11 @@ class Page:
     notes: Sequence[str]
     queries: Sequence[Query]  # least sure first
     measured: Measured | None
+    has_one_class: bool = False
+
+    @property
+    def has_maps(self) -> bool:
+        return any(query.views for query in self.queries)
 
     def write(self, path: Path) -> None:
         import jinja2
@@ -62,10 +71,10 @@ class Page:
 
     def _data(self) -> dict[str, Any]:
         """Each image is held once, and the page's script builds only the cards that are in view."""
-        shown = (image for query in self.queries for image in (query.image, *(x for x, _ in query.neighbours)))
+        shown = (x for query in self.queries for x in (query.image, *(x for x, _ in (*query.neighbours, *query.views))))
         indices = {image: index for index, image in enumerate(dict.fromkeys(shown))}
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            thumbnails = list(pool.map(_thumbnail, indices))
+            thumbnails = list(pool.map(partial(_thumbnail, side=WITH_MAPS if self.has_maps else THUMBNAIL), indices))
         return {
             "images": [[image.name, image.label, small] for image, small in zip(indices, thumbnails, strict=True)],
             "queries": [
@@ -75,6 +84,9 @@ class Page:
                     round(query.probability, 4),
                     query.status,
                     [[indices[image], round(cosine, 2)] for image, cosine in query.neighbours],
+                    [[indices[image], caption] for image, caption in query.views],
+                    query.score,
+                    query.is_wrong,
                 ]
                 for query in self.queries
             ],
@@ -93,14 +105,14 @@ class Page:
         return {"names": names, "rows": rows, "classes": len(mistakes)}
 
 
-def _thumbnail(image: Shown) -> str | None:
+def _thumbnail(image: Shown, side: int) -> str | None:
     try:
-        picture = image.open(THUMBNAIL) if image.open else None
+        picture = image.open(side) if image.open else None
     except UnreadableImageError:  # stored embeddings may have outlived their images
         picture = None
     if picture is None:
         return None
-    picture.thumbnail((THUMBNAIL, THUMBNAIL))
+    picture.thumbnail((side, side) if side == THUMBNAIL else (2 * side, side))
     file = io.BytesIO()
     picture.save(file, "WEBP", quality=75, method=2)
     return base64.b64encode(file.getvalue()).decode()

@@ -210,6 +210,13 @@ def test_a_stored_classifier_answers_as_it_did_when_it_was_saved(path, files):
     assert_holds(saved_and_loaded(classifier, queries, **own), recorded)
 
 
+def test_a_stored_inspector_scores_as_it_did_when_it_was_saved(files):
+    inspector = FewShotClassifier.load(HERE / "inspector-version-2.fsl", device="cpu")
+    assert [*inspector.score_samples("new"), inspector.threshold_] == pytest.approx(
+        [-0.1876, -0.1767, -0.16, -0.2613], abs=2e-3
+    )
+
+
 def as_lines(answers):
     rounded = json.loads(json.dumps(answers), parse_float=lambda text: round(float(text), 6))
     return "{\n" + ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in rounded.items()) + "\n}\n"

@@ -130,7 +130,15 @@ def test_each_image_is_embedded_once_for_all_heads():
     backbone.register_forward_hook(lambda module, given, rows: seen.append(len(rows)))
     rows = compare(data=DATA, backbone=backbone, split="all", episodes=2, device="cpu").rows
     assert len(DATA) <= sum(seen) < len(DATA) + 10
-    assert METHODS.keys() - {row["head"] for row in rows} == {"relation", "feat", "maml", "siamese", "mann", "zeroshot"}
+    assert METHODS.keys() - {row["head"] for row in rows} == {
+        "relation",
+        "feat",
+        "maml",
+        "siamese",
+        "mann",
+        "zeroshot",
+        "patches",
+    }
 
 
 def test_runs_and_encoders_meet_in_one_table():
