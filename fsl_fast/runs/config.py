@@ -24,6 +24,8 @@ ENVIRONMENT_KEYS = (
     "metadata",
     "init",
     "skip_broken",
+    "reading",
+    "test_classes",
     "device",
     "backend",
     "torch_version",
@@ -62,6 +64,8 @@ class RunConfig:
     data_checksum: str | None = None
     processes: int = 1
     skip_broken: bool = False
+    reading: dict[str, Any] | None = None  # the flags on how to read files; None before there were any
+    test_classes: list[str] | None = None
 
     @property
     def pretrained(self) -> bool | None:
@@ -70,7 +74,7 @@ class RunConfig:
     def image_decoding(self) -> Decoding | None:
         """For a run on a Dataset's own tensors, one that gives their shape."""
         if self.decoding:
-            return Decoding(**self.decoding)
+            return Decoding.of(self.decoding)
         shape = self.image_shape
         return Decoding(shape[-1], shape[0]) if len(shape) == 3 and shape[0] in (1, 3) else None
 
@@ -99,8 +103,15 @@ class RunConfig:
 def read_config(folder: Path) -> RunConfig:
     path = folder / CONFIG
     if not path.is_file():
+        if seeds := runs_of_seeds(folder):
+            raise InputError(
+                f"{folder} holds a run for each seed. Name one, such as {seeds[0]}, or use 'fslfast compare'."
+            )
         raise InputError(f"{folder} is not a run folder: it has no {CONFIG}. Make one with 'fslfast train'.")
-    stored = _stored(path)
+    return as_config(_stored(path), path)
+
+
+def as_config(stored: dict[str, Any], path: Path) -> RunConfig:
     FORMAT.check(stored, path)
     try:
         keys = [field.name for field in fields(RunConfig) if field.name in stored or field.default is MISSING]
@@ -117,6 +128,15 @@ def read_config(folder: Path) -> RunConfig:
 def _is_of_type(value: object, annotation: Any) -> bool:
     choices = get_args(annotation) if isinstance(annotation, UnionType) else [annotation]
     return isinstance(value, tuple(get_origin(choice) or choice for choice in choices))
+
+
+def runs_of_seeds(folder: Path) -> list[Path]:
+    """What `train --seeds` has written there."""
+    return [] if (folder / CONFIG).exists() else sorted(path.parent for path in folder.glob(f"seed-*/{CONFIG}"))
+
+
+def is_of_method(folder: Path, name: str) -> bool:
+    return folder.is_dir() and _stored(folder / CONFIG).get("method") == name
 
 
 def is_run(folder: Path) -> bool:

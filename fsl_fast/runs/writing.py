@@ -18,6 +18,7 @@ from fsl_fast.io.tensor_files import write_tensors
 from fsl_fast.runs.config import CONFIG, FORMAT, RunConfig, is_run
 from fsl_fast.runs.curves import plot_curves
 from fsl_fast.runs.reading import CHECKPOINT, CURVES, METRICS, REPLACEMENT, WEIGHTS, Checkpoint, read_metrics
+from fsl_fast.runs.tensorboard import Events
 
 FILES = (CONFIG, METRICS, CURVES, CHECKPOINT, WEIGHTS)
 LOCK = ".lock"
@@ -63,7 +64,9 @@ def claiming(folder: Path, *, overwrite: bool, resume: bool) -> Iterator[None]:
 class RunWriter:
     """Starts a run in `out`, which has been claimed, or goes on from a checkpoint there."""
 
-    def __init__(self, out: Path, config: RunConfig, checkpoint: Checkpoint | None) -> None:
+    def __init__(
+        self, out: Path, config: RunConfig, checkpoint: Checkpoint | None, *, tensorboard: bool = False
+    ) -> None:
         self.out, self.config = out, config
         self._header = FORMAT.stamp() | {"config": config.checksums()}
         if checkpoint:
@@ -73,6 +76,11 @@ class RunWriter:
             self.folder, step = out / REPLACEMENT if is_run(out) else out, 0
         write_atomically(self.folder / CONFIG, (json.dumps(FORMAT.stamp() | asdict(config), indent=2) + "\n").encode())
         write_atomically(self.folder / METRICS, _as_lines([x for x in read_metrics(self.folder) if x["step"] <= step]))
+        self._events = Events(out, read_metrics(self.folder)) if tensorboard else None
+
+    def close(self) -> None:
+        if self._events:
+            self._events.close()
 
     @property
     def has_checkpoint(self) -> bool:
@@ -85,11 +93,13 @@ class RunWriter:
         except OSError as error:
             error.filename = str(self.folder / METRICS)
             raise
+        if self._events:
+            self._events.write(metrics)
 
     def checkpoint(self, tensors: dict[str, Tensor], position: dict[str, Any]) -> None:
         write_tensors(self.folder / CHECKPOINT, tensors, self._header | position)
 
-    def finish(self, weights: dict[str, Tensor], last_report: dict[str, Any]) -> None:
+    def finish(self, weights: dict[str, Tensor], last_report: dict[str, Any] | None) -> None:
         write_tensors(self.folder / WEIGHTS, weights, self._header | {"last_report": last_report})
         (self.folder / CHECKPOINT).unlink(missing_ok=True)
         title = f"{self.config.method} on {self.config.dataset}"

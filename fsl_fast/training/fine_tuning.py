@@ -97,5 +97,5 @@ def _images(support: Embeddings, decoding: Decoding) -> ImageSet:
         classes.setdefault(str(support.label(row)), []).append(support.file(row))
     most = max(2, MAX_PIXELS // math.prod(decoding.shape) // len(classes))
     groups = [members[:: -(-len(members) // most)] * (1 + (len(members) == 1)) for members in classes.values()]
-    pixels = np.stack([decoding.pixels(file.open()) for members in groups for file in members])
+    pixels = np.stack([decoding.read(file)[0] for members in groups for file in members])
     return ImageSet(torch.from_numpy(pixels), list(classes), list(map(len, groups)))

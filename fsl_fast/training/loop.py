@@ -3,14 +3,15 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fsl_fast._utils.errors import DivergedError, StoppedError
-from fsl_fast._utils.randomness import seed_torch, stream_key
+from fsl_fast._utils.randomness import seeded_torch
 from fsl_fast.datasets.evaluation_sampler import EvaluationSampler
 from fsl_fast.inference.episodes import EmbeddedEpisodes
 from fsl_fast.models.blueprint import stored_weights
@@ -40,6 +41,7 @@ class Progress:
     val_way: int | None
     val_shot: int | None = None
     resumed_from: int | None = None
+    parts: dict[str, float] = field(default_factory=dict)  # of a loss that names them, as means likewise
 
 
 @dataclass
@@ -57,6 +59,7 @@ class Loop:
         self._losses = torch.zeros((), device=self.step.device)  # summed since the last report
         self._resumed_from: int | None = None
         self._next_save = 0.0
+        self.reports: list[dict[str, Any]] = []
 
     def restore(self, tensors: dict[str, Tensor], position: dict[str, Any]) -> None:
         """Episodes, the schedule and random numbers all follow from the step's number."""
@@ -68,14 +71,16 @@ class Loop:
     def run(self, *, cuda_graph: bool) -> Progress:
         """Up to the last step, whose report it returns."""
         step, started = self.step, time.perf_counter() - self._seconds
-        advance = graphed(step) if cuda_graph else step
+        with self._seeded():
+            advance = graphed(step) if cuda_graph else step
         while True:
-            seed_torch(stream_key(f"step {self._done}", step.sampler.seed, step.group.rank), step.device)
-            self._losses += advance()
-            self._done += 1
-            is_last = self._done == step.recipe.episodes
-            if is_last or self._done % REPORT_EVERY == 0:
-                report = self._report(started)
+            with self._seeded():
+                self._losses += advance()
+                self._done += 1
+                is_last = self._done == step.recipe.episodes
+                report = self._report(started) if is_last or self._done % REPORT_EVERY == 0 else None
+            if report:
+                self.reports.append(asdict(report))
                 if self.writer:
                     self.writer.report(asdict(report))
                 if self.progress:
@@ -84,15 +89,23 @@ class Loop:
                     return report
             stops, saves = step.group.any(bool(self.stop and self.stop()), self._is_time_to_save())
             if stops or saves:
-                self._save(time.perf_counter() - started)
+                with self._seeded():
+                    self._save(time.perf_counter() - started)
             if stops:
                 step.group.any(False)  # nobody leaves before the main process has saved
                 raise StoppedError(f"Stopped at step {self._done} of {step.recipe.episodes}.")
+
+    def _seeded(self) -> AbstractContextManager:
+        """For one step, so that other threads get their turn at PyTorch's generators."""
+        return seeded_torch(self.step.sampler.seed, self.step.device, f"step {self._done}", self.step.group.rank)
 
     def _report(self, started: float) -> Progress:
         step, recipe, validation = self.step, self.step.recipe, self.validation
         loss = self._checked_losses() / ((self._done - 1) % REPORT_EVERY + 1)
         self._losses.zero_()
+        parts = {name: float(own[0] / own[1]) for name, own in step.parts.items() if own[1]}
+        for own in step.parts.values():
+            own.zero_()
         val_accuracy = None
         every = VALIDATE_FROZEN_EVERY if recipe.freeze else VALIDATE_EVERY
         if validation and (self._done % every == 0 or self._done == recipe.episodes):
@@ -110,6 +123,7 @@ class Loop:
             val_way=validation.way if validation else None,
             val_shot=validation.shot if validation else None,
             resumed_from=self._resumed_from,
+            parts=parts,
         )
 
     def _is_time_to_save(self) -> bool:

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
@@ -13,9 +13,11 @@ from fsl_fast._utils.errors import InputError
 from fsl_fast.datasets.images import Data, ImageSet
 from fsl_fast.datasets.metadata import with_metadata
 from fsl_fast.datasets.sources import load_data, stores_embeddings
-from fsl_fast.datasets.splits import record_splits
+from fsl_fast.datasets.splits import chosen_splits, record_splits
 from fsl_fast.encoders.backbones import RANDOM, from_library
 from fsl_fast.encoders.backbones.library import LibraryModel
+from fsl_fast.io.decoding import warn_of_crop
+from fsl_fast.io.reading import Reading
 from fsl_fast.io.tensor_files import checksum
 from fsl_fast.methods import method_class, method_name
 from fsl_fast.methods.base import Method
@@ -35,7 +37,17 @@ def make_plan(
     request: Request, device: torch.device, backend: str, precision: str, processes: int
 ) -> tuple[Method, Data, ImageSet, RunConfig]:
     """The model, the data, those of its images that are trained on, and the config."""
+    if method_class(request.method).takes_patches:
+        raise InputError("patches has nothing to train. Give it as --method to predict, fit, eval or compare.")
     data, init_classes = _load_backbone_and_data(request)
+    warn_of_crop(data.left_out, "pad them to squares first")
+    if request.test_classes is not None:
+        if not data.is_path:
+            raise InputError(f"--test-classes is for a folder or a file of your own, and {data.name} is none.")
+        own = None if data.splits_drawn else data.class_splits
+        data = replace(
+            data, class_splits=chosen_splits(data.images.names, request.test_classes, own), splits_drawn=False
+        )
     method, backbone, recipe_name, seed = request.method, request.backbone, request.recipe or "fast", request.seed or 0
     is_pretrained = isinstance(backbone, LibraryModel) and request.pretrained is not False
     recipe = choose_recipe(recipe_name, method, data, pretrained=is_pretrained, **request.settings)
@@ -65,7 +77,7 @@ def make_plan(
         backend=dispatch.resolve(backend, device),
         precision=choose_precision(precision, device),
         torch_version=str(torch.__version__),
-        decoding=asdict(data.decoding) if data.decoding else None,
+        decoding=data.decoding.as_json() if data.decoding else None,
         class_splits=record_splits(data.images.names, data.class_splits) if data.class_splits else None,
         backbone_config=blueprint.backbone_config,
         metadata=_absolute(request.metadata),
@@ -75,6 +87,8 @@ def make_plan(
         data_checksum=_data_checksum(data.images),
         processes=processes,
         skip_broken=request.skip_broken,
+        reading=request.reading if request.finds_levels else None,
+        test_classes=request.test_classes,
     )
     return model, data, images, config
 
@@ -82,7 +96,7 @@ def make_plan(
 def log_plan(config: RunConfig, recipe: Recipe, data: Data, folder: Path | None) -> None:
     if data.is_path and config.class_splits:
         counts = " / ".join(str(len(names)) for names in config.class_splits.values())
-        rule = "drawn by name" if data.splits_drawn else "as given"
+        rule = "drawn by name; --test-classes chooses them" if data.splits_drawn else "as given"
         content = data.decoding or f"embeddings of {data.images.shape[0]} values"
         logger.info("%s: %s; %s classes to train, validate and test, %s", data.name, content, counts, rule)
     logger.info(
@@ -96,7 +110,7 @@ def log_plan(config: RunConfig, recipe: Recipe, data: Data, folder: Path | None)
 
 def _load_backbone_and_data(request: Request) -> tuple[Data, list[str] | None]:
     """Each has a say in the other. Sets the request's backbone; returns the data, and the classes seen before."""
-    kind, init_classes = method_class(request.method), None
+    kind, init_classes, reading = method_class(request.method), None, Reading.of(**request.reading)
     if kind.zero_shot != (request.metadata is not None):
         raise InputError("zeroshot needs --metadata FILE, a vector for each class, and no other method takes it.")
     if run := request.checkpointed:  # so it needs neither its --init nor a download
@@ -109,12 +123,20 @@ def _load_backbone_and_data(request: Request) -> tuple[Data, list[str] | None]:
         request.backbone = defaults["backbone_on_embeddings" if stores_embeddings(request.data) else "backbone"]
         request.image_size = defaults["image_size"] if request.image_size is None else request.image_size
     if run:
-        data = load_like_run(request.data, run, request.image_size, skip_broken=request.skip_broken)
+        data = load_like_run(request.data, run, request.image_size, skip_broken=request.skip_broken, reading=reading)
+        request.finds_levels = run.reading is not None
     else:
         if request.backbone is not None:
             request.backbone = from_library(request.backbone, pretrained=request.pretrained is not False)
         decoding = request.backbone.decoding if isinstance(request.backbone, LibraryModel) else None
-        data = load_data(request.data, request.image_size, decoding, skip_broken=request.skip_broken)
+        data = load_data(
+            request.data,
+            request.image_size,
+            decoding,
+            skip_broken=request.skip_broken,
+            reading=reading,
+            finds_levels=request.finds_levels,
+        )
     return data if request.metadata is None else with_metadata(data, Path(request.metadata)), init_classes
 
 
@@ -126,6 +148,7 @@ def _data_checksum(images: ImageSet) -> str:
     """Of the content, so that it holds for a copy on another machine."""
     total = checksum(torch.tensor(images.counts))
     pixels = images.images if isinstance(images.images, Tensor) else images.images.stored
+    assert isinstance(pixels, Tensor)  # a training decodes its images ahead
     for rows in (*pixels.split(4096), *([] if images.metadata is None else [images.metadata])):
         total = checksum(rows, total)
     return f"{total:08x}"

@@ -35,13 +35,19 @@ class Request:
     recipe: str | None
     settings: dict[str, Any]  # those that replace the recipe's
     seed: int | None
+    reading: dict[str, Any]  # as `Reading.of` takes it
+    test_classes: list[str] | None
+    finds_levels: bool = True
     checkpointed: RunConfig | None = None  # the run, if its checkpoint holds the encoder that is asked for
 
     def inherit(self, checkpoint: Checkpoint) -> None:
         run, folder = checkpoint.config, checkpoint.folder
         if method_name(self.method) != run.method:
             raise _refusal(folder, [f"method is {run.method}, not {method_name(self.method)}"])
-        inherited = {key: getattr(run, key) for key in ("init", "metadata", "image_size", "recipe", "seed")}
+        inherited = {
+            key: getattr(run, key) for key in ("init", "metadata", "image_size", "recipe", "seed", "test_classes")
+        }
+        self.reading, self.finds_levels = (run.reading or {}) | self.reading, run.reading is not None
         if not isinstance(self.method, Method):  # an instance has its backbone and options already
             check_given("backbone", self.backbone, run.backbone, folder)
             if checkpoint.file and self.backbone in (None, run.backbone) and self.pretrained in (None, run.pretrained):

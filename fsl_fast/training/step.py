@@ -11,6 +11,7 @@ from fsl_fast._utils.tensors import evaluating
 from fsl_fast.datasets.augment import augment, augment_photos
 from fsl_fast.datasets.episodes import Episodes, EpisodeSampler
 from fsl_fast.datasets.images import ImageSet, as_float
+from fsl_fast.methods import check_log_probs
 from fsl_fast.methods.base import Method
 from fsl_fast.training.recipes import Recipe
 from fsl_fast.training.update import Update
@@ -42,6 +43,15 @@ class Step(Update):
             images = augment(episodes.images, self._augment_key, self.number, mirror=self.recipe.mirror)
             episodes = replace(episodes, images=images)
         return self.learn(episodes)
+
+    def check_head(self) -> None:
+        """Before the first step, that a user's own `condition` gives log-probabilities."""
+        if not type(self.model).__module__.startswith("fsl_fast."):
+            episodes = self._episodes()
+            with evaluating(self.model):
+                log_probs = self.model.classify(episodes)
+            queries = episodes.targets.expand(len(episodes.seeds), -1)
+            check_log_probs(self.model, log_probs, queries, episodes.way)
 
     def accuracy(self) -> float:
         """On the episode that comes next. It is measured apart, so that a method's loss need not supply it."""

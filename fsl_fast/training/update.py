@@ -1,7 +1,8 @@
 """One update of the weights, from a batch of episodes. Training and fine-tuning share it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,6 +29,7 @@ class Update:
             model.backbone.eval()
         self.number = torch.zeros((), dtype=torch.int64, device=device)
         self.lr = torch.tensor(recipe.lr, dtype=torch.float32, device=device)
+        self.parts: dict[str, Tensor] = {}  # of the loss: the sum and the number of each since they were last zeroed
         self.optimizer = self._build_optimizer()
 
     def learn(self, episodes: Episodes) -> Tensor:
@@ -35,7 +37,7 @@ class Update:
         self.optimizer.zero_grad()
         with without_tf32(self.device):  # in bfloat16 too, where a head's LSTM stays in float32
             with self._autocast():
-                loss = self.model.loss(episodes)
+                loss = self._total(self.model.loss(episodes))
             loss.backward()
         loss = loss.detach()
         if self.group.size > 1:
@@ -44,6 +46,25 @@ class Update:
         self.optimizer.step()
         self.number += 1
         return loss
+
+    def _total(self, loss: Any) -> Tensor:
+        """Named parts are summed, unless one is called `loss`: then that counts, and the others are only logged."""
+        parts = loss if isinstance(loss, Mapping) else {"loss": loss}
+        for name, part in parts.items():
+            if not isinstance(name, str) or not isinstance(part, Tensor) or part.numel() != 1:
+                raise InputError("loss must return a tensor of one number, or a dict of such tensors by name.")
+            if name != "loss":
+                # In place and on the device, where a CUDA graph can repeat it.
+                if name not in self.parts:
+                    self.parts[name] = torch.zeros(2, device=self.device)
+                self.parts[name][0].add_(part.detach().reshape(()))
+                self.parts[name][1].add_(1)
+        total: Any = parts["loss"] if "loss" in parts else sum(x.reshape(()) for x in parts.values())
+        if not getattr(total, "requires_grad", False):
+            raise InputError(
+                "The loss has no gradient. Compute it from the model's weights, with no .item() or .detach()."
+            )
+        return total.reshape(())
 
     def optimizer_tensors(self) -> dict[str, Tensor]:
         state = self.optimizer.state_dict()["state"]
@@ -87,7 +108,7 @@ class Update:
 
     def _state(self) -> list[Tensor]:
         moments = [tensor for state in self.optimizer.state.values() for tensor in state.values()]
-        return [self.number, self.lr, *self.model.parameters(), *self.model.buffers(), *moments]
+        return [self.number, self.lr, *self.model.parameters(), *self.model.buffers(), *moments, *self.parts.values()]
 
     def _autocast(self) -> torch.autocast:
         # A cached cast of a weight would outlive a CUDA graph's capture.
