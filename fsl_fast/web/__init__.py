@@ -1,1 +1,1 @@
-"""The HTTP service."""
+"""The labelling page and the HTTP service."""

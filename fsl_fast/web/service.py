@@ -29,6 +29,10 @@ def make_app(classifier: BaseFewShotClassifier) -> FastAPI:
     app = FastAPI(title="fslfast", summary="Labels images from a few examples of each class.", redoc_url=None)
     app.add_middleware(Limits)
 
+    @app.get("/", include_in_schema=False)
+    async def usage() -> Response:
+        return _json({"usage": "POST image files to /predict, in the form field 'images'.", "docs": "/docs"})
+
     @app.get("/health")
     async def health() -> Response:
         """Answers once the classifier is ready, with its classes, encoder and head."""
