@@ -81,3 +81,20 @@ def transformer(tmp_path):
     network.save_pretrained(tmp_path / "vit")
     transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(tmp_path / "vit")
     return network.eval(), tmp_path / "vit"
+
+
+@pytest.fixture
+def dinov2(tmp_path):
+    """The name of a tiny DINOv2 in a folder, and the network as transformers has it."""
+    import transformers
+
+    sizes = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2, "image_size": 40, "patch_size": 4}
+    with torch.random.fork_rng([]), torch.no_grad():
+        torch.manual_seed(0)
+        network = transformers.Dinov2Model(transformers.Dinov2Config(**sizes))
+        for weight in network.parameters():  # or norms, scales and biases would all be alike
+            weight += 0.1 * torch.randn_like(weight)
+    network.save_pretrained(tmp_path / "dinov2")
+    steps = {"size": {"shortest_edge": 18}, "crop_size": {"height": 16, "width": 16}}
+    transformers.BitImageProcessor(**steps).save_pretrained(tmp_path / "dinov2")
+    return f"hf:{tmp_path / 'dinov2'}", network.eval()

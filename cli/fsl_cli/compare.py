@@ -28,7 +28,7 @@ def compare(
     shot: Annotated[list[str] | None, _several("Such as 1,5, or a range such as 1-10.", "1,5")] = None,
     imbalance: Annotated[list[float] | None, _several("Also test with Dirichlet(A) class sizes.", metavar="A")] = None,
     query: Annotated[int | None, Option(help="Queries a class.", show_default="15, or as many as there are")] = None,
-    episodes: Annotated[int, Option(help="In each setting.")] = 1000,
+    episodes: Annotated[int | None, Option(help="In each setting.", show_default="1,000; 100 with patches")] = None,
     split: Annotated[str | None, Option(help="test, val, train, trainval or all.", show_default="test")] = None,
     image_size: Annotated[int | None, Option(help="For each --backbone.", show_default="the encoder's")] = None,
     out: Annotated[
@@ -37,7 +37,7 @@ def compare(
     ] = None,
     overwrite: options.Overwrite = False,
     *,
-    runtime: options.Runtime,
+    runtime: options.EncoderRuntime,
     as_json: options.Json = False,
 ) -> None:
     """Test runs, encoders and heads on the same episodes, and print one table."""

@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -14,6 +15,8 @@ from rich.console import Console
 stderr = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+FOR_EMBEDDINGS = "Use fewer rows, or an uncompressed file with the default head, which reads it in blocks."
+FOR_IMAGES = "Lower --image-size, or use a smaller --backbone or fewer examples."
 TO_LOWER = {
     "train": "Lower --way, --shot, --query or --image-size.",
     "eval": "Lower --way, --shot, --query or --image-size.",
@@ -65,7 +68,7 @@ def showing_notices() -> Iterator[None]:
         logger.removeHandler(handler)
 
 
-def explain(error: Exception, command: str) -> str | None:
+def explain(error: Exception, arguments: Sequence[str]) -> str | None:
     """The message for a failure that the user can mend; None for a bug, which keeps its traceback."""
     import torch
 
@@ -78,5 +81,8 @@ def explain(error: Exception, command: str) -> str | None:
         return f"{error.filename}: {error.strerror}." if error.filename else str(error)
     # PyTorch has no class of its own for a failed allocation on the CPU.
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
-        return f"Out of memory. {TO_LOWER.get(command, 'Lower --image-size, or use a smaller --backbone.')}"
+        inputs = [x for before, x in pairwise(arguments) if before != "--out" and not x.startswith("--out=")]
+        if any(x.lower().endswith((".npy", ".npz", ".safetensors", ".mat")) for x in inputs):
+            return f"Out of memory for the stored embeddings. {FOR_EMBEDDINGS}"
+        return f"Out of memory. {TO_LOWER.get(arguments[0], FOR_IMAGES)}"
     return None

@@ -30,7 +30,7 @@ class Episodes(options.Group):
     imbalance: Annotated[
         float | None, _episodes(text="Draw the queries' class sizes from Dirichlet(A), such as 2.", metavar="A")
     ] = None
-    episodes: Annotated[int | None, _episodes(text="How many to score.", default="1,000; 200 if fine-tuned")] = None
+    episodes: Annotated[int | None, _episodes(text="How many to score.", default="1,000; fewer if slow")] = None
     rotations: Annotated[bool | None, _episodes(text="Add quarter turns as classes.", default="on for Omniglot")] = None
     fit_scale: Annotated[
         bool | None, _episodes(text="Fit the probabilities' scale as predict does.", default="on with no run")
@@ -55,7 +55,7 @@ def evaluate(
         Path | None, _episodes(text="Write each episode's accuracy, for paired comparisons.", metavar="FILE.csv")
     ] = None,
     model_options: options.TunedModelOptions,
-    runtime: options.Runtime,
+    runtime: options.EncoderRuntime,
     as_json: options.Json = False,
 ) -> None:
     """Measure accuracy and calibration: on random episodes, or with --support and --test on your own classes."""
@@ -84,7 +84,9 @@ def evaluate(
     else:
         settings = model_options.given() | protocol.given() | classes.given()
         runtime.device, is_distributed = torchrun.own_device(runtime.device), torchrun.is_distributed()
-        settings["model"] = model_options.model and fsl_fast.load_run(model_options.model, device=runtime.device)
+        settings["model"] = model_options.model and fsl_fast.load_run(
+            model_options.model, method=_own(model_options), device=runtime.device
+        )
         result = fsl_fast.evaluate(**settings, **runtime.given(), report=report, distributed=is_distributed)
         say(*([json.dumps(result.as_json())] if as_json else str(result).splitlines()))
         if save_episodes and torchrun.is_main():
@@ -93,11 +95,26 @@ def evaluate(
         notice(f"Wrote {report}")
 
 
+def _own(model_options: options.ModelOptions) -> str | None:
+    """--method, if it names the run's own method and not another head."""
+    from fsl_fast.methods import method_name
+    from fsl_fast.runs.config import is_of_method
+
+    run, method = model_options.model, model_options.method
+    return method if run and method and is_of_method(run, method_name(method)) else None
+
+
 def _print_test(result: dict[str, Any], as_json: bool) -> None:
-    from fsl_fast.report.text import describe_test
+    from fsl_fast.report.text import describe_inspection, describe_test
 
     if as_json:
         print(json.dumps(result))
+        return
+    if "turned_away" in result:
+        shares = {label: "no verdict, " if x is None else f"{x:.1%} " for label, x in result["turned_away"].items()}
+        rows = [[label, f"{shares[label]}of {count:,}"] for label, count in result["counts"].items()]
+        print_table(["class", "turned away"], rows, right=1)
+        say("", *describe_inspection(result))
         return
     taken_for: dict[str, list[str]] = {label: [] for label in result["recall"]}
     for mistake in result["confusions"]:

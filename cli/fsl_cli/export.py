@@ -13,6 +13,8 @@ from fsl_cli.console import say
 def export(
     classifier: Annotated[Path, Argument(metavar="FILE", help="What 'fslfast fit' saved.")],
     onnx: Annotated[Path, Option(metavar="OUT", help="The ONNX file.")],
+    scores: Annotated[bool, Option("--scores", help="Add the score behind 'unknown' as an output.")] = False,
+    method: options.OwnMethod = None,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
@@ -22,7 +24,7 @@ def export(
     from fsl_fast.classifier.base import BaseFewShotClassifier
 
     check_destination(onnx, "--onnx", overwrite=overwrite)
-    interface = BaseFewShotClassifier.load(classifier, device="cpu").export_onnx(onnx)
+    interface = BaseFewShotClassifier.load(classifier, method=method, device="cpu").export_onnx(onnx, scores=scores)
     if as_json:
         print(json.dumps({"onnx": str(onnx), **interface}))
         return
@@ -33,4 +35,5 @@ def export(
     )
     if interface["decoding"]:
         say(f"Resize:  {json.dumps(interface['decoding'])}")
-    say(f"Outputs: {', '.join(interface['outputs'])}", f"Classes: {listed(list(map(str, interface['classes'])))}")
+    hint = " (--scores adds score)" * ("score" not in interface["outputs"])
+    say(f"Outputs: {', '.join(interface['outputs'])}{hint}", f"Classes: {listed(list(map(str, interface['classes'])))}")

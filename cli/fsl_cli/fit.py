@@ -21,22 +21,24 @@ def fit(
     classes: options.Classes,
     overwrite: options.Overwrite = False,
     model_options: options.TunedModelOptions,
-    runtime: options.Runtime,
+    runtime: options.EncoderRuntime,
     as_json: options.Json = False,
 ) -> None:
     """Save a classifier in one file, for 'predict --classifier'."""
-    from fsl_fast._utils.files import check_destination
-    from fsl_fast.report.text import describe_advice
-
     tune_process()
+    from fsl_fast._utils.files import check_destination
+    from fsl_fast.report.text import describe_advice, describe_threshold
+
     check_destination(out, "--out", overwrite=overwrite)
     with work_display() as display:
         classifier = obtain_classifier(support, classes, model_options, runtime, display)
-    classifier.save(out)
-    advice = None if classes.metadata else classifier.advice()
+        classifier.save(out)
+        advice = classifier.advice() if support or classes.classifier or classes.good else None
     if as_json:
         print(json.dumps({"classifier": str(out), **classifier.summary(), "support": advice}))
         return
     say(*(describe_advice(advice) if advice else []))
-    say(f"Saved {len(classifier.classes_):,} classes to {out}")
+    summary = classifier.summary()
+    what = "the inspector" if "anomaly_threshold" in summary else f"{len(classifier.classes_):,} classes"
+    say(*describe_threshold(summary), f"Saved {what} to {out}")
     say(f"Next: fslfast predict NEW_PHOTOS --classifier {shlex.quote(str(out))}")

@@ -14,22 +14,25 @@ from fsl_cli.embed import embed
 from fsl_cli.eval import evaluate
 from fsl_cli.export import export
 from fsl_cli.fit import fit
+from fsl_cli.label import label
 from fsl_cli.options import with_groups
 from fsl_cli.predict import predict
 from fsl_cli.reproduce import reproduce
 from fsl_cli.serve import serve
+from fsl_cli.suggest import suggest
 from fsl_cli.train import train
 
 app = typer.Typer(
     help="Few-shot image classification on fused kernels.\n\n"
-    "For your own photos: fslfast predict NEW_PHOTOS --support CLASS_FOLDERS\n\n"
+    "For photos with no labels yet: fslfast label PHOTOS\n\n"
+    "With a few examples of each class: fslfast predict NEW_PHOTOS --support CLASS_FOLDERS\n\n"
     "For a paper's figure: fslfast train proto --way 20",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (predict, fit, embed, export, serve, train, evaluate, compare, reproduce, doctor, cache):
+for command in (label, suggest, predict, fit, embed, export, serve, train, evaluate, compare, reproduce, doctor, cache):
     app.command("eval" if command is evaluate else None)(with_groups(command))
 app.add_typer(bench.app, name="bench")
 
@@ -47,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             with showing_notices():
                 app(arguments, prog_name="fslfast")
         except Exception as error:
-            message = explain(error, arguments[0])
+            message = explain(error, arguments)
             if message is None:
                 raise
             stderr.quiet = not is_first_error()

@@ -16,9 +16,12 @@ from typer import BadParameter, Option
 RECIPE_HELP = "fast; best, with a deeper network and larger images; or paper, the ProtoNet paper's settings."
 DATA_HELP = "omniglot, glyphs, mini-imagenet, cifar-fs or cub; or a folder, a zip or a file of embeddings."
 SUPPORT_HELP = "A folder or a zip of class folders, a CSV of paths and labels, or stored embeddings. Several add up."
+NAMES_HELP = 'Such as "glass, metal", or a file of names. They need no examples, and add to any that there are.'
+PRECISION_HELP = "Of the encoder: float32, bfloat16 or int8; auto is the fastest that keeps its accuracy."
 
 _computing = partial(Option, rich_help_panel="Computing and output")
 _method = partial(Option, show_default=False, rich_help_panel="The method and its options")
+_files = partial(Option, show_default=False, rich_help_panel="Reading files; each is found if it is left out")
 _encoder = partial(Option, rich_help_panel="The encoder, and how it reads images")
 
 
@@ -33,6 +36,8 @@ class BackendName(StrEnum):
 Json = Annotated[bool, _computing("--json", help="Print the result as one JSON object.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace output files that exist.")]
 Report = Annotated[Path | None, Option(metavar="FILE.html", help="Write a page to look at the result.")]
+Precision = Annotated[str | None, _computing(help=PRECISION_HELP, show_default="auto; float32 on random episodes")]
+OwnMethod = Annotated[str | None, Option("--method", metavar="FILE.py:Class", help="Your own, if the file has one.")]
 Support = Annotated[list[Path] | None, Option(metavar="DIR", help=SUPPORT_HELP)]
 
 
@@ -54,8 +59,31 @@ class Computing(Hardware):
 
 
 @dataclass
-class Runtime(Computing):
+class Files(Group):
+    value_range: Annotated[
+        str | None, _files(metavar="LOW,HIGH", help="Black and white, in images of over 8 bits.")
+    ] = None
+    bands: Annotated[str | None, _files(metavar="R,G,B", help="Up to three of an image's bands or pages, from 1.")] = (
+        None
+    )
+    path_column: Annotated[str | None, _files(help="Of a table, by its heading or its number.")] = None
+    label_column: Annotated[str | None, _files(help="Of a table, by its heading or its number.")] = None
+    encoding: Annotated[str | None, _files(help="Of a table, such as gbk.")] = None
+
+    def reading(self) -> Any:
+        from fsl_fast.io.reading import KEYWORDS, Reading
+
+        return Reading.of(*(getattr(self, key) for key in KEYWORDS))
+
+
+@dataclass
+class Runtime(Computing, Files):
     skip_broken: Annotated[bool, Option("--skip-broken", help="Go on without images that cannot be read.")] = False
+
+
+@dataclass
+class EncoderRuntime(Runtime):
+    precision: Precision = None
 
 
 @dataclass
@@ -114,9 +142,12 @@ class TrainedOptions(MethodOptions):
 class ModelOptions(MethodOptions, Encoder):
     """The encoder and the head."""
 
-    method: Annotated[str | None, _method(help="The head: a run's own, whitened for photos, proto for episodes.")] = (
-        None
-    )
+    method: Annotated[
+        str | None,
+        _method(
+            help="The head: a run's own, lda or whitened for photos, proto for episodes; patches; or FILE.py:Class."
+        ),
+    ] = None
 
 
 @dataclass
@@ -130,6 +161,10 @@ class TunedModelOptions(ModelOptions):
 
 @dataclass
 class Classes(Group):
+    classes: Annotated[str | None, Option(metavar="NAMES", help=NAMES_HELP)] = None
+    good: Annotated[
+        list[Path] | None, Option(metavar="DIR", help="Photos of good parts alone. Others get an anomaly score.")
+    ] = None
     classifier: Annotated[
         Path | None, Option(metavar="FILE", help="What 'fslfast fit' saved. A support set adds to it.")
     ] = None
@@ -138,7 +173,8 @@ class Classes(Group):
         float | None,
         Option(
             metavar="SHARE",
-            help="Answer 'unknown' far from every class, but for at most this share of known photos, such as 0.05.",
+            help="Answer 'unknown' far from every class, but for at most this share of known photos, such as 0.05. "
+            "With --good, the share of good photos to turn away.",
         ),
     ] = None
     calibrate: Annotated[

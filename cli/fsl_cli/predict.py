@@ -31,37 +31,60 @@ def predict(
     sort_into: Annotated[
         Path | None, Option(metavar="DIR", help="Copy each photo into a folder for its label, or into _review.")
     ] = None,
+    maps: Annotated[
+        Path | None, Option(metavar="DIR", help="Write each photo with its heat map. The head is then patches.")
+    ] = None,
     report: options.Report = None,
     overwrite: options.Overwrite = False,
     model_options: options.ModelOptions,
-    runtime: options.Runtime,
+    runtime: options.EncoderRuntime,
     as_json: options.Json = False,
 ) -> None:
     """Label new photos from a few examples of each class, with no training."""
+    tune_process()
+    from fsl_fast._utils.errors import InputError
     from fsl_fast._utils.files import check_destination, check_writable
     from fsl_fast.classifier import predictions
     from fsl_fast.classifier.examples import read_examples
     from fsl_fast.report import page
-    from fsl_fast.report.text import TRANSDUCTIVE, describe_advice
+    from fsl_fast.report.text import TRANSDUCTIVE, describe_advice, describe_threshold
 
-    tune_process()
     check_destination(out, "--out", predictions.SUFFIXES, overwrite=overwrite)
     check_destination(report, "--report", page.SUFFIXES, overwrite=overwrite)
     if sort_into:
         check_writable(sort_into)
-    queries = read_examples(images, labelled=False)
+    if maps:
+        check_writable(maps)
+        if inside := [
+            path
+            for path in (*images, *(support or ()), *(classes.good or ()))
+            if maps.resolve().is_relative_to(path.resolve())
+        ]:
+            raise InputError(
+                f"Heat maps in {inside[0]} would be taken for photos next time. Give --maps another folder."
+            )
+        if not overwrite and any(maps.rglob("*_map.png")):
+            raise InputError(f"{maps} holds heat maps. Give --maps another name, or pass --overwrite.")
+        model_options.method = model_options.method or (None if classes.classifier else "patches")
+        if not classes.classifier and model_options.method != "patches":
+            raise InputError(predictions.NO_MAPS)
+    queries = read_examples(images, labelled=False, reading=runtime.reading())
     with work_display() as display:
         classifier = obtain_classifier(support, classes, model_options, runtime, display)
-        advice = classifier.advice() if support else None
-        for sentence in describe_advice(advice) if advice else []:
+        advice, summary = classifier.advice() if support or classes.good else None, classifier.summary()
+        if maps and summary["method"] != "patches":
+            raise InputError(predictions.NO_MAPS)
+        for sentence in (describe_advice(advice) if advice else []) + describe_threshold(summary):
             notice(sentence)
         answers = classifier.classify(queries, top=top, min_confidence=min_confidence, parent=parent)
-    if classifier.summary()["transductive"]:
+        if out:
+            answers.save(out)
+        if maps:
+            answers.save_maps(maps)
+            notice(f"Wrote {len(answers):,} heat maps to {maps}")
+        counts = answers.sort_into(sort_into) if sort_into else None
+    if summary["transductive"]:
         notice(TRANSDUCTIVE)
-
-    if out:
-        answers.save(out)
-    counts = answers.sort_into(sort_into) if sort_into else None
     if report:
         answers.report(report)
         notice(f"Wrote {report}")
@@ -71,13 +94,22 @@ def predict(
             f"Copied into {sort_into}: {counts['sorted']:,} by label, and {counts['review']:,} into _review.{already}"
         )
     if as_json:
-        print(json.dumps({"predictions": list(answers), **classifier.summary(), "support": advice, "copied": counts}))
+        print(json.dumps({"predictions": list(answers), **summary, "support": advice, "copied": counts}))
     elif out:
         status = Counter(answer["status"] for answer in answers)
-        unsure = f"{status['unknown']:,} unknown, {status['review']:,} for review"
+        kind = "anomalous" if "anomaly_threshold" in summary else "unknown"
+        unsure = f"{status[kind]:,} {kind}, {status['review']:,} for review"
         say(f"Wrote {len(answers):,} predictions to {out}: {unsure}")
+    elif len(summary["classes"]) == 1:
+        _print_scores(answers, "anomaly_score" if "anomaly_threshold" in summary else "score")
     else:
         _print(answers)
+
+
+def _print_scores(answers: "Predictions", key: str) -> None:
+    """The only class has a probability of 1, whatever the photo."""
+    missing = "(unknown)" if key == "score" else "(no verdict)"
+    print_table(["path", "label", key], [[x["path"], x["label"] or missing, f"{x[key]:.3f}"] for x in answers], right=2)
 
 
 def _print(answers: "Predictions") -> None:

@@ -1,14 +1,21 @@
 """Process-wide settings for speed. They suit a command, but a library may not impose them on its caller."""
 
 import ctypes
+import gc
 import platform
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 def tune_process() -> None:
+    # Importing makes a million objects that never die. Going over them costs half a second, then and at the exit.
+    gc.disable()
     import torch
 
+    import fsl_fast  # noqa: F401
+
+    gc.freeze()
+    gc.enable()
     torch.backends.cudnn.benchmark = True  # shapes are static, so the search is paid once
     if platform.libc_ver()[0] == "glibc":
         # Otherwise each large activation goes back to the system when freed, and is faulted in again the next step.

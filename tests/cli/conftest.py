@@ -14,7 +14,7 @@ def fslfast(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.delenv("FSLFAST_DATA", raising=False)
     monkeypatch.setattr(glyphs, "CLASSES", {"train": 8, "val": 2, "test": 5})
-    for command in ("train", "eval", "reproduce", "predict", "fit", "embed", "compare", "serve"):
+    for command in ("train", "eval", "reproduce", "predict", "fit", "embed", "compare", "serve", "suggest", "label"):
         monkeypatch.setattr(f"fsl_cli.{command}.tune_process", lambda: None)  # the other tests share this process
 
     def run(line):

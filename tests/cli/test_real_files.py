@@ -5,10 +5,10 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image
 
-from fsl_fast.io import decoding
 from tests.library.parts import look_alike, write_look_alikes
 
 NAMES = ["a, [b]", "größe 1", "猫"]
@@ -47,17 +47,16 @@ def test_a_broken_image_is_named_or_skipped_and_counted(fslfast, line):
 
 
 @pytest.mark.parametrize("line", READERS)
-def test_heic_without_a_decoder_and_a_huge_image_are_refused(fslfast, line, monkeypatch):
-    monkeypatch.setattr(decoding, "_reads_heif", lambda: False)
+def test_a_cut_heic_and_a_huge_image_are_refused(fslfast, line):
     Path("photos/猫/phone.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
-    assert "pip install pillow-heif" in fslfast(line)[2]
+    assert "phone.HEIC is not a whole image" in fslfast(line)[2]
     Path("photos/猫/phone.HEIC").unlink()
     Path("photos/猫/huge.ppm").write_bytes(b"P5 20000 20000 255 ")
     assert "huge.ppm has over" in fslfast(line)[2]
 
 
-def test_heic_is_read_with_a_decoder(fslfast):
-    pytest.importorskip("pillow_heif").from_pillow(look_alike("猫", 9, size=(64, 64))).save("phone.heic")
+def test_heic_is_read(fslfast):
+    pillow_heif.from_pillow(look_alike("猫", 9, size=(64, 64))).save("phone.heic")
     answers = json.loads(fslfast("predict phone.heic --support photos --backbone pixels --json")[1])
     assert answers["predictions"][0]["label"] == "猫"
 

@@ -1,0 +1,64 @@
+"""`fslfast label`."""
+
+import os
+import sys
+import warnings
+import webbrowser
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fsl_cli import listening, options
+from fsl_cli.console import notice
+from fsl_cli.process import tune_process
+
+HOST, PORT = "127.0.0.1", 8765
+
+
+def label(
+    photos: Annotated[list[Path], Argument(help="Folders of photos, image files or CSV lists.")],
+    labels: Annotated[
+        Path | None,
+        Option(metavar="FILE.csv", help="Where each label is saved.", show_default="PHOTOS-labels.csv, here"),
+    ] = None,
+    support: Annotated[
+        list[Path] | None, Option(metavar="DIR", help="Labels to start from: class folders or a CSV file.")
+    ] = None,
+    port: Annotated[int | None, Option(min=0, max=65_535, show_default=f"{PORT}, or any that is free")] = None,
+    *,
+    model_options: options.ModelOptions,
+    files: options.Files,
+    computing: options.Computing,
+    precision: options.Precision = None,
+) -> None:
+    """Label a folder of photos in a local web page, which suggests, predicts, and saves a classifier."""
+    tune_process()
+    from fsl_fast._utils.errors import InputError
+    from fsl_fast.classifier.base import BaseFewShotClassifier
+    from fsl_fast.web.labelling.app import make_app
+    from fsl_fast.web.labelling.session import Session
+
+    first = photos[0].resolve()
+    path = labels or Path(f"{first.name if first.is_dir() else first.stem}-labels.csv")
+    try:
+        listener = listening.listen(HOST, PORT if port is None else port)
+    except InputError:
+        if port is not None:
+            raise
+        listener = listening.listen(HOST, 0)
+    warnings.filterwarnings("ignore", "The probabilities are a guess")  # the page says what it still needs
+    with listener:
+        classifier = BaseFewShotClassifier(
+            **model_options.given(), **files.given(), **computing.given(), precision=precision or "auto"
+        )
+        session = Session(classifier, photos, support or [], path)
+        with session.running():
+            url = listening.address(HOST, listener)
+            notice(f"Label {len(session.paths):,} photos at {url}", "bold")
+            notice(f"Each label is saved in {path}. Ctrl-C stops, and the same command goes on.")
+            # With no desktop, Python would start a text browser in this terminal.
+            has_desktop = sys.platform != "linux" or {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys()
+            if has_desktop and sys.stderr.isatty():
+                webbrowser.open(url)
+            listening.run(make_app(session), listener)

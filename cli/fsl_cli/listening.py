@@ -1,0 +1,25 @@
+"""What `serve` and `label` share."""
+
+import socket
+from typing import Any
+
+
+def listen(host: str, port: int) -> socket.socket:
+    from fsl_fast._utils.errors import InputError
+
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise InputError(f"{host}:{port} cannot be used: {error.strerror}. Give another --port.") from error
+
+
+def address(host: str, listener: socket.socket) -> str:
+    return f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+
+
+def run(app: Any, listener: socket.socket) -> None:
+    import uvicorn
+
+    # Otherwise each answer's body waits some 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
