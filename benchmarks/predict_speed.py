@@ -1,4 +1,4 @@
-"""Times `fslfast predict` beside the bare encoder, and prints the result as JSON."""
+"""Times `fslfast predict` beside transformers' bare float32 encoder, and prints the result as JSON."""
 
 import argparse
 import io
@@ -9,11 +9,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
+from functools import partial
 from pathlib import Path
 
 import torch
+import transformers
 
 from fsl_cli.main import main as fslfast
 from fsl_cli.process import tune_process
@@ -21,8 +24,10 @@ from fsl_fast import FewShotClassifier
 from fsl_fast._utils.devices import choose_device
 from fsl_fast.bench.machine import describe_machine
 from fsl_fast.classifier.examples import read_unlabelled
-from fsl_fast.encoders.backbones import DEFAULT_ENCODER, from_library
-from fsl_fast.encoders.network import batch_size
+from fsl_fast.encoders.backbones import DEFAULT_ENCODER
+from fsl_fast.encoders.precision import fastest_precision
+
+ROUNDS, BATCH, BARE_BATCHES = 3, 8, 6
 
 
 def seconds(call: Callable[[], object]) -> float:
@@ -35,48 +40,55 @@ def seconds(call: Callable[[], object]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path, help="a folder of queries, such as a thousand")
     parser.add_argument("support", type=Path)
+    parser.add_argument(
+        "photos", type=Path, nargs="+", help="folders of queries, such as one of small and one of large"
+    )
     options = parser.parse_args()
-    tune_process()
-    device, files = choose_device(), read_unlabelled([options.photos])[0].files
-    encoder = from_library(DEFAULT_ENCODER).to(device).eval()
-    batch = torch.rand(batch_size(encoder.decoding.shape, device), *encoder.decoding.shape, device=device)
+    device, rates = choose_device(), defaultdict(list)
+    network = transformers.AutoModel.from_pretrained(DEFAULT_ENCODER.removeprefix("hf:")).to(device)
+    batch = torch.rand(BATCH, 3, 224, 224, device=device)
 
-    @torch.no_grad()
-    def bare(count: int) -> None:
-        for start in range(0, count, len(batch)):
-            encoder(batch[: count - start])
+    def rate(name: str, count: int, call: Callable[[], object]) -> None:
+        rates[name].append(count / seconds(call))
 
+    def bare(call: Callable[[torch.Tensor], object], name: str) -> None:
+        with torch.no_grad():
+            rate(name, BATCH * BARE_BATCHES, lambda: [call(batch) for _ in range(BARE_BATCHES)])
+
+    def predict(*arguments: object) -> None:
+        with redirect_stdout(io.StringIO()), suppress(SystemExit):
+            fslfast(["predict", *map(str, arguments), "--out", str(out := Path(folder, "out.csv"))])
+        out.unlink()
+
+    def process(*arguments: object) -> None:
+        subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True)
+
+    for _ in range(ROUNDS):
+        bare(network, "bare encoder")
+    tune_process()  # which cannot be undone, and so comes after those
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["XDG_CACHE_HOME"] = folder  # so that no photo is in the cache
-        classifier = FewShotClassifier().fit(options.support)
-        classifier.save(saved := Path(folder, "classifier"))
-
-        def predict() -> None:
-            with redirect_stdout(io.StringIO()), suppress(SystemExit):
-                fslfast(
-                    ["predict", str(options.photos), "--support", str(options.support), "--out", f"{folder}/out.csv"]
-                )
-            assert Path(folder, "out.csv").exists()
-
-        # Half of the bare encoder's work comes before and half after, so that a drift in speed cancels.
-        half = len(files) // 2
-        before, whole, after = (
-            seconds(lambda: bare(half)),
-            seconds(predict),
-            seconds(lambda: bare(len(files) - half)),
-        )
-        turned = [files[0].open().rotate(angle) for angle in range(1, 22)]
-        one = statistics.median(seconds(lambda image=image: classifier.predict(image)) for image in turned)
-        commands = []
-        for number, image in enumerate(turned[:3]):
-            image.rotate(90).save(photo := Path(folder, f"{number}.png"))
-            command = [sys.executable, "-m", "fsl_cli", "predict", photo, "--classifier", saved]
-            commands.append(seconds(lambda command=command: subprocess.run(command, check=True, capture_output=True)))
-    result = {"photos": len(files), "size": files[0].open().size, "bare_seconds": before + after}
-    result |= {"predict_seconds": whole, "share_of_bare_speed": (before + after) / whole}
-    result |= {"one_photo_ms": 1000 * one, "one_photo_command_seconds": statistics.median(commands)}
+        os.environ["FSLFAST_CACHE_LIMIT"] = "0"
+        (classifier := FewShotClassifier().fit(options.support)).save(saved := Path(folder, "classifier"))
+        for _ in range(ROUNDS):  # in turn, so that a drift in speed cancels
+            bare(network, "bare encoder, with the command's malloc settings")
+            bare(classifier._embedder.encoder.embed, "fslfast's encoder alone")
+            for photos in options.photos:
+                files = read_unlabelled([photos])[0].files
+                for precision in ("float32", "auto"):
+                    name = "predict, {} × {}, {}".format(*files[0].open().size, precision)
+                    rate(name, len(files), partial(predict, photos, "--classifier", saved, "--precision", precision))
+        one = read_unlabelled(options.photos[:1])[0].files[0].path
+        commands = {
+            "import torch": ["-c", "import torch"],
+            "one photo": ["-m", "fsl_cli", "predict", one, "--classifier", saved],
+        }
+        times = [{name: seconds(partial(process, *command)) for name, command in commands.items()} for _ in range(7)]
+    result = {
+        "auto": fastest_precision(device),
+        "photos_a_second": {name: statistics.median(x) for name, x in rates.items()},
+    }
+    result["seconds"] = {name: statistics.median(x[name] for x in times) for name in commands}
     print(json.dumps(describe_machine(device) | result))
 
 

@@ -165,3 +165,25 @@ def test_the_heads_agree_with_their_peers_and_a_wrong_one_is_caught(script, monk
         with pytest.raises(SystemExit) as stop:
             heads.main()
         assert stop.value.code == fails, capsys.readouterr().out
+
+
+@pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux's peak of the resident size")
+def test_the_patch_search_is_checked_while_it_is_timed(script, monkeypatch, capsys):
+    speed = script("patch_speed")
+    monkeypatch.setattr(
+        "sys.argv", ["patch_speed", "--bank", "300", "--patches", "64", "--width", "16", "--rounds", "1"]
+    )
+    speed.main()
+    assert json.loads(capsys.readouterr().out)["results"].keys() >= {"fslfast", "eager"}
+    nearest = speed.PatchBank.nearest
+    monkeypatch.setattr(speed.PatchBank, "nearest", lambda bank, query: nearest(bank, query.roll(1, 1)))
+    with pytest.raises(AssertionError):
+        speed.main()
+
+
+def test_the_plain_rules_for_patches_follow_their_papers(script):
+    patches, axes = script("patches"), torch.eye(2)
+    photo = axes[[0] * 99 + [1]]  # one patch in a hundred is unlike the others
+    banks = [axes[:1], axes[1:]]
+    torch.testing.assert_close(patches.dn4([photo], banks), torch.tensor([[98.0, -98]]))
+    torch.testing.assert_close(patches.anomaly_dino([photo], [axes[:1], axes]), torch.tensor([[-1.0, 0]]))

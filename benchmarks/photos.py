@@ -1,0 +1,75 @@
+"""Accuracy of `predict` on real sets, with all classes at once. Every head gets the same draws of examples."""
+
+import argparse
+import json
+import warnings
+from statistics import mean
+
+import torch
+from photo_sets import add_arguments, embedded_sets, print_table, shuffled_classes, subset
+
+from fsl_cli.process import tune_process
+from fsl_fast import FewShotClassifier
+from fsl_fast.metrics import Reliability
+from fsl_fast.store.embeddings import Embeddings
+
+
+def measure(examples: Embeddings, method: str, shot: int, draws: int) -> dict[str, float]:
+    """`method` may end in `+names`. At no shots, the names alone decide."""
+    head, plus, _ = method.partition("+names")
+    answers = []
+    for seed in range(draws if shot else 1):
+        classes = shuffled_classes(examples, seed)
+        support, (test,) = (
+            torch.cat([x[:shot] for x in classes]),
+            subset(examples, torch.cat([x[shot:] for x in classes])),
+        )
+        model = FewShotClassifier(method=head, backbone=None if shot else examples.encoder["backbone"])
+        model.fit(subset(examples, support) if shot else None, classes=examples.classes if plus else None)
+        confidence, best = torch.from_numpy(model.predict_proba([test])).max(1)
+        answers.append((confidence.float(), best == test.labels))
+    confidence, is_right = map(torch.cat, zip(*answers, strict=True))
+    return {
+        "accuracy": float(is_right.double().mean()),
+        "calibration_error": Reliability.of(confidence, is_right).error,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_arguments(parser)
+    parser.add_argument("--method", nargs="+", default=["whitened", "lda"], help="such as lda, or lda+names")
+    parser.add_argument("--shot", nargs="+", type=int, default=[1, 5, 20])
+    options = parser.parse_args()
+    tune_process()
+    warnings.filterwarnings("ignore", "The probabilities are a guess")
+    sets = dict(embedded_sets(options))
+    results = [
+        {
+            "shot": shot,
+            "method": method,
+            "sets": {name: measure(x, method, shot, options.draws) for name, x in sets.items()},
+        }
+        for shot in options.shot
+        for method in options.method
+        if shot or method.endswith("+names")
+    ]
+    rows = []
+    for result in results:
+        first = next(other for other in results if other["shot"] == result["shot"])
+        own, theirs = ([x["accuracy"] for x in each["sets"].values()] for each in (result, first))
+        fewer = f"{1 - (1 - mean(own)) / (1 - mean(theirs)):.0%}" * (result is not first)
+        error = mean(x["calibration_error"] for x in result["sets"].values())
+        rows.append(
+            [str(result["shot"]), f"`{result['method']}`", *(f"{100 * x:.1f}" for x in (*own, mean(own), error)), fewer]
+        )
+    print_table(["shots", "head", *sets, "mean", "calibration error", "fewer errors"], rows)
+    if options.json:
+        settings = {key: getattr(options, key) for key in ("precision", "images", "draws")}
+        options.json.write_text(
+            json.dumps({"encoder": next(iter(sets.values())).encoder["name"], **settings, "results": results})
+        )
+
+
+if __name__ == "__main__":
+    main()
