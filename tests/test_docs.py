@@ -32,6 +32,8 @@ def stand_ins(transformer, tmp_path, monkeypatch):
     Path("new").mkdir()
     for number, name in enumerate([*CLASSES, "other"], 1):
         look_alike(name, 20).save(f"new/{number}.jpg")
+    look_alike("other", 21).save("cell.jpg")
+    write_look_alikes(Path("good"), CLASSES[:1], range(9), flat=True)
     monkeypatch.setenv("FSLFAST_OFFLINE", "1")
     monkeypatch.setattr("fsl_fast.models.encoders.DEFAULT_ENCODER", f"hf:{transformer[1]}")
     monkeypatch.setattr(glyphs, "CLASSES", {"train": 6, "val": 2, "test": 5})
@@ -43,6 +45,8 @@ def stand_ins(transformer, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
 def test_a_pages_examples_run(page):
     namespace = {"__name__": "example"}
+    if "cells.onnx" in "".join(examples(page)):  # which a command has made
+        fsl_fast.FewShotClassifier().fit(good="good").export_onnx("cells.onnx")
     for number, code in enumerate(examples(page), 1):
         exec(compile(code, f"{page}, example {number}", "exec"), namespace)
 
@@ -50,7 +54,7 @@ def test_a_pages_examples_run(page):
 def test_a_head_with_an_option_is_one_file_and_one_line(monkeypatch, capsys):
     ((name, path),) = re.findall(r'^    "(\w+)": "([\w.]+)",$', PAGES["extending.md"], re.MULTILINE)
     module = types.ModuleType(path.rpartition(".")[0])
-    exec(examples("extending.md")[0], vars(module))
+    exec(examples("extending.md")[1], vars(module))
     monkeypatch.setitem(sys.modules, module.__name__, module)
     monkeypatch.setitem(METHODS, name, path)
     monkeypatch.setattr("fsl_cli.predict.tune_process", lambda: None)
