@@ -102,9 +102,9 @@ def result_dtype(*tensors: Tensor) -> torch.dtype:
     return torch.float32
 
 
-def sum_dtype(rows: Tensor) -> torch.dtype:
-    """For sums of `[E, S, D]` rows. A running float32 sum of 100,000 loses three digits. Apple's GPUs lack float64."""
-    return torch.float64 if rows.shape[1] > 256 and rows.device.type != "mps" else result_dtype(rows)
+def sum_dtype(rows: Tensor, terms: int) -> torch.dtype:
+    """For up to `terms` rows. A running float32 sum of 100,000 loses three digits. Apple's GPUs lack float64."""
+    return torch.float64 if terms > 256 and rows.device.type != "mps" else result_dtype(rows)
 
 
 def slices(length: int, step: int) -> Iterator[slice]:

@@ -111,7 +111,7 @@ def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> tuple[Tenso
     support = support.to(result_dtype(support))
     slots = labels.where(labels >= 0, num_classes).clamp(max=num_classes)
     counts = slots.new_zeros(len(slots), num_classes + 1).scatter_add(1, slots, torch.ones_like(slots))[:, :-1]
-    values = support.to(sum_dtype(support))
+    values = support.to(sum_dtype(support, support.shape[1]))
     sums = values.new_zeros(len(slots), num_classes + 1, support.shape[-1])
     sums = sums.scatter_add(1, slots[..., None].expand_as(support), values)[:, :-1]
     means = (sums / counts.clamp(min=1)[..., None]).to(support.dtype)

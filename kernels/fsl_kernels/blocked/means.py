@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fsl_kernels.arguments import can_read
 from fsl_kernels.problem import Prototypes, chunks, flat_index, result_dtype, sum_dtype, take_rows
 from fsl_kernels.reference import class_labels, find_centre
 
@@ -17,7 +18,8 @@ def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> Prototypes:
     episodes, rows, width = support.shape
     slots = _slots(labels, num_classes)
     counts = slots.new_zeros(episodes, num_classes + 1).scatter_add_(1, slots, torch.ones_like(slots))[:, :-1]
-    sums = support.new_zeros(episodes, num_classes + 1, width, dtype=sum_dtype(support))
+    largest = int(counts.max()) if can_read(counts) else rows  # float64 would double the time of an episode
+    sums = support.new_zeros(episodes, num_classes + 1, width, dtype=sum_dtype(support, largest))
     elements = CHUNK_ELEMENTS if support.is_cpu else CHUNK_ELEMENTS * DEVICE_FACTOR
     for some, span in chunks(episodes, rows, max(elements // width, num_classes)):
         values = support[some, span].to(sums.dtype).flatten(0, 1)
