@@ -105,8 +105,8 @@ def main() -> None:
         (found,) = read_labelled([path])
         kept = (ranks_in_class(numbered(found.labels)[0]) < options.images).nonzero()[:, 0].tolist()
         images = [ImageList([found.files[x] for x in kept], [found.labels[x] for x in kept])]
-        usual = embedder.embed(images, layers=True)
-        side = options.image_size or suited_side(embedder.encoder, found.files, is_inspection=bool(options.good))
+        encoder, usual = embedder.encoder_for(images), embedder.embed(images, layers=True)
+        side = options.image_size or suited_side(encoder, found.files, is_inspection=bool(options.good))
         photos = embedder.patches_of(images, side)
         draws = [
             aurocs(photos, usual, options, seed) if options.good else accuracies(photos, usual, options.shot, seed)

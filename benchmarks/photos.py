@@ -58,7 +58,7 @@ def main() -> None:
     for result in results:
         first = next(other for other in results if other["shot"] == result["shot"])
         own, theirs = ([x["accuracy"] for x in each["sets"].values()] for each in (result, first))
-        fewer = f"{1 - (1 - mean(own)) / (1 - mean(theirs)):.0%}" * (result is not first)
+        fewer = f"{1 - (1 - mean(own)) / (1 - mean(theirs)):.0%}" if result is not first and mean(theirs) < 1 else ""
         error = mean(x["calibration_error"] for x in result["sets"].values())
         rows.append(
             [str(result["shot"]), f"`{result['method']}`", *(f"{100 * x:.1f}" for x in (*own, mean(own), error)), fewer]

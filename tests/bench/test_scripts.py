@@ -16,7 +16,7 @@ from fsl_fast.bench.timing import Timing
 from fsl_fast.datasets.episodes import EpisodeSampler
 from fsl_fast.datasets.images import Data, ImageSet
 from tests import conftest
-from tests.library.parts import clusters
+from tests.library.parts import clusters, write_look_alikes
 
 CPU = torch.device("cpu")
 
@@ -187,3 +187,22 @@ def test_the_plain_rules_for_patches_follow_their_papers(script):
     banks = [axes[:1], axes[1:]]
     torch.testing.assert_close(patches.dn4([photo], banks), torch.tensor([[98.0, -98]]))
     torch.testing.assert_close(patches.anomaly_dino([photo], [axes[:1], axes]), torch.tensor([[-1.0, 0]]))
+
+
+@pytest.mark.parametrize(
+    "command", ["photos --shot 2", "labelling", "patches --shot 2 --images 4", "patches --good a --shot 2 --images 4"]
+)
+def test_accuracy_on_photos_is_the_same_from_the_cache(script, dinov2, monkeypatch, tmp_path, command):
+    name, *flags = command.split()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(script(name), "tune_process", lambda: None)
+    write_look_alikes(Path("set"), "abcd", range(45))
+    results = []
+    for out in (Path("cold.json"), Path("warm.json")):
+        monkeypatch.setattr(
+            "sys.argv", [name, "set", *flags, "--backbone", dinov2[0], "--draws", "1", "--json", str(out)]
+        )
+        script(name).main()
+        results.append(out.read_text())
+    assert results[0] == results[1] and '"set"' in results[0]
