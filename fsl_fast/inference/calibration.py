@@ -44,10 +44,16 @@ class Calibration:
     def probabilities(self, log_probs: Tensor) -> Tensor:
         return (self.scale.to(log_probs.device)[:, None, None] * log_probs).softmax(-1)
 
+    def rank(self, share: float | None) -> int:
+        """A new known example scores below the held-out score of this rank, counted from 1, with at most that chance.
+
+        It is 0 where there are too few for a threshold.
+        """
+        return math.floor((share or 0) * (len(self.known) + 1) + 1e-9)
+
     def threshold(self, share: float | None) -> float:
         """The similarity below which a query is unknown, if that share of known queries may be turned away."""
-        # A new known example scores below the held-out score of this rank, counted from 1, with at most that chance.
-        rank = math.floor((share or 0) * (len(self.known) + 1) + 1e-9)
+        rank = self.rank(share)
         if share and not rank:
             if self.source == "untuned":
                 cause = "A fine-tuned encoder has seen the support set, which cannot tell what is unknown"

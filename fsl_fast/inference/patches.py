@@ -93,12 +93,12 @@ class PatchFitted(Fitted):
     def share(self) -> float | None:
         if self.unknown is not None or not self.is_inspector:
             return self.unknown
-        return next((x for x in USUAL_SHARES if x * (len(self.calibration.known) + 1) >= 1), USUAL_SHARES[-1])
+        return next((x for x in USUAL_SHARES if self.calibration.rank(x)), USUAL_SHARES[-1])
 
     @cached_property
     def threshold(self) -> float:
-        share, count = self.share, len(self.calibration.known)
-        if self.is_inspector and share is not None and share * (count + 1) + 1e-9 < 1:
+        share = self.share
+        if self.is_inspector and share is not None and not self.calibration.rank(share):
             needed = f"{math.ceil(1 / share - 1e-9) - 1:,}" if share > 1e-12 else "endlessly many"
             warnings.warn(
                 f"There are too few good photos for a threshold, so each photo gets a score and no verdict. Turning "

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fsl_fast._utils.errors import InputError, NoClassesError, listed
-from fsl_fast.io.image_files import is_image_name
+from fsl_fast.io.image_files import is_image_name, spread_sample
 from fsl_fast.io.reading import Reading
 from fsl_fast.io.tables import Table, as_typed, cell_at
 
@@ -114,7 +114,7 @@ class Columns:
 
 
 def _path_column(rows: list[list[str]], width: int, name: str, exists: Callable[[str], bool]) -> int:
-    sample, top = rows[:: -(-len(rows) // SAMPLED) or 1], next((row for row in rows if len(row) == width), [])
+    sample, top = spread_sample(rows, SAMPLED), next((row for row in rows if len(row) == width), [])
     cells = [[as_typed(cell_at(row, column)) for row in sample] for column in range(width)]
     found = [{cell for cell in set(own) if cell and exists(cell)} for own in cells]
     merits = [(len(found[x]), sum(map(is_image_name, set(cells[x])))) for x in range(width)]

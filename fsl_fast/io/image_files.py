@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -24,6 +24,8 @@ SAMPLES = 48  # images that are looked at to choose a decoding
 SIZE_SAMPLES = 8
 LEVEL_SAMPLES = 512  # and to choose a value range
 ALWAYS_8_BITS = (".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".gif", ".avif", ".heic", ".heif")
+
+Item = TypeVar("Item")
 
 logger = logging.getLogger(__name__)
 
@@ -90,7 +92,7 @@ def levels_of(files: Sequence[ImageFile], given: Levels) -> Levels:
         return None
 
     files = [file for file in files if not file.path.lower().endswith(ALWAYS_8_BITS)]
-    sample = files[:: -(-len(files) // LEVEL_SAMPLES) or 1]
+    sample = spread_sample(files, LEVEL_SAMPLES)
     levels, bands = find_levels(((values, file.path) for file in sample if (values := read(file))), given)
     if levels.value_range and not given.value_range:
         logger.info(
@@ -154,14 +156,15 @@ def open_tree(path: Path) -> Tree:
     return tree
 
 
-def spread_sample(files: Sequence[ImageFile]) -> Sequence[ImageFile]:
-    return files[:: -(-len(files) // SAMPLES)]
+def spread_sample(items: Sequence[Item], count: int = SAMPLES) -> Sequence[Item]:
+    """At most `count`, at even steps."""
+    return items[:: -(-len(items) // count) or 1]
 
 
 def sample_sizes(files: Sequence[ImageFile]) -> list[tuple[int, int]]:
     """The two sides of a few of them."""
     sizes = []
-    for file in files[:: -(-len(files) // SIZE_SAMPLES) or 1]:
+    for file in spread_sample(files, SIZE_SAMPLES):
         with suppress(UnreadableImageError):  # it is named when it is embedded
             sizes.append(stored_size(file.content()) or file.open().size)
     return sizes

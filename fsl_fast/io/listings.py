@@ -14,8 +14,8 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from fsl_fast._utils.errors import InputError, NoClassesError, listed
-from fsl_fast.io.columns import SPLIT_WORDS, Columns, column_of
-from fsl_fast.io.image_files import ImageFile, is_image_name
+from fsl_fast.io.columns import SAMPLED, SPLIT_WORDS, Columns, column_of
+from fsl_fast.io.image_files import ImageFile, is_image_name, spread_sample
 from fsl_fast.io.opening import SUFFIXES as IMAGE_SUFFIXES
 from fsl_fast.io.reading import AS_FOUND, Reading
 from fsl_fast.io.tables import Table, read_table, read_text
@@ -86,7 +86,7 @@ def read_listing(path: Path, reading: Reading = AS_FOUND, *, labelled: bool = Tr
 def parse_listing(content: bytes, name: str, finder: Finder, reading: Reading, *, labelled: bool = True) -> Listing:
     table = _table(content, name, reading.encoding)
     # A path that is wrong must not be taken for another file of its name, so names count only where no path does.
-    cells = (cell for row in list(table.values())[:: -(-len(table) // 200) or 1] for cell in row)
+    cells = (cell for row in spread_sample(list(table.values()), SAMPLED) for cell in row)
     has_paths = any(finder.direct(cell) for cell in cells if is_image_name(cell))
     columns = Columns.of(table, name, lambda x: bool(finder.direct(x) if has_paths else finder.by_name(x)), reading)
     paths = columns.paths()

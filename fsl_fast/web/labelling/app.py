@@ -60,9 +60,11 @@ def make_app(session: Session) -> FastAPI:
     app.add_middleware(OwnPageOnly)
     photo_files, heat_maps = session.collection.files, HeatMaps(session)
 
-    def check(given: str) -> None:
+    def check(given: str, *photos: int) -> None:
         if given != session.id:
             raise HTTPException(409, "fslfast has been started again. Reload the page.")
+        if not all(0 <= photo < len(photo_files) for photo in photos):
+            raise HTTPException(404, "There is no such photo.")
 
     @app.exception_handler(InputError)
     @app.exception_handler(OSError)
@@ -78,9 +80,7 @@ def make_app(session: Session) -> FastAPI:
 
     @app.post("/api/command")
     def command(given: Command) -> Response:
-        check(given.session)
-        if max((*given.photos, *given.shown), default=0) >= len(photo_files):
-            raise HTTPException(404, "There is no such photo.")
+        check(given.session, *given.photos, *given.shown)
         with session.current():
             _carry_out(session, given)
             if given.view:
@@ -98,17 +98,13 @@ def make_app(session: Session) -> FastAPI:
 
     @app.post("/api/heat")
     def heat(given: Looking) -> Response:
-        check(given.session)
-        if given.photo >= len(photo_files):
-            raise HTTPException(404, "There is no such photo.")
+        check(given.session, given.photo)
         return _json(heat_maps.of(given.photo))
 
     @app.get("/photos/{given}/{size}/{photo}")
     def picture(given: str, size: Literal["small", "large"], photo: int) -> Response:
         """Always made anew, so that what is sent is a picture whatever the file holds."""
-        check(given)
-        if not 0 <= photo < len(photo_files):
-            raise HTTPException(404, "There is no such photo.")
+        check(given, photo)
         try:
             image = photo_files[photo].open(SIDES[size] // 2, Levels.of(session.collection.encoder.record["decoding"]))
         except UnreadableImageError as error:

@@ -58,8 +58,8 @@ class Check:
 
     @property
     def threshold(self) -> float | None:
-        has_enough = UNKNOWN_SHARE * (len(self.fitted.calibration.known) + 1) >= 1
-        return self.fitted.calibration.threshold(UNKNOWN_SHARE) if has_enough else None
+        calibration = self.fitted.calibration
+        return calibration.threshold(UNKNOWN_SHARE) if calibration.rank(UNKNOWN_SHARE) else None
 
     def estimate(self, accepted: set[int]) -> dict[str, Any] | None:
         """Accepted predictions would only agree with themselves, so they are not counted. The interval is Wilson's."""
