@@ -165,12 +165,22 @@ def test_rows_far_from_the_usual_get_the_answer_of_float64(backend):
     assert ops.prototypes(equal, labels.new_zeros(100_000), 1, backend=backend).tolist() == [[60_000] * 2]
 
 
-@pytest.mark.parametrize("backend", ["auto", "blocked", "reference"])
-def test_one_large_class_among_small_ones_keeps_its_digits(backend):
+@pytest.mark.parametrize(
+    ("backend", "can_read"), [("auto", True), ("blocked", True), ("blocked", False), ("reference", True)]
+)
+def test_one_large_class_among_small_ones_keeps_its_digits(backend, can_read, monkeypatch):
+    if not can_read:  # as on a GPU
+        monkeypatch.setattr("fsl_kernels.blocked.means.can_read", lambda counts: False)
     labels = torch.arange(20_000).repeat(2, 1) % 100
     labels[1, 100:] = 99
     means = ops.prototypes(torch.full((2, 20_000, 2), 0.1), labels, 100, backend=backend)
     torch.testing.assert_close(means, torch.full_like(means, 0.1), rtol=1e-6, atol=0)
+
+
+def test_a_support_set_refuses_a_scale_for_each_episode():
+    support = ops.prepare(torch.eye(3), torch.arange(3), 3)
+    with pytest.raises(ValueError, match="takes one scale"):
+        support.log_probs(torch.ones(2, 1, 3), torch.ones(2))
 
 
 def test_vmap_takes_mapped_labels_with_smoothing():
