@@ -1,7 +1,9 @@
 import os
 import shutil
+import sys
 import tempfile
 from contextlib import ExitStack, nullcontext
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -47,6 +49,38 @@ def first_use_of_the_gpu():
         from fsl_kernels import dispatch
 
         dispatch.resolve("auto", torch.device("cuda", torch.cuda.current_device()))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_interpreter():
+    """The interpreter patches Triton's language again at each call inside a kernel, which is half of its time."""
+    if torch.cuda.is_available() or not find_spec("triton"):
+        yield
+        return
+    from triton.runtime import interpreter
+
+    launch, patch_language, patched = interpreter.GridExecutor.__call__, interpreter._patch_lang, set()
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch_language(function)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+        patch.setattr(interpreter, "_patch_lang", patch_once)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def fresh_plans():
+    """A plan remembers the tiles and the GPU that it was made with, and tests patch both."""
+    if plans := sys.modules.get("fsl_kernels.fused.plans"):
+        plans.forget()
 
 
 @pytest.fixture

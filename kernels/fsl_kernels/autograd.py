@@ -29,13 +29,16 @@ def centre(support: Tensor, labels: Tensor, metric: str, backend: str) -> Tensor
     return custom_ops.centre(support.detach(), labels, backend)[0]
 
 
-def prototypes(support: Tensor, labels: Tensor, num_classes: int, backend: str) -> tuple[Tensor, Tensor, Tensor]:
-    """The class means, their labels, and a centre for them."""
+def prototypes(
+    support: Tensor, labels: Tensor, num_classes: int, backend: str, origin: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The class means less `origin`, which is taken off the rows before they are added up; and the means' labels."""
     if backends.TABLE[backend].is_reference or support.numel() == 0:
-        means, counts = reference.prototypes(support, labels, num_classes)
-        classes = reference.class_labels(counts)
-        return means, classes, reference.find_centre(means, classes)
-    return _Prototypes.apply(support, labels, num_classes, backend)
+        means, counts = reference.prototypes(
+            support if origin is None else support - origin[:, None], labels, num_classes
+        )
+        return means, reference.class_labels(counts)
+    return _Prototypes.apply(support, labels, num_classes, origin, backend)
 
 
 def nearest(problem: Problem, order: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
@@ -105,13 +108,15 @@ class _Solve(torch.autograd.Function):
 
 class _Prototypes(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, support: Tensor, labels: Tensor, num_classes: int, backend: str) -> tuple[Tensor, ...]:
-        found = Prototypes(*custom_ops.prototypes(support, labels, num_classes, backend))
+    def forward(
+        ctx: Any, support: Tensor, labels: Tensor, num_classes: int, origin: Tensor | None, backend: str
+    ) -> tuple[Tensor, ...]:
+        found = Prototypes(*custom_ops.prototypes(support, labels, num_classes, origin, backend))
         ctx.save_for_backward(labels, found.counts)
         ctx.dtype, ctx.backend = support.dtype, backend
-        ctx.mark_non_differentiable(found.labels, found.centre)
+        ctx.mark_non_differentiable(found.labels)
         ctx.set_materialize_grads(False)
-        return found.means, found.labels, found.centre
+        return found.means, found.labels
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -122,4 +127,4 @@ class _Prototypes(torch.autograd.Function):
             gradient = blocked.prototypes_gradient(upstream, labels, counts, ctx.dtype)
         else:
             gradient = custom_ops.prototypes_gradient(upstream, labels, counts, ctx.dtype, ctx.backend)[0]
-        return gradient, None, None, None
+        return gradient, None, None, None, None

@@ -1,14 +1,14 @@
 """The table of backends, and what each one needs in order to run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from fsl_kernels import blocked, native
-from fsl_kernels.problem import Gradients, Needs, Prepared, Problem, Prototypes, Saved
+from fsl_kernels.problem import Gradients, Needs, Prepared, Problem, Prototypes, Saved, Task
 
 MIN_CAPABILITY = (7, 5)
 
@@ -17,13 +17,36 @@ class BackendError(RuntimeError):
     """A backend was asked for by name, and cannot run."""
 
 
+class OneCall(Protocol):
+    """Takes a whole task, centre and means included, in one call a pass. Its tensors are as the caller gave them."""
+
+    def accepts(self, task: Task, /) -> bool: ...
+    def forward(
+        self, query: Tensor, support: Tensor, scale: float | Tensor, task: Task, centre: Tensor | None, save: bool, /
+    ) -> tuple[Tensor, Tensor | None, bool]:
+        """Return the result, what is saved for the backward pass, and whether a label may be out of range."""
+
+    def backward(
+        self,
+        query: Tensor,
+        support: Tensor,
+        scale: float | Tensor,
+        task: Task,
+        centre: Tensor | None,
+        saved: Tensor,
+        upstream: Tensor,
+        needs: Sequence[bool],
+        /,
+    ) -> Gradients: ...
+
+
 class Kernels(Protocol):
     """What a backend's package defines. Its tensors have an axis of episodes, and no axis is empty."""
 
     def centre(self, support: Tensor, labels: Tensor, /) -> Tensor: ...
     def solve(self, problem: Problem, reduction: str, /) -> tuple[Tensor, Saved]: ...
     def gradients(self, problem: Problem, saved: Saved, upstream: Tensor, needs: Needs, /) -> Gradients: ...
-    def prototypes(self, support: Tensor, labels: Tensor, num_classes: int, /) -> Prototypes: ...
+    def prototypes(self, support: Tensor, labels: Tensor, num_classes: int, origin: Tensor | None, /) -> Prototypes: ...
     def prototypes_gradient(
         self, upstream: Tensor, labels: Tensor, counts: Tensor, dtype: torch.dtype, /
     ) -> Tensor: ...
@@ -37,15 +60,21 @@ class Backend(NamedTuple):
     kernels: Callable[[], Kernels]
     why_not: Callable[[torch.device, torch.dtype], str | None] = lambda device, dtype: None
     is_reference: bool = False  # plain autograd over reference.py; its kernels only prepare a support set
-    is_one_call: bool = False  # it takes a whole task, centre and means included, in one call a pass
-    saves_terms: bool = False  # its forward pass keeps each row's factor or bias, and its centre has the rows' dtype
+    one_call: Callable[[], OneCall] | None = None
+    kept_size: Callable[[Problem], int] | None = None  # the length of `Saved.kept`, if it keeps anything there
+    centres_in_own_dtype: bool = False  # its centre has the rows' dtype, and not the result's
     unit_prototypes: Callable[[Tensor, Tensor, int], Tensor] | None = None  # means of normalised rows, with no copy
 
 
-def _fused() -> Kernels:
+def _fused() -> Any:
     from fsl_kernels import fused  # imports Triton, which may be absent
 
     return fused
+
+
+@cache  # an import statement would cost a microsecond a call
+def _fused_calls() -> OneCall:
+    return _fused().calls
 
 
 def why_not_triton(device: torch.device, dtype: torch.dtype = torch.float32) -> str | None:
@@ -65,8 +94,16 @@ def why_not_triton(device: torch.device, dtype: torch.dtype = torch.float32) -> 
 
 
 TABLE = {
-    "triton": Backend(_fused, why_not_triton, saves_terms=True),
-    "native": Backend(lambda: native, native.why_not, is_one_call=True, unit_prototypes=native.unit_prototypes),
+    "triton": Backend(
+        _fused,
+        why_not_triton,
+        one_call=_fused_calls,
+        kept_size=lambda problem: _fused().kept_size(problem),
+        centres_in_own_dtype=True,
+    ),
+    "native": Backend(
+        lambda: native, native.why_not, one_call=lambda: native.calls, unit_prototypes=native.unit_prototypes
+    ),
     "blocked": Backend(lambda: blocked),
     "reference": Backend(lambda: blocked, is_reference=True),
 }

@@ -61,14 +61,15 @@ def operator(arguments: str, shapes: Entry) -> Callable[[Entry], Entry]:
 
 
 def _forward_shapes(problem: Problem, reduction: str) -> list[Tensor]:
-    episodes, queries, rows, _ = problem.sizes
+    episodes, queries, _, _ = problem.sizes
     lse = (episodes, queries, problem.num_classes if problem.targets is None else 2)
     result = lse if problem.targets is None else (episodes, queries) if reduction == "none" else ()
-    divisor = (0,) if problem.targets is None else ()
-    terms = backends.TABLE[problem.backend].saves_terms
-    query_terms = (episodes, queries) if terms and problem.metric == "cosine" else (0,)
-    support_terms = (episodes, rows) if terms and problem.metric != "dot" and not problem.groups else (0,)
-    shapes = (result, lse, divisor, query_terms, support_terms)
+    kept_size = backends.TABLE[problem.backend].kept_size
+    kept = (0,) if kept_size is None else (kept_size(problem),)
+    if problem.targets is None:
+        shapes = [result, lse, (0,), kept]
+    else:
+        shapes = [result, lse, (), kept] if kept_size is None else [result, (0,), (0,), kept]
     return [problem.query.new_empty(shape, dtype=problem.result_dtype) for shape in shapes]
 
 
@@ -92,7 +93,7 @@ def backward(problem: Problem, saved: list[Tensor], upstream: Tensor, needs: lis
 
 
 def _centre_shapes(support: Tensor, labels: Tensor, backend: str) -> list[Tensor]:
-    dtype = support.dtype if backends.TABLE[backend].saves_terms else result_dtype(support)
+    dtype = support.dtype if backends.TABLE[backend].centres_in_own_dtype else result_dtype(support)
     return [support.new_empty(support.shape[0], support.shape[2], dtype=dtype)]
 
 
@@ -101,16 +102,18 @@ def centre(support: Tensor, labels: Tensor, backend: str) -> list[Tensor]:
     return [backends.module(backend).centre(support, labels)]
 
 
-def _prototype_shapes(support: Tensor, labels: Tensor, num_classes: int, backend: str) -> list[Tensor]:
+def _prototype_shapes(
+    support: Tensor, labels: Tensor, num_classes: int, origin: Tensor | None, backend: str
+) -> list[Tensor]:
     episodes, _, width = support.shape
     means = support.new_empty(episodes, num_classes, width, dtype=result_dtype(support))
     counts = labels.new_empty(episodes, num_classes)
-    return [means, counts, torch.empty_like(counts), means.new_empty(episodes, width)]
+    return [means, counts, torch.empty_like(counts)]
 
 
-@operator("Tensor support, Tensor labels, SymInt num_classes, str backend", _prototype_shapes)
-def prototypes(support: Tensor, labels: Tensor, num_classes: int, backend: str) -> list[Tensor]:
-    return list(backends.module(backend).prototypes(support, labels, num_classes))
+@operator("Tensor support, Tensor labels, SymInt num_classes, Tensor? origin, str backend", _prototype_shapes)
+def prototypes(support: Tensor, labels: Tensor, num_classes: int, origin: Tensor | None, backend: str) -> list[Tensor]:
+    return list(backends.module(backend).prototypes(support, labels, num_classes, origin))
 
 
 def _spread_shapes(upstream: Tensor, labels: Tensor, counts: Tensor, dtype: torch.dtype, backend: str) -> list[Tensor]:

@@ -49,7 +49,7 @@ def resolve_for(backend: str, query: Tensor, support: Tensor) -> str:
             raise BackendError(f'torch.func cannot see inside backend="{backend}". Use "auto" or "reference"')
         return "reference"
     is_plain = type(query) in PLAIN and type(support) in PLAIN
-    return name if is_plain or backend != "auto" or not TABLE[name].is_one_call else FALLBACK
+    return name if is_plain or backend != "auto" or TABLE[name].one_call is None else FALLBACK
 
 
 @cache  # reading a device's type builds a string

@@ -24,7 +24,7 @@ def matching_log_probs(
     # In float64, so that the rounding does not grow with the number of blocks.
     total = query.new_full((len(query), num_classes), -inf, dtype=torch.float64)
     for _, problem in _problems(query, blocks, metric, backend):
-        problem = problem._replace(num_classes=num_classes, fixed_scale=scale)
+        problem = problem._replace(num_classes=num_classes, fixed_scale=float(scale))
         is_reference = backends.TABLE[problem.backend].is_reference
         lse = reference.class_lse(problem) if is_reference else custom_ops.forward(problem, "none")[1]
         torch.logaddexp(total, lse[0], out=total)

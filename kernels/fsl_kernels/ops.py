@@ -152,16 +152,19 @@ class SupportSet:
     def __init__(self, support: Tensor, labels: Tensor, num_classes: int, metric: str, backend: str) -> None:
         self._num_classes, self._metric, self._asked_backend = num_classes, metric, backend
         self._backend = dispatch.resolve_for(backend, support, support)
-        self._prepared = tasks.prepare(support, labels, num_classes, metric, self._backend)
+        self._prepared = prepared = tasks.prepare(support, labels, num_classes, metric, self._backend)
+        self._task = Task(
+            prepared.labels, None, metric, "none", num_classes, terms=prepared.terms, groups=prepared.groups
+        )
+        self._rows = prepared.rows[0] if prepared.rows.shape[0] == 1 else prepared.rows  # as the caller gave them
 
     def log_probs(self, query: Tensor, scale: float | Tensor = 1.0) -> Tensor:
         """As `ops.matching_log_probs`, with gradients for `query` and `scale`."""
         backend, prepared = self._backend_for(query), self._prepared
         if isinstance(scale, Tensor) and scale.numel() > 1:
             raise ValueError("A SupportSet takes one scale. For one an episode, call ops.matching_log_probs")
-        if backend == self._backend and tasks.takes_one_call(backend, query, prepared.rows):
-            task = Task(prepared.labels, None, self._metric, "none", self._num_classes)
-            return tasks.in_one_call(query, prepared.rows, scale, task, prepared.centre)
+        if backend == self._backend and (calls := tasks.one_call_for(backend, query, prepared.rows, self._task)):
+            return tasks.in_one_call(calls, query, prepared.rows, scale, self._task, prepared.centre)
         return autograd.solve(self._problem(query, scale, backend)).view(*query.shape[:-1], self._num_classes)
 
     def nearest(self, query: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -172,9 +175,8 @@ class SupportSet:
         return scores.view(*query.shape[:-1], k), indices.view(*query.shape[:-1], k)
 
     def _backend_for(self, query: Tensor) -> str:
-        rows = self._prepared.rows
-        arguments.check_pair(query, rows[0] if rows.shape[0] == 1 else rows)
-        return dispatch.resolve_for(self._asked_backend, query, rows)
+        arguments.check_pair(query, self._rows)
+        return dispatch.resolve_for(self._asked_backend, query, self._rows)
 
     def _problem(self, query: Tensor, scale: float | Tensor, backend: str) -> Problem:
         prepared = self._prepared

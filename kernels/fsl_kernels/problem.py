@@ -17,6 +17,8 @@ class Task(NamedTuple):
     num_classes: int = 0  # 0 where labels may have any value
     prototypes: bool = False  # whether to score the class means
     leave_out_self: bool = False
+    terms: Tensor | None = None  # a prepared support set's, as are the groups
+    groups: Sequence[Tensor] = ()
 
 
 class Problem(NamedTuple):
@@ -33,7 +35,7 @@ class Problem(NamedTuple):
     targets: Tensor | None = None  # [E, Q], int64; negative to ignore
     centre: Tensor | None = None  # [E, D]: the origin for squared distances
     learned_scale: Tensor | None = None  # 0-d; takes the place of fixed_scale
-    terms: Tensor | None = None  # [E, S]: a prepared support set's factor or bias for each row
+    terms: Tensor | None = None  # a prepared support set's factor or bias for each row, in its backend's own form
     groups: Sequence[Tensor] = ()  # a prepared support set's grouping by class, in its backend's own form
     fixed_scale: float = 1.0
     metric: str = "cosine"
@@ -45,6 +47,10 @@ class Problem(NamedTuple):
     @property
     def scale(self) -> Tensor | float:
         return self.fixed_scale if self.learned_scale is None else self.learned_scale
+
+    def task(self, reduction: str) -> Task:
+        options = self.metric, reduction, self.num_classes, False, self.leave_out_self
+        return Task(self.labels, self.targets, *options, self.terms, self.groups)
 
     @property
     def result_dtype(self) -> torch.dtype:
@@ -59,10 +65,9 @@ class Problem(NamedTuple):
 class Saved(NamedTuple):
     """All that the backward pass is given, since it computes the scores again. None reaches it as an empty tensor."""
 
-    lse: Tensor  # [E, Q, classes], or [E, Q, 2] for a loss
+    lse: Tensor | None = None  # [E, Q, classes]; for a loss, [E, Q, 2] unless the backend has `kept` them
     divisor: Tensor | None = None  # 0-d: what a loss was divided by
-    query_terms: Tensor | None = None  # [E, Q], where the backend and the metric have a use for them
-    support_terms: Tensor | None = None  # [E, S]; likewise
+    kept: Tensor | None = None  # whatever else the backend needs, in its own form
 
 
 class Needs(NamedTuple):
@@ -77,10 +82,9 @@ Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # in the order o
 
 
 class Prototypes(NamedTuple):
-    means: Tensor  # [E, C, D]
+    means: Tensor  # [E, C, D], less the origin if one was given
     counts: Tensor  # [E, C]
     labels: Tensor  # [E, C]: an empty class is padding
-    centre: Tensor  # [E, D]
 
 
 class Prepared(NamedTuple):

@@ -7,38 +7,42 @@ import torch
 from torch import Tensor
 
 from fsl_kernels import arguments, autograd, backends
-from fsl_kernels.native import calls
+from fsl_kernels.backends import OneCall
 from fsl_kernels.problem import Prepared, Problem, Task, result_dtype
-
-MAX_COPIED = 1 << 22  # values
 
 
 def solve(query: Tensor, support: Tensor, scale: float | Tensor, task: Task, backend: str) -> Tensor:
-    if takes_one_call(backend, query, support):
-        return in_one_call(query, support, scale, task, None)
+    if calls := one_call_for(backend, query, support, task):
+        return in_one_call(calls, query, support, scale, task, None)
     return _in_steps(query, support, scale, task, backend)
 
 
-def takes_one_call(backend: str, query: Tensor, support: Tensor) -> bool:
+def one_call_for(backend: str, query: Tensor, support: Tensor, task: Task) -> OneCall | None:
     """At an episode's size, the steps' views and autograd nodes would take longer than the work."""
-    is_offered = backends.TABLE[backend].is_one_call and not torch.compiler.is_compiling()
-    return is_offered and query.numel() > 0 and support.numel() > 0
+    one_call = backends.TABLE[backend].one_call
+    if one_call is None or torch.compiler.is_compiling() or query.numel() == 0 or support.numel() == 0:
+        return None
+    calls = one_call()
+    return calls if calls.accepts(task) else None
 
 
-def in_one_call(query: Tensor, support: Tensor, scale: float | Tensor, task: Task, centre: Tensor | None) -> Tensor:
+def in_one_call(
+    calls: OneCall, query: Tensor, support: Tensor, scale: float | Tensor, task: Task, centre: Tensor | None
+) -> Tensor:
     if query.ndim == 3 and query.shape[0] > 1 and support.shape[:-2] != query.shape[:1]:  # they share the support set
         shape, targets = query.shape[:-1], task.targets
         task = task._replace(targets=None if targets is None else targets.expand(shape).flatten())
-        result = in_one_call(query.flatten(0, 1), support, scale, task, centre)
+        result = in_one_call(calls, query.flatten(0, 1), support, scale, task, centre)
         return result.unflatten(0, shape) if result.ndim else result
-    learned_scale, value = arguments.split_scale(scale, calls.CPU, calls.FLOAT)
-    is_learned = False
-    if learned_scale is not None:
-        value, is_learned = learned_scale.item(), learned_scale.requires_grad
-    if (query.requires_grad or support.requires_grad or is_learned) and torch.is_grad_enabled():
-        return _OneCall.apply(query, support, learned_scale, (value, task, centre))
-    result, _, is_out_of_range = calls.forward(query, support, value, task, centre, False)
-    if is_out_of_range:
+    needs_gradient = query.requires_grad or support.requires_grad
+    if type(scale) is not float:
+        learned_scale, fixed_scale = arguments.split_scale(scale, query.device, torch.float32)
+        scale = fixed_scale if learned_scale is None else learned_scale
+        needs_gradient = needs_gradient or (learned_scale is not None and learned_scale.requires_grad)
+    if needs_gradient and torch.is_grad_enabled():
+        return _OneCall.apply(query, support, scale, (calls, task, centre))
+    result, _, may_be_out_of_range = calls.forward(query, support, scale, task, centre, False)
+    if may_be_out_of_range:
         _check_ranges(task)
     return result
 
@@ -103,21 +107,15 @@ def _in_steps(query: Tensor, support: Tensor, scale: float | Tensor, task: Task,
 
 
 def _on_prototypes(problem: Problem) -> Problem:
-    query, support = problem.query, problem.support
-    if (
-        problem.metric == "sqeuclidean"
-        and query.dtype == support.dtype == torch.float32
-        and support.numel() <= MAX_COPIED
-    ):
-        # Far from the origin, the means themselves would be rounded by more than the classes differ.
-        origin = autograd.centre(support, problem.labels, problem.metric, problem.backend)
-        assert origin is not None
-        problem = problem._replace(query=query - origin[:, None], support=support - origin[:, None])
-    support = problem.support.double() if problem.query.dtype.itemsize == 8 else problem.support
-    means, classes, centre = autograd.prototypes(support, problem.labels, problem.num_classes, problem.backend)
-    return problem._replace(
-        support=means, labels=classes, centre=centre if problem.metric == "sqeuclidean" else None, rows_are_classes=True
-    )
+    query, labels, backend = problem.query, problem.labels, problem.backend
+    support = problem.support.double() if query.dtype.itemsize == 8 else problem.support
+    # Far from the origin, the means themselves would be rounded by more than the classes differ.
+    origin = autograd.centre(support, labels, problem.metric, backend)
+    if origin is not None:
+        origin = origin.to(result_dtype(support))
+        query = query - origin[:, None]
+    means, classes = autograd.prototypes(support, labels, problem.num_classes, backend, origin)
+    return _centred(problem._replace(query=query, support=means, labels=classes, rows_are_classes=True))
 
 
 def _check_ranges(task: Task) -> None:
@@ -129,27 +127,29 @@ def _check_ranges(task: Task) -> None:
 
 class _OneCall(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, support: Tensor, learned_scale: Tensor | None, rest: tuple) -> Tensor:
-        scale, task, centre = ctx.rest = rest
-        result, lse, is_out_of_range = calls.forward(query, support, scale, task, centre, True)
-        if is_out_of_range:
+    def forward(ctx: Any, query: Tensor, support: Tensor, scale: float | Tensor, rest: tuple) -> Tensor:
+        calls, task, centre = ctx.rest = rest
+        result, saved, may_be_out_of_range = calls.forward(query, support, scale, task, centre, True)
+        if may_be_out_of_range:
             _check_ranges(task)
+        learned_scale, ctx.fixed_scale = (scale, None) if isinstance(scale, Tensor) else (None, scale)
         ctx.save_for_backward(
-            query, support, learned_scale, lse, _savable(task.labels, support), _savable(task.targets, query)
+            query, support, learned_scale, saved, _savable(task.labels, support), _savable(task.targets, query)
         )
         return result
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        query, support, learned_scale, lse, labels, targets = ctx.saved_tensors
-        scale, task, centre = ctx.rest
+        query, support, learned_scale, saved, labels, targets = ctx.saved_tensors
+        calls, task, centre = ctx.rest
+        scale = ctx.fixed_scale if learned_scale is None else learned_scale
         if labels is not task.labels or targets is not task.targets:
             task = task._replace(labels=labels, targets=targets)
         if not torch.is_grad_enabled():
-            return *calls.backward(query, support, scale, task, centre, lse, upstream, ctx.needs_input_grad), None
-        inputs, needs = (query, support, scale if learned_scale is None else learned_scale), ctx.needs_input_grad[:3]
+            return *calls.backward(query, support, scale, task, centre, saved, upstream, ctx.needs_input_grad), None
+        needs = ctx.needs_input_grad[:3]
         specified = partial(_in_steps, task=task, backend="reference")
-        found = autograd.differentiable_gradients(specified, inputs, needs, upstream)
+        found = autograd.differentiable_gradients(specified, (query, support, scale), needs, upstream)
         return *(found.pop(0) if needed else None for needed in needs), None
 
 

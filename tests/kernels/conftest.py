@@ -3,8 +3,9 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from fsl_kernels import backends
-from fsl_kernels.blocked import blocks, means, products
+from fsl_kernels import backends, size_classes
+from fsl_kernels.blocked import blocks, products
+from fsl_kernels.blocked import means as blocked_means
 from fsl_kernels.native import library
 from tests.kernels.cases import DEVICE
 
@@ -31,24 +32,27 @@ def force_small_tiles(monkeypatch, split):
     """A small test then takes the paths of a large problem, with several tiles to each loop."""
     if not HAS_TRITON:
         pytest.skip("Triton is not installed")
-    from fsl_kernels.fused import columns, normalise, target_loss, tiles
+    from fsl_kernels.fused import gradient_sums, grouping, loss_reduction, masked, means, normalise, tiles
 
-    monkeypatch.setattr(tiles, "choose", lambda kernel, problem: tiles.Tile(16, 16, 4, 2))
+    monkeypatch.setattr(tiles, "choose", lambda kernel, shape: tiles.Tile(1 if kernel == "one_mean" else 16, 16, 4, 2))
     monkeypatch.setattr(tiles, "split", lambda steps, *_: (-(-steps // 2), 2) if split else (1, steps))
-    monkeypatch.setattr(target_loss, "BLOCK_SPLITS", 1)
-    monkeypatch.setattr(columns, "MIN_LENGTH", 3)
+    monkeypatch.setattr(loss_reduction, "BLOCK_SPLITS", 1)
+    monkeypatch.setattr(grouping, "MIN_LENGTH", 3)
     if split:
-        monkeypatch.setattr(tiles, "EPISODE_SCORES", 0)
+        monkeypatch.setattr(size_classes, "size_of", lambda queries, rows: "large")
+        monkeypatch.setattr(means, "LITTLE_WORK", 0)
+        monkeypatch.setattr(masked, "MAX_WORK", 0)
         monkeypatch.setattr(tiles, "WORKSPACE", 300)
-        monkeypatch.setattr(target_loss, "BLOCK_QUERIES", 16)
+        monkeypatch.setattr(loss_reduction, "BLOCK_QUERIES", 16)
         monkeypatch.setattr(normalise, "TILE", 512)
+        monkeypatch.setattr(gradient_sums, "TILE", 1024)
 
 
 def force_small_blocks(monkeypatch):
     monkeypatch.setattr(blocks, "CPU_BLOCK", 200)
     monkeypatch.setattr(blocks, "DEVICE_BLOCK", 200)
     monkeypatch.setattr(blocks, "MAX_QUERIES", 8)
-    monkeypatch.setattr(means, "CHUNK_ELEMENTS", 200)
+    monkeypatch.setattr(blocked_means, "CHUNK_ELEMENTS", 200)
 
 
 def force_onednn(monkeypatch):
@@ -64,7 +68,7 @@ def choose_native(monkeypatch, variant):
     if DEVICE.type != "cpu":
         pytest.skip("the native backend is for CPUs")
     if variant == "steps":
-        monkeypatch.setitem(backends.TABLE, "native", backends.TABLE["native"]._replace(is_one_call=False))
+        monkeypatch.setitem(backends.TABLE, "native", backends.TABLE["native"]._replace(one_call=None))
     elif variant:
         chosen = library.load(variant)
         monkeypatch.setattr(library, "current", lambda: chosen)

@@ -17,6 +17,7 @@ LARGE_LSE = 32.0  # more than the logarithm of any number of rows, so the scale 
 def gradients(problem: Problem, saved: Saved, upstream: Tensor, needs: Needs) -> Gradients:
     dtype, distances = problem.result_dtype, problem.metric == "sqeuclidean"
     factor = 2 * problem.scale if distances else problem.scale
+    assert saved.lse is not None
     lse, lse_gradient = _tables(problem, saved, upstream)
     query_sums = problem.query.new_zeros(problem.query.shape, dtype=dtype)  # on each query: Σ weight · support row
     support_gradient = problem.support.new_empty(problem.support.shape) if needs.support else None
@@ -59,6 +60,7 @@ def gradients(problem: Problem, saved: Saved, upstream: Tensor, needs: Needs) ->
 def _tables(problem: Problem, saved: Saved, upstream: Tensor) -> tuple[Tensor, Tensor]:
     """The log-sum-exps and their gradients, as `[E, classes + 1, Q]`. A slot that gets no gradient has `+inf` and 0."""
     lse = saved.lse
+    assert lse is not None
     unused = lse == -inf
     if problem.targets is None:
         upstream = upstream.masked_fill(unused, 0)

@@ -1,23 +1,43 @@
-"""A centre in the support set's own dtype, since the kernels round `support − centre` back to it.
+"""The origin for squared distances: in each dimension, the median of nine evenly spread rows that are not padding.
 
-It is the median that `reference.find_centre` defines. In half precision it is zero except in dimensions where every row
-lies within half of it: there the subtraction is exact (Sterbenz's lemma), and elsewhere there is little to remove.
+A centre in half precision is zero except in dimensions where every row lies within half of it. There the subtraction
+is exact (Sterbenz's lemma), and elsewhere there is little to remove.
 """
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from fsl_kernels.fused import gpu
+from fsl_kernels.fused.episode import load_labels, load_rows
 from fsl_kernels.fused.gpu import cdiv
-from fsl_kernels.fused.numerics import INF, only_if, rounded, unravel
-from fsl_kernels.reference import find_centre
+from fsl_kernels.fused.numerics import INF, rounded, unravel
+from fsl_kernels.fused.plans import Buffer, Plan
+from fsl_kernels.fused.shapes import Shape
 
-MAX_ROWS = 1024
 ROWS = tl.constexpr(128)
 WIDTH = tl.constexpr(32)
-ROWS_PER_PROGRAM = 2048
+SCAN = tl.constexpr(256)
+ROWS_PER_PROGRAM = 1024
+
+
+@triton.jit
+def _sample_rows(labels: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """Sixteen row numbers, of which the first nine are the sample. They are `rows` if all is padding."""
+    k = tl.minimum(tl.arange(0, 16), 8).to(tl.int64)
+    positions = k * rows // 9
+    if tl.min(load_labels(labels, positions, rows)) < 0:  # only then must the rows that are not padding be counted
+        count = 0
+        for start in range(0, rows, SCAN):
+            count += tl.sum((load_labels(labels, start + tl.arange(0, SCAN), rows) >= 0).to(tl.int32))
+        ranks, before = (k * count // 9).to(tl.int32), 0
+        positions = tl.zeros_like(positions)
+        for start in range(0, rows, SCAN):
+            j = start + tl.arange(0, SCAN)
+            valid = (load_labels(labels, j, rows) >= 0).to(tl.int32)
+            seen = before + tl.cumsum(valid, 0)
+            positions += tl.sum(((seen[None, :] <= ranks[:, None]) & (j < rows)[None, :]).to(tl.int32), 1)
+            before += tl.sum(valid)
+    return positions
 
 
 @triton.jit
@@ -26,141 +46,87 @@ def _median(first: tl.tensor, second: tl.tensor, third: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _sample(
-    first_row: tl.tensor, mask: tl.tensor, seen: tl.tensor, count: tl.tensor, K: tl.constexpr, DIM: tl.constexpr
-) -> tl.tensor:
-    """The K-th of nine rows, spread evenly over those that are not padding."""
-    position = tl.sum((seen <= K * count // 9).to(tl.int64))
-    return tl.load(first_row + position * DIM, mask=only_if(count > 0, mask), other=0.0).to(tl.float32)
+def _row_of(sample: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    return tl.sum(tl.where((tl.arange(0, 16) == K)[:, None], sample, 0.0), 0)
 
 
 @triton.jit
-def _median_of_three(
-    first_row: tl.tensor, mask: tl.tensor, seen: tl.tensor, count: tl.tensor, K: tl.constexpr, DIM: tl.constexpr
-) -> tl.tensor:
-    return _median(
-        _sample(first_row, mask, seen, count, K, DIM),
-        _sample(first_row, mask, seen, count, K + 1, DIM),
-        _sample(first_row, mask, seen, count, K + 2, DIM),
-    )
+def _median_of_three(sample: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    return _median(_row_of(sample, K), _row_of(sample, K + 1), _row_of(sample, K + 2))
 
 
 @triton.jit
-def median_of_nine(
-    support: tl.tensor, labels: tl.tensor, rows: tl.tensor, dims: tl.tensor, DIM: tl.constexpr, MAX_ROWS: tl.constexpr
-) -> tl.tensor:
-    """`support` and `labels` point at one episode, of at most `MAX_ROWS` rows."""
-    j = tl.arange(0, MAX_ROWS)
-    valid = (tl.load(labels + j, mask=j < rows, other=-1) >= 0).to(tl.int32)
-    seen, count = tl.cumsum(valid, 0), tl.sum(valid)
-    median = _median(
-        _median_of_three(support + dims, dims < DIM, seen, count, 0, DIM),
-        _median_of_three(support + dims, dims < DIM, seen, count, 3, DIM),
-        _median_of_three(support + dims, dims < DIM, seen, count, 6, DIM),
-    )
-    return tl.where(tl.abs(median) < INF, median, 0.0)
-
-
-@triton.jit
-def load_labelled(support: tl.tensor, j: tl.tensor, chosen: tl.tensor, dims: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    mask = chosen[:, None] & (dims < DIM)[None, :]
-    return tl.load(support + j.to(tl.int64)[:, None] * DIM + dims[None, :], mask=mask, other=0.0).to(tl.float32)
-
-
-@triton.jit
-def _radius(
+def find_median(
     support: tl.tensor,
     labels: tl.tensor,
-    median: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
+    episode: tl.tensor,
+    rows: tl.tensor,
+    label_stride: tl.tensor,
     dims: tl.tensor,
     DIM: tl.constexpr,
 ) -> tl.tensor:
-    """In each dimension, how far the furthest of these rows lies from the median."""
-    radius = tl.zeros_like(median)
-    for start in range(first, end, ROWS):
-        j = start + tl.arange(0, ROWS)
-        valid = tl.load(labels + j, mask=j < end, other=-1) >= 0
-        distance = tl.abs(load_labelled(support, j, valid, dims, DIM) - median[None, :])
-        radius = tl.maximum(radius, tl.max(tl.where(valid[:, None], distance, 0.0), 0))
-    return radius
+    """The median of three medians of three. Any three of the nine rows may be outliers."""
+    positions = _sample_rows(labels + episode * label_stride, rows)
+    sample = load_rows(support, episode * rows + positions, positions < rows, dims, DIM).to(tl.float32)
+    median = _median(_median_of_three(sample, 0), _median_of_three(sample, 3), _median_of_three(sample, 6))
+    return tl.where(tl.abs(median) < INF, median, 0.0)
 
 
-@triton.jit(do_not_specialize=["rows", "span"])
-def _radius_kernel(
-    support: tl.tensor,
-    labels: tl.tensor,
-    medians: tl.tensor,
-    out: tl.tensor,  # [E, splits, DIM]
-    rows: tl.tensor,
-    span: tl.tensor,
-    DIM: tl.constexpr,
-) -> None:
-    splits = tl.cdiv(rows, span)
-    episode, split, strip = unravel(tl.program_id(0), (DIM + WIDTH - 1) // WIDTH, splits)
-    dims, end = strip * WIDTH + tl.arange(0, WIDTH), tl.minimum(split * span + span, rows)
-    median = tl.load(medians + episode * DIM + dims, mask=dims < DIM, other=0.0)
-    support, labels = support + episode * rows * DIM, labels + episode * rows
-    radius = _radius(support, labels, median, split * span, end, dims, DIM)
-    tl.store(out + (episode * splits + split) * DIM + dims, radius, mask=dims < DIM)
-
-
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "label_stride", "splits", "span"])
 def _centre_kernel(
     support: tl.tensor,
     labels: tl.tensor,
-    out: tl.tensor,
+    out: tl.tensor,  # [E, splits, DIM]: the median, or in half precision zero where this split forbids it
     rows: tl.tensor,
+    label_stride: tl.tensor,
+    splits: tl.tensor,
+    span: tl.tensor,
     DIM: tl.constexpr,
-    MAX_ROWS: tl.constexpr,
 ) -> None:
-    STRIPS: tl.constexpr = (DIM + WIDTH - 1) // WIDTH
-    episode = (tl.program_id(0) // STRIPS).to(tl.int64)
-    dims = tl.program_id(0) % STRIPS * WIDTH + tl.arange(0, WIDTH)
-    support, labels = support + episode * rows * DIM, labels + episode * rows
-    median = median_of_nine(support, labels, rows, dims, DIM, MAX_ROWS)
+    episode, split, strip = unravel(tl.program_id(0), (DIM + WIDTH - 1) // WIDTH, splits)
+    dims = strip * WIDTH + tl.arange(0, WIDTH)
+    median = find_median(support, labels, episode, rows, label_stride, dims, DIM)
     if out.dtype.element_ty != tl.float32:
-        radius = _radius(support, labels, median, 0, rows, dims, DIM)
-        median = tl.where(radius < tl.abs(median) / 2, median, 0.0)
-    tl.store(out + episode * DIM + dims, rounded(median, out.dtype.element_ty), mask=dims < DIM)
+        radius = tl.zeros((ROWS, WIDTH), tl.float32)
+        for start in range(split * span, tl.minimum(split * span + span, rows), ROWS):
+            j = start + tl.arange(0, ROWS)
+            valid = load_labels(labels + episode * label_stride, j, rows) >= 0
+            distance = tl.abs(load_rows(support, episode * rows + j, valid, dims, DIM).to(tl.float32) - median[None, :])
+            radius = tl.maximum(radius, tl.where(valid[:, None], distance, 0.0))
+        median = tl.where(tl.max(radius, 0) < tl.abs(median) / 2, median, 0.0)
+    tl.store(out + (episode * splits + split) * DIM + dims, rounded(median, out.dtype.element_ty), mask=dims < DIM)
 
 
-def centre(support: Tensor, labels: Tensor) -> Tensor:
-    episodes, rows, width = support.shape
-    if rows > MAX_ROWS:
-        return _centre_of_many(support, labels)
-    out = support.new_empty(episodes, width)
-    gpu.launch(
+@triton.jit(do_not_specialize=["splits"])
+def _common_centre_kernel(parts: tl.tensor, out: tl.tensor, splits: tl.tensor, DIM: tl.constexpr) -> None:
+    """Keeps the median in the dimensions where every split has kept it."""
+    episode, _, strip = unravel(tl.program_id(0), (DIM + WIDTH - 1) // WIDTH, 1)
+    dims = strip * WIDTH + tl.arange(0, WIDTH)
+    refusals = tl.zeros((WIDTH,), tl.int32)
+    for start in range(0, splits, ROWS):
+        k = start + tl.arange(0, ROWS)
+        centres = load_rows(parts, episode * splits + k, k < splits, dims, DIM).to(tl.float32)
+        refusals += tl.sum(((centres == 0) & (k < splits)[:, None]).to(tl.int32), 0)
+    centre = tl.load(parts + episode * splits * DIM + dims, mask=(dims < DIM) & (refusals == 0), other=0.0)
+    tl.store(out + episode * DIM + dims, centre, mask=dims < DIM)
+
+
+def plan_centre(plan: Plan, shape: Shape, support: Buffer | None, labels: Buffer | None, out: Buffer) -> None:
+    """Fill `out`, `[E, D]`."""
+    programs = shape.episodes * cdiv(shape.width, WIDTH.value)
+    splits = 1 if out.dtype == torch.float32 else cdiv(shape.rows, ROWS_PER_PROGRAM)
+    parts = out if splits == 1 else plan.scratch(shape.episodes * splits * shape.width, out.dtype)
+    plan.launch(
         _centre_kernel,
-        episodes * cdiv(width, WIDTH.value),
-        support.device,
-        support=support.contiguous(),
+        programs * splits,
+        support=support,
         labels=labels,
-        out=out,
-        rows=rows,
-        DIM=width,
-        MAX_ROWS=MAX_ROWS,
-    )
-    return out
-
-
-def _centre_of_many(support: Tensor, labels: Tensor) -> Tensor:
-    medians = find_centre(support, labels)
-    if support.dtype == torch.float32:
-        return medians
-    episodes, rows, width = support.shape
-    radius = medians.new_empty(episodes, cdiv(rows, ROWS_PER_PROGRAM), width)
-    gpu.launch(
-        _radius_kernel,
-        episodes * radius.shape[1] * cdiv(width, WIDTH.value),
-        support.device,
-        support=support.contiguous(),
-        labels=labels,
-        medians=medians.contiguous(),
-        out=radius,
-        rows=rows,
+        out=parts,
+        rows=shape.rows,
+        label_stride=shape.label_stride,
+        splits=splits,
         span=ROWS_PER_PROGRAM,
-        DIM=width,
+        DIM=shape.width,
     )
-    return medians.where(radius.amax(1) < medians.abs() / 2, 0).to(support.dtype)
+    if splits > 1:
+        plan.launch(_common_centre_kernel, programs, parts=parts, out=out, splits=splits, DIM=shape.width)

@@ -1,4 +1,4 @@
-"""Each class's log-sum-exp over a large support set.
+"""Each class's log-sum-exp over a large or a prepared support set.
 
 Each column of a tile holds rows of one class, and the loop takes the next row of every column. The running
 log-sum-exp is then elementwise: no reduction across a tile, no one-hot product and no atomics.
@@ -6,147 +6,190 @@ log-sum-exp is then elementwise: no reduction across a tile, no one-hot product 
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
-from torch.nn.functional import pad
 
-from fsl_kernels.fused import gpu, scoring, tiles
+from fsl_kernels.fused import grouping, terms, tiles
+from fsl_kernels.fused.episode import Episode, load_scale
 from fsl_kernels.fused.gpu import cdiv
-from fsl_kernels.fused.numerics import INF, LOWEST, exp, unravel
-from fsl_kernels.fused.scoring import Side, Terms, hold_queries, load_scale, score_tile
-from fsl_kernels.problem import Prepared, Problem, slices, take_rows
+from fsl_kernels.fused.normalise import LogProbBuffers, Parts, plan_normalise
+from fsl_kernels.fused.numerics import LOWEST, SAFE_BITS, unravel
+from fsl_kernels.fused.operands import Operands, scoring_arguments
+from fsl_kernels.fused.plans import Buffer, Plan
+from fsl_kernels.fused.scoring import COUNTS, Queries, dot_tile, hold_queries, row_planes, scaled_scores
+from fsl_kernels.fused.shapes import Shape
+from fsl_kernels.problem import chunks
 
-COLUMNS = 2048  # about this many, and one more for each class: with 1,024 queries they fill an H100 twice
-MIN_LENGTH = 32  # shorter columns would make the partial results a large fraction of query × support
 MIN_STEPS = 4
-CHUNK_ELEMENTS = 1 << 24
 
 
-class Columns(NamedTuple):
-    table: Tensor  # [E, 3, columns]: each column's first sorted row, the step to its next row, and its length
-    first_of_class: Tensor  # [E, classes + 1]
-    largest_label: Tensor  # [E]
+class GroupBuffers(NamedTuple):
+    """As `grouping.Columns`, and where the sorted rows lie; that is None if the rows themselves are sorted."""
+
+    table: Buffer | None
+    first_of_class: Buffer | None
+    largest_label: Buffer | None
+    order: Buffer | None
 
 
-@triton.jit(do_not_specialize=["queries", "rows", "columns", "splits", "span"])
-def _column_lse_kernel(
-    query: tl.tensor,
-    support: tl.tensor,
-    centre: tl.tensor,
-    query_terms: tl.tensor,
-    support_terms: tl.tensor,
-    learned_scale: tl.tensor,
-    fixed_scale: tl.tensor,
-    table: tl.tensor,
-    order: tl.tensor,  # None if the rows themselves are sorted
-    parts: tl.tensor,  # [E, Q, columns, splits]
-    queries: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    splits: tl.tensor,
-    span: tl.tensor,
+class Lanes(NamedTuple):
+    """Inside the kernel: a tile's part of the table."""
+
+    first: tl.tensor
+    step: tl.tensor
+    length: tl.tensor
+    order: tl.tensor
+
+
+@triton.jit
+def _column_lse(
+    episode: Episode,
+    queries: Queries,
+    lanes: Lanes,
+    first_member: tl.tensor,
+    end: tl.tensor,
     METRIC: tl.constexpr,
     DIM: tl.constexpr,
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
+    STAGES: tl.constexpr,
+    IS_BOUNDED: tl.constexpr,
+) -> tl.tensor:
+    planes = row_planes(episode)
+    total = tl.zeros((queries.indices.shape[0], lanes.first.shape[0]), tl.float32)
+    maximum = total if IS_BOUNDED else total + LOWEST
+    for member in tl.range(first_member, end, num_stages=STAGES):
+        valid = member < lanes.length
+        j = lanes.first + member * lanes.step
+        if lanes.order is not None:
+            j = tl.load(lanes.order + episode.index * episode.rows + j, mask=valid, other=0).to(tl.int32)
+        j = tl.where(valid, j, episode.rows)
+        term, bias = terms.load_term(planes, terms.TERM, j), terms.load_term(planes, terms.BIAS, j)
+        dots = dot_tile(episode, queries, j, valid, DIM, STEP, PRECISION)
+        factor = queries.factor[:, None]
+        scores = scaled_scores(
+            dots, factor, term[None, :], bias[None, :], episode.scale, METRIC, lanes.order is not None
+        )
+        if IS_BOUNDED:
+            total += tl.exp2(scores)
+        else:
+            # Either the score or the maximum is the new maximum, so one exp does for both.
+            ratio = tl.exp2(-tl.abs(scores - maximum))
+            total = tl.where(scores > maximum, total * ratio + 1, total + ratio)
+            maximum = tl.maximum(maximum, scores)
+    return maximum + tl.log2(total)
+
+
+@triton.jit(do_not_specialize=[*COUNTS, "columns", "first_episode", "first_tile", "tile_count"])
+def _column_lse_kernel(
+    query: tl.tensor,
+    support: tl.tensor,
+    labels: tl.tensor,
+    targets: tl.tensor,
+    shift: tl.tensor,
+    centre: tl.tensor,
+    ready: tl.tensor,
+    query_terms: tl.tensor,
+    row_terms: tl.tensor,
+    learned_scale: tl.tensor,
+    fixed_scale: tl.tensor,
+    queries: tl.tensor,
+    rows: tl.tensor,
+    classes: tl.tensor,
+    label_stride: tl.tensor,
+    target_stride: tl.tensor,
+    splits: tl.tensor,
+    span: tl.tensor,
+    table: tl.tensor,
+    order: tl.tensor,
+    columns: tl.tensor,
+    first_episode: tl.tensor,
+    first_tile: tl.tensor,
+    tile_count: tl.tensor,  # this launch's chunk of the queries
+    parts: tl.tensor,  # [its episodes, its queries, columns, splits]
+    METRIC: tl.constexpr,
+    DIM: tl.constexpr,
+    DTYPE: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+    FINDS_CENTRE: tl.constexpr,
     QUERIES: tl.constexpr,
     ROWS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    episode, column_split, tile = unravel(tl.program_id(0), tl.cdiv(queries, QUERIES), tl.cdiv(columns, ROWS) * splits)
-    split = column_split % splits
-    i = tile * QUERIES + tl.arange(0, QUERIES)
+    local_index, column_split, local_tile = unravel(tl.program_id(0), tile_count, tl.cdiv(columns, ROWS) * splits)
+    index, tile, split = first_episode + local_index, first_tile + local_tile, column_split % splits
+    episode = Episode(
+        index,
+        query,
+        support,
+        labels,
+        targets,
+        shift,
+        centre,
+        ready,
+        query_terms,
+        row_terms,
+        load_scale(learned_scale, fixed_scale),
+        queries,
+        rows,
+        classes,
+        label_stride,
+        target_stride,
+    )
+    held = hold_queries(episode, tile, column_split == 0, METRIC, DIM, STEP, DTYPE, QUERIES, FINDS_CENTRE)
     column = column_split // splits * ROWS + tl.arange(0, ROWS)
-    query_side = Side(query, query_terms, episode * queries + i, i < queries, centre, episode)
-    held = hold_queries(query_side, DIM, STEP)
-    entries = table + episode * 3 * columns + column
+    entries = table + index * 3 * columns + column
     first = tl.load(entries, mask=column < columns, other=0)
     step = tl.load(entries + columns, mask=column < columns, other=0)
     length = tl.load(entries + 2 * columns, mask=column < columns, other=0)
-    scale = load_scale(learned_scale, fixed_scale)
+    lanes, start, end = Lanes(first, step, length, order), split * span, tl.minimum(split * span + span, tl.max(length))
 
-    maximum, total = tl.full((QUERIES, ROWS), LOWEST, tl.float32), tl.zeros((QUERIES, ROWS), tl.float32)
-    for member in range(split * span, tl.minimum(split * span + span, tl.max(length))):
-        valid = member < length
-        indices = episode * rows + (first + member * step)
-        if order is not None:
-            indices = episode * rows + tl.load(order + indices, mask=valid, other=0)
-        side = Side(support, support_terms, indices, valid, centre, episode)
-        scores = score_tile(query_side, held, side, tile, member, METRIC, DIM, STEP, PRECISION, False)
-        scores = tl.where(valid[None, :], scale * scores, -INF)
-        # Either the score or the maximum is the new maximum, so one exp does for both.
-        ratio = exp(-tl.abs(scores - maximum))
-        total = tl.where(scores > maximum, total * ratio + 1, total + ratio)
-        maximum = tl.maximum(maximum, scores)
+    if METRIC != "cosine":
+        lse = _column_lse(episode, held, lanes, start, end, METRIC, DIM, STEP, PRECISION, STAGES, False)
+    elif tl.abs(episode.scale) <= SAFE_BITS:  # such scores need no maximum taken off
+        lse = _column_lse(episode, held, lanes, start, end, METRIC, DIM, STEP, PRECISION, STAGES, True)
+    else:
+        lse = _column_lse(episode, held, lanes, start, end, METRIC, DIM, STEP, PRECISION, STAGES, False)
 
-    slots = parts + ((episode * queries + i)[:, None] * columns + column[None, :]) * splits + split
-    tl.store(slots, maximum + tl.log(total), mask=(i < queries)[:, None] & (column < columns)[None, :])
+    local_queries = local_index * queries + held.indices - first_tile * QUERIES
+    slots = parts + (local_queries[:, None] * columns + column[None, :]) * splits + split
+    tl.store(slots, lse, mask=(held.indices < queries)[:, None] & (column < columns)[None, :])
 
 
-def column_parts(problem: Problem, terms: Terms, table: Tensor, order: Tensor | None) -> Tensor:
-    """`[E, Q, columns, splits]`."""
-    episodes, queries, rows, _ = problem.sizes
-    device, tile, columns = problem.query.device, tiles.choose("columns", problem), table.shape[2]
-    programs = episodes * cdiv(queries, tile.queries) * cdiv(columns, tile.rows)
-    splits, steps = tiles.split(column_length(rows), programs, tile, device, MIN_STEPS)
-    parts = problem.query.new_empty(episodes, queries, columns, splits, dtype=torch.float32)
-    gpu.launch(
-        _column_lse_kernel,
-        programs * splits,
-        device,
-        **scoring.operands(problem, terms, tile),
-        **scoring.scale_operands(problem),
-        table=table,
-        order=order,
-        parts=parts,
-        columns=columns,
-        splits=splits,
-        span=steps,
+def plan_log_probs(plan: Plan, shape: Shape, operands: Operands, groups: GroupBuffers, out: LogProbBuffers) -> None:
+    """The queries are taken in chunks, so that their columns' results stay within the workspace."""
+    tile, columns = tiles.choose("columns", shape), grouping.column_count(shape.rows, shape.classes)
+    max_queries = max(tiles.WORKSPACE // columns // tile.queries, 1) * tile.queries
+    all_chunks = list(chunks(shape.episodes, shape.queries, max_queries))
+
+    def programs_of(episodes: slice, queries: slice) -> int:
+        return _length(episodes) * cdiv(_length(queries), tile.queries) * cdiv(columns, tile.rows)
+
+    largest = all_chunks[0]
+    splits, steps = tiles.split(
+        grouping.column_length(shape.rows), programs_of(*largest), tile, shape.device, MIN_STEPS
     )
-    return parts
+    parts = plan.scratch(_length(largest[0]) * _length(largest[1]) * columns * splits)
+    for episodes, queries in all_chunks:
+        plan.launch(
+            _column_lse_kernel,
+            programs_of(episodes, queries) * splits,
+            **scoring_arguments(shape, operands, tile, finds_row_terms=False),
+            splits=splits,
+            span=steps,
+            table=groups.table,
+            order=groups.order,
+            columns=columns,
+            first_episode=episodes.start,
+            first_tile=queries.start // tile.queries,
+            tile_count=cdiv(_length(queries), tile.queries),
+            parts=parts,
+            STAGES=tile.stages,
+        )
+        found = Parts(parts, columns, splits, groups.first_of_class, groups.largest_label)
+        plan_normalise(plan, shape, found, out, (episodes, queries))
 
 
-def column_length(rows: int) -> int:
-    return max(cdiv(rows, COLUMNS), MIN_LENGTH)
-
-
-def group(sorted_labels: Tensor, num_classes: int) -> Columns:
-    """Deals each class round-robin into as few columns as keep them short, with static shapes and no host sync."""
-    episodes, rows = sorted_labels.shape
-    length = column_length(rows)
-
-    def count_to(end: int) -> Tensor:
-        return torch.arange(end, device=sorted_labels.device).repeat(episodes, 1)
-
-    bounds = torch.searchsorted(sorted_labels, count_to(num_classes + 1))
-    widths = (bounds.diff() + length - 1) // length
-    first_of_class = pad(widths.cumsum(1), (1, 0))
-    columns = count_to(rows // length + min(num_classes, rows))  # an upper bound; those past the last are empty
-    classes = (torch.searchsorted(first_of_class, columns, right=True) - 1).clamp_(max=num_classes - 1)
-    starts = bounds.gather(1, classes) + columns - first_of_class.gather(1, classes)
-    steps = widths.gather(1, classes).clamp_(min=1)
-    lengths = ((bounds.gather(1, classes + 1) - starts + steps - 1) // steps).where(columns < first_of_class[:, -1:], 0)
-    return Columns(torch.stack([starts, steps, lengths], 1).int(), first_of_class.int(), sorted_labels[:, -1].clone())
-
-
-def prepare(support: Tensor, labels: Tensor, num_classes: int, metric: str, centre: Tensor | None) -> Prepared:
-    """The rows keep their dtype, since normalising half precision would round it again."""
-    labels, order = labels.sort(dim=1, stable=True)
-    rows = take_rows(support, order).masked_fill_(labels[..., None] < 0, 0)
-    shift = terms = None
-    if metric == "cosine":
-        terms = torch.linalg.vector_norm(rows, dim=-1, dtype=torch.float32).reciprocal_().nan_to_num_(posinf=0)
-    elif centre is not None:
-        if rows.dtype == torch.float32:  # centred once, here
-            rows, shift, centre = rows.sub_(centre[:, None]), centre, None
-        terms = _biases(rows, centre)
-    return Prepared(rows, labels, order, shift, centre, terms, list(group(labels, num_classes)))
-
-
-def _biases(rows: Tensor, centre: Tensor | None) -> Tensor:
-    """As `scoring` defines them: `|s − c|² + 2 c·(s − c)`."""
-    episodes, count, width = rows.shape
-    offset = 0.0 if centre is None else centre[:, None].float()
-    blocks = (rows[:, some].float() for some in slices(count, CHUNK_ELEMENTS // (episodes * width)))
-    return torch.cat([((block - offset) * (block + offset)).sum(-1) for block in blocks], 1)
+def _length(span: slice) -> int:
+    return span.stop - span.start

@@ -1,46 +1,89 @@
-"""The forward pass: chooses the kernel that computes the log-sum-exps, then reduces or normalises them."""
+"""Plans the forward pass: the class means, the centre and the rows' terms where they are needed, then the scores."""
+
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from fsl_kernels.fused import masked, score_matrix, scoring, target_loss, tiles
-from fsl_kernels.fused.columns import Columns, column_parts, group
-from fsl_kernels.fused.normalise import normalise
-from fsl_kernels.fused.scoring import Terms
-from fsl_kernels.problem import Problem, Saved, chunks, part_of
+from fsl_kernels.fused import class_scores, columns, masked, plans
+from fsl_kernels.fused.centres import plan_centre
+from fsl_kernels.fused.columns import GroupBuffers
+from fsl_kernels.fused.loss_reduction import LossBuffers
+from fsl_kernels.fused.means import MeanBuffers, plan_means
+from fsl_kernels.fused.normalise import LogProbBuffers
+from fsl_kernels.fused.operands import Operands, kept_buffers, kept_floats, with_kept
+from fsl_kernels.fused.plans import Buffer, Plan
+from fsl_kernels.fused.preparation import plan_preparation
+from fsl_kernels.fused.shapes import Shape
+from fsl_kernels.fused.target_loss import plan_loss
 
 
-def solve(problem: Problem, reduction: str) -> tuple[Tensor, Saved]:
-    problem = scoring.contiguous(problem)
-    by_columns = problem.targets is None and not problem.rows_are_classes and not masked.suits(problem)
-    fuse_norms = not by_columns and scoring.fuses_norms(problem)
-    terms = scoring.make_terms(problem, compute_now=not fuse_norms)
-    kept = terms.query, None if problem.groups else terms.support  # a prepared support set keeps its own
-    if problem.targets is not None:
-        loss, lse, divisor = target_loss.loss(problem, terms, fuse_norms, reduction)
-        return loss, Saved(lse, divisor, *kept)
-    lse = problem.query.new_empty(*problem.query.shape[:2], problem.num_classes, dtype=torch.float32)
-    result = torch.empty_like(lse)
-    if by_columns:
-        _by_columns(problem, terms, lse, result)
-    elif problem.rows_are_classes:  # a class's log-sum-exp is its one row's score
-        normalise(score_matrix.scores(problem, terms, problem.labels, fuse_norms)[..., None], None, lse, result)
+class ForwardPlan(NamedTuple):
+    plan: Plan
+    uses_columns: bool  # it is then given a grouping, as `GroupBuffers` lists it, after the other operands
+
+
+def given_operands(plan: Plan, shape: Shape) -> Operands:
+    """Declare a run's first arguments: query, support, labels, targets, centre, prepared terms and scale."""
+    operands = Operands(
+        query=plan.given(shape.query_dtype),
+        support=plan.given(shape.support_dtype),
+        labels=plan.given(shape.label_dtype),
+        targets=plan.given(shape.target_dtype),
+        centre=plan.given(shape.given_centre),
+        row_terms=plan.given(torch.float32 if shape.is_prepared else None),
+    )
+    if shape.has_learned_scale:
+        return operands._replace(learned_scale=plan.given(torch.float32))
+    return operands._replace(fixed_scale=plan.given_number())
+
+
+@plans.cached
+def forward_plan(fields: tuple, saves: bool) -> ForwardPlan:
+    """It returns the result and, if it `saves`, what the backward pass needs."""
+    shape = Shape(*fields)
+    scored, plan = shape.of_prototypes(), Plan(shape.device)
+    given = given_operands(plan, shape)
+    uses_columns = not (shape.is_loss or scored.rows_are_classes or masked.suits(scored))
+    if uses_columns:
+        order = None if shape.is_prepared else torch.int64
+        groups = GroupBuffers(*map(plan.given, (torch.int32, torch.int32, torch.int64, order)))
+    result = plan.output(*result_size(shape))
+    keeps_ready = saves or not scored.is_narrow
+    floats = kept_floats(shape, with_ready=keeps_ready)
+    kept = kept_buffers(shape, plan.output(floats) if saves else plan.scratch(floats), with_ready=keeps_ready)
+
+    operands = with_kept(given, kept)
+    if shape.prototypes:
+        operands = _plan_prototypes(plan, shape, given, operands, kept)
+    finds_row_terms = scored.is_small and not uses_columns
+    if "centre" in kept and not finds_row_terms:
+        plan_centre(plan, scored, operands.support, operands.labels, kept["centre"])
+    plan_preparation(plan, scored, operands, of_rows=not (finds_row_terms or shape.is_prepared))
+
+    if shape.is_loss:
+        plan_loss(plan, scored, operands, LossBuffers(result, kept["divisor"], kept["query_terms"]))
+        return ForwardPlan(plan, uses_columns)
+    out = LogProbBuffers(result, kept["lse"], kept["query_terms"])
+    if uses_columns:
+        columns.plan_log_probs(plan, scored, operands, groups, out)
+    elif scored.rows_are_classes:
+        class_scores.plan_log_probs(plan, scored, operands, out)
     else:
-        normalise(masked.class_parts(problem, terms), None, lse, result)
-    return result, Saved(lse, None, *kept)
+        masked.plan_log_probs(plan, scored, operands, out)
+    return ForwardPlan(plan, uses_columns)
 
 
-def _by_columns(problem: Problem, terms: Terms, lse: Tensor, result: Tensor) -> None:
-    if problem.groups:
-        columns, order = Columns(*problem.groups), None
-    else:
-        labels, order = problem.labels.sort(dim=1, stable=True)
-        columns = group(labels, problem.num_classes)
-    episodes, queries, _, _ = problem.sizes
-    for some, span in chunks(episodes, queries, max(tiles.WORKSPACE // columns.table.shape[2], 1)):
-        chunk = problem._replace(
-            query=problem.query[some, span], support=problem.support[some], centre=part_of(problem.centre, some)
-        )
-        chunk_terms = Terms(part_of(terms.query, some, span), part_of(terms.support, some))
-        parts = column_parts(chunk, chunk_terms, columns.table[some], part_of(order, some))
-        normalise(parts, Columns(*(field[some] for field in columns)), lse[some, span], result[some, span])
+def result_size(shape: Shape) -> tuple[int, ...]:
+    if not shape.is_loss:
+        return *shape.query_size[:-1], shape.classes
+    return tuple(shape.query_size[:-1]) if shape.reduction == "none" else ()
+
+
+def _plan_prototypes(
+    plan: Plan, shape: Shape, given: Operands, operands: Operands, kept: dict[str, Buffer]
+) -> Operands:
+    """The rows are shifted first: far from the origin, means would be rounded by more than the classes differ."""
+    shift = plan.scratch(shape.episodes * shape.width) if shape.finds_centre else None
+    out = MeanBuffers(kept["means"], kept["counts"], plan.scratch(shape.episodes * shape.classes, torch.int64))
+    plan_means(plan, shape, given.support, given.labels, shift, out, finds_origin=shift is not None)
+    return operands._replace(labels=out.class_labels, shift=shift)

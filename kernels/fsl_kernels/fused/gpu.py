@@ -1,5 +1,6 @@
-"""All contact with the device: what it is, and the one function that launches kernels on it."""
+"""All contact with the device: what it is, and how a kernel is launched on it."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -30,17 +31,21 @@ def describe(device: torch.device) -> Properties:
 
 
 def launch(kernel: Any, programs: int, device: torch.device, **arguments: Any) -> None:
-    # Triton launches on the current GPU, which need not be the one that holds the tensors.
+    """Launch a kernel in Triton's ordinary way, on tensors. The interpreter knows no other."""
     # The interpreter computes with NumPy, which would warn of each log(0) for an empty class.
-    with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(device):
+    with np.errstate(all="ignore"):
         kernel[(programs,)](**arguments, **COMPILER_OPTIONS)
 
 
-def dot_precision(device: torch.device, dtype: torch.dtype) -> str:
-    """How `tl.dot` treats float32. Its own default, TF32, is used only where the user has allowed it to PyTorch."""
-    if describe(device).capability < 80:
-        return "ieee"
-    return "tf32" if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
+def compile_launcher(kernel: Any, programs: int, **arguments: Any) -> Callable[..., None]:
+    """Build a kernel for the current GPU. Its launcher takes every parameter in order, and tensors as addresses."""
+    compiled = kernel.warmup(**arguments, **COMPILER_OPTIONS, grid=(programs,))
+    return compiled[programs, 1, 1]
+
+
+def allows_tf32() -> bool:
+    """Whether the user has allowed TF32 to PyTorch's own products."""
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def cdiv(count: int, step: int) -> int:

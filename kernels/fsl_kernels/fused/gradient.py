@@ -1,122 +1,168 @@
-"""Launches the backward kernel.
+"""Plans the backward pass.
 
-Narrow rows fit a tile whole, and their scores are computed again inside that kernel. Wide rows take several programs
+Narrow rows fit a tile whole, and their scores are computed again inside the kernel. Wide rows take several programs
 each, which would all compute the same scores; so their dot products are written out first, a bounded chunk at a time.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from fsl_kernels.fused import gpu, score_matrix, scoring, tiles
+from fsl_kernels.fused import class_gradients, plans, stored_dots, tiles
+from fsl_kernels.fused.forward import given_operands
 from fsl_kernels.fused.gpu import cdiv
-from fsl_kernels.fused.gradient_kernel import Upstream, gradient_kernel
-from fsl_kernels.fused.normalise import normalise_gradient
-from fsl_kernels.problem import Gradients, Needs, Problem, Saved, chunks, part_of
+from fsl_kernels.fused.gradient_kernel import gradient_kernel
+from fsl_kernels.fused.gradient_sums import Sum, plan_sums
+from fsl_kernels.fused.operands import TRITON_DTYPES, Operands, kept_buffers, with_kept
+from fsl_kernels.fused.plans import Buffer, Plan
+from fsl_kernels.fused.shapes import NARROW, Shape, strip
+from fsl_kernels.fused.terms import PAD
+from fsl_kernels.problem import Needs, slices
 
-MIN_STEPS = 16  # a shorter loop is not worth the launch that adds up the parts
+MIN_STEPS = 4  # a shorter loop is not worth the memory for its part
 
 
-class Grid(NamedTuple):
-    programs: int = 0
+class Side(NamedTuple):
+    """The programs for one side, not counting its strips, and where they store."""
+
+    out: Buffer | None = None
     splits: int = 1
     span: int = 1
-    out: Tensor | None = None
+    sum: Sum = Sum()
 
 
-def gradients(problem: Problem, saved: Saved, upstream: Tensor, needs: Needs) -> Gradients:
-    problem = scoring.contiguous(problem)
-    episodes, queries, rows, width = problem.sizes
-    if not problem.groups:
-        problem = problem._replace(terms=saved.support_terms if problem.metric != "dot" else None)
-    query_terms = saved.query_terms if problem.metric == "cosine" else None
-    if problem.targets is None:
-        lse_gradient, maxima = normalise_gradient(saved.lse, upstream.contiguous())
-        given = Upstream(saved.lse, lse_gradient, problem.num_classes, maxima, None, query_terms)
-    else:
-        given = Upstream(saved.lse, upstream.contiguous(), min(upstream.ndim, 1), None, saved.divisor, query_terms)
-    support_gradient = torch.empty_like(problem.support) if needs.support else None
+@plans.cached
+def backward_plan(fields: tuple, needed: tuple[bool, ...], is_one_tensor: bool) -> Plan:
+    """It is given what the forward plan was, then what that kept, and the upstream gradient.
 
-    if width <= tiles.NARROW or episodes * queries * rows <= tiles.WORKSPACE:
-        query_gradient, scale_gradient = _launch(problem, given, needs, support_gradient, problem.query.dtype, 0)
-        return query_gradient, support_gradient, scale_gradient
+    It returns the needed gradients. With `is_one_tensor` the queries are the support rows, and have no gradient apart.
+    """
+    shape, needs = Shape(*fields), Needs(*needed)
+    scored, plan = shape.of_prototypes(), Plan(shape.device)
+    given = given_operands(plan, shape)
+    whole, upstream = plan.given(torch.float32), plan.given(torch.float32)
+    assert whole is not None
+    kept = kept_buffers(shape, whole)
+    of_query = of_support = of_scale = None
+    if needs.query and not is_one_tensor:
+        of_query = plan.output(*shape.query_size, dtype=shape.query_dtype)
+    if needs.support:
+        of_support = plan.output(*shape.support_size, dtype=shape.support_dtype)
+    if needs.scale:
+        of_scale = plan.output()
 
-    query_gradient = torch.zeros_like(problem.query, dtype=torch.float32)
-    scale_gradient = query_gradient.new_zeros(())
-    # Each chunk rewrites the queries' gradient, so it is never much smaller than that.
-    for some, span in chunks(episodes, rows, max(tiles.WORKSPACE // queries, width // 2)):
-        chunk = problem._replace(
-            query=problem.query[some],
-            support=problem.support[some, span],
-            labels=problem.labels[some, span],
-            targets=part_of(problem.targets, some),
-            centre=part_of(problem.centre, some),
-            terms=part_of(problem.terms, some, span),
+    tile = tiles.choose("gradient" if shape.is_loss else "class_gradient", scored)
+    chunk = _chunk_rows(scored)
+    query = support = Side()
+    scale = Sum()
+    if needs.query or needs.scale:
+        splits, span = _split(scored, tile, scored.queries, chunk)
+        query = Side(of_query, splits, span)
+        if needs.query and (splits > 1 or chunk < scored.rows or is_one_tensor):
+            query = _in_parts(plan, query, scored.queries * scored.episodes * scored.width)
+    if needs.scale:
+        programs = scored.episodes * cdiv(scored.queries, tile.queries) * query.splits
+        scale = Sum(plan.scratch(programs), programs, of_scale)
+    if needs.support:
+        support = Side(of_support, 1, cdiv(scored.queries, tile.rows))
+        if chunk == scored.rows:  # the parts of all chunks together would not be bounded
+            support = Side(of_support, *_split(scored, tile, scored.rows, scored.queries))
+        if support.splits > 1 or shape.prototypes or is_one_tensor:
+            support = _in_parts(plan, support, scored.rows * scored.episodes * scored.width)
+
+    handed_back = {"lse": kept.get("lse"), "upstream": upstream, "table": None, "divisor": None}
+    if shape.is_loss and shape.reduction != "none":
+        handed_back["divisor"] = kept["divisor"]
+    if not shape.is_loss and class_gradients.uses_table(scored):
+        handed_back["table"] = class_gradients.plan_table(plan, scored, kept["lse"], upstream, kept["query_terms"])
+    _plan_chunks(plan, scored, with_kept(given, kept), tile, query, support, scale, handed_back)
+    labels = given.labels if shape.prototypes else None
+    plan_sums(plan, shape, query.sum, support.sum, scale, labels, kept.get("counts"))
+    return plan
+
+
+def _plan_chunks(
+    plan: Plan,
+    shape: Shape,
+    operands: Operands,
+    tile: tiles.Tile,
+    query: Side,
+    support: Side,
+    scale: Sum,
+    handed_back: dict[str, Any],
+) -> None:
+    """Each chunk adds to the queries' and the scale's parts, and stores its own rows' gradient."""
+    chunk, width, dots = _chunk_rows(shape), _strip(shape), None
+    if not shape.is_narrow:
+        dots = plan.scratch(shape.episodes * shape.queries * stored_dots.stride_of(chunk))
+    query_programs = 0
+    if query.out is not None or scale.parts is not None:
+        query_programs = shape.episodes * cdiv(shape.queries, tile.queries) * query.splits
+    for rows in slices(shape.rows, chunk):
+        count = rows.stop - rows.start
+        support_programs = 0 if support.out is None else shape.episodes * cdiv(count, tile.queries) * support.splits
+        if dots is not None:
+            stored_dots.plan_dots(plan, shape, operands, rows, dots)
+        plan.launch(
+            gradient_kernel,
+            (query_programs + support_programs) * cdiv(shape.width, width),
+            query=operands.ready,
+            support=operands.support,
+            centre=operands.centre,
+            query_terms=operands.query_terms,
+            row_terms=operands.row_terms,
+            learned_scale=operands.learned_scale,
+            fixed_scale=operands.fixed_scale,
+            **handed_back,
+            stored_dots=dots,
+            dots_stride=0 if dots is None else stored_dots.stride_of(count),
+            first_block=rows.start // PAD.value,
+            chunk_rows=count,
+            query_out=query.out,
+            support_out=support.out,
+            scale_out=scale.parts,
+            queries=shape.queries,
+            rows=shape.rows,
+            classes=shape.classes,
+            query_programs=query_programs,
+            query_splits=query.splits,
+            query_span=query.span,
+            support_splits=support.splits,
+            support_span=support.span,
+            METRIC=shape.metric,
+            DIM=shape.width,
+            DTYPE=TRITON_DTYPES[shape.dot_dtype],
+            PRECISION=shape.dot_precision,
+            WIDTH=width,
+            QUERIES=tile.queries,
+            ROWS=tile.rows,
+            CLASSES=class_gradients.class_tile(shape),
+            STAGES=tile.stages,
+            SCALED=not shape.is_prepared,
+            LEAVE_OUT_SELF=shape.leave_out_self,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
         )
-        out = part_of(support_gradient, some, span)
-        query_part, scale_part = _launch(chunk, given.of_episodes(some), needs, out, torch.float32, span.start)
-        if query_part is not None:
-            query_gradient[some] += query_part
-        if scale_part is not None:
-            scale_gradient += scale_part
-    return query_gradient.to(problem.query.dtype), support_gradient, scale_gradient
 
 
-def _launch(
-    problem: Problem,
-    given: Upstream,
-    needs: Needs,
-    support_gradient: Tensor | None,
-    query_dtype: torch.dtype,
-    first_row: int,
-) -> tuple[Tensor | None, Tensor | None]:
-    """Fills `support_gradient`, and returns the query's and the scale's."""
-    _, queries, rows, width = problem.sizes
-    tile, strip = tiles.choose("gradient", problem), tiles.strip(width, tiles.NARROW)
-    strips = cdiv(width, strip)
-    query_gradient = torch.empty_like(problem.query, dtype=query_dtype) if needs.query or needs.scale else None
-    query_grid, support_grid = _grid(query_gradient, rows, tile, strips), _grid(support_gradient, queries, tile, strips)
-    scale_parts = given.lse.new_empty(query_grid.programs // strips) if needs.scale else None
-    gpu.launch(
-        gradient_kernel,
-        query_grid.programs + support_grid.programs,
-        problem.query.device,
-        **scoring.operands(problem, scoring.Terms(given.query_terms, problem.terms), tile),
-        **scoring.scale_operands(problem),
-        labels=problem.labels,
-        targets=problem.targets,
-        stored_dots=score_matrix.dot_products(problem) if width > tiles.NARROW else None,
-        lse=given.lse,
-        upstream=given.gradient,
-        maxima=given.maxima,
-        divisor=given.divisor,
-        query_out=query_grid.out,
-        support_out=support_grid.out,
-        scale_out=scale_parts,
-        width=width,
-        first_row=first_row,
-        upstream_stride=given.stride,
-        query_programs=query_grid.programs,
-        query_splits=query_grid.splits,
-        query_span=query_grid.span,
-        support_splits=support_grid.splits,
-        support_span=support_grid.span,
-        WIDTH=strip,
-        LEAVE_OUT_SELF=problem.leave_out_self,
-    )
-    for gradient, grid in ((query_gradient, query_grid), (support_gradient, support_grid)):
-        if gradient is not None and grid.out is not None and grid.splits > 1:
-            gradient.copy_(grid.out.sum(1))
-    return query_gradient, None if scale_parts is None else scale_parts.sum()
+def _strip(shape: Shape) -> int:
+    return shape.step if shape.is_narrow else strip(shape.width, NARROW)
 
 
-def _grid(gradient: Tensor | None, others: int, tile: tiles.Tile, strips: int) -> Grid:
-    """The programs for one side. If they are too few to fill the GPU, each takes a part of the other side."""
-    if gradient is None:
-        return Grid()
-    episodes, count, width = gradient.shape
-    programs = episodes * cdiv(count, tile.queries) * strips
-    splits, steps = tiles.split(cdiv(others, tile.rows), programs, tile, gradient.device, MIN_STEPS)
-    out = gradient if splits == 1 else gradient.new_empty(episodes, splits, count, width, dtype=torch.float32)
-    return Grid(programs * splits, splits, steps * tile.rows, out)
+def _chunk_rows(shape: Shape) -> int:
+    """Each chunk rewrites the queries' gradient, so its dot products are never much smaller than that."""
+    if shape.is_narrow:
+        return shape.rows
+    rows = max(tiles.WORKSPACE // (shape.episodes * shape.queries), shape.width // 2)
+    return min(cdiv(rows, PAD.value) * PAD.value, shape.rows)
+
+
+def _split(shape: Shape, tile: tiles.Tile, own: int, others: int) -> tuple[int, int]:
+    """If one side's programs are too few to fill the GPU, each takes a part of the other side."""
+    programs = shape.episodes * cdiv(own, tile.queries) * cdiv(shape.width, _strip(shape))
+    return tiles.split(cdiv(others, tile.rows), programs, tile, shape.device, MIN_STEPS)
+
+
+def _in_parts(plan: Plan, side: Side, values: int) -> Side:
+    parts = plan.scratch(side.splits * values)
+    return side._replace(out=parts, sum=Sum(parts, side.splits, side.out))

@@ -1,239 +1,263 @@
 """The backward kernel of every operation.
 
-A score's weight is `exp(score − lse) · ∂lse`, with the log-sum-exp of its own class. A row's gradient is the other
-side's rows, summed by those weights. One program owns each tile of the result, so there are no atomics, and results
-repeat bit for bit. The first programs of a launch take the queries, and the others the support rows.
+A row's gradient is the other side's rows, summed by the scores' weights. One program owns each tile of the result, so
+there are no atomics, and results repeat bit for bit. The first programs of a launch take the queries, and the others
+the support rows. Narrow rows are scored again here; wide rows have had their dot products stored.
 """
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from fsl_kernels.fused.numerics import INF, exp, multiply, rounded, unravel
-from fsl_kernels.fused.scoring import Side, dot_tile, load_rows, load_scale, load_terms, unscaled_scores
-from fsl_kernels.problem import part_of
+from fsl_kernels.fused import terms
+from fsl_kernels.fused.class_gradients import Given
+from fsl_kernels.fused.episode import Episode, load_ready, load_scale, load_support, load_vector
+from fsl_kernels.fused.numerics import INF, INTERPRETED, LN_2, multiply, rounded, unravel
+from fsl_kernels.fused.score_weights import common_weight, first_unit, query_weights, round_weights, weights_of
+from fsl_kernels.fused.scoring import load_row_terms, scaled_scores
+from fsl_kernels.fused.terms import NO_CLASS, Planes, load_term
 
-LARGE_LSE = tl.constexpr(32.0)  # more than the logarithm of any number of rows, so the scale cannot be zero there
-
-
-class Upstream(NamedTuple):
-    """What the kernel is given by the forward pass and by the caller."""
-
-    lse: Tensor
-    gradient: Tensor
-    stride: int  # of `gradient`, from one query to the next: 0 for a reduced loss
-    maxima: Tensor | None
-    divisor: Tensor | None
-    query_terms: Tensor | None
-
-    def of_episodes(self, some: slice) -> "Upstream":
-        return self._replace(
-            lse=self.lse[some],
-            gradient=self.gradient[some] if self.stride else self.gradient,
-            maxima=part_of(self.maxima, some),
-            query_terms=part_of(self.query_terms, some),
-        )
+LARGE_LSE = tl.constexpr(46.0)  # more than the logarithm of any number of rows, so the scale cannot be zero there
 
 
-class Inputs(NamedTuple):  # the arguments of `gradient_kernel` that both sides read
-    query: tl.tensor
-    support: tl.tensor
-    centre: tl.tensor
-    support_terms: tl.tensor
-    labels: tl.tensor
-    targets: tl.tensor
-    stored_dots: tl.tensor
-    scale: tl.tensor
-    queries: tl.tensor
-    rows: tl.tensor
-    width: tl.tensor
-    first_row: tl.tensor
+class Chunk(NamedTuple):
+    """The support rows that a launch covers."""
+
+    first: tl.tensor
+    count: tl.tensor
+    dots: tl.tensor  # [E, Q, stride]; None to compute them again
+    stride: tl.tensor
+
+
+class Share(NamedTuple):
+    """A program's part of one side's gradient."""
+
+    tile: tl.tensor
+    dims: tl.tensor
+    first_step: tl.tensor
+    end_step: tl.tensor
+    out: tl.tensor  # [E, splits, rows of this side, DIM]
+    part: tl.tensor  # its episode and split, as one index
 
 
 @triton.jit
-def _class_gradients(
-    saved: Upstream, query_rows: tl.tensor, label: tl.tensor, valid: tl.tensor, query_valid: tl.tensor
-) -> tl.tuple:
-    """For log-probabilities: each score's log-sum-exp and its gradient, and each query's greatest log-sum-exp."""
-    slots = query_rows[:, None] * saved.stride + label[None, :]
-    lse = tl.load(saved.lse + slots, mask=valid, other=0.0)
-    gradient = tl.load(saved.gradient + slots, mask=valid, other=0.0)
-    return lse, gradient, tl.load(saved.maxima + query_rows, mask=query_valid, other=0.0)
+def _stored_dots(episode: Episode, chunk: Chunk, i: tl.tensor, j: tl.tensor) -> tl.tensor:
+    slots = chunk.dots + (episode.index * episode.queries + i) * chunk.stride + (j - chunk.first)
+    return tl.load(slots, mask=(i < episode.queries) & (j - chunk.first < chunk.stride), other=0.0)
 
 
 @triton.jit
-def _target_gradients(saved: Upstream, query_rows: tl.tensor, is_target: tl.tensor, query_valid: tl.tensor) -> tl.tuple:
-    """The same for a loss, which is `softplus(rest − target)`. A query whose target has no rows gets no gradient."""
-    target = tl.load(saved.lse + 2 * query_rows, mask=query_valid, other=-INF)
-    rest = tl.load(saved.lse + 2 * query_rows + 1, mask=query_valid, other=-INF)
-    upstream = tl.load(saved.gradient + query_rows * saved.stride, mask=query_valid, other=0.0) / tl.load(saved.divisor)
-    rest_gradient = tl.where(target == -INF, 0.0, upstream / (1 + tl.exp(target - rest)))[:, None]
-    maximum = tl.where(target == -INF, 0.0, tl.maximum(target, rest))
-    lse = tl.where(is_target, target[:, None], rest[:, None])
-    return lse, tl.where(is_target, -rest_gradient, rest_gradient), maximum
+def _baseline(episode: Episode, given: Given, planes: Planes, i: tl.tensor, METRIC: tl.constexpr) -> tl.tensor:
+    """A typical score of each query before it is scaled, or 0 where its scores are small.
+
+    A query's weights sum to zero, so taking this off its scores leaves the scale's gradient as it is, and keeps large
+    scores from magnifying the weights' rounding errors.
+    """
+    lse, factor = load_term(planes, terms.FIRST_LSE, i), load_term(planes, terms.FACTOR, i)
+    if given.lse is None:
+        rest = load_term(planes, terms.SECOND_LSE, i)
+        lse = tl.where(rest < INF, tl.maximum(lse, rest), lse)
+        if METRIC == "cosine":
+            lse += terms.cosine_offset(episode)
+    return tl.where((tl.abs(lse) > LARGE_LSE) & (lse < INF) & (factor != 0), lse / factor, 0.0)
 
 
 @triton.jit
-def _add_weighted(
-    total: tl.tensor, weights: tl.tensor, others: tl.tensor, dtype: tl.constexpr, PRECISION: tl.constexpr
-) -> tl.tuple:
-    """`total + weights @ others` with the weights rounded to `dtype`; and those weights, in float32."""
-    if dtype == tl.float16:  # small weights would underflow, so each row is brought up to 1 first
-        largest = tl.maximum(tl.max(tl.abs(weights), 1), 1e-30)[:, None]
-        narrow = rounded(weights * (1 / largest), dtype)
-        total += largest * multiply(narrow, others, tl.zeros_like(total), PRECISION)
-        weights = largest * narrow.to(tl.float32)
-    else:
-        narrow = rounded(weights, dtype)
-        total = multiply(narrow, others, total, PRECISION)
-        weights = narrow.to(tl.float32)
-    return total, weights
+def _shorten(rows: tl.tensor, inverse: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    """Scale very long rows down by a power of two, since a small weight over their length would vanish.
+
+    Returns the rows, the powers, and the inverses of the new lengths.
+    """
+    power = tl.full(inverse.shape, 1.0, tl.float32)
+    if DTYPE != tl.float16:
+        is_long = inverse < 2.0**-32
+        power, inverse = tl.where(is_long, 2.0**-64, power), tl.where(is_long, inverse * 2.0**64, inverse)
+        if INTERPRETED:  # it has no arithmetic in bfloat16
+            rows = rounded(rows.to(tl.float32) * power[:, None], DTYPE)
+        else:
+            rows = rows.to(DTYPE) * power.to(DTYPE)[:, None]
+    return rows, power, inverse
 
 
 @triton.jit
-def _side_gradient(
-    program: tl.tensor,
-    inputs: Inputs,
-    saved: Upstream,
-    out: tl.tensor,  # [E, splits, rows of this side, DIM]
-    scale_out: tl.tensor,  # one value a program
-    splits: tl.tensor,
-    span: tl.tensor,
-    OF_QUERY: tl.constexpr,
+def _store_gradient(
+    share: Share, own: tl.tensor, count: tl.tensor, gradient: tl.tensor, adds: tl.tensor, DIM: tl.constexpr
+) -> None:
+    slots = share.out + (share.part * count + own)[:, None] * DIM + share.dims[None, :]
+    mask = (own < count)[:, None] & (share.dims < DIM)[None, :]
+    if adds is not None:
+        gradient += tl.load(slots, mask=(mask & adds) != 0, other=0.0).to(tl.float32)
+    tl.store(slots, rounded(gradient, share.out.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def _query_gradient(
+    episode: Episode,
+    given: Given,
+    chunk: Chunk,
+    share: Share,
     METRIC: tl.constexpr,
     DIM: tl.constexpr,
-    STEP: tl.constexpr,
+    DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
     OWN: tl.constexpr,
     OTHERS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    CLASSES: tl.constexpr,
+    STAGES: tl.constexpr,
+    SCALED: tl.constexpr,
     LEAVE_OUT_SELF: tl.constexpr,
-) -> None:
-    query, support, queries, rows, scale = inputs.query, inputs.support, inputs.queries, inputs.rows, inputs.scale
-    own_count, other_count = (queries, rows) if OF_QUERY else (rows, queries)
-    STRIPS: tl.constexpr = (DIM + WIDTH - 1) // WIDTH
-    DOT_DTYPE: tl.constexpr = query.dtype.element_ty if query.dtype == support.dtype else tl.float32
-    episode, split, tile = unravel(program // STRIPS, tl.cdiv(own_count, OWN), splits)
-    dims = program % STRIPS * WIDTH + tl.arange(0, WIDTH)
-    own = tile * OWN + tl.arange(0, OWN)
+    NEEDS_SCALE: tl.constexpr,
+) -> tl.tensor:
+    """Store the gradient of a tile of queries, and return their part of the scale's."""
+    i, dims = share.tile * OWN + tl.arange(0, OWN), share.dims
+    planes = terms.planes_of(episode.query_terms, episode.index, episode.queries, terms.QUERY_PLANES)
+    centre, factor = load_vector(episode.centre, episode.index, dims, DIM), load_term(planes, terms.FACTOR, i)
+    held, baseline = load_ready(episode, i, dims, DIM), _baseline(episode, given, planes, i, METRIC)
 
-    total = tl.zeros((OWN, WIDTH), tl.float32)
+    total, unit = tl.zeros(held.shape, tl.float32), first_unit(OWN, DTYPE)
     along = tl.zeros((OWN,), tl.float32)  # how much of the row itself is to be taken off its gradient
     scale_total = tl.zeros((OWN,), tl.float32)
-    for start in range(split * span, tl.minimum(split * span + span, other_count), OTHERS):
-        other = start + tl.arange(0, OTHERS)
-        i, j = (own, other) if OF_QUERY else (other, own)
-        query_rows, support_rows = episode * queries + i, episode * rows + j
-        label = tl.load(inputs.labels + support_rows, mask=j < rows, other=-1)
-        if inputs.targets is None:
-            query_valid, support_valid = i < queries, (label >= 0) & (label < saved.stride)
+    # Fetched ahead, the table's entries would be copied one by one, since this side needs them transposed.
+    for step in tl.range(share.first_step, share.end_step, num_stages=STAGES if given.table is None else 1):
+        j = chunk.first + step * OTHERS + tl.arange(0, OTHERS)
+        found = load_row_terms(episode, j)
+        rows = load_support(episode, j, found.classes != NO_CLASS, dims, centre, DIM)
+        if chunk.dots is None:
+            dots = multiply(held, tl.trans(rows), tl.zeros((OWN, OTHERS), tl.float32), PRECISION)
         else:
-            target_class = tl.load(inputs.targets + query_rows, mask=i < queries, other=-1)
-            query_valid, support_valid = target_class >= 0, label >= 0
-        query_side = Side(query, saved.query_terms, query_rows, query_valid, inputs.centre, episode)
-        side = Side(support, inputs.support_terms, support_rows, support_valid, inputs.centre, episode)
-        valid = query_valid[:, None] & support_valid[None, :]
+            dots = _stored_dots(episode, chunk, i[:, None], j[None, :])
+        term = found.term[None, :]
+        scores = scaled_scores(dots, factor[:, None], term, found.bias[None, :], episode.scale, METRIC, SCALED)
         if LEAVE_OUT_SELF:
-            valid = valid & (i[:, None] != inputs.first_row + j[None, :])
+            scores = tl.where(i[:, None] == j[None, :], -INF, scores)
+        weights = weights_of(episode, given, planes, scores, i, found.classes, 0, CLASSES)
+        if NEEDS_SCALE:
+            unscaled = dots * term if METRIC == "cosine" else dots - term
+            scale_total += tl.sum(weights * (unscaled - baseline[:, None]), 1)
+        if share.out is not None:
+            if METRIC == "cosine":
+                rows, power, inverse = _shorten(rows, found.term, DTYPE)
+                weights, dots = weights * inverse[None, :], dots * power[None, :]
+            narrow, ratio, unit = round_weights(weights, unit, DTYPE)
+            total = multiply(narrow, rows, total * ratio[:, None], PRECISION)
+            if METRIC == "cosine" and chunk.dots is not None:
+                along = along * ratio + tl.sum(narrow.to(tl.float32) * dots, 1)
 
-        if inputs.stored_dots is None:
-            dots, query_term, support_term = dot_tile(
-                query_side, None, side, METRIC, DIM, STEP, PRECISION, False, inputs.width
+    own_weights = query_weights(episode, given, planes, i) * common_weight(given)
+    if share.out is not None:
+        if METRIC == "cosine":  # a change of length changes nothing
+            ready, norm = load_ready(episode, i, dims, DIM).to(tl.float32), load_term(planes, terms.NORM, i)
+            if chunk.dots is None:
+                along = tl.sum(total * ready, 1)
+            total -= (along * norm * norm)[:, None] * ready
+        total = (
+            total * (unit * own_weights * episode.scale * LN_2)[:, None] * load_term(planes, terms.POWER, i)[:, None]
+        )
+        total = tl.where((own_weights == 0)[:, None], 0.0, total)
+        if chunk.dots is None:
+            _store_gradient(share, i, episode.queries, total, None, DIM)
+        else:
+            _store_gradient(share, i, episode.queries, total, chunk.first > 0, DIM)
+    return tl.sum(tl.where(own_weights == 0, 0.0, scale_total * own_weights))
+
+
+@triton.jit
+def _support_gradient(
+    episode: Episode,
+    given: Given,
+    chunk: Chunk,
+    share: Share,
+    METRIC: tl.constexpr,
+    DIM: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    OWN: tl.constexpr,
+    OTHERS: tl.constexpr,
+    CLASSES: tl.constexpr,
+    STAGES: tl.constexpr,
+    SCALED: tl.constexpr,
+    LEAVE_OUT_SELF: tl.constexpr,
+) -> None:
+    """Store the gradient of a tile of support rows. Its scores are `[rows, queries]`."""
+    j, dims = chunk.first + share.tile * OWN + tl.arange(0, OWN), share.dims
+    planes = terms.planes_of(episode.query_terms, episode.index, episode.queries, terms.QUERY_PLANES)
+    centre, found = load_vector(episode.centre, episode.index, dims, DIM), load_row_terms(episode, j)
+    valid, term = found.classes != NO_CLASS, found.term[:, None]
+    held = load_support(episode, j, valid, dims, centre, DIM)
+
+    total, unit = tl.zeros(held.shape, tl.float32), first_unit(OWN, DTYPE)
+    along, sums = tl.zeros((OWN,), tl.float32), tl.zeros((OWN, 16), tl.float32)
+    for step in tl.range(share.first_step, share.end_step, num_stages=STAGES):
+        i = step * OTHERS + tl.arange(0, OTHERS)
+        ready = load_ready(episode, i, dims, DIM)
+        if chunk.dots is not None:
+            dots = _stored_dots(episode, chunk, i[None, :], j[:, None])
+        elif DTYPE == tl.float32:  # with its operands swapped, a product of three TF32 passes would round otherwise
+            dots = tl.trans(multiply(ready, tl.trans(held), tl.zeros((OTHERS, OWN), tl.float32), PRECISION))
+        else:
+            dots = multiply(held, tl.trans(ready), tl.zeros((OWN, OTHERS), tl.float32), PRECISION)
+        factor = load_term(planes, terms.FACTOR, i)[None, :]
+        scores = scaled_scores(dots, factor, term, found.bias[:, None], episode.scale, METRIC, SCALED)
+        if LEAVE_OUT_SELF:
+            scores = tl.where(i[None, :] == j[:, None], -INF, scores)
+        weights = weights_of(episode, given, planes, scores, i, found.classes, 1, CLASSES)
+        weights *= query_weights(episode, given, planes, i)[None, :]
+        narrow, ratio, unit = round_weights(weights, unit, DTYPE)
+        total = multiply(narrow, ready, total * ratio[:, None], PRECISION)
+        if METRIC == "sqeuclidean" and DTYPE != tl.float32:  # the tensor cores add the rounded weights up for free
+            sums = multiply(
+                narrow, rounded(tl.full((OTHERS, 16), 1.0, tl.float32), DTYPE), sums * ratio[:, None], PRECISION
             )
-        else:
-            dots = tl.load(inputs.stored_dots + query_rows[:, None] * rows + j[None, :], mask=valid, other=0.0)
-            query_term, support_term = load_terms(query_side), load_terms(side)
-        scores = unscaled_scores(dots, query_term, support_term, METRIC)
+        elif METRIC == "sqeuclidean":
+            along += tl.sum(narrow, 1)
+        elif METRIC == "cosine" and chunk.dots is not None:
+            along = along * ratio + tl.sum(narrow.to(tl.float32) * (dots * term), 1)
 
-        if inputs.targets is None:
-            lse, lse_gradient, maximum = _class_gradients(saved, query_rows, label, valid, query_valid)
-        else:
-            is_target = label[None, :] == target_class[:, None]
-            lse, lse_gradient, maximum = _target_gradients(saved, query_rows, is_target, query_valid)
-        # The mask comes first, as in the forward pass, so that the product is rounded as it was there.
-        excess = tl.where(valid, scale * scores, -INF) - lse
-        # No score exceeds its log-sum-exp, but rounding may say otherwise where scores are huge.
-        weights = tl.where(valid, exp(tl.where(excess > 0, 0.0, excess)) * lse_gradient, 0.0)
-
-        if scale_out is not None:
-            # A query's weights sum to zero, so a baseline changes nothing, and keeps large scores from magnifying
-            # the weights' rounding errors.
-            baseline = tl.where(tl.abs(maximum) > LARGE_LSE, maximum / scale, 0.0)
-            scale_total += tl.sum(weights * (scores - baseline[:, None]), 1)
-
-        weights *= 2 * scale if METRIC == "sqeuclidean" else scale
-        if METRIC == "cosine":
-            weights = weights * query_term[:, None] * support_term[None, :]
-        if OF_QUERY:
-            others = load_rows(side, dims, DIM, True)
-        else:
-            others = load_rows(query_side, dims, DIM, False)
-            weights, dots = tl.trans(weights), tl.trans(dots)
-        # From the rounded weights, so that the two parts of the gradient cancel where they should.
-        total, weights = _add_weighted(total, weights, others, DOT_DTYPE, PRECISION)
-        along += tl.sum(weights * dots if METRIC == "cosine" else weights, 1)
-
-    own_rows = episode * own_count + own
-    own_valid = own < own_count
-    if OF_QUERY:
-        if inputs.targets is not None:
-            own_valid = tl.load(inputs.targets + own_rows, mask=own_valid, other=-1) >= 0
-        own_side = Side(query, saved.query_terms, own_rows, own_valid, inputs.centre, episode)
-    else:
-        own_valid = tl.load(inputs.labels + own_rows, mask=own_valid, other=-1) >= 0
-        own_side = Side(support, inputs.support_terms, own_rows, own_valid, inputs.centre, episode)
+    if METRIC == "sqeuclidean" and DTYPE != tl.float32:
+        along = tl.sum(sums, 1) / 16
+    rows = load_support(episode, j, valid, dims, centre, DIM).to(tl.float32)
     if METRIC == "cosine":
-        inverse_norm = load_terms(own_side)
-        along = along * inverse_norm * inverse_norm
-    if METRIC == "cosine" or (METRIC == "sqeuclidean" and not OF_QUERY):
-        total -= along[:, None] * load_rows(own_side, dims, DIM, False).to(tl.float32)
+        rows *= term
+        if chunk.dots is None:
+            along = tl.sum(total * rows, 1)
+    elif episode.centre is not None:  # noqa: SIM102 (the second test must not be compiled without a centre)
+        if episode.centre.dtype.element_ty != tl.float32:  # the queries were not centred
+            rows += centre[None, :]
+    if METRIC != "dot":
+        total -= along[:, None] * rows
+    total *= (unit * common_weight(given) * episode.scale * LN_2)[:, None]
+    if METRIC == "cosine":
+        total *= term
+    _store_gradient(share, j, episode.rows, tl.where(valid[:, None], total, 0.0), None, DIM)
 
-    slots = out + ((episode * splits + split) * own_count + own)[:, None] * DIM + dims[None, :]
-    total = tl.where(own_valid[:, None], total, 0.0)
-    tl.store(slots, rounded(total, out.dtype.element_ty), mask=(own < own_count)[:, None] & (dims < DIM)[None, :])
-    if scale_out is not None:
-        tl.store(scale_out + program // STRIPS, tl.sum(scale_total), mask=program % STRIPS == 0)
+
+COUNTS = ["queries", "rows", "classes", "first_block", "chunk_rows", "query_programs", "query_splits", "query_span"]
 
 
-@triton.jit(
-    do_not_specialize=[
-        "queries",
-        "rows",
-        "width",
-        "first_row",
-        "upstream_stride",
-        "query_programs",
-        "query_splits",
-        "query_span",
-        "support_splits",
-        "support_span",
-    ]
-)
+@triton.jit(do_not_specialize=[*COUNTS, "support_splits", "support_span"])
 def gradient_kernel(
-    query: tl.tensor,
+    query: tl.tensor,  # the ready queries
     support: tl.tensor,
     centre: tl.tensor,
     query_terms: tl.tensor,
-    support_terms: tl.tensor,
+    row_terms: tl.tensor,
     learned_scale: tl.tensor,
     fixed_scale: tl.tensor,
-    labels: tl.tensor,
-    targets: tl.tensor,  # None for log-probabilities
-    stored_dots: tl.tensor,  # None to compute them again
     lse: tl.tensor,
-    upstream: tl.tensor,  # the gradient of the loss, or of the log-sum-exps
-    maxima: tl.tensor,  # for log-probabilities
-    divisor: tl.tensor,  # for a loss
-    query_out: tl.tensor,  # None if not needed, as are the next two
+    upstream: tl.tensor,
+    table: tl.tensor,
+    divisor: tl.tensor,
+    stored_dots: tl.tensor,
+    dots_stride: tl.tensor,
+    first_block: tl.tensor,
+    chunk_rows: tl.tensor,
+    query_out: tl.tensor,
     support_out: tl.tensor,
-    scale_out: tl.tensor,
+    scale_out: tl.tensor,  # None where they are not needed
     queries: tl.tensor,
     rows: tl.tensor,
-    width: tl.tensor,  # equals DIM: see `dot_tile`
-    first_row: tl.tensor,  # where `support` starts, if it is a chunk of an episode
-    upstream_stride: tl.tensor,  # from one query to the next
+    classes: tl.tensor,
     query_programs: tl.tensor,
     query_splits: tl.tensor,
     query_span: tl.tensor,
@@ -241,26 +265,100 @@ def gradient_kernel(
     support_span: tl.tensor,
     METRIC: tl.constexpr,
     DIM: tl.constexpr,
-    STEP: tl.constexpr,
+    DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
-    QUERIES: tl.constexpr,
-    ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
+    QUERIES: tl.constexpr,
+    ROWS: tl.constexpr,  # the rows that a program owns, and those of the other side in a step
+    CLASSES: tl.constexpr,
+    STAGES: tl.constexpr,
+    SCALED: tl.constexpr,
     LEAVE_OUT_SELF: tl.constexpr,
 ) -> None:
-    scale = load_scale(learned_scale, fixed_scale)
-    inputs = Inputs(
-        query, support, centre, support_terms, labels, targets, stored_dots, scale, queries, rows, width, first_row
-    )
-    saved = Upstream(lse, upstream, upstream_stride, maxima, divisor, query_terms)
-    program = tl.program_id(0)
-    # fmt: off
-    if query_out is not None:  # noqa: SIM102 (decided when it is compiled; the next test, when it runs)
+    STRIPS: tl.constexpr = (DIM + WIDTH - 1) // WIDTH
+    program, strip = tl.program_id(0) // STRIPS, tl.program_id(0) % STRIPS
+    dims, scale = strip * WIDTH + tl.arange(0, WIDTH), load_scale(learned_scale, fixed_scale)
+    given = Given(lse, upstream, table, divisor)
+    chunk = Chunk(first_block * terms.PAD, chunk_rows, stored_dots, dots_stride)
+    if query_out is not None or scale_out is not None:  # noqa: SIM102 (decided when it is compiled, unlike the next)
         if program < query_programs:
-            _side_gradient(program, inputs, saved, query_out, scale_out, query_splits, query_span,
-                           True, METRIC, DIM, STEP, PRECISION, QUERIES, ROWS, WIDTH, LEAVE_OUT_SELF)
+            index, split, tile = unravel(program, tl.cdiv(queries, QUERIES), query_splits)
+            episode = Episode(
+                index,
+                None,
+                support,
+                None,
+                None,
+                None,
+                centre,
+                query,
+                query_terms,
+                row_terms,
+                scale,
+                queries,
+                rows,
+                classes,
+                None,
+                None,
+            )
+            end = tl.minimum(split * query_span + query_span, tl.cdiv(chunk_rows, ROWS))
+            share = Share(tile, dims, split * query_span, end, query_out, index * query_splits + split)
+            of_scale = _query_gradient(
+                episode,
+                given,
+                chunk,
+                share,
+                METRIC,
+                DIM,
+                DTYPE,
+                PRECISION,
+                QUERIES,
+                ROWS,
+                CLASSES,
+                STAGES,
+                SCALED,
+                LEAVE_OUT_SELF,
+                scale_out is not None,
+            )
+            if scale_out is not None:
+                of_scale += tl.load(scale_out + program, mask=(strip == 0) & (first_block > 0), other=0.0)
+                tl.store(scale_out + program, of_scale, mask=strip == 0)
     if support_out is not None:  # noqa: SIM102
         if program >= query_programs:
-            _side_gradient(program - query_programs, inputs, saved, support_out, None, support_splits, support_span,
-                           False, METRIC, DIM, STEP, PRECISION, QUERIES, ROWS, WIDTH, LEAVE_OUT_SELF)
-    # fmt: on
+            index, split, tile = unravel(program - query_programs, tl.cdiv(chunk_rows, QUERIES), support_splits)
+            episode = Episode(
+                index,
+                None,
+                support,
+                None,
+                None,
+                None,
+                centre,
+                query,
+                query_terms,
+                row_terms,
+                scale,
+                queries,
+                rows,
+                classes,
+                None,
+                None,
+            )
+            end = tl.minimum(split * support_span + support_span, tl.cdiv(queries, ROWS))
+            share = Share(tile, dims, split * support_span, end, support_out, index * support_splits + split)
+            _support_gradient(
+                episode,
+                given,
+                chunk,
+                share,
+                METRIC,
+                DIM,
+                DTYPE,
+                PRECISION,
+                QUERIES,
+                ROWS,
+                CLASSES,
+                STAGES,
+                SCALED,
+                LEAVE_OUT_SELF,
+            )

@@ -9,6 +9,11 @@ INTERPRETED = tl.constexpr(gpu.INTERPRETED)
 INF = tl.constexpr(float("inf"))
 # A running maximum starts here, and masked scores are -inf: their difference is then -inf, and never NaN.
 LOWEST = tl.constexpr(-3.4e38)
+# Scores and log-sum-exps are kept in bits, not in nats, since a GPU's exponential is `exp2`.
+LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
+# Sums of powers of two from 2⁻⁸⁰ to 2⁸⁰ neither overflow nor lose digits in float32, for any number of rows.
+SAFE_BITS = tl.constexpr(80.0)
 
 
 @triton.jit
@@ -31,9 +36,17 @@ def rounded(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def exp(values: tl.tensor) -> tl.tensor:
-    """For the inner loops. `tl.exp` spends further instructions on results below 1e-38, which no sum here can feel."""
-    return tl.exp2(values * 1.4426950408889634)
+def split_power(values: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
+    """Factor positive values into a part near 1, and a power of two by which rows of `dtype` can be scaled exactly.
+
+    Float16 has too few exponents for that, and too few to overflow a product, so there the power is 1.
+    """
+    power = tl.full(values.shape, 1.0, tl.float32)
+    if dtype != tl.float16:
+        bits = tl.minimum(tl.maximum(values.to(tl.int32, bitcast=True) & 0x7F800000, 0x00800000), 0x7E800000)
+        power = bits.to(tl.float32, bitcast=True)
+        values *= (0x7F000000 - bits).to(tl.float32, bitcast=True)
+    return values, power
 
 
 @triton.jit
@@ -50,9 +63,10 @@ def nan_where(values: tl.tensor, bad: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def accumulate(maximum: tl.tensor, total: tl.tensor, values: tl.tensor, AXIS: tl.constexpr) -> tl.tuple:
-    """Adds values to a running log-sum-exp, `maximum + log(total)`. A NaN that `max` passes over shows in the total."""
+    """Add values to a running log-sum-exp, `maximum + log2(total)`. A NaN that `max` skips shows in the total."""
     new_max = tl.maximum(maximum, tl.max(values, AXIS))
-    return new_max, total * tl.exp(maximum - new_max) + tl.sum(tl.exp(values - tl.expand_dims(new_max, AXIS)), AXIS)
+    added = tl.sum(tl.exp2(values - tl.expand_dims(new_max, AXIS)), AXIS)
+    return new_max, total * tl.exp2(maximum - new_max) + added
 
 
 @triton.jit
@@ -63,7 +77,7 @@ def merged(parts: tl.tensor, valid: tl.tensor, count: tl.tensor, BLOCK: tl.const
         k = start + tl.arange(0, BLOCK)
         values = tl.load(parts[:, None] + k[None, :], mask=valid[:, None] & (k < count)[None, :], other=-INF)
         maximum, total = accumulate(maximum, total, values, 1)
-    return maximum + tl.log(total)
+    return maximum + tl.log2(total)
 
 
 @triton.jit

@@ -1,166 +1,236 @@
-"""The matching, prototype and NCA losses: two running log-sum-exps a query, of its target's rows and of the rest."""
+"""The matching, prototype and NCA losses: two running log-sum-exps a query, of its target's rows and of the rest.
 
-import torch
+The exact walk shifts each of the two by a maximum of its own, so that a far target keeps its digits. A large problem
+first takes a quick walk, with one shift for both. The exact walk then follows only for tiles with a far target.
+"""
+
+from typing import Any
+
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from fsl_kernels.fused import gpu, scoring, tiles
-from fsl_kernels.fused.gpu import cdiv
-from fsl_kernels.fused.numerics import INF, LOWEST, exp, merged, nan_where, unravel
-from fsl_kernels.fused.scoring import Side, Terms, Walk, hold_queries, load_scale, score_tile
-from fsl_kernels.problem import Problem
+from fsl_kernels.fused import terms, tiles
+from fsl_kernels.fused.episode import Episode, load_scale
+from fsl_kernels.fused.loss_reduction import LossBuffers, plan_reduction, store_losses
+from fsl_kernels.fused.numerics import INF, LOWEST, SAFE_BITS, merged, unravel
+from fsl_kernels.fused.operands import Operands, Walk
+from fsl_kernels.fused.plans import Plan
+from fsl_kernels.fused.scoring import COUNTS, Queries, hold_queries, score_tile
+from fsl_kernels.fused.shapes import Shape
 
-BLOCK_QUERIES = 512
-BLOCK_SPLITS = 8
+MERGE_STEP = tl.constexpr(16)
 
 
-@triton.jit(do_not_specialize=["queries", "rows", "splits", "span"])
-def _target_lse_kernel(
-    query: tl.tensor,
-    support: tl.tensor,
-    centre: tl.tensor,
-    query_terms: tl.tensor,
-    support_terms: tl.tensor,
-    learned_scale: tl.tensor,
-    fixed_scale: tl.tensor,
-    labels: tl.tensor,
-    targets: tl.tensor,
-    parts: tl.tensor,  # [E, Q, 2, splits]
-    queries: tl.tensor,
-    rows: tl.tensor,
-    splits: tl.tensor,
-    span: tl.tensor,
+@triton.jit
+def _without_self(scores: tl.tensor, i: tl.tensor, j: tl.tensor) -> tl.tensor:
+    return tl.where(i[:, None] == j[None, :], -INF, scores)
+
+
+@triton.jit
+def _exact_walk(
+    episode: Episode,
+    queries: Queries,
+    first: tl.tensor,
+    end: tl.tensor,
     METRIC: tl.constexpr,
     DIM: tl.constexpr,
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
-    FUSE_NORMS: tl.constexpr,
+    ROWS: tl.constexpr,
+    LEAVE_OUT_SELF: tl.constexpr,
+) -> tl.tuple:
+    target_max, target_total = tl.full(queries.norm.shape, LOWEST, tl.float32), tl.zeros_like(queries.norm)
+    rest_max, rest_total = target_max, target_total
+    for step in range(first, end):
+        j = step * ROWS + tl.arange(0, ROWS)
+        scores, classes = score_tile(episode, queries, j, METRIC, DIM, STEP, PRECISION)
+        if LEAVE_OUT_SELF:
+            scores = _without_self(scores, queries.indices, j)
+        is_target = classes[None, :] == queries.targets[:, None]
+        new_target_max = tl.maximum(target_max, tl.max(tl.where(is_target, scores, -INF), 1))
+        new_rest_max = tl.maximum(rest_max, tl.max(tl.where(is_target, -INF, scores), 1))
+        weights = tl.exp2(scores - tl.where(is_target, new_target_max[:, None], new_rest_max[:, None]))
+        target_total = target_total * tl.exp2(target_max - new_target_max) + tl.sum(
+            tl.where(is_target, weights, 0.0), 1
+        )
+        rest_total = rest_total * tl.exp2(rest_max - new_rest_max) + tl.sum(tl.where(is_target, 0.0, weights), 1)
+        target_max, rest_max = new_target_max, new_rest_max
+    return target_max + tl.log2(target_total), rest_max + tl.log2(rest_total)
+
+
+@triton.jit
+def _quick_walk(
+    episode: Episode,
+    queries: Queries,
+    first: tl.tensor,
+    end: tl.tensor,
+    METRIC: tl.constexpr,
+    DIM: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    LEAVE_OUT_SELF: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tuple:
+    """Cosines need no shift beyond their bias, so their sums are elementwise and are added up only at the end."""
+    maximum, target_total = tl.full(queries.norm.shape, LOWEST, tl.float32), tl.zeros_like(queries.norm)
+    rest_total = target_total
+    target_sums = tl.zeros((queries.norm.shape[0], ROWS), tl.float32)
+    rest_sums = target_sums
+    for step in tl.range(first, end, num_stages=STAGES):  # said here, it also fetches the terms ahead
+        j = step * ROWS + tl.arange(0, ROWS)
+        scores, classes = score_tile(episode, queries, j, METRIC, DIM, STEP, PRECISION)
+        if LEAVE_OUT_SELF:
+            scores = _without_self(scores, queries.indices, j)
+        is_target = classes[None, :] == queries.targets[:, None]
+        if METRIC == "cosine":
+            weights = tl.exp2(scores)
+            target_sums = tl.where(is_target, target_sums + weights, target_sums)
+            rest_sums = tl.where(is_target, rest_sums, rest_sums + weights)
+        else:
+            new_max = tl.maximum(maximum, tl.max(scores, 1))
+            weights, ratio = tl.exp2(scores - new_max[:, None]), tl.exp2(maximum - new_max)
+            target_total = target_total * ratio + tl.sum(tl.where(is_target, weights, 0.0), 1)
+            rest_total = rest_total * ratio + tl.sum(tl.where(is_target, 0.0, weights), 1)
+            maximum = new_max
+    if METRIC == "cosine":
+        maximum, target_total, rest_total = tl.zeros_like(maximum), tl.sum(target_sums, 1), tl.sum(rest_sums, 1)
+    return maximum + tl.log2(target_total), maximum + tl.log2(rest_total)
+
+
+@triton.jit
+def _has_far_target(
+    episode: Episode, queries: Queries, target: tl.tensor, rest: tl.tensor, METRIC: tl.constexpr
+) -> tl.tensor:
+    """Whether the quick walk may have lost digits. A rest that underflows beside the target counts for nothing."""
+    if METRIC == "cosine":
+        lowest = tl.where(terms.cosine_offset(episode) > 0, -SAFE_BITS, -INF)  # with no offset, nothing underflows
+        is_far = (target < lowest) | (tl.maximum(target, rest) == INF)
+    else:
+        is_far = target < rest - SAFE_BITS
+    return tl.max((is_far & (queries.targets != terms.NO_CLASS)).to(tl.int32)) > 0
+
+
+@triton.jit(do_not_specialize=[*COUNTS, "quick_splits"])
+def _target_lse_kernel(
+    query: tl.tensor,
+    support: tl.tensor,
+    labels: tl.tensor,
+    targets: tl.tensor,
+    shift: tl.tensor,
+    centre: tl.tensor,
+    ready: tl.tensor,
+    query_terms: tl.tensor,
+    row_terms: tl.tensor,
+    learned_scale: tl.tensor,
+    fixed_scale: tl.tensor,
+    queries: tl.tensor,
+    rows: tl.tensor,
+    classes: tl.tensor,
+    label_stride: tl.tensor,
+    target_stride: tl.tensor,
+    splits: tl.tensor,
+    span: tl.tensor,
+    quick_parts: tl.tensor,
+    quick_splits: tl.tensor,  # what a quick walk has found, if there was one
+    parts: tl.tensor,  # [E, Q, 2, splits]; None if the one program is to finish the loss
+    losses: tl.tensor,
+    divisor: tl.tensor,
+    METRIC: tl.constexpr,
+    DIM: tl.constexpr,
+    DTYPE: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+    FINDS_CENTRE: tl.constexpr,
     QUERIES: tl.constexpr,
     ROWS: tl.constexpr,
     LEAVE_OUT_SELF: tl.constexpr,
-) -> None:
-    episode, split, tile = unravel(tl.program_id(0), tl.cdiv(queries, QUERIES), splits)
-    i = tile * QUERIES + tl.arange(0, QUERIES)
-    query_rows = episode * queries + i
-    query_side = Side(query, query_terms, query_rows, i < queries, centre, episode)
-    held = hold_queries(query_side, DIM, STEP)
-    target_class = tl.load(targets + query_rows, mask=i < queries, other=-1)
-    scale = load_scale(learned_scale, fixed_scale)
-
-    target_max, target_total = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
-    rest_max, rest_total = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
-    for start in range(split * span, tl.minimum(split * span + span, rows), ROWS):
-        j = start + tl.arange(0, ROWS)
-        side = Side(support, support_terms, episode * rows + j, j < rows, centre, episode)
-        scores = score_tile(query_side, held, side, tile, start, METRIC, DIM, STEP, PRECISION, FUSE_NORMS)
-        classes = tl.load(labels + episode * rows + j, mask=j < rows, other=-1)
-        valid = (classes >= 0)[None, :]
-        if LEAVE_OUT_SELF:
-            valid = valid & (i[:, None] != j[None, :])
-        scores = tl.where(valid, scale * scores, -INF)
-        is_target = classes[None, :] == target_class[:, None]
-
-        # Each score is shifted by the maximum of its own group: one exp serves both, and a far target keeps its digits.
-        new_target_max = tl.maximum(target_max, tl.max(tl.where(is_target, scores, -INF), 1))
-        new_rest_max = tl.maximum(rest_max, tl.max(tl.where(is_target, -INF, scores), 1))
-        weights = exp(scores - tl.where(is_target, new_target_max[:, None], new_rest_max[:, None]))
-        target_total = target_total * tl.exp(target_max - new_target_max) + tl.sum(tl.where(is_target, weights, 0.0), 1)
-        rest_total = rest_total * tl.exp(rest_max - new_rest_max) + tl.sum(tl.where(is_target, 0.0, weights), 1)
-        target_max, rest_max = new_target_max, new_rest_max
-
-    slots = parts + query_rows * 2 * splits + split
-    tl.store(slots, target_max + tl.log(target_total), mask=i < queries)
-    tl.store(slots + splits, rest_max + tl.log(rest_total), mask=i < queries)
-
-
-@triton.jit(do_not_specialize=["queries", "splits", "classes"])
-def _loss_kernel(
-    parts: tl.tensor,
-    targets: tl.tensor,
-    lse: tl.tensor,
-    losses: tl.tensor,  # one a query, or with a reduction one a program
-    divisors: tl.tensor,  # one a program
-    queries: tl.tensor,  # of all episodes
-    splits: tl.tensor,
-    classes: tl.tensor,
     REDUCTION: tl.constexpr,
-    SKIP_MISSING: tl.constexpr,
-    QUERIES: tl.constexpr,
-    SPLITS: tl.constexpr,
+    QUICK_STAGES: tl.constexpr,  # 0 for the exact walk
 ) -> None:
-    program = tl.program_id(0)
-    i = program.to(tl.int64) * QUERIES + tl.arange(0, QUERIES)
-    target = merged(parts + i * 2 * splits, i < queries, splits, SPLITS)
-    rest = merged(parts + i * 2 * splits + splits, i < queries, splits, SPLITS)
-    tl.store(lse + 2 * i, target, mask=i < queries)
-    tl.store(lse + 2 * i + 1, rest, mask=i < queries)
+    index, split, tile = unravel(tl.program_id(0), tl.cdiv(queries, QUERIES), splits)
+    episode = Episode(
+        index,
+        query,
+        support,
+        labels,
+        targets,
+        shift,
+        centre,
+        ready,
+        query_terms,
+        row_terms,
+        load_scale(learned_scale, fixed_scale),
+        queries,
+        rows,
+        classes,
+        label_stride,
+        target_stride,
+    )
+    held = hold_queries(episode, tile, split == 0, METRIC, DIM, STEP, DTYPE, QUERIES, FINDS_CENTRE)
+    first, end = split * span, tl.minimum(split * span + span, tl.cdiv(rows, ROWS))
+    pairs, valid = (index * queries + held.indices) * 2, held.indices < queries
 
-    target_class = tl.load(targets + i, mask=i < queries, other=-1)
-    counted = target_class >= 0
-    if SKIP_MISSING:
-        counted = counted & (target != -INF)
-    odds = tl.where((target == -INF) & (rest == -INF), INF, rest - target)
-    loss = tl.where(odds > 0, odds, 0.0) + tl.log(1 + tl.exp(-tl.abs(odds)))
-    loss = nan_where(tl.where(counted, loss, 0.0), (classes > 0) & (target_class >= classes))
-
-    count = tl.sum(counted.to(tl.float32))
-    is_alone = tl.num_programs(0) == 1  # otherwise the launcher adds the programs up, and divides
-    if REDUCTION == "mean":
-        tl.store(losses + program, tl.sum(loss) / tl.where(is_alone, tl.maximum(count, 1.0), 1.0))
-        tl.store(divisors + program, tl.where(is_alone, tl.maximum(count, 1.0), count))
+    if QUICK_STAGES > 0:
+        target, rest = _quick_walk(
+            episode, held, first, end, METRIC, DIM, STEP, PRECISION, ROWS, LEAVE_OUT_SELF, QUICK_STAGES
+        )
+    elif quick_parts is None:
+        target, rest = _exact_walk(episode, held, first, end, METRIC, DIM, STEP, PRECISION, ROWS, LEAVE_OUT_SELF)
     else:
-        tl.store(divisors + program, 1.0)
-        if REDUCTION == "sum":
-            tl.store(losses + program, tl.sum(loss))
+        target = merged(quick_parts + pairs * quick_splits, valid, quick_splits, MERGE_STEP)
+        rest = merged(quick_parts + (pairs + 1) * quick_splits, valid, quick_splits, MERGE_STEP)
+        if _has_far_target(episode, held, target, rest, METRIC):
+            target, rest = _exact_walk(episode, held, first, end, METRIC, DIM, STEP, PRECISION, ROWS, LEAVE_OUT_SELF)
         else:
-            tl.store(losses + i, loss, mask=i < queries)
+            target, rest = tl.where(split == 0, target, -INF), tl.where(split == 0, rest, -INF)
+
+    if parts is None:
+        planes = terms.planes_of(query_terms, index, queries, terms.QUERY_PLANES)
+        store_losses(
+            planes,
+            held.indices,
+            held.indices,
+            valid,
+            held.targets,
+            held.norm,
+            target,
+            rest,
+            losses,
+            divisor,
+            classes,
+            LEAVE_OUT_SELF,
+            REDUCTION,
+        )
+    else:
+        tl.store(parts + pairs * splits + split, target, mask=valid)
+        tl.store(parts + (pairs + 1) * splits + split, rest, mask=valid)
 
 
-def loss(problem: Problem, terms: Terms, fuse_norms: bool, reduction: str) -> tuple[Tensor, Tensor, Tensor]:
-    """The loss, the log-sum-exps and the divisor."""
-    walk = Walk(problem, tiles.choose("loss", problem))
-    parts = problem.query.new_empty(*problem.query.shape[:2], 2, walk.splits, dtype=torch.float32)
-    walk.launch(
-        _target_lse_kernel,
-        terms,
-        **scoring.scale_operands(problem),
-        labels=problem.labels,
-        targets=problem.targets,
-        parts=parts,
-        FUSE_NORMS=fuse_norms,
-        LEAVE_OUT_SELF=problem.leave_out_self,
-    )
-    return _reduce(problem, parts, reduction)
-
-
-def _reduce(problem: Problem, parts: Tensor, reduction: str) -> tuple[Tensor, Tensor, Tensor]:
-    episodes, queries, _, splits = parts.shape
-    # Few queries have many splits each, and the tile is better spent on those.
-    query_tile = tiles.FEW_QUERIES if episodes * queries <= tiles.FEW_QUERIES else BLOCK_QUERIES
-    programs = cdiv(episodes * queries, query_tile)
-    each_program = () if programs == 1 else (programs,)
-    lse, divisor = parts.new_empty(episodes, queries, 2), parts.new_empty(each_program)
-    result = parts.new_empty((episodes, queries) if reduction == "none" else each_program)
-    gpu.launch(
-        _loss_kernel,
-        programs,
-        parts.device,
-        parts=parts,
-        targets=problem.targets,
-        lse=lse,
-        losses=result,
-        divisors=divisor,
-        queries=episodes * queries,
-        splits=splits,
-        classes=problem.num_classes,
-        REDUCTION=reduction,
-        SKIP_MISSING=problem.leave_out_self,
-        QUERIES=query_tile,
-        SPLITS=BLOCK_SPLITS * BLOCK_QUERIES // query_tile,
-        num_warps=8,
-    )
-    if programs > 1:
-        divisor = divisor.sum().clamp_(min=1) if reduction == "mean" else divisor[0]
-        result = result if reduction == "none" else result.sum() / divisor
-    return result, lse, divisor
+def plan_loss(plan: Plan, shape: Shape, operands: Operands, out: LossBuffers) -> None:
+    pairs = 2 * shape.episodes * shape.queries
+    arguments: dict[str, Any] = {
+        "quick_parts": None,
+        "quick_splits": 0,
+        "losses": None,
+        "divisor": None,
+        "LEAVE_OUT_SELF": shape.leave_out_self,
+        "REDUCTION": None,
+        "QUICK_STAGES": 0,
+    }
+    if shape.size_class == "large" and shape.is_narrow:  # wide rows wait for the tensor cores, whichever the walk
+        quick = Walk(shape, tiles.choose("cosine_loss" if shape.metric == "cosine" else "quick_loss", shape))
+        parts = plan.scratch(pairs * quick.splits)
+        quick.launch(plan, _target_lse_kernel, operands, parts=parts, **arguments | {"QUICK_STAGES": quick.tile.stages})
+        arguments |= {"quick_parts": parts, "quick_splits": quick.splits}
+        operands = operands._replace(ready=None, query_terms=None)  # they are stored already
+    elif shape.rows_are_classes and shape.is_small:
+        whole = Walk(shape, tiles.choose("whole_loss", shape))
+        if whole.programs == 1:  # the means have taken one launch, and this spares a third
+            arguments |= {"losses": out.losses, "divisor": out.divisor, "REDUCTION": shape.reduction}
+            whole.launch(plan, _target_lse_kernel, operands, parts=None, **arguments)
+            return
+    walk = Walk(shape, tiles.choose("loss", shape))
+    parts = plan.scratch(pairs * walk.splits)
+    walk.launch(plan, _target_lse_kernel, operands, parts=parts, **arguments)
+    plan_reduction(plan, shape, parts, walk.splits, out)

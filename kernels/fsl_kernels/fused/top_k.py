@@ -1,113 +1,266 @@
 """Each query's k best rows.
 
 A score and its row's index are packed into one 64-bit key that orders as (score, −index). No two keys are equal, so
-ties go to the lower index however the rows are split, and a pass can go on below the last key of the one before.
+ties go to the lower index however the rows are split, and a pass can go on below the last key of the one before. Scores
+are compared in 32 bits first, and only a tile's best get keys.
 """
-
-from math import inf
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fsl_kernels.fused import scoring, tiles
-from fsl_kernels.fused.gpu import next_power_of_2
-from fsl_kernels.fused.numerics import unravel
-from fsl_kernels.fused.scoring import Side, Terms, Walk, dot_tile, hold_queries, unscaled_scores
+from fsl_kernels.fused import plans, terms, tiles
+from fsl_kernels.fused.episode import Episode, load_scale
+from fsl_kernels.fused.forward import given_operands
+from fsl_kernels.fused.gpu import cdiv
+from fsl_kernels.fused.numerics import INF, unravel
+from fsl_kernels.fused.operands import Walk, kept_buffers, kept_floats, with_kept
+from fsl_kernels.fused.plans import Plan
+from fsl_kernels.fused.preparation import plan_preparation
+from fsl_kernels.fused.scoring import COUNTS, Queries, dots_and_terms, hold_queries, scaled_scores
+from fsl_kernels.fused.shapes import Shape
+from fsl_kernels.fused.steps import shape_of
 from fsl_kernels.problem import Problem
 
-MAX_K_PER_PASS = 64
+MAX_K_PER_PASS = 32
 MIN_STEPS = 4
-SIGN, LOW_HALF = 0x7FFFFFFF, 0xFFFFFFFF
+MERGE_TILE = 2048  # keys that a program holds at once
+NO_ROW = tl.constexpr(0x7FFFFFFF)
+SIGN = tl.constexpr(-(2**31))
+NO_RANK = tl.constexpr(-0x7FFFFFFF)  # below the rank of any score
 NO_KEY = tl.constexpr(-(2**63) + 1)  # this and the next few lie below the key of any score
 
 
 @triton.jit
-def _keys(scores: tl.tensor, indices: tl.tensor) -> tl.tensor:
-    bits = tl.where(scores == 0, 0, scores.to(tl.int32, bitcast=True))  # -0.0 ties with 0.0
-    ordered = tl.where(scores != scores, 0x7FC00000, tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits))  # NaN comes first
-    return (ordered.to(tl.int64) << 32) | (0x7FFFFFFF - indices).to(tl.int64)[None, :]
+def _ranks(scores: tl.tensor) -> tl.tensor:
+    """Integers that order as the scores do, with NaN first."""
+    bits = scores.to(tl.int32, bitcast=True)
+    return tl.where(scores != scores, 0x7FC00000, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits))  # -0.0 ties with 0.0
 
 
-@triton.jit(do_not_specialize=["queries", "rows", "k", "splits", "span"])
-def _top_k_kernel(
-    query: tl.tensor,
-    support: tl.tensor,
-    centre: tl.tensor,
-    query_terms: tl.tensor,
-    support_terms: tl.tensor,
-    labels: tl.tensor,  # None, as is `order`, unless the support set was prepared
+@triton.jit
+def _scores(ranks: tl.tensor) -> tl.tensor:
+    return tl.where(ranks < 0, -ranks | SIGN, ranks).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _keys(ranks: tl.tensor, indices: tl.tensor) -> tl.tensor:
+    keys = (ranks.to(tl.int64) << 32) | (indices ^ NO_ROW).to(tl.int64)
+    return tl.where((ranks == NO_RANK) | (indices == NO_ROW), NO_KEY, keys)
+
+
+@triton.jit
+def _larger(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    return tl.maximum(first, second, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _top_of_tile(scores: tl.tensor, indices: tl.tensor) -> tl.tuple:
+    """Each query's best score, and the lowest index that has it."""
+    top = tl.reduce(scores, 1, _larger)
+    # One comparison finds both: NaN is not at or below infinity, and only the top is not at or below the next float.
+    below = tl.where(top != top, INF, _scores(_ranks(top) - 1))
+    return top, tl.min(tl.where(scores <= below[:, None], NO_ROW, indices[None, :]), 1)
+
+
+@triton.jit
+def _insert_best(best: tl.tensor, ranks: tl.tensor, indices: tl.tensor) -> tl.tensor:
+    """The tile's best replaces the worst so far, until it no longer beats it: soon, most tiles end here at once."""
+    top, worst = tl.max(ranks, 1), tl.min(best, 1)
+    while tl.max(((top != NO_RANK) & (top >= (worst >> 32))).to(tl.int32)) > 0:
+        index = tl.min(tl.where(ranks == top[:, None], indices[None, :], NO_ROW), 1)
+        key = _keys(top, index)
+        best = tl.where((best == worst[:, None]) & (key > worst)[:, None], key[:, None], best)
+        ranks = tl.where((indices[None, :] == index[:, None]) | (key <= worst)[:, None], NO_RANK, ranks)
+        top, worst = tl.max(ranks, 1), tl.min(best, 1)
+    return best
+
+
+@triton.jit
+def _tile_scores(
+    episode: Episode,
+    queries: Queries,
     order: tl.tensor,
-    upper_bounds: tl.tensor,  # [E, Q]; None in the first pass
-    out: tl.tensor,  # [E, Q, splits, k], in no order
-    queries: tl.tensor,
-    rows: tl.tensor,
-    k: tl.tensor,
-    splits: tl.tensor,
-    span: tl.tensor,
+    j: tl.tensor,
     METRIC: tl.constexpr,
     DIM: tl.constexpr,
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
-    FUSE_NORMS: tl.constexpr,
+) -> tl.tuple:
+    """Scores that still lack the queries' norms, and the rows' indices as the caller knows them."""
+    dots, rows = dots_and_terms(episode, queries, j, METRIC, DIM, STEP, PRECISION, False)
+    scores = scaled_scores(dots, 1.0, rows.term[None, :], rows.bias[None, :], 1.0, METRIC, False)
+    indices = j
+    if order is not None:
+        indices = tl.load(order + episode.index * episode.rows + j, mask=j < episode.rows, other=0).to(tl.int32)
+        indices = tl.where(rows.classes == terms.NO_CLASS, NO_ROW, indices)
+    return scores, indices
+
+
+@triton.jit(do_not_specialize=[*COUNTS, "k"])
+def _top_k_kernel(
+    query: tl.tensor,
+    support: tl.tensor,
+    labels: tl.tensor,
+    targets: tl.tensor,
+    shift: tl.tensor,
+    centre: tl.tensor,
+    ready: tl.tensor,
+    query_terms: tl.tensor,
+    row_terms: tl.tensor,
+    learned_scale: tl.tensor,
+    fixed_scale: tl.tensor,
+    queries: tl.tensor,
+    rows: tl.tensor,
+    classes: tl.tensor,
+    label_stride: tl.tensor,
+    target_stride: tl.tensor,
+    splits: tl.tensor,
+    span: tl.tensor,
+    k: tl.tensor,
+    order: tl.tensor,  # None unless the support set was prepared
+    bounds: tl.tensor,  # [E, Q]: the last keys of the pass before; None in the first
+    out: tl.tensor,  # [E, Q, splits, k], in no order
+    METRIC: tl.constexpr,
+    DIM: tl.constexpr,
+    DTYPE: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+    FINDS_CENTRE: tl.constexpr,
     QUERIES: tl.constexpr,
     ROWS: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> None:
-    episode, split, tile = unravel(tl.program_id(0), tl.cdiv(queries, QUERIES), splits)
-    i, slot = tile * QUERIES + tl.arange(0, QUERIES), tl.arange(0, SLOTS)
-    query_rows = episode * queries + i
-    query_side = Side(query, query_terms, query_rows, i < queries, centre, episode)
-    held = hold_queries(query_side, DIM, STEP)
-    in_use = (i < queries)[:, None] & (slot < k)[None, :]
-    best = tl.where(in_use, NO_KEY + slot.to(tl.int64)[None, :], -NO_KEY)  # a slot not in use is never the worst
+    index, split, tile = unravel(tl.program_id(0), tl.cdiv(queries, QUERIES), splits)
+    episode = Episode(
+        index,
+        query,
+        support,
+        labels,
+        targets,
+        shift,
+        centre,
+        ready,
+        query_terms,
+        row_terms,
+        load_scale(learned_scale, fixed_scale),
+        queries,
+        rows,
+        classes,
+        label_stride,
+        target_stride,
+    )
+    held = hold_queries(episode, tile, split == 0, METRIC, DIM, STEP, DTYPE, QUERIES, FINDS_CENTRE)
+    query_rows, valid = index * queries + held.indices, held.indices < queries
+    norm = held.norm if METRIC == "cosine" else tl.full((QUERIES,), 1.0, tl.float32)
+    first, end = split * span, tl.minimum(split * span + span, tl.cdiv(rows, ROWS))
+    if SLOTS == 1:
+        best = tl.full((QUERIES,), NO_KEY, tl.int64)
+        for step in range(first, end):
+            j = step * ROWS + tl.arange(0, ROWS)
+            scores, indices = _tile_scores(episode, held, order, j, METRIC, DIM, STEP, PRECISION)
+            if order is None:  # places within the tile are the same at every step
+                top, place = _top_of_tile(scores, tl.arange(0, ROWS))
+                row = step * ROWS + place
+            else:
+                top, row = _top_of_tile(scores, indices)
+            best = tl.maximum(best, _keys(_ranks(top * norm), row))
+        tl.store(out + query_rows * splits + split, best, mask=valid)
+    else:
+        slot = tl.arange(0, SLOTS)
+        in_use = valid[:, None] & (slot < k)[None, :]
+        best = tl.where(in_use, slot.to(tl.int64)[None, :] + NO_KEY, -NO_KEY)  # a slot not in use is never the worst
+        for step in range(first, end):
+            scores, indices = _tile_scores(
+                episode, held, order, step * ROWS + tl.arange(0, ROWS), METRIC, DIM, STEP, PRECISION
+            )
+            is_row = indices < rows
+            ranks = tl.where(is_row[None, :], _ranks(scores * norm[:, None]), NO_RANK)
+            if bounds is not None:
+                bound = tl.load(bounds + query_rows, mask=valid, other=0)[:, None]
+                ranks = tl.where(_keys(ranks, indices[None, :]) < bound, ranks, NO_RANK)
+            best = _insert_best(best, ranks, indices)
+        tl.store(out + (query_rows[:, None] * splits + split) * k + slot[None, :], best, mask=in_use)
 
-    for start in range(split * span, tl.minimum(split * span + span, rows), ROWS):
-        j = start + tl.arange(0, ROWS)
-        side = Side(support, support_terms, episode * rows + j, j < rows, centre, episode)
-        dots, query_term, support_term = dot_tile(query_side, held, side, METRIC, DIM, STEP, PRECISION, FUSE_NORMS)
-        indices, valid = j, j < rows
-        if order is not None:
-            indices = tl.load(order + episode * rows + j, mask=valid, other=0).to(tl.int32)
-            valid = tl.load(labels + episode * rows + j, mask=valid, other=-1) >= 0
-        keys = tl.where(valid[None, :], _keys(unscaled_scores(dots, query_term, support_term, METRIC), indices), NO_KEY)
-        if upper_bounds is not None:
-            keys = tl.where(keys < tl.load(upper_bounds + query_rows, mask=i < queries, other=0)[:, None], keys, NO_KEY)
 
-        # The tile's best replaces the worst so far, until it no longer beats it: soon, most tiles end here at once.
-        top, worst = tl.max(keys, 1)[:, None], tl.min(best, 1)[:, None]
-        while tl.max((top > worst).to(tl.int32)) > 0:
-            best = tl.where((best == worst) & (top > worst), top, best)
-            keys = tl.where(keys == top, NO_KEY, keys)
-            top, worst = tl.max(keys, 1)[:, None], tl.min(best, 1)[:, None]
-
-    tl.store(out + (query_rows[:, None] * splits + split) * k + slot[None, :], best, mask=in_use)
+@triton.jit(do_not_specialize=["queries", "candidates", "first", "count", "k"])
+def _best_first_kernel(
+    keys: tl.tensor,  # [queries, candidates]
+    bounds: tl.tensor,
+    scores: tl.tensor,
+    indices: tl.tensor,
+    queries: tl.tensor,  # of all episodes
+    candidates: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    k: tl.tensor,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """Fills `count` of each query's k places from `first` on, with its best keys in order."""
+    i = tl.program_id(0).to(tl.int64) * QUERIES + tl.arange(0, QUERIES)
+    last = tl.full((QUERIES,), -NO_KEY, tl.int64)
+    for place in range(first, first + count):
+        best = tl.full((QUERIES,), NO_KEY, tl.int64)
+        for start in range(0, candidates, KEYS):
+            c = (start + tl.arange(0, KEYS))[None, :]
+            found = tl.load(
+                keys + i[:, None] * candidates + c, mask=(i < queries)[:, None] & (c < candidates), other=NO_KEY
+            )
+            best = tl.maximum(best, tl.max(tl.where(found < last[:, None], found, NO_KEY), 1))
+        last, rank = best, (best >> 32).to(tl.int32)
+        is_missing = rank < NO_RANK
+        tl.store(scores + i * k + place, tl.where(is_missing, -INF, _scores(rank)), mask=i < queries)
+        tl.store(indices + i * k + place, tl.where(is_missing, -1, (best & NO_ROW) ^ NO_ROW), mask=i < queries)
+    tl.store(bounds + i, last, mask=i < queries)
 
 
 def nearest(problem: Problem, order: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
-    problem = scoring.contiguous(problem)
-    fuse_norms = scoring.fuses_norms(problem)
-    terms = Terms() if fuse_norms else scoring.make_terms(problem, compute_now=True)
-    walk = Walk(problem, tiles.choose("nearest", problem), MIN_STEPS)
-    found: list[Tensor] = []
-    for done in range(0, k, MAX_K_PER_PASS):
-        count = min(k - done, MAX_K_PER_PASS)
-        out = problem.labels.new_empty(*problem.query.shape[:2], walk.splits * count)
-        walk.launch(
-            _top_k_kernel,
-            terms,
-            labels=None if order is None else problem.labels,
-            order=order,
-            upper_bounds=found[-1][..., -1].contiguous() if found else None,
-            out=out,
-            k=count,
-            FUSE_NORMS=fuse_norms,
-            SLOTS=max(next_power_of_2(count), 16),
-        )
-        found.append(out.topk(count).values)
-    keys = found[0] if len(found) == 1 else torch.cat(found, -1)
+    problem = problem._replace(learned_scale=None)  # `torch.compile` has made a tensor of the 1
+    plan = _nearest_plan(shape_of(problem, problem.task("none")), k, order is not None)
+    scores, indices = plan.run(
+        problem.query, problem.support, problem.labels, None, problem.centre, problem.terms, 1.0, order
+    )
+    return scores, indices
 
-    ordered, missing = (keys >> 32).int(), keys <= NO_KEY.value + MAX_K_PER_PASS
-    scores = ordered.where(ordered >= 0, ordered ^ SIGN).view(torch.float32)
-    return scores.masked_fill_(missing, -inf), (SIGN - (keys & LOW_HALF)).masked_fill_(missing, -1)
+
+@plans.cached
+def _nearest_plan(shape: Shape, k: int, is_sorted: bool) -> Plan:
+    shape = shape._replace(classes=0)
+    plan, queries = Plan(shape.device), shape.episodes * shape.queries
+    operands, order = given_operands(plan, shape), plan.given(torch.int64 if is_sorted else None)
+    scores = plan.output(shape.episodes, shape.queries, k)
+    indices = plan.output(shape.episodes, shape.queries, k, dtype=torch.int64)
+    if not shape.is_small:
+        floats = kept_floats(shape, with_ready=not shape.is_narrow)
+        operands = with_kept(operands, kept_buffers(shape, plan.scratch(floats), with_ready=not shape.is_narrow))
+        plan_preparation(plan, shape, operands, of_rows=not shape.is_prepared, scaled=False)
+
+    walk = Walk(shape, tiles.choose("nearest_one" if k == 1 else "nearest", shape), MIN_STEPS)
+    per_pass = min(k, MAX_K_PER_PASS)
+    keys, bounds = plan.scratch(queries * walk.splits * per_pass, torch.int64), plan.scratch(queries, torch.int64)
+    for first in range(0, k, per_pass):
+        count = min(k - first, per_pass)
+        slots = 1 if k == 1 else 8 if k <= 8 else MAX_K_PER_PASS
+        walk.launch(
+            plan, _top_k_kernel, operands, k=count, order=order, bounds=bounds if first else None, out=keys, SLOTS=slots
+        )
+        key_tile = 64 if walk.splits * count <= 256 else MERGE_TILE
+        plan.launch(
+            _best_first_kernel,
+            cdiv(queries, MERGE_TILE // key_tile),
+            keys=keys,
+            bounds=bounds,
+            scores=scores,
+            indices=indices,
+            queries=queries,
+            candidates=walk.splits * count,
+            first=first,
+            count=count,
+            k=k,
+            QUERIES=MERGE_TILE // key_tile,
+            KEYS=key_tile,
+            num_warps=8,
+        )
+    return plan

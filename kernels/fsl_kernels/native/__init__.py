@@ -37,6 +37,7 @@ def solve(problem: Problem, reduction: str) -> tuple[Tensor, Saved]:
 
 
 def gradients(problem: Problem, saved: Saved, upstream: Tensor, needs: Needs) -> Gradients:
+    assert saved.lse is not None
     if problem.targets is not None:
         assert saved.divisor is not None
         upstream = upstream / saved.divisor
@@ -49,12 +50,11 @@ def gradients(problem: Problem, saved: Saved, upstream: Tensor, needs: Needs) ->
     )
 
 
-def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> Prototypes:
+def prototypes(support: Tensor, labels: Tensor, num_classes: int, origin: Tensor | None) -> Prototypes:
     means = calls.empty(support.shape[0], num_classes, support.shape[2])
     counts = calls.empty(support.shape[0], num_classes, dtype=torch.int64)
-    _on_rows("fsl_prototypes", support, labels, num_classes, means, counts)
-    classes = reference.class_labels(counts)
-    return Prototypes(means, counts, classes, centre(means, classes))
+    _on_rows("fsl_prototypes", support, labels, num_classes, means, counts, origin=origin)
+    return Prototypes(means, counts, reference.class_labels(counts))
 
 
 def unit_prototypes(support: Tensor, labels: Tensor, num_classes: int) -> Tensor:
@@ -97,6 +97,8 @@ def _arguments(problem: Problem, reduction: str) -> tuple[Tensor, Tensor, float,
     return query, problem.support, float(problem.scale), task, origin
 
 
-def _on_rows(function: str, rows: Tensor, labels: Tensor, num_classes: int, *tensors: Tensor) -> None:
+def _on_rows(
+    function: str, rows: Tensor, labels: Tensor, num_classes: int, *tensors: Tensor, origin: Tensor | None = None
+) -> None:
     task = Task(labels, None, "dot", "none", num_classes)
-    calls.call(function, rows[:, :1], rows, 1.0, task, None, calls.operands_of(*tensors))
+    calls.call(function, rows[:, :1], rows, 1.0, task, origin, calls.operands_of(*tensors))

@@ -23,8 +23,13 @@ OUT_OF_RANGE, OUT_OF_MEMORY, NO_STORAGE = 1, 2, 3
 CPU, FLOAT, INDEX = torch.device("cpu"), torch.float32, torch.int64
 
 
+def accepts(task: Task) -> bool:
+    """The library takes every task."""
+    return True
+
+
 def forward(
-    query: Tensor, support: Tensor, scale: float, task: Task, centre: Tensor | None, save: bool
+    query: Tensor, support: Tensor, scale: float | Tensor, task: Task, centre: Tensor | None, save: bool
 ) -> tuple[Tensor, Tensor | None, bool]:
     """The result, the log-sum-exps if they are to be saved, and whether a label or a target was out of range."""
     *rows, _ = query.shape
@@ -41,7 +46,7 @@ def forward(
 def backward(
     query: Tensor,
     support: Tensor,
-    scale: float,
+    scale: float | Tensor,
     task: Task,
     centre: Tensor | None,
     lse: Tensor,
@@ -65,10 +70,16 @@ def backward(
 
 
 def call(
-    function: str, query: Tensor, support: Tensor, scale: float, task: Task, centre: Tensor | None, operands: bytes
+    function: str,
+    query: Tensor,
+    support: Tensor,
+    scale: float | Tensor,
+    task: Task,
+    centre: Tensor | None,
+    operands: bytes,
 ) -> int:
     """`query` and `support` have the same number of episodes, and no axis is empty."""
-    labels, targets, metric, reduction, num_classes, prototypes, leave_out_self = task
+    labels, targets, metric, reduction, num_classes, prototypes, leave_out_self, _, _ = task
     query_strides, support_strides, label_strides = query.stride(), support.stride(), labels.stride()
     target_strides = (1,) if targets is None else targets.stride()
     if not (
@@ -106,7 +117,7 @@ def call(
         prototypes,
         leave_out_self,
         torch.get_num_threads(),
-        scale,
+        scale.item() if isinstance(scale, Tensor) else scale,
     )
     status = getattr(library.current(), function)(problem + operands)
     return check(status) if status else status

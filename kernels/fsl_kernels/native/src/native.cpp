@@ -51,11 +51,13 @@ static void centres(const Problem& problem, float* out) {
     });
 }
 
-// An episode with a label out of range gets means of NaN. For cosines, the rows count at unit length.
+// The means less the centre, if there is one. An episode with a label out of range gets NaN.
+// For cosines, the rows count at unit length.
 static void prototypes(const Problem& problem, float* all_means, Index* counts) {
     const Index classes = problem.classes, width = problem.width;
-    const Buffer<float> origin(round_up(width, LANES), 0.0f);
     for_each_episode(problem, [&](Index number, Index threads) {
+        const Buffer<float> origin(round_up(width, LANES), 0.0f);
+        if (problem.centre) std::copy_n(problem.centre + number * width, width, &origin[0]);
         Groups groups;
         groups.sort(problem.labels.of_episode(number), problem.rows, classes);
         float* means = all_means + number * classes * width;

@@ -1,0 +1,121 @@
+"""Runs a whole task in one call a pass, through the plan for its shape.
+
+It is written out flat, and makes no view and no record: an episode's time is the host's.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from fsl_kernels.fused import gpu, means
+from fsl_kernels.fused.forward import forward_plan
+from fsl_kernels.fused.gradient import backward_plan
+from fsl_kernels.fused.grouping import group
+from fsl_kernels.problem import Gradients, Task
+
+
+def accepts(task: Task) -> bool:
+    if task.prototypes and task.num_classes > means.MAX_CLASSES:
+        return False
+    # These follow autograd's nodes, and a call that needs no gradient has none.
+    return forward_ad._current_level < 0 and not torch._C._is_tracing()
+
+
+def forward(
+    query: Tensor, support: Tensor, scale: float | Tensor, task: Task, centre: Tensor | None, save: bool
+) -> tuple[Tensor, Tensor | None, bool]:
+    """The result, what is saved for the backward pass, and whether the labels' range is still to be checked."""
+    result, kept = run_forward(describe(query, support, scale, task, centre), query, support, scale, task, centre, save)
+    return result, kept, query.is_cpu
+
+
+def backward(
+    query: Tensor,
+    support: Tensor,
+    scale: float | Tensor,
+    task: Task,
+    centre: Tensor | None,
+    saved: Tensor,
+    upstream: Tensor,
+    needs: Sequence[bool],
+) -> Gradients:
+    """Where the queries are the support rows, their two gradients come back as one."""
+    fields, is_one_tensor = describe(query, support, scale, task, centre), query is support and needs[0] and needs[1]
+    return run_backward(fields, support, scale, task, centre, saved, upstream, needs, is_one_tensor)
+
+
+def describe(query: Tensor, support: Tensor, scale: float | Tensor, task: Task, centre: Tensor | None) -> tuple:
+    """The first fields of a `Shape`, which takes longer to make than to look its plan up."""
+    labels, targets = task.labels, task.targets
+    return (
+        query.device,
+        query.shape,
+        support.shape,
+        query.dtype,
+        support.dtype,
+        labels.dtype,
+        labels.ndim,
+        None if targets is None else targets.dtype,
+        0 if targets is None else targets.ndim,
+        task.metric,
+        task.reduction,
+        task.num_classes,
+        task.prototypes,
+        task.leave_out_self,
+        type(scale) is not float,
+        None if centre is None else centre.dtype,
+        task.terms is not None,
+        gpu.allows_tf32(),
+    )
+
+
+def run_forward(
+    fields: tuple, query: Tensor, support: Tensor, scale: float | Tensor, task: Task, centre: Tensor | None, save: bool
+) -> tuple[Tensor, Tensor | None]:
+    plan, uses_columns = forward_plan(fields, save)
+    groups: Sequence[Tensor | None] = ()
+    if uses_columns:
+        groups = (*task.groups, None) if task.groups else _sorted_groups(task, support)
+    outputs = plan.run(query, support, task.labels, task.targets, centre, task.terms, scale, *groups)
+    return outputs[0], outputs[1] if save else None
+
+
+def run_backward(
+    fields: tuple,
+    support: Tensor,
+    scale: float | Tensor,
+    task: Task,
+    centre: Tensor | None,
+    kept: Tensor,
+    upstream: Tensor,
+    needs: Sequence[bool],
+    is_one_tensor: bool,
+) -> Gradients:
+    needs_query, needs_support, needs_scale = needed = tuple(needs[:3])
+    if upstream._is_zerotensor():  # autograd may hand over zeros that have no memory
+        upstream = torch.zeros(upstream.shape, dtype=upstream.dtype, device=upstream.device)
+    gradients = backward_plan(fields, needed, is_one_tensor).run(
+        None,  # the queries and the targets were kept as the kernels need them
+        None if task.prototypes else support,
+        task.labels if task.prototypes else None,
+        None,
+        centre,
+        task.terms,
+        scale,
+        kept,
+        upstream,
+    )
+    return (
+        gradients.pop(0) if needs_query and not is_one_tensor else None,
+        gradients.pop(0) if needs_support else None,
+        gradients.pop(0) if needs_scale else None,
+    )
+
+
+def _sorted_groups(task: Task, support: Tensor) -> list[Tensor]:
+    labels, order = (
+        task.labels.long().expand(support.shape[:-1]).reshape(-1, support.shape[-2]).sort(dim=1, stable=True)
+    )
+    return [*group(labels.contiguous(), task.num_classes), order]
