@@ -140,18 +140,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("gpu_check.json"), help="default: %(default)s")
     parser.add_argument("--part", action="append", choices=parts, help="run only this part; repeatable")
     parser.add_argument("--seconds", type=float, default=seconds, help="for all parts (default here: %(default)s)")
-    parser.add_argument("--sweep-tiles", action="store_true", help="instead, time tile shapes and print the best")
     options = parser.parse_args()
     sys.path[1:1] = SOURCES
-    if options.sweep_tiles:
-        import torch
-
-        if not torch.cuda.is_available():
-            os.environ["TRITON_INTERPRET"] = "1"  # before fslfast is imported, which imports Triton
-        import tile_sweep
-
-        del sys.argv[1:]  # the flags were this script's
-        sys.exit(tile_sweep.main())
     if options.out.is_dir() or not os.access(options.out.parent, os.W_OK):
         parser.error(f"cannot write {options.out}; give --out a file in a folder that exists")
     sys.exit(0 if check(options.part or parts, options.out, options.seconds) else 1)

@@ -81,6 +81,7 @@ def fresh_plans():
     """A plan remembers the tiles and the GPU that it was made with, and tests patch both."""
     if plans := sys.modules.get("fsl_kernels.fused.plans"):
         plans.forget()
+        plans.tunings.forget()
 
 
 @pytest.fixture

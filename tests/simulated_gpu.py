@@ -339,7 +339,7 @@ def simulated_gpu(auto="triton"):
             original = getattr(owner, name)
             stack.enter_context(patch.object(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
 
-        caches = [backends._unsupported_gpu]
+        caches = [backends._unsuitable_device]
         if find_spec("triton"):
             from fsl_kernels import first_use
             from fsl_kernels.fused import gpu

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Context, Option, Typer
 
-from fsl_cli.bench_tables import describe, hardware, print_case, print_jobs, print_summary
+from fsl_cli.bench_tables import describe, hardware, print_case, print_jobs, print_summary, print_tuning
 from fsl_cli.console import stderr
 from fsl_cli.options import DATA_HELP, Computing, Json, with_groups
 from fsl_cli.process import tune_process
@@ -59,6 +59,9 @@ def operations(
         float | None, Option(min=0.001, max=600, help=SECONDS_HELP, show_default="0.2; 0.5 with --full or --json")
     ] = None,
     plot: Annotated[Path | None, Option(help="Draw time and memory against the support size, to this file.")] = None,
+    tune: Annotated[
+        bool, Option("--tune", help="Instead, find and keep the fastest tiles for this GPU, in about two minutes.")
+    ] = False,
     *,
     computing: Computing,
     as_json: Json = False,
@@ -70,6 +73,11 @@ def operations(
     if case:
         _refuse(context, SHAPE_FLAGS, "--case fixes the shapes and operations, so leave one of the two out")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler, which measures memory, would log each use
+    if tune:
+        others = tuple(name for name in context.params if name not in ("tune", "device", "as_json"))
+        _refuse(context, others, "--tune chooses its own cases, so leave one of the two out")
+        _tune(computing.device, as_json)
+        return
 
     from fsl_fast._utils.devices import choose_device
     from fsl_fast.bench.cases import Case, both_passes, default_dtype, named_cases
@@ -161,6 +169,24 @@ def evaluate(
     tune_process()
     result = bench_evaluation(method, data, episodes, repeats, way=way, shot=shot, query=query, **computing.given())
     print_jobs(result, as_json)
+
+
+def _tune(device_name: str | None, as_json: bool) -> None:
+    from fsl_fast._utils.devices import choose_device
+    from fsl_fast._utils.errors import InputError
+    from fsl_fast.bench.contenders import timed_backends
+    from fsl_fast.bench.machine import describe_machine
+
+    device = choose_device(device_name)
+    if device.type != "cuda":
+        raise InputError("--tune needs an NVIDIA GPU, and this run is on the CPU, whose kernels need no tuning.")
+    timed_backends(device, "triton")
+
+    from fsl_fast.bench.tuning import tune  # imports Triton, which the check above has found
+
+    with stderr.status("Tuning") as status:
+        outcome = tune(device, lambda title: status.update(f"Tuning: {title}"))
+    print_tuning(outcome, describe_machine(device), as_json)
 
 
 def _refuse(context: Context, names: tuple[str, ...], fix: str) -> None:

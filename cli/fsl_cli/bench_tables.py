@@ -1,6 +1,7 @@
 """How `fslfast bench` prints its results."""
 
 import json
+from dataclasses import asdict
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
@@ -10,32 +11,56 @@ from rich.table import Column, Table
 
 if TYPE_CHECKING:
     from fsl_fast.bench.operations import Row
+    from fsl_fast.bench.tuning import Outcome
 
 
 def print_summary(cases: "list[list[Row]]", machine: dict[str, Any]) -> None:
-    """A line for each case: fslfast, which is its first row, beside the best peer."""
+    """A line for each case: fslfast, which is its first row, beside the best peer. On a GPU, also as a CUDA graph."""
     for shape, group in groupby(cases, lambda rows: rows[0].case.shape):
         table = _table("ms", "best peer", "its ms", "ratio", "memory", "peer's")
         last_op = None
-        for ours, *others in group:
-            peers = [
-                (row.timing.seconds, row) for row in others if row.kind == "peer" and row.timing and not row.graphed
-            ]
-            best = min(peers, key=lambda pair: pair[0])[1] if peers else None
-            ratio = f"{ours.versus_best_peer:.1f}×" if ours.versus_best_peer else "–"
-            name = ours.case.op
-            if ours.case.gradients:
+        for rows in group:
+            case = rows[0].case
+            name = case.op
+            if case.gradients:
                 name = "  + backward" if name == last_op else f"{name} + backward"
-            last_op = ours.case.op
-            table.add_row(
-                name, _time(ours), best.impl if best else "–", _time(best), ratio, _memory(ours), _memory(best)
-            )
+            last_op = case.op
+            table.add_row(name, *_beside_best_peer(rows[0], rows))
+            for row in rows:
+                if row.graphed and row.impl == rows[0].impl:
+                    table.add_row("    as a graph", *_beside_best_peer(row, rows))
         print(shape)
         Console(highlight=False).print(table)
         print()
     for rows in cases:
         _print_untimed([row for row in rows if row.kind == "fslfast"], f"{rows[0].case.op}, {rows[0].case.pass_name}, ")
     print(f"{describe(machine)}; {cases[0][0].impl} backend")
+
+
+def _beside_best_peer(ours: "Row", rows: "list[Row]") -> list[str]:
+    """A CUDA graph is set against the peers in either form."""
+    peers = [row for row in rows if row.kind == "peer" and (ours.graphed or not row.graphed)]
+    times = [(row.timing.seconds, row) for row in peers if row.timing]
+    best = min(times, key=lambda pair: pair[0])[1] if times else None
+    ratio = f"{ours.versus_best_peer:.1f}×" if ours.versus_best_peer else "–"
+    return [_time(ours), best.impl if best else "–", _time(best), ratio, _memory(ours), _memory(best)]
+
+
+def print_tuning(outcome: "Outcome", machine: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(machine | asdict(outcome)))
+        return
+    table = _table("winner", "gain")
+    for finding in outcome.findings:
+        table.add_row(finding.subject, finding.winner, f"{finding.gain:.2f}×" if finding.gain else "–")
+    Console(highlight=False).print(table)
+    print("\nA tile is queries × rows, with its warps, stages and programs to a multiprocessor.")
+    for finding in outcome.findings:
+        for reason in finding.refused:
+            print(f"Left out for {finding.subject}: {reason}")
+    print(f"{describe(machine)}; kept in {outcome.file}")
+    if outcome.untuned:
+        print(f"Size classes that are not tuned yet: {outcome.untuned}. Run this again, and it will begin with those.")
 
 
 def print_case(rows: "list[Row]") -> None:

@@ -26,9 +26,7 @@ class Contender:
 
 
 def contenders(case: Case, device: torch.device, backend: str = "auto", *, slow_peers: bool = False) -> list[Contender]:
-    copies = 2 if case.gradients else 1
-    rows = 4 * case.episodes * (4 * (case.queries + case.support_size) * case.dim + 8 * case.queries * case.way)
-    lean = copies * (rows + 64 * case.episodes * case.support_size)
+    copies, lean = 2 if case.gradients else 1, lean_bytes(case)
     matrix, table = 4 * copies * case.scores, 4 * case.support_size * case.way
     found = [
         Contender(
@@ -72,6 +70,12 @@ def contenders(case: Case, device: torch.device, backend: str = "auto", *, slow_
         found.append(Contender("copy", "limit", _copy, 4 * case.episodes * case.support_size * case.dim))
         found.append(Contender("read", "limit", lambda _: lambda _, support: support.sum(), lean))
     return found
+
+
+def lean_bytes(case: Case) -> int:
+    """A bound on the memory of a contender that stores no scores."""
+    rows = 4 * case.episodes * (4 * (case.queries + case.support_size) * case.dim + 8 * case.queries * case.way)
+    return (2 if case.gradients else 1) * (rows + 64 * case.episodes * case.support_size)
 
 
 def timed_backends(device: torch.device, backend: str) -> list[str]:

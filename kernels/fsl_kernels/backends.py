@@ -83,14 +83,7 @@ def why_not_triton(device: torch.device, dtype: torch.dtype = torch.float32) -> 
         return "the kernels take float32, float16 and bfloat16; float64 needs the blocked or the reference backend"
     if _import_failure():
         return f"Triton cannot be imported ({_import_failure()}); it is made for Linux only"
-    if device.type != "cuda":
-        if device.type == "cpu" and is_interpreted():
-            return None
-        return (
-            f"the tensors are on {device}, and the kernels need an NVIDIA GPU. To run them slowly on a CPU, "
-            "set TRITON_INTERPRET=1 before Python starts"
-        )
-    return _unsupported_gpu(device)
+    return _unsuitable_device(device)
 
 
 TABLE = {
@@ -130,7 +123,14 @@ def _import_failure() -> str | None:
 
 
 @cache
-def _unsupported_gpu(device: torch.device) -> str | None:
+def _unsuitable_device(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        if device.type == "cpu" and is_interpreted():
+            return None
+        return (
+            f"the tensors are on {device}, and the kernels need an NVIDIA GPU. To run them slowly on a CPU, "
+            "set TRITON_INTERPRET=1 before Python starts"
+        )
     if torch.version.hip or torch.cuda.get_device_capability(device) < MIN_CAPABILITY:
         name = torch.cuda.get_device_name(device)
         return f"the kernels need an NVIDIA GPU of compute capability 7.5 or more, not {name}"

@@ -2,6 +2,7 @@
 
 import warnings
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from fsl_kernels.arguments import check_choice, is_transformed
 from fsl_kernels.backends import FALLBACK, TABLE, BackendError
 from fsl_kernels.problem import result_dtype
+from fsl_kernels.size_classes import class_of
 
 BACKENDS = ("auto", *TABLE)
 FASTEST = {"cuda": "triton", "cpu": "native"}  # by device type
@@ -24,10 +26,9 @@ def resolve(backend: str, device: torch.device, dtype: torch.dtype = torch.float
     else:
         check_choice("backend", name := backend, BACKENDS)
     reason = TABLE[name].why_not(device, dtype)
-    if reason is None and name == "triton" and device.type == "cuda":
-        from fsl_kernels import first_use  # imports Triton, which may be absent
-
-        if (reason := first_use.failure(device)) and backend == "auto" and device not in _warned:
+    if reason is None and name == "triton" and _fastest(device) == "triton":
+        reason = _gpu_modules()[0].failure(device)
+        if reason and backend == "auto" and device not in _warned:
             _warned.add(device)
             warnings.warn(f"Using the {FALLBACK} backend, which is as exact but slower: {reason}", stacklevel=3)
     if reason is None:
@@ -50,6 +51,35 @@ def resolve_for(backend: str, query: Tensor, support: Tensor) -> str:
         return "reference"
     is_plain = type(query) in PLAIN and type(support) in PLAIN
     return name if is_plain or backend != "auto" or TABLE[name].one_call is None else FALLBACK
+
+
+def resolve_by_size(backend: str, query: Tensor, support: Tensor) -> str:
+    """For scoring these queries against all these rows. `auto` takes `blocked` where tuning has found it the faster."""
+    name = resolve_for(backend, query, support)
+    if name != "triton" or backend != "auto":
+        return name
+    slow_classes = _where_triton_loses(query.device)
+    if not slow_classes:
+        return name
+    queries = query.shape[-2]
+    if query.ndim == 3 and support.shape[:-2] != query.shape[:1]:  # they share the support set
+        queries *= query.shape[0]
+    own_class = class_of(query.dtype, support.dtype, queries, support.shape[-2], query.shape[-1])
+    return FALLBACK if tuple(own_class) in slow_classes else name
+
+
+def _where_triton_loses(device: torch.device) -> tuple[tuple[str, ...], ...]:
+    return _gpu_modules()[1].of(device).slow_classes
+
+
+_where_triton_loses._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@cache  # an import statement would cost a microsecond a call
+def _gpu_modules() -> tuple[Any, Any]:
+    from fsl_kernels import first_use, tunings  # they import Triton, which may be absent
+
+    return first_use, tunings
 
 
 @cache  # reading a device's type builds a string

@@ -1,18 +1,15 @@
 """Tries the kernels before they are trusted on a GPU, and remembers the verdict for that GPU and those versions."""
 
-import hashlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 import torch
-import triton
 from triton.errors import TritonError
 
-from fsl_kernels import parity
+from fsl_kernels import gpu_records, parity
 from fsl_kernels.backends import BackendError
-from fsl_kernels.cache import cache_dir
 
 _verdicts: dict[torch.device, str | None] = {}
 
@@ -74,12 +71,9 @@ def _is_lost(device: torch.device) -> bool:
 
 
 def _setting(device: torch.device) -> str:
-    versions = f"torch {torch.__version__} and Triton {triton.__version__}"
-    tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"  # which builds other kernels, checked more loosely
-    return f"{torch.cuda.get_device_name(device)} with {versions}{', in TF32' * tf32}"
+    """TF32 builds other kernels, which are checked more loosely."""
+    return gpu_records.setting(device) + (", in TF32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "")
 
 
 def _record(device: torch.device) -> Path:
-    """The kernels' source stands for fslfast's version, so that an edited kernel is checked too."""
-    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-    return cache_dir() / "kernel-checks" / f"{hashlib.sha256(_setting(device).encode() + source).hexdigest()[:20]}.json"
+    return gpu_records.record_path("kernel-checks", _setting(device))

@@ -79,7 +79,7 @@ def _problems(query: Tensor, blocks: Blocks, metric: str, backend: str) -> Itera
     start, centre = 0, None
     for rows, labels in blocks:
         if len(query) and (labels >= 0).any():
-            chosen = dispatch.resolve_for(backend, query, rows)
+            chosen = dispatch.resolve_by_size(backend, query, rows)
             centre = autograd.centre(rows[None], labels[None], metric, chosen) if centre is None else centre
             yield start, Problem(query[None], rows[None], labels[None], centre=centre, metric=metric, backend=chosen)
         start += len(rows)

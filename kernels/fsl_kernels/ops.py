@@ -142,7 +142,7 @@ def nearest(
     """
     arguments.check_pair(query, support)
     arguments.check_choice("metric", metric, arguments.METRICS)
-    backend = dispatch.resolve_for(backend, query, support)
+    backend = dispatch.resolve_by_size(backend, query, support)
     return tasks.nearest(query, support, arguments.check_k(k, support), metric, backend)
 
 
@@ -161,7 +161,7 @@ class SupportSet:
     def log_probs(self, query: Tensor, scale: float | Tensor = 1.0) -> Tensor:
         """As `ops.matching_log_probs`, with gradients for `query` and `scale`."""
         backend, prepared = self._backend_for(query), self._prepared
-        if isinstance(scale, Tensor) and scale.numel() > 1:
+        if isinstance(scale, Tensor) and scale.numel() != 1:
             raise ValueError("A SupportSet takes one scale. For one an episode, call ops.matching_log_probs")
         if backend == self._backend and (calls := tasks.one_call_for(backend, query, prepared.rows, self._task)):
             return tasks.in_one_call(calls, query, prepared.rows, scale, self._task, prepared.centre)
@@ -238,7 +238,8 @@ def _solve(
     weights: Tensor | None,
     smoothing: float,
 ) -> Tensor:
-    backend = dispatch.resolve_for(backend, query, support)
+    resolve = dispatch.resolve_for if task.prototypes else dispatch.resolve_by_size
+    backend = resolve(backend, query, support)
     if weights is None and smoothing == 0 and not (isinstance(scale, Tensor) and scale.ndim):
         return tasks.solve(query, support, scale, task, backend)
     arguments.check_scales(scale, query)

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from fsl_fast._utils.devices import choose_device
 from fsl_fast.bench import jobs
-from fsl_fast.bench.cases import Case, named_cases
+from fsl_fast.bench.cases import named_cases
 from fsl_fast.bench.operations import Row
 from fsl_fast.bench.timing import Timing
 from fsl_fast.datasets.episodes import EpisodeSampler
@@ -118,39 +117,6 @@ def test_easyfsl_must_agree_before_it_is_timed(script, monkeypatch):
     for check in checks:
         with pytest.raises(AssertionError):
             check()
-
-
-def test_the_tile_sweep_tries_each_tile_and_prints_a_row_of_the_table(script, monkeypatch):
-    pytest.importorskip("triton")
-    from fsl_kernels.fused import gpu, tiles
-
-    sweep, seen, launch, choose = script("tile_sweep"), set(), gpu.launch, tiles.choose
-
-    def watch(kernel, *where, **arguments):
-        seen.add((kernel.__name__, arguments.get("QUERIES"), arguments.get("ROWS")))
-        launch(kernel, *where, **arguments)
-
-    monkeypatch.setattr(gpu, "launch", watch)
-    case = Case("matching_loss", 8, 2, dim=8, way=2, gradients=("query",))
-    rows = sweep.sweep("gradient", case, [(16, 64, 4, 2, 2), (16, 17, 4, 2, 2)], choose_device())
-    assert [row.status for row in rows if not row.graphed] == ["ok", "ok", "failed"]
-    assert {name for name, *shape in seen if shape == [16, 64]} == {"gradient_kernel"}
-    assert tiles.choose is choose
-    line = sweep.table_row(("gradient", "hopper", "float32", "episode"), rows)
-    assert line.startswith('    ("gradient", "hopper", "float32", "episode", Tile(16, 64, 4, 2, 2)),  # ')
-
-
-def test_the_first_use_is_checked_with_the_tables_tiles_and_not_a_candidate(script, monkeypatch, tmp_path, gpu):
-    pytest.importorskip("triton")
-    from fsl_kernels import first_use, parity
-    from fsl_kernels.fused import tiles
-
-    seen, choose = [], tiles.choose
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(first_use, "_verdicts", {})
-    monkeypatch.setattr(parity, "disagreement", lambda backend, device: seen.append(tiles.choose))
-    script("tile_sweep").sweep("loss", Case("matching_loss", 8, 2, dim=8, way=2), [], gpu)
-    assert seen == [choose]
 
 
 def test_the_heads_agree_with_their_peers_and_a_wrong_one_is_caught(script, monkeypatch, tmp_path, capsys):

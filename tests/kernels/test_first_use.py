@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import triton
 from triton.runtime.errors import PTXASError
 
 from fsl_kernels import backends, dispatch, first_use, fused, parity
@@ -21,7 +22,7 @@ def checks(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(first_use, "_verdicts", {})
     monkeypatch.setattr(dispatch, "_warned", set())
-    monkeypatch.setattr(backends, "_unsupported_gpu", lambda device: None)
+    monkeypatch.setattr(backends, "_unsuitable_device", lambda device: None)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Test GPU")
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda device=None: None)
@@ -40,7 +41,7 @@ def test_a_pass_is_remembered_for_that_gpu_and_version(checks, monkeypatch):
     monkeypatch.setattr(parity, "disagreement", lambda backend, device: checks.append(device))
     for owner, name, value in (
         (torch.cuda, "get_device_name", lambda device: "Another"),
-        (first_use.triton, "__version__", "99"),
+        (triton, "__version__", "99"),
         (torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision="tf32")),
     ):
         monkeypatch.setattr(owner, name, value)

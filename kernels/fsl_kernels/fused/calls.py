@@ -74,9 +74,9 @@ def describe(query: Tensor, support: Tensor, scale: float | Tensor, task: Task, 
 def run_forward(
     fields: tuple, query: Tensor, support: Tensor, scale: float | Tensor, task: Task, centre: Tensor | None, save: bool
 ) -> tuple[Tensor, Tensor | None]:
-    plan, uses_columns = forward_plan(fields, save)
+    plan = forward_plan(fields, save)
     groups: Sequence[Tensor | None] = ()
-    if uses_columns:
+    if plan.uses_columns:
         groups = (*task.groups, None) if task.groups else _sorted_groups(task, support)
     outputs = plan.run(query, support, task.labels, task.targets, centre, task.terms, scale, *groups)
     return outputs[0], outputs[1] if save else None

@@ -16,7 +16,7 @@ from fsl_kernels.fused.normalise import LogProbBuffers, Parts, plan_normalise
 from fsl_kernels.fused.numerics import LOWEST, SAFE_BITS, unravel
 from fsl_kernels.fused.operands import Operands, scoring_arguments
 from fsl_kernels.fused.plans import Buffer, Plan
-from fsl_kernels.fused.scoring import COUNTS, Queries, dot_tile, hold_queries, row_planes, scaled_scores
+from fsl_kernels.fused.scoring import COUNTS, Queries, dot_tile, hold_queries, row_planes, scaled_scores, without_self
 from fsl_kernels.fused.shapes import Shape
 from fsl_kernels.problem import chunks
 
@@ -53,6 +53,7 @@ def _column_lse(
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
     STAGES: tl.constexpr,
+    LEAVE_OUT_SELF: tl.constexpr,
     IS_BOUNDED: tl.constexpr,
 ) -> tl.tensor:
     planes = row_planes(episode)
@@ -70,6 +71,8 @@ def _column_lse(
         scores = scaled_scores(
             dots, factor, term[None, :], bias[None, :], episode.scale, METRIC, lanes.order is not None
         )
+        if LEAVE_OUT_SELF:
+            scores = without_self(scores, queries.indices, j)
         if IS_BOUNDED:
             total += tl.exp2(scores)
         else:
@@ -116,6 +119,7 @@ def _column_lse_kernel(
     QUERIES: tl.constexpr,
     ROWS: tl.constexpr,
     STAGES: tl.constexpr,
+    LEAVE_OUT_SELF: tl.constexpr,
 ) -> None:
     local_index, column_split, local_tile = unravel(tl.program_id(0), tile_count, tl.cdiv(columns, ROWS) * splits)
     index, tile, split = first_episode + local_index, first_tile + local_tile, column_split % splits
@@ -146,11 +150,11 @@ def _column_lse_kernel(
     lanes, start, end = Lanes(first, step, length, order), split * span, tl.minimum(split * span + span, tl.max(length))
 
     if METRIC != "cosine":
-        lse = _column_lse(episode, held, lanes, start, end, METRIC, DIM, STEP, PRECISION, STAGES, False)
+        lse = _column_lse(episode, held, lanes, start, end, METRIC, DIM, STEP, PRECISION, STAGES, LEAVE_OUT_SELF, False)
     elif tl.abs(episode.scale) <= SAFE_BITS:  # such scores need no maximum taken off
-        lse = _column_lse(episode, held, lanes, start, end, METRIC, DIM, STEP, PRECISION, STAGES, True)
+        lse = _column_lse(episode, held, lanes, start, end, METRIC, DIM, STEP, PRECISION, STAGES, LEAVE_OUT_SELF, True)
     else:
-        lse = _column_lse(episode, held, lanes, start, end, METRIC, DIM, STEP, PRECISION, STAGES, False)
+        lse = _column_lse(episode, held, lanes, start, end, METRIC, DIM, STEP, PRECISION, STAGES, LEAVE_OUT_SELF, False)
 
     local_queries = local_index * queries + held.indices - first_tile * QUERIES
     slots = parts + (local_queries[:, None] * columns + column[None, :]) * splits + split
@@ -186,6 +190,7 @@ def plan_log_probs(plan: Plan, shape: Shape, operands: Operands, groups: GroupBu
             tile_count=cdiv(_length(queries), tile.queries),
             parts=parts,
             STAGES=tile.stages,
+            LEAVE_OUT_SELF=shape.leave_out_self,
         )
         found = Parts(parts, columns, splits, groups.first_of_class, groups.largest_label)
         plan_normalise(plan, shape, found, out, (episodes, queries))

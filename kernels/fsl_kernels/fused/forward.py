@@ -1,7 +1,5 @@
 """Plans the forward pass: the class means, the centre and the rows' terms where they are needed, then the scores."""
 
-from typing import NamedTuple
-
 import torch
 
 from fsl_kernels.fused import class_scores, columns, masked, plans
@@ -17,9 +15,8 @@ from fsl_kernels.fused.shapes import Shape
 from fsl_kernels.fused.target_loss import plan_loss
 
 
-class ForwardPlan(NamedTuple):
-    plan: Plan
-    uses_columns: bool  # it is then given a grouping, as `GroupBuffers` lists it, after the other operands
+class ForwardPlan(Plan):
+    uses_columns = False  # it is then given a grouping, as `GroupBuffers` lists it, after the other operands
 
 
 def given_operands(plan: Plan, shape: Shape) -> Operands:
@@ -41,9 +38,9 @@ def given_operands(plan: Plan, shape: Shape) -> Operands:
 def forward_plan(fields: tuple, saves: bool) -> ForwardPlan:
     """It returns the result and, if it `saves`, what the backward pass needs."""
     shape = Shape(*fields)
-    scored, plan = shape.of_prototypes(), Plan(shape.device)
+    scored, plan = shape.of_prototypes(), ForwardPlan(shape.device)
     given = given_operands(plan, shape)
-    uses_columns = not (shape.is_loss or scored.rows_are_classes or masked.suits(scored))
+    plan.uses_columns = uses_columns = not (shape.is_loss or scored.rows_are_classes or masked.suits(scored))
     if uses_columns:
         order = None if shape.is_prepared else torch.int64
         groups = GroupBuffers(*map(plan.given, (torch.int32, torch.int32, torch.int64, order)))
@@ -62,7 +59,7 @@ def forward_plan(fields: tuple, saves: bool) -> ForwardPlan:
 
     if shape.is_loss:
         plan_loss(plan, scored, operands, LossBuffers(result, kept["divisor"], kept["query_terms"]))
-        return ForwardPlan(plan, uses_columns)
+        return plan
     out = LogProbBuffers(result, kept["lse"], kept["query_terms"])
     if uses_columns:
         columns.plan_log_probs(plan, scored, operands, groups, out)
@@ -70,7 +67,7 @@ def forward_plan(fields: tuple, saves: bool) -> ForwardPlan:
         class_scores.plan_log_probs(plan, scored, operands, out)
     else:
         masked.plan_log_probs(plan, scored, operands, out)
-    return ForwardPlan(plan, uses_columns)
+    return plan
 
 
 def result_size(shape: Shape) -> tuple[int, ...]:

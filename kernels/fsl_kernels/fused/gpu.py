@@ -15,6 +15,7 @@ INTERPRETED = not isinstance(tl.sum, triton.runtime.JITFunction)
 # Without a register limit, ptxas spills a few to reach an occupancy of its own choosing. Fused multiply-add is asked
 # for by name because Triton is changing its default.
 COMPILER_OPTIONS = {"maxnreg": 255, "enable_fp_fusion": True}
+STREAM = object()  # stands for the current stream among a launcher's arguments
 
 
 class Properties(NamedTuple):
@@ -37,15 +38,19 @@ def launch(kernel: Any, programs: int, device: torch.device, **arguments: Any) -
         kernel[(programs,)](**arguments, **COMPILER_OPTIONS)
 
 
-def compile_launcher(kernel: Any, programs: int, **arguments: Any) -> Callable[..., None]:
-    """Build a kernel for the current GPU. Its launcher takes every parameter in order, and tensors as addresses."""
+def compile_launcher(kernel: Any, programs: int, **arguments: Any) -> tuple[Callable[..., None], list[Any]]:
+    """Build a kernel for the current GPU. Returns its own launcher, and what that takes before the kernel's parameters.
+
+    This is the call that `CompiledKernel[grid](...)` ends in, less the hooks of Triton's profiler.
+    """
     compiled = kernel.warmup(**arguments, **COMPILER_OPTIONS, grid=(programs,))
-    return compiled[programs, 1, 1]
+    launcher = compiled.run  # which loads the kernel
+    return launcher, [programs, 1, 1, STREAM, compiled.function, compiled.packed_metadata, None, None, None]
 
 
 def allows_tf32() -> bool:
-    """Whether the user has allowed TF32 to PyTorch's own products."""
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+    """Whether `torch.backends.cuda.matmul.fp32_precision` allows it. That attribute takes six times as long to read."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
 def cdiv(count: int, step: int) -> int:

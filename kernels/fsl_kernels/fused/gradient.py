@@ -15,9 +15,10 @@ from fsl_kernels.fused.gradient_kernel import gradient_kernel
 from fsl_kernels.fused.gradient_sums import Sum, plan_sums
 from fsl_kernels.fused.operands import TRITON_DTYPES, Operands, kept_buffers, with_kept
 from fsl_kernels.fused.plans import Buffer, Plan
-from fsl_kernels.fused.shapes import NARROW, Shape, strip
+from fsl_kernels.fused.shapes import Shape, strip
 from fsl_kernels.fused.terms import PAD
 from fsl_kernels.problem import Needs, slices
+from fsl_kernels.size_classes import NARROW
 
 MIN_STEPS = 4  # a shorter loop is not worth the memory for its part
 

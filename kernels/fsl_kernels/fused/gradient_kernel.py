@@ -15,7 +15,7 @@ from fsl_kernels.fused.class_gradients import Given
 from fsl_kernels.fused.episode import Episode, load_ready, load_scale, load_support, load_vector
 from fsl_kernels.fused.numerics import INF, INTERPRETED, LN_2, multiply, rounded, unravel
 from fsl_kernels.fused.score_weights import common_weight, first_unit, query_weights, round_weights, weights_of
-from fsl_kernels.fused.scoring import load_row_terms, scaled_scores
+from fsl_kernels.fused.scoring import load_row_terms, scaled_scores, without_self
 from fsl_kernels.fused.terms import NO_CLASS, Planes, load_term
 
 LARGE_LSE = tl.constexpr(46.0)  # more than the logarithm of any number of rows, so the scale cannot be zero there
@@ -130,7 +130,7 @@ def _query_gradient(
         term = found.term[None, :]
         scores = scaled_scores(dots, factor[:, None], term, found.bias[None, :], episode.scale, METRIC, SCALED)
         if LEAVE_OUT_SELF:
-            scores = tl.where(i[:, None] == j[None, :], -INF, scores)
+            scores = without_self(scores, i, j)
         weights = weights_of(episode, given, planes, scores, i, found.classes, 0, CLASSES)
         if NEEDS_SCALE:
             unscaled = dots * term if METRIC == "cosine" else dots - term
@@ -200,7 +200,7 @@ def _support_gradient(
         factor = load_term(planes, terms.FACTOR, i)[None, :]
         scores = scaled_scores(dots, factor, term, found.bias[:, None], episode.scale, METRIC, SCALED)
         if LEAVE_OUT_SELF:
-            scores = tl.where(i[None, :] == j[:, None], -INF, scores)
+            scores = without_self(scores, j, i)
         weights = weights_of(episode, given, planes, scores, i, found.classes, 1, CLASSES)
         weights *= query_weights(episode, given, planes, i)[None, :]
         narrow, ratio, unit = round_weights(weights, unit, DTYPE)

@@ -10,7 +10,7 @@ from fsl_kernels.fused.normalise import LogProbBuffers, Parts, plan_normalise
 from fsl_kernels.fused.numerics import INF, LOWEST, nan_where, unravel
 from fsl_kernels.fused.operands import Operands, Walk
 from fsl_kernels.fused.plans import Plan
-from fsl_kernels.fused.scoring import COUNTS, hold_queries, score_tile
+from fsl_kernels.fused.scoring import COUNTS, hold_queries, score_tile, without_self
 from fsl_kernels.fused.shapes import Shape
 from fsl_kernels.size_classes import FEW_QUERIES
 
@@ -48,6 +48,7 @@ def _masked_lse_kernel(
     QUERIES: tl.constexpr,
     ROWS: tl.constexpr,
     CLASSES: tl.constexpr,
+    LEAVE_OUT_SELF: tl.constexpr,
 ) -> None:
     index, split, tile = unravel(tl.program_id(0), tl.cdiv(queries, QUERIES), splits)
     episode = Episode(
@@ -74,7 +75,10 @@ def _masked_lse_kernel(
 
     maximum, total = tl.full((QUERIES, CLASSES), LOWEST, tl.float32), tl.zeros((QUERIES, CLASSES), tl.float32)
     for step in range(split * span, tl.minimum(split * span + span, tl.cdiv(rows, ROWS))):
-        scores, row_classes = score_tile(episode, held, step * ROWS + tl.arange(0, ROWS), METRIC, DIM, STEP, PRECISION)
+        j = step * ROWS + tl.arange(0, ROWS)
+        scores, row_classes = score_tile(episode, held, j, METRIC, DIM, STEP, PRECISION)
+        if LEAVE_OUT_SELF:
+            scores = without_self(scores, held.indices, j)
         scores = nan_where(scores, (row_classes > classes)[None, :])
         label = tl.minimum(row_classes, classes) - 1
 
@@ -105,5 +109,8 @@ def suits(shape: Shape) -> bool:
 def plan_log_probs(plan: Plan, shape: Shape, operands: Operands, out: LogProbBuffers) -> None:
     walk = Walk(shape, tiles.choose("masked", shape))
     parts = plan.scratch(shape.episodes * shape.queries * shape.classes * walk.splits)
-    walk.launch(plan, _masked_lse_kernel, operands, parts=parts, CLASSES=max(next_power_of_2(shape.classes), 16))
+    class_tile = max(next_power_of_2(shape.classes), 16)
+    walk.launch(
+        plan, _masked_lse_kernel, operands, parts=parts, CLASSES=class_tile, LEAVE_OUT_SELF=shape.leave_out_self
+    )
     plan_normalise(plan, shape, Parts(parts, shape.classes, walk.splits), out)

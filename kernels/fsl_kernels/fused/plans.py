@@ -4,16 +4,18 @@ An episode is a few microseconds of work for a GPU, so its time is the host's. R
 the compiled kernels' launchers. It owns no memory, so any number of threads, streams and CUDA graphs may share it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
-from triton.runtime import driver
+from triton.runtime import OutOfResources, driver
 
+from fsl_kernels import tunings
 from fsl_kernels.fused import gpu
 
 ALIGNMENT = 16  # bytes: kernels are compiled for tensors that start at a multiple of it
@@ -22,6 +24,7 @@ MAX_PLANS = 256  # for each kind of pass
 SCRATCH = -1  # the last of a run's values
 
 _caches: list[Any] = []
+_rehearsals: list[list["Launch"]] = []
 
 
 @dataclass(frozen=True)
@@ -55,9 +58,20 @@ class Launch(NamedTuple):
     programs: int
     arguments: dict[str, Any]
 
+    def compile(self) -> tuple[Callable[..., None], list[Any]]:
+        """Build the kernel for the current GPU. Returns its launcher, and that one's arguments in order."""
+        examples = {name: 1.0 if isinstance(x, Number) else x for name, x in self.arguments.items()}
+        launcher, leading = gpu.compile_launcher(self.kernel, self.programs, **examples)
+        return launcher, [*leading, *(self.arguments[name] for name in self.kernel.arg_names)]
+
+    def variant(self) -> tuple:
+        """Launches with the same variant are, as a rule, served by one compilation."""
+        compiled_in = [x for name, x in self.arguments.items() if name.isupper() or name.startswith("num_")]
+        return self.kernel, *compiled_in, *(getattr(x, "dtype", None) for x in self.arguments.values())
+
 
 class _Compiled(NamedTuple):
-    """Each launcher picks its arguments from the addresses of `pointers`, followed by `constants`."""
+    """Each launcher picks its arguments from one list: the addresses of `pointers`, the stream, and `constants`."""
 
     pointers: list[tuple[int, int]]
     constants: list[Any]
@@ -71,7 +85,6 @@ class Plan:
         self._given = 0
         self._outputs: list[tuple[tuple[int, ...], torch.dtype]] = []
         self._scratch_bytes = 0
-        self._is_direct = not gpu.INTERPRETED and device.type != "meta"
         self._index = device.index or 0
         self._compiled: _Compiled | None = None
 
@@ -99,47 +112,73 @@ class Plan:
     def launch(self, kernel: Any, programs: int, **arguments: Any) -> None:
         self.launches.append(Launch(kernel, programs, arguments))
 
-    def run(self, *given: Tensor | float | None) -> list[Tensor]:
-        """Launch everything on the current stream, and return the outputs."""
-        device = self.device
-        outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in self._outputs]
-        scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=device) if self._scratch_bytes else None
-        values = (*map(_dense, given), *outputs, scratch)
-        if not self._is_direct:
-            self._launch_on_views(values)
+    def build(self) -> Self:
+        """Compile the kernels, once all launches have been declared."""
+        if _rehearsals:
+            _rehearsals[-1].extend(self.launches)
+            self.launches = []
+        elif not gpu.INTERPRETED and self.device.type != "meta":
+            is_current = driver.active.get_current_device() == self._index
+            with nullcontext() if is_current else torch.cuda.device(self.device):
+                self._compiled = self._compile()
+        return self
+
+    def run(self, *given: Any) -> list[Tensor]:
+        """Launch everything on the current stream, and return the outputs. It is given tensors, floats and Nones."""
+        addresses = []
+        for value in given:
+            if value is None or type(value) is float:
+                addresses.append(value)
+                continue
+            address = value.data_ptr()
+            if address % ALIGNMENT or not value.is_contiguous() or value.is_neg():
+                copy = value.clone(memory_format=torch.contiguous_format)
+                return self.run(*[copy if other is value else other for other in given])
+            addresses.append(address)
+        device, outputs = self.device, []
+        for size, dtype in self._outputs:
+            output = torch.empty(size=size, dtype=dtype, device=device)
+            outputs.append(output)
+            addresses.append(output.data_ptr())
+        scratch = None
+        if self._scratch_bytes:
+            scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=device)
+            addresses.append(scratch.data_ptr())
+
+        if self._compiled is None:
+            self._launch_on_views((*given, *outputs, scratch))
         elif driver.active.get_current_device() == self._index:
-            self._launch_on_addresses(values)
-        else:  # Triton builds for the current GPU and launches on it, though the tensors lie on another
+            self._launch_on_addresses(self._compiled, addresses)
+        else:  # Triton launches on the current GPU, though the tensors lie on another
             with torch.cuda.device(device):
-                self._launch_on_addresses(values)
+                self._launch_on_addresses(self._compiled, addresses)
         return outputs
 
-    def _launch_on_addresses(self, values: tuple[Any, ...]) -> None:
-        if self._compiled is None:
-            self._compiled = self._compile()
-        pointers, constants, launchers = self._compiled
-        starts: list[Any] = [value if value is None or type(value) is float else value.data_ptr() for value in values]
-        arguments = [starts[slot] + offset for slot, offset in pointers] + constants
-        stream = driver.active.get_current_stream(self._index)
+    def _launch_on_addresses(self, compiled: _Compiled, addresses: list[Any]) -> None:
+        pointers, constants, launchers = compiled
+        arguments = [addresses[slot] + offset for slot, offset in pointers]
+        arguments.append(driver.active.get_current_stream(self._index))
+        arguments += constants
         for launcher, pick in launchers:
-            launcher(*pick(arguments), stream=stream)
+            launcher(*pick(arguments))
 
     def _compile(self) -> _Compiled:
         places = (x for launch in self.launches for x in launch.arguments.values() if isinstance(x, Buffer | Number))
         pointers = {place: index for index, place in enumerate(dict.fromkeys((x.slot, x.offset) for x in places))}
         constants: list[Any] = []
+
+        def position(argument: Any) -> int:
+            if isinstance(argument, Buffer | Number):
+                return pointers[argument.slot, argument.offset]
+            if argument is gpu.STREAM:
+                return len(pointers)
+            constants.append(argument)
+            return len(pointers) + len(constants)
+
         launchers: list[tuple[Callable[..., None], Callable[[list[Any]], tuple]]] = []
-        for kernel, programs, arguments in self.launches:
-            positions = []
-            for name in kernel.arg_names:
-                argument = arguments[name]
-                if isinstance(argument, Buffer | Number):
-                    positions.append(pointers[argument.slot, argument.offset])
-                else:
-                    positions.append(len(pointers) + len(constants))
-                    constants.append(argument)
-            examples = {name: 1.0 if isinstance(x, Number) else x for name, x in arguments.items()}
-            launchers.append((gpu.compile_launcher(kernel, programs, **examples), itemgetter(*positions)))
+        for launch in self.launches:
+            launcher, in_order = launch.compile()
+            launchers.append((launcher, itemgetter(*map(position, in_order))))
         return _Compiled(list(pointers), constants, launchers)
 
     def _launch_on_views(self, values: tuple[Any, ...]) -> None:
@@ -154,24 +193,41 @@ class Plan:
             gpu.launch(kernel, programs, self.device, **{name: filled(x) for name, x in arguments.items()})
 
 
-def _dense(value: Any) -> Any:
-    """A tensor as the kernels need it, contiguous and aligned: itself, or else a copy. Anything else stays as it is."""
-    if value is None or type(value) is float:
-        return value
-    if value.is_contiguous() and not value.data_ptr() % ALIGNMENT and not value.is_neg():
-        return value
-    return value.clone(memory_format=torch.contiguous_format)
-
-
 def spaced(size: int) -> int:
     """A size in bytes, rounded up to where the next buffer may start."""
     return (size + SPACING - 1) // SPACING * SPACING
 
 
-def cached(make_plan: Callable[..., Any]) -> Callable[..., Any]:
-    """Keep the plans that were used last, by the arguments that they were made from."""
-    _caches.append(lru_cache(maxsize=MAX_PLANS)(make_plan))
-    return _caches[-1]
+AnyPlan = TypeVar("AnyPlan", bound=Plan)
+
+
+def cached(make_plan: Callable[..., AnyPlan]) -> Callable[..., AnyPlan]:
+    """Build the plans that a function makes, and keep those that were used last."""
+
+    @lru_cache(maxsize=MAX_PLANS)
+    def built(*key: Any) -> AnyPlan:
+        try:
+            return make_plan(*key).build()
+        except OutOfResources:  # a tile was tuned on one metric and width, and another may need more shared memory
+            if tunings.is_on_trial():
+                raise
+            with tunings.trying(tunings.NONE):
+                return make_plan(*key).build()
+
+    _caches.append(built)
+    return built
+
+
+@contextmanager
+def rehearsal() -> Iterator[list[Launch]]:
+    """Collect the launches that calls would make, and make none. The calls' results are then garbage."""
+    forget()
+    _rehearsals.append([])
+    try:
+        yield _rehearsals[-1]
+    finally:
+        _rehearsals.pop()
+        forget()
 
 
 def forget() -> None:

@@ -13,7 +13,7 @@ import triton.language as tl
 from fsl_kernels.fused import terms
 from fsl_kernels.fused.centres import find_median
 from fsl_kernels.fused.episode import Episode, load_ready, load_support, load_vector
-from fsl_kernels.fused.numerics import multiply, only_if
+from fsl_kernels.fused.numerics import INF, multiply, only_if
 from fsl_kernels.fused.terms import NO_CLASS, Planes, load_classes, load_term, planes_of
 
 # The run-time integers of every scoring kernel. Triton would else compile again for 1 and for multiples of 16.
@@ -185,6 +185,12 @@ def scaled_scores(
     if METRIC == "sqeuclidean" and not SCALED:
         bias = tl.fma(term, -factor, bias)
     return tl.fma(dots, factor, bias)
+
+
+@triton.jit
+def without_self(scores: tl.tensor, i: tl.tensor, j: tl.tensor) -> tl.tensor:
+    """Leave each row's score against itself out of a tile `[i, j]`."""
+    return tl.where(i[:, None] == j[None, :], -INF, scores)
 
 
 @triton.jit

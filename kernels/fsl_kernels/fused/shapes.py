@@ -7,9 +7,8 @@ import torch
 from fsl_kernels import size_classes
 from fsl_kernels.fused import gpu
 from fsl_kernels.fused.gpu import next_power_of_2
+from fsl_kernels.size_classes import FLOAT32_NARROW, NARROW
 
-NARROW = 128  # up to this width a tile holds whole rows
-FLOAT32_NARROW = 64  # each operand is held as two TF32 halves, so longer rows would spill registers
 WIDE_STEP = 64
 LARGE_FLOAT32_STEP = 32
 

@@ -15,15 +15,10 @@ from fsl_kernels.fused.loss_reduction import LossBuffers, plan_reduction, store_
 from fsl_kernels.fused.numerics import INF, LOWEST, SAFE_BITS, merged, unravel
 from fsl_kernels.fused.operands import Operands, Walk
 from fsl_kernels.fused.plans import Plan
-from fsl_kernels.fused.scoring import COUNTS, Queries, hold_queries, score_tile
+from fsl_kernels.fused.scoring import COUNTS, Queries, hold_queries, score_tile, without_self
 from fsl_kernels.fused.shapes import Shape
 
 MERGE_STEP = tl.constexpr(16)
-
-
-@triton.jit
-def _without_self(scores: tl.tensor, i: tl.tensor, j: tl.tensor) -> tl.tensor:
-    return tl.where(i[:, None] == j[None, :], -INF, scores)
 
 
 @triton.jit
@@ -45,7 +40,7 @@ def _exact_walk(
         j = step * ROWS + tl.arange(0, ROWS)
         scores, classes = score_tile(episode, queries, j, METRIC, DIM, STEP, PRECISION)
         if LEAVE_OUT_SELF:
-            scores = _without_self(scores, queries.indices, j)
+            scores = without_self(scores, queries.indices, j)
         is_target = classes[None, :] == queries.targets[:, None]
         new_target_max = tl.maximum(target_max, tl.max(tl.where(is_target, scores, -INF), 1))
         new_rest_max = tl.maximum(rest_max, tl.max(tl.where(is_target, -INF, scores), 1))
@@ -81,7 +76,7 @@ def _quick_walk(
         j = step * ROWS + tl.arange(0, ROWS)
         scores, classes = score_tile(episode, queries, j, METRIC, DIM, STEP, PRECISION)
         if LEAVE_OUT_SELF:
-            scores = _without_self(scores, queries.indices, j)
+            scores = without_self(scores, queries.indices, j)
         is_target = classes[None, :] == queries.targets[:, None]
         if METRIC == "cosine":
             weights = tl.exp2(scores)

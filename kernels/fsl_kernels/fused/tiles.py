@@ -1,32 +1,15 @@
 """The tile table. Nothing is timed inside a call, since that stalls on each new size and breaks CUDA graph capture."""
 
-from typing import NamedTuple
-
 import torch
 
+from fsl_kernels import tunings
 from fsl_kernels.fused import gpu
 from fsl_kernels.fused.gpu import cdiv
 from fsl_kernels.fused.shapes import Shape
+from fsl_kernels.tunings import Tile, Use
 
 BATCH = 32  # episodes, which fill a GPU even with larger tiles
 WORKSPACE = 1 << 23  # float32 values in a launch's temporary results: 32 MB, which fits an H100's L2 cache
-
-
-class Tile(NamedTuple):
-    queries: int  # in the gradient kernel, the rows that a program owns; for the means, its classes
-    rows: int  # in the gradient kernel, the rows of the other side, which it walks
-    warps: int
-    stages: int
-    fill: int = 2  # the support axis is split until there are this many programs to a multiprocessor
-
-
-class Use(NamedTuple):
-    """What a tile is chosen by."""
-
-    kernel: str
-    precision: str  # "half" or "float32"
-    size: str  # "few", "episode", "batch" of episodes, or "large"
-    width: str  # "short" up to 64 values; "long" if one step still takes a whole row; else "wide"
 
 
 ANY = "*"
@@ -61,7 +44,9 @@ TABLE = [
 
 
 def choose(kernel: str, shape: Shape) -> Tile:
-    return from_table(use_of(kernel, shape), architecture(shape.device))
+    """The tile that tuning has found for this GPU, or else the table's."""
+    use = use_of(kernel, shape)
+    return tunings.of(shape.device).tiles.get(use) or from_table(use, architecture(shape.device))
 
 
 def use_of(kernel: str, shape: Shape) -> Use:
