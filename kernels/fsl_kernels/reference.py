@@ -70,12 +70,15 @@ def grouped_lse(values: Tensor, groups: Tensor, count: int) -> Tensor:
 def class_lse(problem: Problem) -> Tensor:
     labels = problem.labels[:, None]
     if problem.targets is None:
-        lse = grouped_lse(scores(problem), labels.clamp(max=problem.num_classes - 1), problem.num_classes)
-        return lse.where((labels < problem.num_classes).all(-1, keepdim=True), nan)
-    groups = (labels != problem.targets[..., None]).long().where(labels >= 0, -1)  # 0: the target; 1: the rest
+        groups = labels.clamp(max=problem.num_classes - 1)
+    else:
+        groups = (labels != problem.targets[..., None]).long().where(labels >= 0, -1)  # 0: the target; 1: the rest
     if problem.leave_out_self:
-        groups = groups.masked_fill(torch.eye(labels.shape[-1], dtype=torch.bool, device=labels.device), -1)
-    return grouped_lse(scores(problem), groups, 2)
+        groups = groups.where(~torch.eye(labels.shape[-1], dtype=torch.bool, device=labels.device), -1)
+    if problem.targets is not None:
+        return grouped_lse(scores(problem), groups, 2)
+    lse = grouped_lse(scores(problem), groups, problem.num_classes)
+    return lse.where((labels < problem.num_classes).all(-1, keepdim=True), nan)
 
 
 def normalise(lse: Tensor) -> Tensor:
