@@ -32,6 +32,8 @@ LARGE = {
     "groups of queries": (1, 1100, 130, 17, 11),
     "many classes": (1, 40, 900, 16, 300),
     "wide": (1, 37, 800, 520, 6),
+    "long blocks, and more lanes than they take at once": (1, 530, 610, 260, 6),
+    "wide episodes for each thread": (66, 19, 23, 130, 4),
     "episodes for each thread": (70, 20, 30, 24, 4),
     "episodes that threads share": (2, 150, 700, 96, 5),
 }
@@ -76,6 +78,83 @@ def test_large_problems_are_exact_and_the_same_on_any_number_of_threads(shape):
             shared = run(operation, case, "native", metric)
         assert all(torch.equal(*pair) for pair in zip(alone, shared, strict=True)), operation
         assert_matches_float64(operation, case, metric, alone)
+
+
+def saved_bytes(function, *inputs):
+    """Returns how much a call saves for its backward pass, beyond its inputs and labels."""
+    known, sizes = {x.data_ptr() for x in inputs}, []
+
+    def note(tensor):
+        if tensor.is_floating_point() and tensor.data_ptr() not in known:
+            sizes.append(tensor.nbytes)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        function(*(x.requires_grad_() for x in inputs))
+    return sum(sizes)
+
+
+@pytest.mark.parametrize(
+    ("queries", "rows", "width", "limit", "is_kept"),
+    [
+        (100, 300, 128, 30_000, True),
+        (100, 300, 128, 29_999, False),
+        (600, 600, 128, inf, False),  # the scores would be large beside the rows
+        (100, 300, 127, inf, False),
+        (7, 300, 128, inf, False),
+    ],
+)
+def test_scores_are_kept_only_where_they_are_small_and_costly(queries, rows, width, limit, is_kept, monkeypatch):
+    monkeypatch.setattr(calls, "MAX_KEPT_SCORES", limit)
+    query, support, labels, targets = make_case(1, queries, rows, width).on_device()
+    loss = partial(ops.matching_loss, labels=labels, targets=targets, backend="native")
+    assert saved_bytes(loss, query, support) == 4 * queries * (2 + rows if is_kept else 2)
+
+
+@pytest.fixture
+def poisoned():
+    """Makes `torch.empty` fill its result with NaN, so that a kept score that was never written shows."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("operation", [name for name in OPERATIONS if name != "nca_loss"])
+@pytest.mark.parametrize("sizes", [(2, 9, 50, 128), (2, 77, 101, 131), (1, 530, 610, 260), (1, 20, 2500, 128)], ids=str)
+def test_kept_scores_give_the_same_bits_as_computing_them_again(operation, sizes, poisoned, monkeypatch):
+    case = make_case(*sizes)
+    case.targets[:, 3], case.query[:, 3], case.support[case.labels < 0] = -1, 0, nan
+    for metric in METRICS:
+        kept = run(operation, case, "native", metric)
+        with monkeypatch.context() as patch:
+            patch.setattr(calls, "MAX_KEPT_SCORES", 0)
+            again = run(operation, case, "native", metric)
+        assert all(torch.equal(*pair) for pair in zip(kept, again, strict=True)), metric
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("sizes", [(3, 8, 128, 2), (2, 101, 131, 40), (1, 1100, 280, 7)], ids=str)
+def test_nca_takes_both_gradients_from_one_product(sizes, metric, poisoned, monkeypatch):
+    """With padding, rows that have no partner, and labels beyond 32 bits."""
+    episodes, rows, width, classes = sizes
+    case = make_case(episodes, 1, rows, width, classes)
+    case.labels, case.support[case.labels < 0] = case.labels * (2**32 + 1), nan
+    seen, real = [], calls.backward
+    monkeypatch.setattr(calls, "backward", lambda *given: seen.append(real(*given)) or seen[-1])
+    assert_matches_float64("nca_loss", case, metric)
+    assert [gradients[0] for gradients in seen] == [None]
+
+
+@pytest.mark.parametrize("scale", [0.0, 1e-30, 1e-19])
+def test_wide_rows_give_the_gradient_of_a_scale_near_zero(scale):
+    assert_matches_float64("matching_loss", replace(make_case(1, 20, 30, 128), scale=scale), "cosine")
+
+
+def test_the_steps_save_only_the_log_sum_exps_of_wide_rows(monkeypatch):
+    """That is the shape that torch.compile is promised."""
+    monkeypatch.setitem(backends.TABLE, "native", backends.TABLE["native"]._replace(is_one_call=False))
+    for operation in OPERATIONS:
+        assert_matches_float64(operation, make_case(2, 20, 30, 128), "sqeuclidean")
 
 
 def test_both_sides_are_cut_for_the_gradients_of_a_large_square(instruction_set):

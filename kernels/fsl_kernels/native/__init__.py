@@ -29,7 +29,7 @@ def centre(support: Tensor, labels: Tensor) -> Tensor:
 
 
 def solve(problem: Problem, reduction: str) -> tuple[Tensor, Saved]:
-    result, lse, _ = calls.forward(*_arguments(problem, reduction), save=True)
+    result, lse, _ = calls.forward(*_arguments(problem, reduction), save=True, may_keep=False)
     assert lse is not None
     if problem.targets is None:
         return result, Saved(lse)

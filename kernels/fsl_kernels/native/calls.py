@@ -5,6 +5,7 @@ the same reason it is written out flat.
 """
 
 from collections.abc import Sequence
+from math import prod
 from struct import Struct, pack
 
 import torch
@@ -14,13 +15,19 @@ from fsl_kernels.native import library
 from fsl_kernels.problem import Gradients, Task
 
 # As in src/problem.h and src/native.cpp. A function ignores operands beyond its own.
-PROBLEM, OPERANDS = Struct("23qd"), Struct("5q")
+PROBLEM, OPERANDS = Struct("23qd"), Struct("7q")
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 METRICS = {"cosine": 0, "sqeuclidean": 1, "dot": 2}
 REDUCTIONS, NO_LOSS = {"mean": 0, "sum": 1, "none": 2}, 3
 OUT_OF_RANGE, OUT_OF_MEMORY, NO_STORAGE = 1, 2, 3
 
 CPU, FLOAT, INDEX = torch.device("cpu"), torch.float32, torch.int64
+
+# The forward pass keeps its scores where they are small beside the rows, which saves the backward pass a product.
+MAX_KEPT_SCORES = 1 << 24  # 64 MB
+MAX_KEPT_PER_VALUE = 2  # of the queries and the support set
+MIN_KEPT_WIDTH, MIN_KEPT_QUERIES = 128, 8  # below these, computing a score again costs no more than storing it
+MIN_KEPT_SCALE = 1e-20  # the scale's gradient divides the scores by it
 
 
 def accepts(task: Task) -> bool:
@@ -29,18 +36,37 @@ def accepts(task: Task) -> bool:
 
 
 def forward(
-    query: Tensor, support: Tensor, scale: float | Tensor, task: Task, centre: Tensor | None, save: bool
+    query: Tensor,
+    support: Tensor,
+    scale: float | Tensor,
+    task: Task,
+    centre: Tensor | None,
+    save: bool,
+    may_keep: bool = True,
 ) -> tuple[Tensor, Tensor | None, bool]:
-    """The result, the log-sum-exps if they are to be saved, and whether a label or a target was out of range."""
-    *rows, _ = query.shape
+    """Returns the result, what `backward` needs if `save` is set, and whether a label or a target was out of range.
+
+    What is saved is the log-sum-exps `[..., Q, slots]`, or a flat tensor of the scores followed by those. Without
+    `may_keep` it is always the first.
+    """
+    *rows, width = query.shape
     if task.targets is None:
-        result = torch.empty(*rows, task.num_classes, dtype=FLOAT, device=CPU)
-        lse = torch.empty_like(result) if save else None
+        slots = task.num_classes
+        result = torch.empty(*rows, slots, dtype=FLOAT, device=CPU)
     else:
+        slots = 2
         result = torch.empty(rows if task.reduction == "none" else (), dtype=FLOAT, device=CPU)
-        lse = torch.empty(*rows, 2, dtype=FLOAT, device=CPU) if save else None
-    operands = OPERANDS.pack(result.data_ptr(), 0 if lse is None else lse.data_ptr(), 0, 0, 0)
-    return result, lse, call("fsl_forward", query, support, scale, task, centre, operands) == OUT_OF_RANGE
+    saved, lse, scores = None, 0, 0
+    if save and may_keep and width >= MIN_KEPT_WIDTH and _should_keep_scores(query, support, scale, task):
+        count = _count_scores(query, support, task)
+        saved = torch.empty(count + prod(rows) * slots, dtype=FLOAT, device=CPU)
+        scores = saved.data_ptr()
+        lse = scores + count * FLOAT.itemsize
+    elif save:
+        saved = torch.empty(*rows, slots, dtype=FLOAT, device=CPU)
+        lse = saved.data_ptr()
+    operands = OPERANDS.pack(result.data_ptr(), lse, scores, 0, 0, 0, 0)
+    return result, saved, call("fsl_forward", query, support, scale, task, centre, operands) == OUT_OF_RANGE
 
 
 def backward(
@@ -49,21 +75,27 @@ def backward(
     scale: float | Tensor,
     task: Task,
     centre: Tensor | None,
-    lse: Tensor,
+    saved: Tensor,
     upstream: Tensor,
     needs: Sequence[bool],
 ) -> Gradients:
-    """All in float32."""
-    lse, upstream = lse.contiguous(), materialised(upstream)
-    of_query = torch.empty(*query.shape, dtype=FLOAT, device=CPU) if needs[0] else None
+    """Returns the gradients in float32. Where `query` is `support`, the support set's may be the sum of both."""
+    saved, upstream = saved.contiguous(), materialised(upstream)
+    lse, scores, is_mirrored = saved.data_ptr(), 0, False
+    if saved.ndim == 1:
+        lse, scores = lse + _count_scores(query, support, task) * FLOAT.itemsize, lse
+        is_mirrored = query is support and task.leave_out_self and task.targets is not None and all(needs[:2])
+    of_query = torch.empty(*query.shape, dtype=FLOAT, device=CPU) if needs[0] and not is_mirrored else None
     of_support = torch.empty(*support.shape, dtype=FLOAT, device=CPU) if needs[1] else None
     of_scale = torch.empty((), dtype=FLOAT, device=CPU) if needs[2] else None
     operands = OPERANDS.pack(
-        lse.data_ptr(),
+        lse,
+        scores,
         upstream.data_ptr(),
         0 if of_query is None else of_query.data_ptr(),
         0 if of_support is None else of_support.data_ptr(),
         0 if of_scale is None else of_scale.data_ptr(),
+        is_mirrored,
     )
     call("fsl_backward", query, support, scale, task, centre, operands)
     return of_query, of_support, of_scale
@@ -146,6 +178,17 @@ def materialised(gradient: Tensor) -> Tensor:
 
 def empty(*shape: int, dtype: torch.dtype = FLOAT) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=CPU)
+
+
+def _count_scores(query: Tensor, support: Tensor, task: Task) -> int:
+    rows = task.num_classes if task.prototypes else support.shape[-2]
+    return query.numel() // query.shape[-1] * rows
+
+
+def _should_keep_scores(query: Tensor, support: Tensor, scale: float | Tensor, task: Task) -> bool:
+    limit = min(MAX_KEPT_PER_VALUE * (query.numel() + support.numel()), MAX_KEPT_SCORES)
+    is_small = _count_scores(query, support, task) <= limit
+    return is_small and query.shape[-2] >= MIN_KEPT_QUERIES and abs(scale) >= MIN_KEPT_SCALE
 
 
 def _dense(tensor: Tensor) -> Tensor:

@@ -1,5 +1,5 @@
-// Gradients, from the saved log-sum-exps and each block's scores computed again. A score's gradient, its weight, is
-// exp(score − its slot's log-sum-exp) times that log-sum-exp's gradient.
+// Gradients, from the saved log-sum-exps and each block's scores, which have been kept or are computed again. A score's
+// gradient, its weight, is exp(score − its slot's log-sum-exp) times that log-sum-exp's gradient.
 #pragma once
 
 #include <numeric>
@@ -9,6 +9,7 @@
 // What one episode's backward pass is given.
 struct Upstream {
     const float* lse;       // [queries, slots]
+    const float* scores;    // [rows, queries], or null to compute them again
     const float* gradient;  // [queries, classes]; for a loss [queries], or null if each has `weight`
     float weight;
 };
@@ -72,6 +73,25 @@ struct SlotTables {
 struct Gradients {
     float *query, *support;
     bool needs_scale;
+    // Whether `support` takes the queries' gradient too, in the same product. It is for NCA's loss, whose queries are
+    // its rows and whose targets are their labels, and it needs the kept scores.
+    bool is_mirrored;
+};
+
+// How many weights, rows × lanes, are made before they are multiplied. A block by a tile stays in the first-level
+// cache. But each block goes over all the queries and their gradients, so where those outgrow the second-level cache,
+// the weights fill that one instead. The products then reuse a narrow panel of either side several times as often.
+struct WeightsShape {
+    Index rows = BLOCK_ROWS, lanes = TILE, stride = TILE;
+
+    WeightsShape(const Episode& episode, Index all_lanes, const Gradients& out) {
+        constexpr Index CACHED_VALUES = 1 << 17, MAX_LANES = 512;
+        const Index values = ((out.query != nullptr) + (out.support != nullptr)) * all_lanes * episode.pitch;
+        if (all_lanes <= LONG_BLOCK || values <= CACHED_VALUES) return;
+        rows = LONG_BLOCK;
+        lanes = std::min(all_lanes, MAX_LANES);
+        stride = lanes + LANES;  // not a power of two
+    }
 };
 
 // The gradients that flow between some queries and a part of the walk.
@@ -83,28 +103,37 @@ class BackwardTask {
           scale_(static_cast<float>(episode.problem.scale)),
           // The scale's gradient needs the unscaled scores, which a scale of zero would wipe out.
           score_scale_(std::abs(scale_) < 0x1p-80f ? 0x1p-80f : scale_),
-          queries_(episode, group, true),
+          kept_(upstream.scores),
+          queries_(episode, group, true, !kept_),
           tables_(episode, queries_, upstream),
-          block_(episode, score_scale_),
+          shape_(episode, queries_.lanes, out),
+          block_(episode, score_scale_, shape_.rows),
+          weights_(block_rows() * shape_.stride),
+          mirror_(out.is_mirrored ? block_rows() * TILE : 0),
           pull_(out.query ? group.size() * episode.pitch : 0),
-          push_(out.support ? std::min(BLOCK_ROWS, episode.length) * episode.pitch : 0) {}
+          push_(out.support ? block_rows() * episode.pitch : 0) {}
 
     // Returns the scale's gradient.
     double run(Range part) {
-        const Index pitch = episode_.pitch, vectors = divide_up(episode_.width, LANES);
+        const Index pitch = episode_.pitch, vectors = divide_up(episode_.width, LANES), stride = shape_.stride;
         bool has_pull = false;
         block_.walk(part, [&] {
             std::fill_n(row_sums_, block_.count, Floats{});
-            for (Index tile = 0; tile < queries_.lanes; tile += TILE) {
-                const Index lanes = queries_.tile_lanes(tile), count = queries_.tile_queries(tile);
-                block_.score(queries_, tile);
-                weigh(tile);
+            for (Index first = 0; first < queries_.lanes; first += shape_.lanes) {
+                const Index count = std::min(shape_.lanes, queries_.range.size() - first);
+                const Index start = queries_.range.begin + first;
+                if (kept_) block_.read_scores(kept_, {start, start + count}, weights_, stride);
+                for (Index lane = 0; lane < count; lane += TILE) {
+                    if (!kept_) block_.score(queries_, first + lane, weights_ + lane, stride);
+                    weigh(first + lane, weights_ + lane);
+                    if (mirror_) add_mirrored(first + lane, weights_ + lane);
+                }
                 if (pull_)
-                    multiply({block_.scores, 1, lanes, block_.values, pitch, pull_ + tile * pitch, pitch, count,
+                    multiply({weights_, 1, stride, block_.values, pitch, pull_ + first * pitch, pitch, count,
                               block_.count, vectors, has_pull, &block_.lookahead});
                 if (push_)
-                    multiply({block_.scores, lanes, 1, queries_.rows + tile * pitch, pitch, push_, pitch, block_.count,
-                              count, vectors, tile > 0, &block_.lookahead});
+                    multiply({weights_, stride, 1, queries_.rows + first * pitch, pitch, push_, pitch, block_.count,
+                              count, vectors, first > 0, &block_.lookahead});
             }
             has_pull = true;
             if (push_) write_rows();
@@ -117,30 +146,43 @@ class BackwardTask {
     const Episode& episode_;
     const Gradients out_;
     const float scale_, score_scale_;
+    const float* const kept_;
     const Queries queries_;
     const SlotTables tables_;
+    const WeightsShape shape_;
     Block block_;
-    Buffer<float> pull_;  // on each query: Σ weight · row
-    Buffer<float> push_;  // on each row of the block: Σ weight · query
-    Floats row_sums_[BLOCK_ROWS];
+    Buffer<float> weights_;  // [the block's rows, some lanes]
+    Buffer<float> mirror_;   // [the block's positions, a tile]: scores with query and row swapped
+    Buffer<float> pull_;     // on each query: Σ weight · row
+    Buffer<float> push_;     // on each row of the block: Σ weight · query
+    Floats row_sums_[LONG_BLOCK];
     double scale_gradient_ = 0;
 
+    Index block_rows() const { return std::min(shape_.rows, episode_.length); }
+
+    // The derivative of a score by its bare product, but for a cosine's norm.
+    float product_factor() const { return scale_ * (episode_.problem.metric == Metric::sqeuclidean ? 2 : 1); }
+
+    // No score exceeds its log-sum-exp, but rounding may say otherwise where scores are huge.
+    static INLINE Floats weight_of(Floats score, Floats lse, Floats gradient) {
+        return exp(smaller(Floats{}, score - lse)) * gradient;
+    }
+
     // Turns the block's scores into the gradients of the bare products.
-    void weigh(Index tile) {
+    void weigh(Index tile, float* scores) {
         with_constant<TILE_VECTORS>(queries_.tile_lanes(tile) / LANES, [&](auto n) {
-            if (episode_.targets) weigh<n.value, true>(tile);
-            else weigh<n.value, false>(tile);
+            if (episode_.targets) weigh<n.value, true>(tile, scores);
+            else weigh<n.value, false>(tile, scores);
         });
     }
 
     template <int VECTORS, bool BY_TARGET>
-    void weigh(Index tile) {
+    void weigh(Index tile, float* scores) {
         const float *lse = tables_.lse + tile, *gradients = tables_.gradients + tile,
                     *baselines = tables_.baselines + tile;
-        const Index stride = tables_.stride, rows = block_.count;
+        const Index stride = tables_.stride, rows = block_.count, score_stride = shape_.stride;
         const bool needs_scale = out_.needs_scale;
-        const float unscale = 1 / score_scale_,
-                    factor = scale_ * (episode_.problem.metric == Metric::sqeuclidean ? 2 : 1);
+        const float unscale = 1 / score_scale_, factor = product_factor();
         const std::int32_t* targets = queries_.targets;
         Floats scale_sum = {};
         for (Index i = 0; i < rows; ++i) {
@@ -156,10 +198,9 @@ class BackwardTask {
                         return load_as<Ints>(targets + tile + lane) == code ? load(table + lane)
                                                                             : load(table + stride + lane);
                 };
-                float* at = block_.scores + i * VECTORS * LANES + lane;
+                float* at = scores + i * score_stride + lane;
                 const Floats score = load(at);
-                // No score exceeds its log-sum-exp, but rounding may say otherwise where scores are huge.
-                const Floats weight = exp(smaller(Floats{}, score - entry(lse))) * entry(gradients);
+                const Floats weight = weight_of(score, entry(lse), entry(gradients));
                 if (needs_scale)
                     scale_sum += weight == 0.0f ? Floats{} : weight * ((score - load(baselines + lane)) * unscale);
                 store(at, weight * row_factor);
@@ -168,6 +209,27 @@ class BackwardTask {
             row_sums_[i] = row_sum;
         }
         if (needs_scale) scale_gradient_ += sum_lanes(scale_sum);
+    }
+
+    // Adds to each weight the one in which its row is the query, and its query the row. The task has all the queries.
+    void add_mirrored(Index tile, float* weights) {
+        const Index size = episode_.queries, count = queries_.tile_queries(tile);
+        const Range rows = block_.positions;  // a loss walks the rows in their own order
+        transpose(kept_ + tile * size + rows.begin, size, count, rows.size(), mirror_, TILE, true);
+        for (Index i = 0; i < block_.count; ++i) {
+            const Index row = block_.rows[i];
+            const float* scores = mirror_ + (row - rows.begin) * TILE;
+            const float row_factor = product_factor() * block_.inverses[i];
+            for (Index lane = 0; lane < count; lane += LANES) {
+                const Ints labels = load_as<Ints>(queries_.targets + tile + lane);
+                const auto entry = [&](const float* table) {
+                    return labels == queries_.targets[row] ? splat(table[row]) : splat(table[tables_.stride + row]);
+                };
+                const Floats weight = weight_of(load(scores + lane), entry(tables_.lse), entry(tables_.gradients));
+                float* at = weights + i * shape_.stride + lane;
+                store(at, load(at) + (labels == -1 ? Floats{} : weight * row_factor));  // padding has no kept scores
+            }
+        }
     }
 
     // out = (sum − along · row) · factor
@@ -256,7 +318,7 @@ inline double backward(const Episode& episode, const Upstream& upstream, const G
     parallel_for(tasks, threads, [&](Index task) {
         const Index group = task % plan.groups, split = task / plan.groups;
         const Gradients own{part(out.query, query_parts, split, query_size),
-                            part(out.support, support_parts, group, support_size), out.needs_scale};
+                            part(out.support, support_parts, group, support_size), out.needs_scale, out.is_mirrored};
         BackwardTask work(episode, upstream, part_of(episode.queries, plan.groups, group, LANES), own);
         scale_parts[task] = work.run(part_of(episode.length, plan.splits, split, 6));
     });
@@ -275,8 +337,9 @@ inline float loss_weight(const Problem& problem, const float* lse, float upstrea
     return upstream / static_cast<float>(std::max<Index>(counted, 1));
 }
 
-inline void gradients(const Problem& problem, const float* lse, const float* upstream, float* query, float* support,
-                      float* scale) {
+// `kept` is what `solve` has written there, or null.
+inline void gradients(const Problem& problem, const float* lse, float* kept, const float* upstream, float* query,
+                      float* support, float* scale, Index is_mirrored) {
     const bool is_loss = problem.targets.data, is_reduced = is_loss && problem.reduction != Reduction::none;
     const float weight = is_reduced ? loss_weight(problem, lse, *upstream) : 0;
     const Index queries = problem.queries, width = problem.width, classes = problem.classes;
@@ -287,8 +350,9 @@ inline void gradients(const Problem& problem, const float* lse, const float* ups
         float* rows = support ? support + number * problem.rows * width : nullptr;
         Buffer<float> means(rows && problem.prototypes ? classes * width : 0);
         const Gradients out{query ? query + number * queries * width : nullptr, means ? &means[0] : rows,
-                            scale != nullptr};
-        scale_parts[number] = backward(episode, {lse + number * queries * episode.slots(), own, weight}, out);
+                            scale != nullptr, is_mirrored != 0};
+        const float* scores = kept ? kept + number * episode.rows * queries : nullptr;
+        scale_parts[number] = backward(episode, {lse + number * queries * episode.slots(), scores, own, weight}, out);
         if (!means) return;
         const auto count = [&](Index label) { return episode.groups.count(label); };
         spread_to_rows(means, classes, count, problem.labels.of_episode(number), problem.rows, width, rows,

@@ -68,7 +68,7 @@ inline void add_by_target(const float* scores, Index stride, const std::int32_t*
 }
 
 // The primitive: each slot's log-sum-exp over a part of the walk, as `lse[slot * stride + query in the group]`.
-inline void log_sum_exps(const Episode& episode, Range group, Range part, float* lse, Index stride) {
+inline void log_sum_exps(const Episode& episode, Range group, Range part, float* lse, Index stride, float* kept) {
     const Queries queries(episode, group, false);
     const Index vectors = queries.lanes / LANES, slots = episode.slots();
     const bool scores_are_lse = episode.problem.prototypes && !episode.targets;
@@ -89,6 +89,7 @@ inline void log_sum_exps(const Episode& episode, Range group, Range part, float*
         for (Index tile = 0; tile < queries.lanes; tile += TILE) {
             const Index lanes = queries.tile_lanes(tile), first = tile / LANES;
             block.score(queries, tile);
+            if (kept) block.keep_scores(queries, tile, kept);
             if (episode.targets) {
                 for (Index v = 0; v < lanes / LANES; ++v)
                     add_by_target(block.scores + v * LANES, lanes, codes, block.count,
@@ -129,8 +130,9 @@ inline bool is_counted(const Problem& problem, Index target, float target_lse) {
     return target >= 0 && !(problem.leave_out_self && target_lse == -INF);
 }
 
-// `result` is [queries, classes], or for a loss [queries]. `saved` is [queries, slots], or null.
-inline void forward(const Episode& episode, float* result, float* saved) {
+// `result` is [queries, classes], or for a loss [queries]. For the backward pass, `saved` takes the
+// log-sum-exps as [queries, slots], and `kept` the scores as [rows, queries]. Either may be null.
+inline void forward(const Episode& episode, float* result, float* saved, float* kept) {
     const Index slots = episode.slots();
     const auto finish = [&](Range group, float* lse, Index stride) {
         for (Index first = group.begin; first < group.end; first += LANES, lse += LANES) {
@@ -152,7 +154,7 @@ inline void forward(const Episode& episode, float* result, float* saved) {
             const Range group = plan.group(number);
             const Index lanes = round_up(group.size(), LANES), stride = lanes + LANES;  // not a power of two
             Buffer<float> lse(slots * stride);
-            log_sum_exps(episode, group, plan.split(0), lse, stride);
+            log_sum_exps(episode, group, plan.split(0), lse, stride, kept);
             finish(group, lse, stride);
         });
         return;
@@ -162,7 +164,7 @@ inline void forward(const Episode& episode, float* result, float* saved) {
     parallel_for(plan.groups * plan.splits, plan.threads, [&](Index task) {
         const Range group = plan.group(task % plan.groups);
         const Index split = task / plan.groups;
-        log_sum_exps(episode, group, plan.split(split), parts + split * part_size + group.begin, stride);
+        log_sum_exps(episode, group, plan.split(split), parts + split * part_size + group.begin, stride, kept);
     });
     parallel_for(divide_up(episode.queries, LANES), plan.threads, [&](Index vector) {
         float* lse = parts + vector * LANES;
@@ -173,7 +175,7 @@ inline void forward(const Episode& episode, float* result, float* saved) {
 }
 
 // Log-probabilities, or with targets the loss. Returns whether it met a label or a target that is out of range.
-inline bool solve(const Problem& problem, float* result, float* saved) {
+inline bool solve(const Problem& problem, float* result, float* saved, float* kept) {
     std::atomic<bool> out_of_range{false};
     const bool is_loss = problem.targets.data, is_reduced = is_loss && problem.reduction != Reduction::none;
     const Index queries = problem.queries, size = is_loss ? queries : queries * problem.classes;
@@ -185,7 +187,7 @@ inline bool solve(const Problem& problem, float* result, float* saved) {
         Buffer<float> own_values(is_reduced ? size : 0), own_lse(is_loss && !saved ? lse_size : 0);
         float* values = is_reduced ? &own_values[0] : result + number * size;
         float* lse = saved ? saved + number * lse_size : static_cast<float*>(own_lse);
-        forward(episode, values, lse);
+        forward(episode, values, lse, kept ? kept + number * episode.rows * queries : nullptr);
         if (episode.out_of_range) {
             out_of_range = true;
             std::fill_n(values, size, NOT_A_NUMBER);

@@ -15,11 +15,20 @@ struct Product {
     bool accumulate;
     Lookahead* lookahead;
     const float *factors = nullptr, *biases = nullptr;  // for each row of the result
+    bool fetches_out = false;  // whether a tile asks for its part of `out` before it starts on the sums
 };
 
 template <int ROWS, int VECTORS>
 INLINE void multiply_tile(const Product& p, Index row) {
     Lookahead::Cursor ahead = p.lookahead->take(p.depth, CACHE_LINE / 2);
+    if (p.fetches_out) {
+        UNROLL
+        for (int r = 0; r < ROWS; ++r) {
+            UNROLL
+            for (int d = 0; d < VECTORS * LANES; d += CACHE_LINE / sizeof(float))
+                __builtin_prefetch(p.out + (row + r) * p.out_stride + d);
+        }
+    }
     Floats sums[ROWS][VECTORS] = {};
     const float *left = p.left + row * p.left_row_stride, *right = p.right;
     const Index row_stride = p.left_row_stride, depth_stride = p.left_depth_stride, right_stride = p.right_stride;
@@ -66,6 +75,7 @@ __attribute__((noinline)) void multiply_panel(const Product p) {
 constexpr Index PANEL_DEPTH = 4096 / TILE;
 
 inline void multiply(const Product& whole) {
+    constexpr Index CACHED_ROWS = 64;  // a taller result has left the caches since it was last touched
     for (Index vector = 0; vector < whole.vectors; vector += TILE_VECTORS) {
         for (Index k = 0; k < whole.depth; k += PANEL_DEPTH) {
             Product panel = whole;
@@ -74,6 +84,7 @@ inline void multiply(const Product& whole) {
             panel.out += vector * LANES;
             panel.depth = std::min(PANEL_DEPTH, whole.depth - k);
             panel.accumulate |= k > 0;
+            panel.fetches_out = k == 0 && whole.rows > CACHED_ROWS;
             if (k + panel.depth < whole.depth) panel.factors = nullptr;
             with_constant<TILE_VECTORS>(whole.vectors - vector, [&](auto n) { multiply_panel<n.value>(panel); });
         }

@@ -12,15 +12,15 @@ class Queries {
     const Range range;
     const Index lanes;    // their number, rounded up to whole vectors
     Buffer<float> rows;   // [lanes, pitch] if they are kept
-    Buffer<float> tiles;  // each is [width, its lanes]
+    Buffer<float> tiles;  // each is [width, its lanes]; none where the scores have been kept
     Buffer<float> inverse_norms;
     Buffer<std::int32_t> targets;  // as `code` gives them
 
-    Queries(const Episode& episode, Range some, bool keep_rows)
+    Queries(const Episode& episode, Range some, bool keep_rows, bool is_scored = true)
         : range(some),
           lanes(round_up(some.size(), LANES)),
           rows((keep_rows ? some.size() : std::min<Index>(some.size(), LANES)) * episode.pitch),
-          tiles(episode.queries > FEW_QUERIES ? lanes * episode.width : 0),
+          tiles(is_scored && episode.queries > FEW_QUERIES ? lanes * episode.width : 0),
           inverse_norms(lanes) {
         for (Index first = 0; first < range.size(); first += LANES) {
             const Index count = std::min<Index>(LANES, range.size() - first), tile = first / TILE * TILE;

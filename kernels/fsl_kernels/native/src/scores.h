@@ -7,6 +7,7 @@
 
 constexpr Index BLOCK_ROWS = 48;  // with a tile's scores and a panel of queries, they fill the first-level cache
 constexpr Index SHORT_BLOCK = 8;
+constexpr Index LONG_BLOCK = 4 * BLOCK_ROWS;  // for a backward pass whose queries outgrow the second-level cache
 static_assert(BLOCK_ROWS % LANES == 0);
 
 // The next few rows of the walk, without padding, and their scores against one tile of queries.
@@ -14,23 +15,24 @@ class Block {
   public:
     Range positions;  // in the walk
     Index count = 0;
-    Index rows[BLOCK_ROWS], labels[BLOCK_ROWS];
-    float inverses[BLOCK_ROWS], shrinks[BLOCK_ROWS];  // see `measure_rows`; both are 1 but for cosines
+    Index rows[LONG_BLOCK], labels[LONG_BLOCK];
+    float inverses[LONG_BLOCK], shrinks[LONG_BLOCK];  // see `measure_rows`; both are 1 but for cosines
     Buffer<float> values;                             // [count, pitch]
     alignas(64) float scores[BLOCK_ROWS * TILE];      // [count, the tile's lanes]
     Lookahead& lookahead;                             // of the next episode if there is one, and else of the next block
 
-    Block(const Episode& episode, float scale)
-        : values(std::min(BLOCK_ROWS, episode.length) * episode.pitch),
+    Block(const Episode& episode, float scale, Index max_rows = BLOCK_ROWS)
+        : values(std::min(max_rows, episode.length) * episode.pitch),
           lookahead(episode.looks_ahead ? episode.lookahead : next_block_),
           episode_(episode),
-          scale_(scale) {}
+          scale_(scale),
+          max_rows_(max_rows) {}
 
     // Calls `body` for each block of a part of the walk that has any rows.
     template <class Body>
     void walk(Range part, Body body) {
         // With few queries, short blocks keep the requests to memory evenly spread.
-        const Index step = episode_.queries > FEW_QUERIES ? BLOCK_ROWS : SHORT_BLOCK;
+        const Index step = episode_.queries > FEW_QUERIES ? max_rows_ : SHORT_BLOCK;
         for (Index begin = part.begin; begin < part.end; begin += step) {
             positions = {begin, std::min(begin + step, part.end)};
             read();
@@ -38,26 +40,46 @@ class Block {
         }
     }
 
-    void score(const Queries& queries, Index tile) {
+    void score(const Queries& queries, Index tile) { score(queries, tile, scores, queries.tile_lanes(tile)); }
+
+    // Writes the scores to `out`, whose rows lie `stride` apart.
+    void score(const Queries& queries, Index tile, float* out, Index stride) {
         const Index lanes = queries.tile_lanes(tile), width = episode_.width;
         if (queries.tiles) {
-            multiply({values, episode_.pitch, 1, queries.tiles + tile * width, lanes, scores, lanes, count, width,
+            multiply({values, episode_.pitch, 1, queries.tiles + tile * width, lanes, out, stride, count, width,
                       lanes / LANES, false, &lookahead, factors_, biases_});
         } else {
-            score_few(queries);
+            score_few(queries, out, stride);
         }
         if (!episode_.problem.leave_out_self) return;
         for (Index i = 0; i < count; ++i) {
             const Index lane = rows[i] - queries.range.begin - tile;
-            if (lane >= 0 && lane < queries.tile_queries(tile)) scores[i * lanes + lane] = -INF;
+            if (lane >= 0 && lane < queries.tile_queries(tile)) out[i * stride + lane] = -INF;
+        }
+    }
+
+    // Copies `scores` to their place in `kept`, which is [the episode's rows, its queries].
+    void keep_scores(const Queries& queries, Index tile, float* kept) const {
+        const Index lanes = queries.tile_lanes(tile), some = queries.tile_queries(tile);
+        float* columns = kept + queries.range.begin + tile;
+        for (Index i = 0; i < count; ++i) copy_values(scores + i * lanes, some, columns + rows[i] * episode_.queries);
+    }
+
+    // Reads the kept scores of some of the episode's queries into `out`, and pads them to whole vectors with zeros.
+    void read_scores(const float* kept, Range some, float* out, Index stride) const {
+        for (Index i = 0; i < count; ++i) {
+            const float* row = kept + rows[i] * episode_.queries + some.begin;
+            for (Index lane = 0; lane < some.size(); lane += LANES)
+                store(out + i * stride + lane, load(row + lane, some.size() - lane));
         }
     }
 
   private:
     const Episode& episode_;
     const float scale_;
+    const Index max_rows_;
     Lookahead next_block_;
-    float factors_[BLOCK_ROWS], biases_[BLOCK_ROWS];  // a score is factor · product + bias
+    float factors_[LONG_BLOCK], biases_[LONG_BLOCK];  // a score is factor · product + bias
 
     // Few queries have too little arithmetic to hide the next block, so copying fetches a half and scoring the other.
     Index lines_a_row() const {
@@ -83,7 +105,7 @@ class Block {
         Lookahead::Cursor ahead = lookahead.take(positions.size() * lines, CACHE_LINE);
         const Index rows_ahead = is_stream || e.looks_ahead ? length : std::max<Index>(2048 / width, 2);
 
-        Floats squares[BLOCK_ROWS];
+        Floats squares[LONG_BLOCK];
         float* copies = values;
         Index kept = 0;
         e.support.typed([&](auto* data) {
@@ -116,7 +138,7 @@ class Block {
         store(biases_ + first, is_distance ? -scale_ * squares : Floats{});
     }
 
-    __attribute__((noinline)) void score_few(const Queries& queries) {
+    __attribute__((noinline)) void score_few(const Queries& queries, float* out, Index stride) {
         const Index pitch = episode_.pitch, width = episode_.width, few = queries.range.size(), lines = lines_a_row();
         for (Index first = 0; first < count; first += LANES) {
             const Index some = std::min<Index>(LANES, count - first);
@@ -133,7 +155,7 @@ class Block {
                 }
                 store(by_query + q * LANES, sum_each(products, some) * load(factors_ + first) + load(biases_ + first));
             }
-            transpose(by_query, LANES, few, some, scores + first * LANES, LANES, true);
+            transpose(by_query, LANES, few, some, out + first * stride, stride, true);
         }
     }
 };
@@ -149,7 +171,9 @@ struct Plan {
         const Index split_rows =
             std::max({SPLIT_VALUES / episode.width, (queries > 64 ? 256 : 16) * slots, 8 * BLOCK_ROWS});
         splits = std::max<Index>(std::min(MAX_TASKS / divide_up(queries, 32), length / split_rows), 1);
-        const Index cached = std::clamp<Index>(CACHED_VALUES / episode.width / TILE * TILE, TILE, 512);
+        // Each group copies all the rows. Unless they are few, that costs more than queries that outgrow the cache.
+        const Index smallest = length < 2 * BLOCK_ROWS ? TILE : 256;
+        const Index cached = std::clamp<Index>(CACHED_VALUES / episode.width / TILE * TILE, smallest, 512);
         const Index largest = std::min(cached, round_up(divide_up(MAX_SLOTS, slots), LANES));
         groups = round_up(divide_up(queries, largest), divide_up(threads, splits));
         groups = std::min(groups, divide_up(queries, LANES));

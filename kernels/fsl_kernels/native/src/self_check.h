@@ -71,6 +71,7 @@ class SelfCheck {
         };
         Buffer<float> result(queries_ * CLASSES), lse(queries_ * CLASSES), upstream(queries_ * CLASSES, 0.0f),
             gradient(size_);
+        Buffer<float> kept(problem_.metric == Metric::cosine ? queries_ * ROWS : 0);  // the other computes them again
         Buffer<Index> best_rows(queries_), found_rows(queries_);
         for (Index i = 0; i < queries_; ++i) upstream[i * CLASSES + labels_[i]] = -1;
         for (bool on_means : {true, false}) {
@@ -79,9 +80,10 @@ class SelfCheck {
                 Problem problem = problem_;
                 problem.prototypes = on_means, problem.targets.data = is_loss ? &labels_[0] : nullptr;
                 std::fill_n(&result[0], queries_ * CLASSES, NOT_A_NUMBER);
-                solve(problem, result, lse);
+                solve(problem, result, lse, kept);
                 const float one = 1;
-                gradients(problem, lse, is_loss ? &one : &upstream[0], gradient, gradient + queries_ * WIDTH, nullptr);
+                gradients(problem, lse, kept, is_loss ? &one : &upstream[0], gradient, gradient + queries_ * WIDTH,
+                          nullptr, false);
                 const double found =
                     is_loss ? result[0]
                             : std::inner_product(&result[0], result + queries_ * CLASSES, &upstream[0], 0.0);
