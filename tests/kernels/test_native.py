@@ -145,6 +145,20 @@ def test_nca_takes_both_gradients_from_one_product(sizes, metric, poisoned, monk
     assert [gradients[0] for gradients in seen] == [None]
 
 
+def test_no_other_call_on_one_tensor_takes_ncas_shortcut():
+    _, rows, labels, _ = make_case(2, 1, 40, 128).on_device()
+    weights, scale = torch.linspace(0.5, 2, 40), torch.tensor(2.0)
+    for function in (
+        lambda x, scale, **options: ops.matching_loss(x, x, labels, labels.flip(1), scale=scale, **options),
+        lambda x, scale, **options: ops.nca_loss(x, labels, scale=scale, weights=weights, **options),
+        lambda x, scale, **options: ops.nca_loss(x, labels, scale=scale, label_smoothing=0.2, **options),
+    ):
+        found = cases.with_gradients(partial(function, reduction="none", backend="native"), [rows, scale])
+        true = cases.with_gradients(partial(function, reduction="none"), [rows.double(), scale.double()])
+        for pair in zip(found, true, strict=True):
+            assert_near(*pair)
+
+
 @pytest.mark.parametrize("scale", [0.0, 1e-30, 1e-19])
 def test_wide_rows_give_the_gradient_of_a_scale_near_zero(scale):
     assert_matches_float64("matching_loss", replace(make_case(1, 20, 30, 128), scale=scale), "cosine")
