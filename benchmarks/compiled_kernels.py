@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -19,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from fsl_kernels import backends
 from fsl_kernels.fused import gpu
 
-PRODUCTS = {"HGMMA": "wgmma", "HMMA": "mma.sync", "UTCHMMA": "tcgen05"}  # by their names in the machine code
+PRODUCTS = {"HMMA", "HGMMA", "UTCHMMA"}  # the tensor cores' instructions
 
 
 class Loop(NamedTuple):
@@ -32,13 +33,30 @@ class Loop(NamedTuple):
         return any(name in PRODUCTS for name in self.instructions)
 
 
-class Code(NamedTuple):
-    shared: int  # bytes
-    registers: int
-    spilled: int  # bytes
-    tensor_cores: str | None
-    has_atomics: bool
-    body: Loop  # the whole kernel, as one pass
+class Code:
+    """What the compiler made of a kernel."""
+
+    def __init__(self, compiled: Any) -> None:
+        self._cubin, ptx = compiled.asm["cubin"], compiled.asm["ptx"]
+        usage = self._run(triton.knobs.nvidia.cuobjdump.path, "-res-usage")
+        self.shared: int = compiled.metadata.shared  # bytes
+        self.registers = int(re.findall(r"REG:(\d+)", usage)[0])
+        self.spilled = int(re.findall(r"STACK:(\d+)", usage)[0])  # bytes
+        self.tensor_cores = next((name for name in ("tcgen05.mma", "wgmma", "mma.sync") if name in ptx), None)
+        self.has_atomics = bool(re.search(r"\b(atom|red)\.", ptx))
+        self.ttgir: str = compiled.asm["ttgir"]
+
+    @cached_property
+    def body(self) -> Loop:
+        """The whole kernel, as one pass."""
+        instructions, spans = _instructions_and_loops(self._run(triton.knobs.nvidia.nvdisasm.path, "-c"))
+        return _nested(instructions, 0, len(instructions), spans)
+
+    def _run(self, *command: str) -> str:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(self._cubin)
+            file.flush()
+            return subprocess.check_output([*command, file.name], text=True, stderr=subprocess.DEVNULL)
 
 
 @dataclass(frozen=True)
@@ -47,7 +65,6 @@ class Launch:
     programs: int
     arguments: dict[str, Any]
     code: Code
-    ttgir: str
 
     @property
     def threads(self) -> int:
@@ -93,30 +110,12 @@ def launches_of(call: Callable[[], object]) -> list[Launch]:
     def build(kernel: Any, programs: int, device: object, **arguments: Any) -> None:
         compiled = kernel.warmup(**arguments, **gpu.COMPILER_OPTIONS, grid=(programs,))
         if compiled.hash not in _built:
-            _built[compiled.hash] = _read(compiled)
-        launches.append(Launch(compiled.name, programs, arguments, _built[compiled.hash], compiled.asm["ttgir"]))
+            _built[compiled.hash] = Code(compiled)
+        launches.append(Launch(compiled.name, programs, arguments, _built[compiled.hash]))
 
     with patch.object(gpu, "launch", build):
         call()
     return launches
-
-
-def _read(compiled: Any) -> Code:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(compiled.asm["cubin"])
-        cubin.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
-        command = [triton.knobs.nvidia.nvdisasm.path, "-c", cubin.name]
-        listing = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
-    instructions, spans = _instructions_and_loops(listing)
-    return Code(
-        shared=compiled.metadata.shared,
-        registers=int(re.findall(r"REG:(\d+)", usage)[0]),
-        spilled=int(re.findall(r"STACK:(\d+)", usage)[0]),
-        tensor_cores=next((name for code, name in PRODUCTS.items() if code in instructions), None),
-        has_atomics=bool(re.search(r"\b(atom|red)\.", compiled.asm["ptx"])),
-        body=_nested(instructions, 0, len(instructions), spans),
-    )
 
 
 def _instructions_and_loops(listing: str) -> tuple[list[str], dict[int, int]]:

@@ -86,7 +86,7 @@ def _tune_group(group: Group, kept: Tunings, device: torch.device) -> list[Findi
 
 
 def _compile_ahead(contests: list[tuple[Use, Trial, list[Tile]]], device: torch.device) -> None:
-    """Compiling is most of the time, so it is done on all cores. A kernel that fails here fails again in its contest."""
+    """Compiling is most of the time, so it is done on all cores. What fails here fails again in its contest."""
     with plans.rehearsal() as launches:
         for use, trial, tried in contests:
             for tile in tried:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fsl_kernels import arguments, autograd, backends, reference, tasks
+from fsl_kernels import arguments, autograd, reference, tasks
 from fsl_kernels.problem import Task, result_dtype
 
 
@@ -77,8 +77,6 @@ def smoothed_loss(
         task = task._replace(labels=labels, num_classes=max(len(classes), 1))
     is_counted, own = targets >= 0, targets.clamp(min=0)[..., None]
     query = query.where(is_counted[..., None], 0)
-    if task.leave_out_self and backend == "triton":
-        backend = backends.FALLBACK  # Triton's kernels for log-probabilities cannot leave a query's own row out
     log_probs = solve(query, support, scale, task._replace(targets=None), backend, weights)
     of_target = log_probs.gather(-1, own)[..., 0]
     if task.leave_out_self:

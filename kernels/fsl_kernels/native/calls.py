@@ -49,6 +49,8 @@ def forward(
     What is saved is the log-sum-exps `[..., Q, slots]`, or a flat tensor of the scores followed by those. Without
     `may_keep` it is always the first.
     """
+    if isinstance(scale, Tensor):
+        scale = scale.item()
     *rows, width = query.shape
     if task.targets is None:
         slots = task.num_classes
@@ -80,6 +82,8 @@ def backward(
     needs: Sequence[bool],
 ) -> Gradients:
     """Returns the gradients in float32. Where `query` is `support`, the support set's may be the sum of both."""
+    if isinstance(scale, Tensor):
+        scale = scale.item()
     saved, upstream = saved.contiguous(), materialised(upstream)
     lse, scores, is_mirrored = saved.data_ptr(), 0, False
     if saved.ndim == 1:
@@ -105,7 +109,7 @@ def call(
     function: str,
     query: Tensor,
     support: Tensor,
-    scale: float | Tensor,
+    scale: float,
     task: Task,
     centre: Tensor | None,
     operands: bytes,
@@ -149,7 +153,7 @@ def call(
         prototypes,
         leave_out_self,
         torch.get_num_threads(),
-        scale.item() if isinstance(scale, Tensor) else scale,
+        scale,
     )
     status = getattr(library.current(), function)(problem + operands)
     return check(status) if status else status
@@ -185,7 +189,7 @@ def _count_scores(query: Tensor, support: Tensor, task: Task) -> int:
     return query.numel() // query.shape[-1] * rows
 
 
-def _should_keep_scores(query: Tensor, support: Tensor, scale: float | Tensor, task: Task) -> bool:
+def _should_keep_scores(query: Tensor, support: Tensor, scale: float, task: Task) -> bool:
     limit = min(MAX_KEPT_PER_VALUE * (query.numel() + support.numel()), MAX_KEPT_SCORES)
     is_small = _count_scores(query, support, task) <= limit
     return is_small and query.shape[-2] >= MIN_KEPT_QUERIES and abs(scale) >= MIN_KEPT_SCALE
