@@ -1,8 +1,9 @@
 """A simulated GPU: CPU tensors that say they are on `cuda:0`, and refuse what a GPU would refuse.
 
 It shows mixed devices, `.numpy()` of a GPU's tensor, waits for the host inside a CUDA graph, and values that a graph
-freezes. Triton's kernels run in the interpreter, and autocast is the CPU's. It shows nothing of speed, memory, streams,
-cuDNN or NCCL, and does not reach other processes or `torch.compile`.
+freezes. `queue` lists the waits that would idle a GPU and catches races with asynchronous copies, and `memory` can be
+made to run out. Triton's kernels run in the interpreter, and autocast is the CPU's. It shows nothing of speed, several
+streams, waits inside an operator, cuDNN or NCCL, and does not reach other processes or `torch.compile`.
 """
 
 import threading
@@ -20,16 +21,21 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fsl_kernels import backends, dispatch
+from tests.simulated_memory import Memory
+from tests.simulated_queue import Queue
 
 GPU, CPU, aten = torch.device("cuda", 0), torch.device("cpu"), torch.ops.aten
 PROPERTIES = {Tensor.device.__get__: GPU, Tensor.is_cuda.__get__: True, Tensor.is_cpu.__get__: False}
 READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "equal", "allclose"}
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 FILLS = {aten.fill_, aten.masked_fill, aten.masked_fill_}
+ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
 
 _on_gpu = weakref.WeakSet()  # of storages, so that a view is where its base is
+_pinned = weakref.WeakSet()  # of storages too
 _thread = threading.local()  # `makes_on_gpu`: where the tensors go that PyTorch makes inside the current call
 state = SimpleNamespace(capture=None, pools=set(), stream=None)  # `pools`: those that the allocator is sending to
+queue, memory = Queue(), Memory()
 
 
 def on_gpu(tensor):
@@ -47,10 +53,42 @@ def _names_gpu(device):
     return isinstance(device, int) or str(device).startswith("cuda")
 
 
-def _wait(what):
+def _storages(tensors):
+    with torch._C.DisableTorchFunction():
+        return [x.untyped_storage() for x in tensors if torch._C._has_storage(x)]
+
+
+def _bytes(storage):
+    with _for_real():
+        return torch.empty(0, dtype=torch.uint8).set_(storage).numpy().tobytes()
+
+
+def _pin(tensor):
+    _pinned.update(_storages([tensor]))
+    return tensor
+
+
+def _is_pinned(tensor):
+    return any(storage in _pinned for storage in _storages([tensor]))
+
+
+def _wait(what, mark=None):
+    """The host waits for all that is queued, or for what was queued before `mark`."""
     if state.capture:
         state.capture.is_invalid = True
         raise torch.AcceleratorError(f"CUDA error: operation not permitted when stream is capturing ({what})")
+    queue.wait(what, mark or queue.mark(), _bytes)
+
+
+def _copy_across(destination, source, non_blocking=False):
+    """Only a non-blocking copy with pinned memory lets the host go on."""
+    is_upload = on_gpu(destination)
+    on_host = source if is_upload else destination
+    if state.capture or not (non_blocking and _is_pinned(on_host)):
+        _wait("a copy between the host and the GPU")
+    else:
+        (storage,) = _storages([on_host])
+        queue.start_copy(storage, _bytes(storage) if is_upload else None)
 
 
 @contextmanager
@@ -64,15 +102,17 @@ def _making(on_gpu):
 
 class _Transfer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, tensor, to_gpu):
-        _wait("a copy between the host and the GPU")
+    def forward(ctx, tensor, to_gpu, non_blocking):
         ctx.to_gpu = to_gpu
         with _making(to_gpu), torch._C.DisableTorchFunction():
-            return torch.empty_like(tensor, device=CPU).copy_(tensor)
+            destination = torch.empty_like(tensor, device=CPU)
+            if non_blocking and not to_gpu:  # as PyTorch does
+                _pin(destination)
+            return destination.copy_(tensor, non_blocking)
 
     @staticmethod
     def backward(ctx, upstream):
-        return _Transfer.apply(upstream, not ctx.to_gpu), None
+        return _Transfer.apply(upstream, not ctx.to_gpu, False), None, None
 
 
 def _move(function, tensor, *args, **kwargs):
@@ -87,7 +127,7 @@ def _move(function, tensor, *args, **kwargs):
     if str(target) == "meta":
         return tensor.to(target, *args, **kwargs)
     if target is not None and _names_gpu(target) != on_gpu(tensor):
-        tensor = _Transfer.apply(tensor, _names_gpu(target))
+        tensor = _Transfer.apply(tensor, _names_gpu(target), kwargs.get("non_blocking", False))
     return tensor.to(CPU if target is not None else tensor.device, *args, **kwargs)
 
 
@@ -104,6 +144,16 @@ class _Functions(TorchFunctionMode):
             with _for_real():
                 return function(*args, **kwargs)
         is_on_gpu = any(map(on_gpu, _tensors(args, kwargs)))
+        if function is Tensor.is_pinned:
+            return _is_pinned(args[0])
+        if function is Tensor.pin_memory:
+            if is_on_gpu:
+                raise RuntimeError("cannot pin a tensor of the device: only dense CPU tensors can be pinned")
+            return args[0] if _is_pinned(args[0]) else _pin(args[0].clone())
+        if kwargs.pop("pin_memory", False):
+            return _pin(function(*args, **kwargs))
+        if name in ("numpy", "__array__", "tolist"):  # which read without the dispatcher
+            queue.check_arrived(_storages(args[:1]))
         if is_on_gpu and name in ("numpy", "__array__"):
             raise TypeError("can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu() first.")
         if is_on_gpu and name in READS:
@@ -114,7 +164,7 @@ class _Functions(TorchFunctionMode):
             is_on_gpu = _names_gpu(device)
             kwargs["device"] = CPU if is_on_gpu else device
             if is_on_gpu and name in ("tensor", "as_tensor", "asarray"):
-                return _Transfer.apply(function(*args, **kwargs), True)
+                return _Transfer.apply(function(*args, **kwargs), True, False)
         if is_on_gpu and (generator := kwargs.get("generator")) and not isinstance(generator, _Generator):
             raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
         with _making(is_on_gpu):
@@ -129,8 +179,11 @@ class _Operators(TorchDispatchMode):
         operands = _tensors(args, kwargs)
         are_on_gpu = list(map(on_gpu, operands))
         is_on_gpu = any(are_on_gpu)
-        if kind is aten.copy_ and are_on_gpu[0] != are_on_gpu[1]:
-            _wait("a copy between the host and the GPU")
+        is_transfer = kind is aten.copy_ and are_on_gpu[0] != are_on_gpu[1]
+        if queue.in_flight and not operator.is_view:
+            queue.check_arrived(_storages(operands))
+        if is_transfer:
+            _copy_across(*args, **kwargs)
         elif is_on_gpu and not all(are_on_gpu):
             _check_mixture(operator, operands, are_on_gpu)
         if is_on_gpu and torch.Tag.dynamic_output_shape in operator.tags and _has_dynamic_shape(kind, operands):
@@ -140,7 +193,12 @@ class _Operators(TorchDispatchMode):
         if not operands or kind is aten.lift_fresh or (kwargs.get("device") and kind is not aten._to_copy):
             is_on_gpu = getattr(_thread, "makes_on_gpu", False)
         if is_on_gpu and kind is not aten.copy_:
-            _on_gpu.update(x.untyped_storage() for x in _tensors(result) if x.is_cpu and x.layout == torch.strided)
+            for storage in (x.untyped_storage() for x in _tensors(result) if x.is_cpu and x.layout == torch.strided):
+                if storage not in _on_gpu:
+                    memory.allocate(storage)
+                    _on_gpu.add(storage)
+        if is_on_gpu and not (is_transfer or operator.is_view or kind in ALLOCATIONS):
+            queue.operators += 1
         return result
 
 
@@ -226,14 +284,15 @@ class _Stream:
 
 
 class _Event:
-    def __init__(self, enable_timing=False):
-        self.time = None
+    def __init__(self, enable_timing=False, blocking=False):
+        self.time = self.mark = None
 
     def record(self, stream=None):
-        self.time = time.perf_counter()
+        self.time, self.mark = time.perf_counter(), queue.mark()
 
     def synchronize(self):
-        _wait("synchronize")
+        if self.mark:  # one that was never recorded waits for nothing
+            _wait("an event", self.mark)
 
     def elapsed_time(self, end):
         return 1000 * (end.time - self.time)
@@ -273,7 +332,7 @@ def _torch_cuda():
     properties = SimpleNamespace(name=name, major=capability[0], minor=capability[1], multi_processor_count=2)
     answers = {"is_available": True, "device_count": 1, "current_device": 0, "get_device_name": name}
     answers |= {"get_device_capability": capability, "get_device_properties": properties, "is_bf16_supported": True}
-    answers |= {"mem_get_info": (2**32, 2**32), "memory_allocated": 0, "max_memory_allocated": 0}
+    answers |= {"memory_reserved": 0, "memory_allocated": 0, "max_memory_allocated": 0}
     answers |= dict.fromkeys(["_lazy_init", "set_device", "empty_cache", "reset_peak_memory_stats"])
     return {key: lambda *_, answer=answer, **__: answer for key, answer in answers.items()} | {
         "CUDAGraph": _Graph,
@@ -286,6 +345,7 @@ def _torch_cuda():
         "graph": _capturing,
         "graph_pool_handle": object,
         "is_current_stream_capturing": lambda: bool(state.capture) and state.stream is state.capture.stream,
+        "mem_get_info": memory.info,
         "set_rng_state": lambda new, device=None: generator.set_state(new),
         "set_stream": lambda stream: setattr(state, "stream", stream),
         "stream": _stream,
@@ -357,6 +417,7 @@ def simulated_gpu(auto="triton"):
         pools = {"_cuda_endAllocateToPool": _end_pool, "_cuda_releasePool": lambda index, pool: None}
         stack.enter_context(patch.multiple(torch._C, create=True, **pools))
         stack.enter_context(patch.dict(vars(state), capture=None, pools=set(), stream=None))
+        stack.enter_context(patch.dict(vars(queue), vars(Queue())))
         stack.enter_context(patch.object(torch.backends.cudnn, "is_acceptable", lambda tensor: False, create=True))
         if auto == "blocked":
             wrap(dispatch, "resolve", resolve)

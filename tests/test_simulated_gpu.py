@@ -8,7 +8,7 @@ import torch
 
 from fsl_fast._utils.cuda_graphs import capture_graph
 from fsl_kernels import ops
-from tests.simulated_gpu import GPU, simulated_gpu
+from tests.simulated_gpu import GPU, memory, queue, simulated_gpu
 
 
 class StrayInBackward(torch.autograd.Function):
@@ -77,6 +77,69 @@ def test_a_graph_does_nothing_until_it_is_replayed_and_freezes_pythons_values(gp
     graph.replay()
     graph.replay()
     assert (total.item(), doubled.item()) == (2, 4)
+
+
+WAITS = {
+    "item": lambda rows: rows.sum().item(),
+    "a condition": lambda rows: bool(rows.isfinite().all()),
+    "a mask": lambda rows: rows[rows > 0],
+    "a download": lambda rows: rows.cpu(),
+    "an upload": lambda rows: torch.ones(3).to(rows.device),
+    "a list": lambda rows: torch.tensor([1, 2], device=rows.device),
+    "pinned, but blocking": lambda rows: torch.ones(3).pin_memory().to(rows.device),
+    "non-blocking, but not pinned": lambda rows: torch.ones(3).to(rows.device, non_blocking=True),
+    "into memory that is not pinned": lambda rows: torch.empty(3, 3).copy_(rows, non_blocking=True),
+    "an event with nothing behind it": lambda rows: recorded().synchronize(),
+}
+
+
+def recorded():
+    event = torch.cuda.Event()
+    event.record()
+    return event
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_it_counts_the_waits_that_would_idle_a_gpu(wait, simulated):
+    WAITS[wait](torch.eye(3, device=simulated))
+    assert len(queue.stalls) == 1
+
+
+def test_pinned_copies_and_a_wait_with_work_behind_it_do_not_count(simulated):
+    rows = torch.ones(3, pin_memory=True).to(simulated, non_blocking=True)
+    doubled, event = (2 * rows).to("cpu", non_blocking=True), recorded()
+    rows.add_(1)
+    event.synchronize()
+    assert doubled.is_pinned() and doubled.tolist() == [2, 2, 2] and queue.stalls == []
+
+
+@pytest.mark.parametrize("read", [torch.Tensor.tolist, torch.Tensor.numpy, torch.clone, lambda rows: float(rows[0])])
+def test_a_download_may_not_be_read_before_its_own_event(read, simulated):
+    too_early = recorded()
+    rows = torch.ones(3, device=simulated).to("cpu", non_blocking=True)
+    too_early.synchronize()
+    torch.cuda.Event().synchronize()
+    with pytest.raises(RuntimeError, match="destination of an asynchronous copy"):
+        read(rows)
+
+
+@pytest.mark.parametrize("write", [torch.Tensor.zero_, lambda rows: rows.numpy().fill(0)])
+def test_the_source_of_an_upload_may_not_be_reused_before_a_wait(write, simulated):
+    source = torch.ones(3).pin_memory()
+    source.to(simulated, non_blocking=True)
+    write(source)
+    with pytest.raises(RuntimeError, match="source of an asynchronous copy"):
+        torch.cuda.synchronize()
+
+
+def test_its_memory_runs_out_and_comes_back(simulated):
+    with memory.limited(1000):
+        rows = torch.ones(200, device=simulated)
+        assert rows[:100].add_(1).is_cuda and torch.cuda.mem_get_info()[0] == 200
+        with pytest.raises(torch.OutOfMemoryError):
+            rows + 1
+        del rows
+        assert torch.cuda.mem_get_info()[0] == 1000 and memory.refusals == 1
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU is in use already")
