@@ -93,15 +93,25 @@ def gpu():
         yield device
 
 
-@pytest.fixture
-def simulated():
-    """For what only the simulated GPU can show or survive."""
+def _simulated(auto):
     from tests.simulated_gpu import simulated_gpu
 
     if torch.cuda.is_available():
         pytest.skip("a GPU is in use already")
-    with simulated_gpu() as device:
+    with simulated_gpu(auto) as device:
         yield device
+
+
+@pytest.fixture
+def simulated():
+    """For what only the simulated GPU can show or survive."""
+    yield from _simulated("triton")
+
+
+@pytest.fixture
+def quick_gpu():
+    """The simulated GPU with the blocked backend, for whole jobs, on which Triton's interpreter is too slow."""
+    yield from _simulated("blocked")
 
 
 @pytest.fixture
