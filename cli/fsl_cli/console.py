@@ -17,6 +17,7 @@ stderr = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_w
 CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 FOR_EMBEDDINGS = "Use fewer rows, or an uncompressed file with the default head, which reads it in blocks."
 FOR_IMAGES = "Lower --image-size, or use a smaller --backbone or fewer examples."
+FOR_A_GPU = "It is the GPU's memory, so you can also free some of that, or use --device cpu."
 TO_LOWER = {
     "train": "Lower --way, --shot, --query or --image-size.",
     "eval": "Lower --way, --shot, --query or --image-size.",
@@ -72,17 +73,19 @@ def explain(error: Exception, arguments: Sequence[str]) -> str | None:
     """The message for a failure that the user can mend; None for a bug, which keeps its traceback."""
     import torch
 
+    from fsl_fast._utils.batches import GpuMemoryError
     from fsl_fast._utils.errors import DivergedError, InputError, ProcessGroupError
     from fsl_kernels.backends import BackendError
 
-    if isinstance(error, InputError | DivergedError | BackendError | ProcessGroupError):
+    if isinstance(error, InputError | DivergedError | BackendError | ProcessGroupError | GpuMemoryError):
         return str(error)
     if isinstance(error, OSError):
         return f"{error.filename}: {error.strerror}." if error.filename else str(error)
     # PyTorch has no class of its own for a failed allocation on the CPU.
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
         inputs = [x for before, x in pairwise(arguments) if before != "--out" and not x.startswith("--out=")]
+        of_gpu = f" {FOR_A_GPU}" if "CUDA" in str(error) else ""
         if any(x.lower().endswith((".npy", ".npz", ".safetensors", ".mat")) for x in inputs):
-            return f"Out of memory for the stored embeddings. {FOR_EMBEDDINGS}"
-        return f"Out of memory. {TO_LOWER.get(arguments[0], FOR_IMAGES)}"
+            return f"Out of memory for the stored embeddings. {FOR_EMBEDDINGS}{of_gpu}"
+        return f"Out of memory. {TO_LOWER.get(arguments[0], FOR_IMAGES)}{of_gpu}"
     return None

@@ -1,6 +1,6 @@
 """The processes that share one job, over `torch.distributed`. One process alone is a group too."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -38,9 +38,9 @@ class ProcessGroup:
         """This process's part. In the order of the ranks, the parts make up the whole."""
         return items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size]
 
-    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        """Each process computes its shard, and gets every result. Tensors among them must be on the CPU."""
-        return [result for part in self.gather([function(item) for item in self.shard(items)]) for result in part]
+    def map_shards(self, function: Callable[[Sequence[Item]], Iterable[Result]], items: Sequence[Item]) -> list[Result]:
+        """Each process applies `function` to its shard, and gets every result. Tensors must be on the CPU."""
+        return [result for part in self.gather(list(function(self.shard(items)))) for result in part]
 
     def gather(self, value: Result) -> list[Result]:
         values = [value] * self.size

@@ -29,7 +29,7 @@ from fsl_fast.classifier.examples import (
 from fsl_fast.classifier.fitting import fit
 from fsl_fast.classifier.good_examples import read_good, read_test
 from fsl_fast.classifier.onnx_graph import export_onnx
-from fsl_fast.classifier.patch_fitting import PATCHES, embed_for, patches_trial
+from fsl_fast.classifier.patch_fitting import PATCHES, decoder_for, embed_for, patches_trial
 from fsl_fast.classifier.predictions import Predictions
 from fsl_fast.classifier.saving import load_classifier, save_classifier
 from fsl_fast.classifier.suggesting import suggestions
@@ -40,6 +40,8 @@ from fsl_fast.inference.answers import answer, best_classes, class_probabilities
 from fsl_fast.inference.fitted import Fitted
 from fsl_fast.inference.patches import PatchFitted
 from fsl_fast.io.class_names import read_class_names
+from fsl_fast.io.decoding import Decoded
+from fsl_fast.io.image_files import ImageFile
 from fsl_fast.io.reading import KEYWORDS, Levels, Reading
 from fsl_fast.methods import MethodSource, merged_options, method_class, method_name
 from fsl_fast.methods.base import Method
@@ -391,6 +393,10 @@ class BaseFewShotClassifier:
         how = {"may_skip": not lined_up, "are_examples": are_examples}
         embedded = embed_for(self._fitted, self._current_embedder(), several, **how)
         return self._fitted.suited_to(embedded), embedded
+
+    def _decoder(self) -> Callable[[ImageFile, bytes], Decoded]:
+        """Return the function that decodes a query's content, for a caller that does so ahead of `classify`."""
+        return decoder_for(self._fitted, self._current_embedder())
 
     def _as_good(self, examples: Any, labels: Any) -> Any:
         """What an inspector is given without labels is good."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from fsl_fast._utils.errors import InputError
 from fsl_fast.classifier.examples import Examples, ImageList, images_of
 from fsl_fast.encoders.encoder import Encoder
-from fsl_fast.encoders.network import embed_images
+from fsl_fast.encoders.network import embed_images, image_runner
 from fsl_fast.encoders.patch_encoder import PatchEncoder
 from fsl_fast.encoders.pipeline import cached_rows, embed_files
 from fsl_fast.encoders.text import embed_names
@@ -22,7 +22,7 @@ from fsl_fast.io.metadata import read_metadata
 from fsl_fast.methods.base import Method
 from fsl_fast.models.encoders import EncoderRequest, announce, choose_encoder
 from fsl_fast.store.embeddings import Embeddings, Label, Part, check_comparable, check_same_encoder, empty_rows
-from fsl_fast.store.patches import Match, PatchEmbeddings, Patches, PatchList
+from fsl_fast.store.patches import Matcher, PatchEmbeddings, PatchList
 
 
 @dataclass
@@ -70,18 +70,18 @@ class Embedder:
         self,
         several: Sequence[Examples],
         side: int,
-        match: Callable[[Tensor, Patches], Match] | None = None,
+        matcher: Matcher | None = None,
         *,
         may_skip: bool = True,
     ) -> PatchEmbeddings:
-        """With `match`, only what that gives is kept of a photo's patches."""
+        """With a `matcher`, only a photo's match is kept of its patches."""
         images, encoder = images_of(several), self.patch_encoder(side)
         faults: dict[int, str] = {}
         skipped, rows, patches, matches = faults if may_skip and self.skip_broken else None, [], PatchList(), []
-        for features, photo in encoder.embed(images.files, cached=not match, faults=skipped, progress=self.progress):
+        for features, photo in encoder.embed(images.files, matcher, faults=skipped, progress=self.progress):
             rows.append(features)
-            if match:
-                matches.append(match(features, photo))
+            if matcher:
+                matches.append(photo)
             else:
                 patches.append(photo)
         if not (found := _readable(images, faults)):
@@ -200,9 +200,11 @@ class Embedder:
         _check_width(some := some.without_layers(), encoder.image_shape[0], f"{encoder.name} takes")
         check_same_encoder(self._inputs, "the support set", some.encoder, source)
         self._inputs = self._inputs or some.encoder
-        rows = empty_rows(len(some), encoder.width)
-        for span, block in some.blocks():
-            rows[span] = encoder.embed(block)
+        rows, runner = empty_rows(len(some), encoder.width), image_runner(encoder.image_shape, encoder.device)
+        start = 0
+        for _, embedded in runner.map(encoder.embed, (block for _, block in some.blocks())):
+            rows[start : start + len(embedded)] = embedded
+            start += len(embedded)
         split = rows.split([len(part.rows) for part in some.parts])
         parts = tuple(part._replace(rows=own) for part, own in zip(some.parts, split, strict=True))
         return Embeddings(parts, some.labels, some.classes, encoder.record)

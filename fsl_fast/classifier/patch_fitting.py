@@ -21,8 +21,8 @@ from fsl_fast.encoders.patch_encoder import suited_side
 from fsl_fast.inference.calibration import NARROW, Prior
 from fsl_fast.inference.fitted import Fitted
 from fsl_fast.inference.patches import PatchFitted
-from fsl_fast.io.decoding import check_image_size
-from fsl_fast.io.image_files import sample_sizes
+from fsl_fast.io.decoding import Decoded, check_image_size
+from fsl_fast.io.image_files import ImageFile, sample_sizes
 from fsl_fast.io.inspection import is_bad
 from fsl_fast.methods import build_method
 from fsl_fast.methods.base import Info
@@ -71,7 +71,14 @@ def embed_for(
     """In the form that this head takes: as queries, or as further examples."""
     if not isinstance(fitted, PatchFitted):
         return embedder.embed(several, fitted.support, may_skip=may_skip)
-    return embedder.patches_of(several, fitted.side, None if are_examples else fitted.match, may_skip=may_skip)
+    return embedder.patches_of(several, fitted.side, None if are_examples else fitted.head, may_skip=may_skip)
+
+
+def decoder_for(fitted: Fitted, embedder: Embedder) -> Callable[[ImageFile, bytes], Decoded]:
+    """Return the function with which `embed_for` decodes a file's content for this head."""
+    encoder = embedder.encoder_of(fitted.support)
+    assert encoder is not None
+    return embedder.patch_encoder(fitted.side).decode if isinstance(fitted, PatchFitted) else encoder.decode
 
 
 def patches_trial(embedder: Embedder, fitted: Fitted) -> dict[str, float] | None:
@@ -87,8 +94,8 @@ def patches_trial(embedder: Embedder, fitted: Fitted) -> dict[str, float] | None
     rows = is_taken.nonzero()[:, 0].tolist()
     images = ImageList([support.file(row) for row in rows], [support.label(row) for row in rows])
     own = fitted if is_taken.all() else fitted.with_support(support.only(is_taken))
-    # A file may be gone, and an encoder may have no patches. The advice does without the trial then.
-    with suppress(InputError), warnings.catch_warnings(action="ignore"):
+    # A file may be gone, an encoder may have no patches, and a GPU no room. The advice does without the trial then.
+    with suppress(InputError, torch.OutOfMemoryError), warnings.catch_warnings(action="ignore"):
         contents = [hashlib.sha256(file.content()).hexdigest() for file in images.files]
         key = hashlib.sha256(json.dumps([contents, list(map(str, images.labels or ()))]).encode()).digest()
         with closing(EmbeddingCache(f"trials {support.encoder['identity']} {support.encoder['decoding']}")) as cache:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fsl_fast._utils.errors import InputError, check_count, check_positive
 from fsl_fast._utils.randomness import random_bits, stream_key
+from fsl_fast._utils.transfers import to_device
 from fsl_fast.datasets.episodes import EpisodeSampler, episode_labels, fitting_way
 from fsl_fast.datasets.images import ImageSet
 
@@ -81,31 +82,36 @@ class EvaluationSampler(EpisodeSampler):
         return (self.min_way, self.min_shot, self.imbalance) != (self.way, self.shot, None)
 
     def by_way(self, count: int) -> list[Tensor]:
-        """The numbers of the first `count` episodes, in groups that can share a batch."""
-        numbers = torch.arange(count, device=self.device)
+        """The numbers of the first `count` episodes, on the CPU, in groups that can share a batch."""
+        numbers = torch.arange(count)
         if self.min_way == self.way:
             return [numbers]
         ways = self._uniform("ways", numbers, 1, self.min_way, self.way)[:, 0]
         return [numbers[ways == way] for way in ways.unique()]
 
     def batch(self, numbers: Tensor) -> Batch:
-        """Of episodes from one group."""
+        """Draw episodes of one group. Given their numbers on the CPU, it never waits for the device."""
+        on_device = to_device(numbers, self.device)
         if not self.is_varied:
-            rows, classes = self.indices(numbers)
+            rows, classes = self.indices(on_device)
             support = rows[..., : self.shot].flatten(1) if self.shot else classes
             return Batch(classes, support, self._labels, rows[..., self.shot :].flatten(1), self._targets)
         way = int(self._uniform("ways", numbers[:1], 1, self.min_way, self.way))
         most_queries = way * self.query if self.imbalance else self.query
-        rows, classes = (x[:, :way] for x in self._draw(numbers, min(self.shot + most_queries, self._largest)))
+        rows, classes = (x[:, :way] for x in self._draw(on_device, min(self.shot + most_queries, self._largest)))
         support, queries = rows.tensor_split([self.shot], 2)
         labels, targets = self._labels[: way * max(self.shot, 1)], self._targets[: way * self.query]
         if self.min_shot < self.shot:
-            shots = self._uniform("shots", numbers, way, self.min_shot, self.shot)
+            shots = self._uniform("shots", on_device, way, self.min_shot, self.shot)
             labels = labels.where((torch.arange(self.shot, device=self.device) < shots[..., None]).flatten(1), -1)
         if self.imbalance:
             counts = self._query_counts(numbers, self._counts[classes] - self.shot)
-            is_taken = torch.arange(queries.shape[2], device=self.device) < counts[..., None]
-            queries, targets = queries[is_taken], is_taken.nonzero()[:, 1].view(len(numbers), -1)
+            # Each class's first `counts` queries follow one another.
+            ends = counts.cumsum(1)
+            places = torch.arange(way * self.query, device=self.device).repeat(len(numbers), 1)
+            targets = torch.searchsorted(ends, places, right=True)
+            ranks = places - (ends - counts).gather(1, targets)
+            queries = queries.flatten(1).gather(1, targets * queries.shape[2] + ranks)
         return Batch(
             classes, support.flatten(1) if self.shot else classes, labels, queries.reshape(len(numbers), -1), targets
         )
@@ -135,10 +141,11 @@ class EvaluationSampler(EpisodeSampler):
         )
         # Sainte-Laguë's rounding: a class's nth query has the priority gamma / (n − ½), and the highest are taken.
         seats = torch.arange(way * self.query)
-        priorities = log_gammas[..., None] - (seats + 0.5).log()
-        priorities.masked_fill_(seats >= available.cpu()[..., None], -torch.inf)
+        # A GPU's logarithm may round differently, and every device must draw the same episodes.
+        priorities = to_device(log_gammas, self.device)[..., None] - to_device((seats + 0.5).log(), self.device)
+        priorities.masked_fill_(to_device(seats, self.device) >= available[..., None], -torch.inf)
         winners = priorities.flatten(1).topk(len(seats)).indices // len(seats)
-        return winners.new_zeros(len(winners), way).scatter_add_(1, winners, torch.ones_like(winners)).to(self.device)
+        return winners.new_zeros(len(winners), way).scatter_add_(1, winners, torch.ones_like(winners))
 
 
 def _share_capped(available: Sequence[int], way: int, imbalance: float, query: int) -> float:

@@ -148,4 +148,4 @@ def _decoded(files: Sequence[ImageFile], decoding: Decoding) -> Iterator[np.ndar
     logger.info("Decoding %s images (%s)", f"{len(files):,}", decoding)
     images = DecodedOnDemand(files, decoding)
     for rows in torch.arange(len(files)).split(DECODED_AT_ONCE):
-        yield images.index_select(0, rows).numpy()
+        yield images.decode(rows, torch.get_num_threads()).numpy()

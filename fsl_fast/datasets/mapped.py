@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fsl_fast._utils.prefetch import decoding_threads
 from fsl_fast.io.decoding import Decoding
 from fsl_fast.io.image_files import ImageFile, warn_of_losses
 
@@ -23,9 +24,8 @@ class DecodedOnDemand:
     def shape(self) -> torch.Size:
         return torch.Size([len(self.files), *self.decoding.shape])
 
-    def index_select(self, dim: int, rows: Tensor) -> Tensor:
-        assert dim == 0
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+    def decode(self, rows: Tensor, threads: int) -> Tensor:
+        with ThreadPoolExecutor(threads) as pool:
             pixels, losses = zip(*pool.map(lambda row: self.decoding.read(self.files[row]), rows.tolist()), strict=True)
         warn_of_losses([loss for loss in losses if loss])
         return torch.from_numpy(np.ascontiguousarray(np.stack(pixels)))
@@ -59,11 +59,20 @@ class MappedImages:
 
     def index_select(self, dim: int, rows: Tensor) -> Tensor:
         assert dim == 0
-        chosen = self[rows.cpu()]
-        images = self.stored.index_select(0, chosen.rows)
+        return self.read(rows.cpu()).to(self.device)
+
+    def read(self, rows: Tensor) -> Tensor:
+        """Return these images on the host."""
+        chosen = self[rows]
+        if isinstance(self.stored, DecodedOnDemand):
+            # An encoder on the CPU waits for these images, and so can spare all its threads.
+            threads = decoding_threads(self.device) if self.device.type == "cuda" else torch.get_num_threads()
+            images = self.stored.decode(chosen.rows, threads)
+        else:
+            images = self.stored.index_select(0, chosen.rows)
         for turns in set(chosen.turns.tolist()) - {0}:
             images[chosen.turns == turns] = images[chosen.turns == turns].rot90(turns, (2, 3))
-        return images.to(self.device)
+        return images
 
     def split(self, size: int) -> Iterator[Tensor]:
         return (self.index_select(0, rows) for rows in torch.arange(len(self.rows)).split(size))

@@ -15,11 +15,13 @@ from torch.nn import functional
 
 from fsl_fast._utils.randomness import random_uniform, seeded_torch, stream_key
 from fsl_fast._utils.tensors import in_float32
+from fsl_fast._utils.transfers import to_device
 from fsl_fast.encoders.backbones import backbone_name
 from fsl_fast.encoders.backbones.library import LibraryModel, naming_a_bad_size
-from fsl_fast.encoders.network import Network, embed_images, image_roles, num_features, overrides_embed
+from fsl_fast.encoders.network import Network, embed_batch, embed_images, image_roles, num_features, overrides_embed
 from fsl_fast.encoders.precision import precision_for
-from fsl_fast.io.decoding import Decoding
+from fsl_fast.io.decoding import Decoded, Decoding
+from fsl_fast.io.image_files import ImageFile
 from fsl_fast.io.reading import Levels
 from fsl_fast.io.tensor_files import checksum
 
@@ -43,11 +45,18 @@ class Encoder:
         self._precision = precision_for(self.network.backbone, self.precision, self.device)
 
     def embed(self, images: Tensor) -> Tensor:
-        """A row for each image, on the CPU. It holds all patches or features, and both roles where those differ."""
-        network, images = self.network, images.to(self.device)
+        """Embed one batch, and return a row for each image on the encoder's device.
+
+        A row holds all patches or features, and both roles where those differ.
+        """
+        network, images = self.network, to_device(images, self.device)
         with self.in_precision():
-            rows = [embed_images(network, images, role, layers=True).flatten(1) for role in image_roles(network)]
-        return torch.cat(rows, 1).float().cpu()
+            rows = [embed_batch(network, images, role, layers=True).flatten(1) for role in image_roles(network)]
+        return torch.cat(rows, 1).float()
+
+    def decode(self, file: ImageFile, content: bytes) -> Decoded:
+        assert self.decoding is not None
+        return Decoded(*self.decoding.read(file, content, self.min_size))
 
     def in_precision(self) -> AbstractContextManager[None]:
         return self._precision.applied()

@@ -1,14 +1,18 @@
 """The network of an encoder, and the one function through which images pass it outside training."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from typing import Any, ClassVar, Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
+from fsl_fast._utils.batches import BYTES_PER_VALUE, BatchRunner
 from fsl_fast._utils.errors import DivergedError
+from fsl_fast._utils.prefetch import ahead
 from fsl_fast._utils.process_group import SINGLE_PROCESS, ProcessGroup
 from fsl_fast._utils.tensors import evaluating
+from fsl_fast._utils.transfers import require, to_device
 from fsl_fast.datasets.images import as_float
 from fsl_fast.datasets.mapped import MappedImages
 from fsl_fast.encoders.backbones.library import LibraryModel
@@ -17,6 +21,8 @@ Role: TypeAlias = Literal["support", "query"]
 
 # A CPU is fastest while the pixels of a call stay in its cache; a GPU needs many to be full.
 PIXELS_PER_CALL = {"cpu": 2**16, "cuda": 2**22}
+BYTES_PER_PIXEL = 1024  # of an encoder's activations: four maps of 64 channels at full size, as in ResNet-12
+NOT_FINITE = "The model's embeddings are not finite. Train it again with a lower --lr."
 
 
 class Network(nn.Module):
@@ -50,8 +56,17 @@ def image_roles(network: Network) -> tuple[Role, ...]:
 
 
 def batch_size(shape: Sequence[int], device: torch.device) -> int:
-    """How many rows of this shape to embed in a call."""
+    """How many rows of this shape to embed in a call, if the memory allows."""
     return max(8, PIXELS_PER_CALL[device.type] // (shape[-2] * shape[-1])) if len(shape) > 1 else 1024
+
+
+def image_runner(shape: Sequence[int], device: torch.device, most: int | None = None) -> BatchRunner:
+    """Return the runner for an encoder's inputs of this shape: images, or stored embeddings."""
+    most = most or batch_size(shape, device)
+    if len(shape) == 1:
+        return BatchRunner(device, most, BYTES_PER_VALUE * shape[0], item="row", fix="take a smaller model")
+    fix = "lower --image-size, take a smaller --backbone"
+    return BatchRunner(device, most, BYTES_PER_PIXEL * shape[-2] * shape[-1], item="image", fix=fix)
 
 
 def num_features(network: Network) -> int:
@@ -66,6 +81,18 @@ def embed_with_layers(network: Network, images: Tensor, role: Role) -> Tensor:
     return backbone.pooled_layers(images) if num_features(network) > 1 else network.embed(images, role)
 
 
+def embed_batch(network: Network, images: Tensor, role: Role, *, layers: bool) -> Tensor:
+    """Embed images that are on the network's device, in one call.
+
+    They are computed in float32 unless a `Precision` is applied, whatever precision trained the network.
+    """
+    images = as_float(images.clone(memory_format=torch.contiguous_format))  # a network may write into its input
+    with evaluating(network):
+        features = embed_with_layers(network, images, role) if layers else network.embed(images, role)
+    require(features.isfinite().all(), DivergedError(NOT_FINITE))
+    return features
+
+
 def embed_images(
     network: Network,
     images: Tensor | MappedImages,
@@ -74,17 +101,33 @@ def embed_images(
     *,
     layers: bool = False,
 ) -> Tensor:
-    """They are computed in float32 unless a `Precision` is applied, whatever precision trained the network."""
+    """Embed any number of images, and return the embeddings on the device of the images."""
+    device, shape = images.device, images.shape[1:]
+    runner = image_runner(shape, device)
 
-    def embed(indices: Tensor) -> Tensor:
-        some = as_float(images.index_select(0, indices))
-        features = embed_with_layers(network, some, role) if layers else network.embed(some, role)
-        return features.cpu() if group.size > 1 else features
+    def embed(batch: Tensor) -> Tensor:
+        return embed_batch(network, to_device(batch, device), role, layers=layers)
 
-    # Any number of processes cuts the same batches, and so gets the same bits.
-    batches = torch.arange(images.shape[0], device=images.device).split(batch_size(images.shape[1:], images.device))
+    def embed_shard(spans: Sequence[slice]) -> Iterator[Tensor]:
+        with closing(_read_blocks(images, spans)) as blocks:
+            for _, features in runner.map(embed, blocks, download=group.size > 1):
+                yield features
+
+    # The processes must cut the same blocks, so these do not depend on the memory that each has free.
+    size = batch_size(shape, device)
+    spans = [slice(start, start + size) for start in range(0, images.shape[0], size)]
     with evaluating(network):
-        features = torch.cat(group.map(embed, batches)).to(images.device)
-    if not features.isfinite().all():
-        raise DivergedError("The model's embeddings are not finite. Train it again with a lower --lr.")
-    return features
+        return torch.cat(group.map_shards(embed_shard, spans)).to(device)
+
+
+def _read_blocks(images: Tensor | MappedImages, spans: Sequence[slice]) -> Generator[Tensor, None, None]:
+    """Yield these parts of the images. Those that must be read for a GPU are read while it works on the last."""
+    if isinstance(images, Tensor):
+        yield from (images[span] for span in spans)
+        return
+    rows = torch.arange(images.shape[0])
+    if images.device.type != "cuda":
+        yield from (images.read(rows[span]) for span in spans)
+        return
+    with closing(ahead(lambda span: images.read(rows[span]), spans, lead=1, threads=1)) as reading:
+        yield from (future.result() for future in reading)

@@ -1,41 +1,40 @@
-"""From image files to their patches, one photo at a time."""
+"""From image files to their patches. A CPU takes one photo at a time, and a GPU several."""
 
-import hashlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import islice
 from statistics import median
 from typing import Any, NamedTuple
 
-import numpy as np
 import safetensors.torch
-import torch
 from torch import Tensor
 
-from fsl_fast._utils.errors import DivergedError, InputError, UnreadableImageError
+from fsl_fast._utils.errors import DivergedError, InputError
 from fsl_fast._utils.tensors import evaluating
+from fsl_fast._utils.transfers import require, stack_on_device
 from fsl_fast.encoders.backbones.pooling import PRIOR
 from fsl_fast.encoders.encoder import OVERSAMPLING, Encoder
-from fsl_fast.encoders.pipeline import ahead
+from fsl_fast.encoders.network import NOT_FINITE, PIXELS_PER_CALL, image_runner
+from fsl_fast.encoders.pipeline import Loaded, load_files
 from fsl_fast.encoders.tiles import TiledNetwork
+from fsl_fast.io.decoding import Decoded
 from fsl_fast.io.image_files import ImageFile, sample_sizes, warn_of_losses
 from fsl_fast.io.opening import LOSS, stored_size
 from fsl_fast.io.reading import Levels
 from fsl_fast.store.embedding_cache import EmbeddingCache
-from fsl_fast.store.patches import Patches, as_tensors, from_tensors
+from fsl_fast.store.patches import Comparison, Match, Matcher, Patches, as_tensors, from_tensors
 
 # In units of the encoder's own size: the shorter side from which a photo is seen at twice that, and at 3.5 times.
 DOUBLE_FROM, DOUBLE_FROM_IF_GOOD, LARGE_FROM = 1.75, 0.7, 7
-LEAD = 4  # photos that are decoded ahead
 
 
-class Loaded(NamedTuple):
-    key: bytes
-    stored: bytes | None  # from the cache
-    pixels: np.ndarray | None = None
-    size: tuple[int, int] = (0, 0)
-    loss: str | None = None
+class _Encoded(NamedTuple):
+    features: Tensor  # [W], pooled
+    grid: tuple[int, int]
+    patches: Tensor | Comparison  # [P, D], or only how they compare with a support set
 
 
 class PatchEncoder:
@@ -59,51 +58,74 @@ class PatchEncoder:
     def embed(
         self,
         files: Sequence[ImageFile],
+        matcher: Matcher | None = None,
         *,
-        cached: bool,
         faults: dict[int, str] | None = None,
         progress: Callable[[str, int, int], None] | None = None,
-    ) -> Iterator[tuple[Tensor, Patches]]:
-        """Each photo's pooled features and patches. With `faults`, one that cannot be read is noted there."""
-        is_cached = cached and self.encoder.cache_key
-        cache, losses = EmbeddingCache(f"{self.encoder.cache_key} {self.network.side}" if is_cached else None), []
-        with closing(cache), closing(ahead(lambda file: self._load(file, cache), files, LEAD)) as loading:
-            for index, future in enumerate(loading):
-                try:
-                    loaded = future.result()
-                except UnreadableImageError as error:
-                    if faults is None:
-                        raise UnreadableImageError(f"{error} --skip-broken goes on without it.") from error
-                    faults[index] = str(error)
-                else:
-                    tensors = safetensors.torch.load(loaded.stored) if loaded.stored else self._embed(loaded)
-                    losses += [loaded.loss] if loaded.loss else []
-                    if is_cached and not (loaded.stored or loaded.loss):
-                        cache.put_bytes([(loaded.key, safetensors.torch.save(tensors))])
-                    yield tensors["features"], from_tensors(tensors)[0]
+    ) -> Iterator[tuple[Tensor, Any]]:
+        """Yield each photo's pooled features and its `Patches`. With `faults`, one that cannot be read is noted there.
+
+        With a `matcher`, a `Match` comes in place of the patches, which then neither leave the device nor are cached.
+        """
+        device, side = self.encoder.device, self.network.side
+        most = max(PIXELS_PER_CALL["cuda"] // side**2, 1) if device.type == "cuda" else 1
+        runner = image_runner((side, side), device, most)
+        is_cached = matcher is None and self.encoder.cache_key
+        cache = EmbeddingCache(f"{self.encoder.cache_key} {side}" if is_cached else None)
+        loading, losses, done = load_files(files, self.decode, cache, runner, faults), [], 0
+        batches = iter(lambda: list(islice(loading, runner.size)), [])
+        with closing(cache), closing(loading):
+            for batch, encoded in runner.map(partial(self._encode, matcher), batches):
+                for index, (key, image) in enumerate(batch):
+                    if isinstance(image, bytes):
+                        tensors = safetensors.torch.load(image)
+                        yield tensors["features"], from_tensors(tensors)[0]
+                        continue
+                    features, photo = encoded[index].features, _completed(encoded[index], image.size, matcher)
+                    if image.loss:
+                        losses.append(image.loss)
+                    elif is_cached and isinstance(photo, Patches):
+                        cache.put_bytes([(key, safetensors.torch.save(as_tensors([photo]) | {"features": features}))])
+                    yield features, photo
+                done += len(batch)
                 if progress:
-                    progress("Embedding", index + 1, len(files))
+                    progress("Embedding", done + len(faults or ()), len(files))
+        if progress and faults:  # the last files may have been broken
+            progress("Embedding", len(files), len(files))
         warn_of_losses(losses)
 
-    def _load(self, file: ImageFile, cache: EmbeddingCache) -> Loaded:
-        content = file.content()
-        if stored := cache.get_bytes(key := hashlib.sha256(content).digest()):
-            return Loaded(key, stored)
+    def decode(self, file: ImageFile, content: bytes) -> Decoded:
         min_size = self.encoder.min_size and round(OVERSAMPLING * self.network.side)
         image = replace(file, read=lambda: content).open(min_size, self.decoding.levels)
         shorter, longer = sorted(stored_size(content) or image.size if min_size else image.size)
         size = (longer, shorter) if image.height > image.width else (shorter, longer)
-        pixels = self.decoding.stretched(image, *self.network.shape_for(*size))
-        return Loaded(key, None, pixels, size, image.info.get(LOSS))
+        return Decoded(self.decoding.stretched(image, *self.network.shape_for(*size)), image.info.get(LOSS), size)
 
-    def _embed(self, loaded: Loaded) -> dict[str, Tensor]:
-        images = torch.tensor(loaded.pixels)[None].to(self.encoder.device) / 255
-        with evaluating(self.network), self.encoder.in_precision():
-            (features,), (grid,) = (x.cpu() for x in self.network(images))
-        if not grid.isfinite().all():
-            raise DivergedError("The model's embeddings are not finite. Train it again with a lower --lr.")
-        patches = Patches(grid.flatten(0, 1).half(), (len(grid), grid.shape[1]), loaded.size)
-        return as_tensors([patches]) | {"features": features}
+    def _encode(self, matcher: Matcher | None, batch: list[Loaded]) -> dict[int, _Encoded]:
+        """Encode the photos that are not cached, and return them by their index. Those of one shape share a call."""
+        by_shape: dict[tuple[int, ...], dict[int, Any]] = defaultdict(dict)
+        for index, (_, image) in enumerate(batch):
+            if isinstance(image, Decoded):
+                by_shape[image.pixels.shape][index] = image.pixels
+        encoded = {}
+        for pixels in by_shape.values():
+            images = stack_on_device(list(pixels.values()), self.encoder.device) / 255
+            with evaluating(self.network):
+                with self.encoder.in_precision():
+                    features, grids = self.network(images)
+                require(grids.isfinite().all(), DivergedError(NOT_FINITE))
+                patches = grids.flatten(1, 2).half()
+                results = patches if matcher is None else matcher.compare(features, patches)
+            for index, own_features, result in zip(pixels, features, results, strict=True):
+                encoded[index] = _Encoded(own_features, (grids.shape[1], grids.shape[2]), result)
+        return encoded
+
+
+def _completed(encoded: _Encoded, size: tuple[int, int], matcher: Matcher | None) -> Patches | Match:
+    if isinstance(encoded.patches, Tensor):
+        return Patches(encoded.patches, encoded.grid, size)
+    assert matcher is not None
+    return matcher.locate(encoded.patches, encoded.grid, size)
 
 
 def suited_side(encoder: Encoder, files: Sequence[ImageFile], *, is_inspection: bool) -> int:

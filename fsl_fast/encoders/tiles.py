@@ -1,5 +1,6 @@
 """A whole photo as one grid of patches. A large or a long one passes the backbone in overlapping tiles."""
 
+from collections.abc import Sequence
 from functools import cache
 
 import torch
@@ -8,12 +9,14 @@ from torch.nn import functional
 
 from fsl_fast._utils.randomness import random_uniform, stream_key
 from fsl_fast._utils.tensors import evaluating, in_float32
+from fsl_fast._utils.transfers import to_device
 from fsl_fast.encoders.backbones import pooling
 from fsl_fast.encoders.backbones.dinov2 import Dinov2
 from fsl_fast.encoders.feature_maps import feature_maps, resized
 
 MAX_WIDTH = 384  # of a patch; a random projection keeps the distances of wider ones
-MAX_TILES, TILES_PER_CALL = 24, 4  # along a side, beyond which a photo is squashed
+MAX_TILES = 24  # along a side, beyond which a photo is squashed
+TILES_PER_CALL = 4  # on a GPU, for each photo of the batch
 
 
 class TiledNetwork(nn.Module):
@@ -45,7 +48,9 @@ class TiledNetwork(nn.Module):
         images = resized(images, (self._length(down), self._length(across)))
         starts = [[self._length(number) - self.tile for number in range(1, count + 1)] for count in (down, across)]
         tiles = torch.cat([images[..., y : y + self.tile, x : x + self.tile] for y in starts[0] for x in starts[1]])
-        batches = [tiles] if torch.compiler.is_compiling() else tiles.split(TILES_PER_CALL)
+        batches: Sequence[Tensor] = [tiles]
+        if not torch.compiler.is_compiling():
+            batches = tiles.split(TILES_PER_CALL if tiles.is_cpu else TILES_PER_CALL * len(images))
         embeddings, maps = zip(*(feature_maps(self.backbone, batch) for batch in batches), strict=True)
         with in_float32(images):
             embedding = torch.cat(embeddings).unflatten(0, (down * across, -1)).mean(0)
@@ -74,7 +79,7 @@ class TiledNetwork(nn.Module):
 
 def projected(rows: Tensor, width: int) -> Tensor:
     """At random, and the same on every machine."""
-    return rows if rows.shape[-1] == width else rows @ _projection(rows.shape[-1], width).to(rows.device)
+    return rows if rows.shape[-1] == width else rows @ to_device(_projection(rows.shape[-1], width), rows.device)
 
 
 @cache

@@ -8,15 +8,21 @@ from torch import Tensor
 
 from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.process_group import SINGLE_PROCESS, ProcessGroup
-from fsl_fast._utils.tensors import evaluating
+from fsl_fast._utils.transfers import to_device
 from fsl_fast.datasets.episodes import EpisodeSampler, episode_labels
 from fsl_fast.datasets.evaluation_sampler import Batch, EvaluationSampler
-from fsl_fast.inference.calibration import Calibration, Prior
+from fsl_fast.inference.calibration import Prior, fit_scale, scaled_probabilities
 from fsl_fast.inference.episodes import EmbeddedEpisodes
 from fsl_fast.inference.held_out import hold_out, stratified_folds
 from fsl_fast.inference.scorer import Scorer
 from fsl_fast.metrics import Reliability, auroc
 from fsl_kernels.native.selection import row_maxima
+
+
+class Outcomes(NamedTuple):
+    correct: Tensor  # [episodes, queries]
+    probabilities: Tensor  # [episodes, queries]: of the answers that were given
+    aurocs: Tensor  # [episodes], or empty
 
 
 class Measures(NamedTuple):
@@ -44,14 +50,10 @@ class Evaluator:
 
     def measure(self, count: int, group: ProcessGroup = SINGLE_PROCESS, *, singly: bool = False) -> Measures:
         """`singly` deals the episodes out one by one, for when each is slow."""
-        batches = self.episodes.batches(count)
-        numbers = torch.cat(batches)
-        with evaluating(self.episodes.model):
-            parts = group.map(self._measure, numbers.split(1) if singly else batches)
+        parts = self.episodes.map(self._outcomes, _measures, count, group, singly=singly)
         accuracies, reliabilities, aurocs = zip(*parts, strict=True)
-        return Measures(
-            torch.cat(accuracies)[numbers.cpu().argsort()], Reliability.pooled(reliabilities), torch.cat(aurocs)
-        )
+        order = torch.cat(self.episodes.sampler.by_way(count)).argsort()
+        return Measures(torch.cat(accuracies)[order], Reliability.pooled(reliabilities), torch.cat(aurocs))
 
     def answers(self, scorer: Scorer, batch: Batch, query: Tensor) -> tuple[Tensor, Tensor]:
         """Each query's most probable label, `[E, Q]`, and that probability."""
@@ -63,23 +65,30 @@ class Evaluator:
         held_out = hold_out(
             scorer, folds, lambda fold: self.episodes.queries(batch.support[:, fold]), with_similarity=False
         )
-        return labels, Calibration.of(held_out, self.prior).probabilities(log_probs).amax(-1)
+        scale = fit_scale(held_out.log_probs, held_out.targets, self.prior)
+        return labels, scaled_probabilities(log_probs, scale).amax(-1)
 
     def _folds(self, batch: Batch) -> list[Tensor]:
         """Most batches have the same labels. A column of padded ones holds one class, or padding."""
         way, shot = batch.classes.shape[1], self.episodes.sampler.shot
-        labels = batch.labels if batch.labels.ndim == 1 else episode_labels(way, shot, batch.labels.device)
-        if (key := tuple(labels.tolist())) not in self._known_folds:
+        # Reading the labels waits for a GPU, and only those of unpadded episodes do not follow from the way.
+        key = tuple(batch.labels.tolist()) if self.episodes.is_unpadded else (way,)
+        if key not in self._known_folds:
+            labels = batch.labels if batch.labels.ndim == 1 else episode_labels(way, shot, batch.labels.device)
             self._known_folds[key] = stratified_folds(labels, self.episodes.model)
         return self._known_folds[key]
 
-    def _measure(self, numbers: Tensor) -> Measures:
+    def _outcomes(self, numbers: Tensor) -> Outcomes:
         episodes, aurocs = self.episodes, torch.empty(0)
         scorer = episodes.scorer(batch := episodes.batch(numbers))
         labels, probabilities = self.answers(scorer, batch, episodes.queries(batch.query))
-        correct = labels == batch.targets
         if sampler := self.open_set:
-            both = episodes.queries(sampler.indices(numbers)[0][..., sampler.shot :].flatten(1))
+            rows, _ = sampler.indices(to_device(numbers, sampler.device))
+            both = episodes.queries(rows[..., sampler.shot :].flatten(1))
             aurocs = auroc(*scorer.similarity(both).chunk(2, -1))
-        accuracies = correct.sum(-1).cpu().double() / correct.shape[1]
-        return Measures(accuracies, Reliability.of(probabilities, correct), aurocs.cpu())
+        return Outcomes(labels == batch.targets, probabilities, aurocs)
+
+
+def _measures(outcomes: Outcomes) -> Measures:
+    correct, probabilities, aurocs = outcomes
+    return Measures(correct.sum(-1).double() / correct.shape[1], Reliability.of(probabilities, correct), aurocs)

@@ -16,7 +16,6 @@ from fsl_fast.evaluation.episodes import Evaluator
 from fsl_fast.inference.answers import Answers
 from fsl_fast.inference.fitted import Fitted
 from fsl_fast.inference.patches import PatchFitted
-from fsl_fast.inference.scorer import Scorer
 from fsl_fast.io.inspection import ANOMALOUS
 from fsl_fast.io.reading import Levels
 from fsl_fast.methods import method_name
@@ -71,7 +70,7 @@ def classifier_page(
     has_one_class, statuses = len(support.classes) == 1, answers.statuses()
     sureness = answers.similarity if has_one_class else answers.probabilities[:, 0] - answers.is_unknown.float()
     order = sureness.argsort(stable=True)[: MAX_MAPS if isinstance(fitted, PatchFitted) else MAX_SHOWN]
-    beside = _neighbours(fitted.scorer, fitted.queries(queries, order), None, shown)
+    beside = _neighbours(*fitted.neighbours(queries, order, NEIGHBOURS, "query"), shown)
     cards = []
     for row, neighbours in zip(order.tolist(), beside, strict=True):
         label, probability = str(answers.classes[int(answers.indices[row, 0])]), float(answers.probabilities[row, 0])
@@ -125,15 +124,25 @@ def episodes_page(evaluator: Evaluator, count: int, reliability: Reliability, re
             f"{name}, image {row - starts[index]}", name, (lambda _: _picture(data, row)) if is_image else None
         )
 
-    cards, targets, answers = [], [], []
-    for numbers in episodes.batches(count):
+    def answered(numbers: Tensor) -> dict[str, Tensor]:
         batch = episodes.batch(numbers)
         scorer, query = episodes.scorer(batch), episodes.queries(batch.query)
         labels, probabilities = evaluator.answers(scorer, batch, query)
-        targets.append(batch.classes.gather(1, batch.targets.expand_as(labels)).flatten())
-        answers.append(batch.classes.gather(1, labels).flatten())
-        beside = _neighbours(scorer, query, batch.support, shown) if data.metadata is None else [[]] * labels.numel()
-        columns = (x.flatten().tolist() for x in (batch.query, answers[-1], probabilities))
+        found = {"rows": batch.query, "answers": batch.classes.gather(1, labels), "probabilities": probabilities}
+        found["targets"] = batch.classes.gather(1, batch.targets.expand_as(labels))
+        if data.metadata is None:
+            found["cosines"], places = scorer.support.nearest(query, NEIGHBOURS)
+            found["neighbours"] = batch.support.gather(1, places.flatten(1).clamp(min=0)).view_as(places)
+        return found
+
+    cards, targets, answers = [], [], []
+    for found in episodes.map(answered, lambda found: found, count):
+        targets.append(found["targets"].flatten())
+        answers.append(found["answers"].flatten())
+        beside: list[list[tuple[Shown, float]]] = [[]] * len(answers[-1])
+        if data.metadata is None:
+            beside = _neighbours(found["cosines"], found["neighbours"], shown)
+        columns = (found[key].flatten().tolist() for key in ("rows", "answers", "probabilities"))
         for row, best, probability, neighbours in zip(*columns, beside, strict=True):
             cards.append(Query(shown(row), data.names[best], probability, "", neighbours))
     cards.sort(key=lambda card: card.probability)
@@ -142,12 +151,8 @@ def episodes_page(evaluator: Evaluator, count: int, reliability: Reliability, re
     return Page("Evaluation", [*results, note], [], cards, Measured(confusion, reliability, "the episodes' queries"))
 
 
-def _neighbours(
-    scorer: Scorer, query: Tensor, support_rows: Tensor | None, shown: Callable[[int], Shown]
-) -> list[list[tuple[Shown, float]]]:
-    """Of each query, with their cosines. `support_rows` say where in the data set each episode's support set lies."""
-    cosines, rows = scorer.support.nearest(query, NEIGHBOURS)
-    rows = rows if support_rows is None else support_rows.gather(1, rows.flatten(1).clamp(min=0)).view_as(rows)
+def _neighbours(cosines: Tensor, rows: Tensor, shown: Callable[[int], Shown]) -> list[list[tuple[Shown, float]]]:
+    """Return each query's nearest examples with their cosines, from `[E, Q, k]` cosines and rows."""
     pairs = zip(rows.flatten(0, 1).tolist(), cosines.flatten(0, 1).tolist(), strict=True)
     return [[(shown(row), cosine) for row, cosine in zip(*pair, strict=True) if cosine > -math.inf] for pair in pairs]
 

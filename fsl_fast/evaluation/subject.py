@@ -10,12 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fsl_fast._utils.batches import free_memory
 from fsl_fast._utils.devices import choose_device
 from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.process_group import ProcessGroup
 from fsl_fast._utils.randomness import seeded_torch, stream_key
 from fsl_fast.datasets.augment import augment, augment_photos
 from fsl_fast.datasets.evaluation_sampler import DEFAULT_WAY, EvaluationSampler
+from fsl_fast.datasets.images import ImageSet
+from fsl_fast.datasets.mapped import MappedImages
 from fsl_fast.datasets.sources import DataSource, stores_embeddings
 from fsl_fast.datasets.splits import recorded_splits
 from fsl_fast.encoders.backbones import DEFAULT_ENCODER, backbone_name, from_library, warn_if_random
@@ -38,6 +41,8 @@ from fsl_fast.models.building import build_network
 from fsl_fast.models.choosing import choose_method, with_backend
 from fsl_fast.training.fine_tuning import FineTuning
 from fsl_kernels import dispatch
+
+DATA_SHARE = 0.25  # of a GPU's free memory, which the images may take
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +80,7 @@ class Subject:
             )
         self.split = split or default_split(self.data, self.config)
         self.rotations = self.data.rotations if rotations is None else rotations
-        self.images = self.data.split(self.split, rotations=self.rotations).to(self.device)
+        self.images = _placed(self.data.split(self.split, rotations=self.rotations), self.device)
         with seeded_torch(seed, torch.device("cpu")):
             self.network, self.info = (model, model.info) if model else build_network(source, self.images)
         warn_if_seen(self.config, self.network.backbone, self.data, self.split)
@@ -98,7 +103,7 @@ class Subject:
             images = self.images
             if method.takes_patches and self.data.whole:
                 whole = replace(self.data, images=self.data.whole().images)
-                images = whole.split(self.split, rotations=self.rotations).to(self.device)
+                images = _placed(whole.split(self.split, rotations=self.rotations), self.device)
             elif not method.takes_patches:
                 warn_of_crop(self.data.left_out)
             with seeded_torch(self.seed, self.device), self.precision.applied():
@@ -172,6 +177,15 @@ class Subject:
             augment_photos if self.data.photos else partial(augment, mirror=False),
         )
         return lambda views, step: change(views, key, step)
+
+
+def _placed(images: ImageSet, device: torch.device) -> ImageSet:
+    """Move the images to the device. Those that would crowd a GPU stay on the host, and go there batch by batch."""
+    pixels = images.images
+    is_upload = device.type == "cuda" and len(images.shape) == 3
+    if is_upload and isinstance(pixels, Tensor) and pixels.nbytes > DATA_SHARE * free_memory(device):
+        images = replace(images, images=MappedImages.of(pixels))
+    return images.to(device)
 
 
 def _backbone_to_score(

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fsl_fast.store.patches import Patches
+from fsl_fast._utils.transfers import to_device
+from fsl_fast.store.patches import Patches, patch_centre
 from fsl_kernels import ops
 
 MAX_SAMPLED = 1 << 15  # patches that give the covariance
@@ -37,7 +38,7 @@ class PatchBank:
         self._whitened = whitening.new_empty(sum(counts), whitening.shape[1])
         self._centred = torch.empty_like(self._whitened) if num_classes > 1 else None
         for index, (start, end) in zip(self._order, pairwise(self._starts), strict=True):
-            rows = photos[index].rows.to(whitening.device)
+            rows = to_device(photos[index].rows, whitening.device)
             self._whitened[start:end] = whitened(rows, whitening)
             if self._centred is not None:
                 self._centred[start:end] = functional.normalize(rows - whitening[0])
@@ -59,7 +60,7 @@ class PatchBank:
         """The photo that a row is from, and the patch's centre there."""
         rank = next(rank for rank, end in enumerate(self._starts[1:]) if row < end)
         photo = self.photos[self._order[rank]]
-        return self._order[rank], photo.centre(int(photo.places[row - self._starts[rank]]))
+        return self._order[rank], patch_centre(int(photo.places[row - self._starts[rank]]), photo.grid)
 
     def _best(self, query: Tensor, rows: Tensor, metric: str) -> tuple[Tensor, Tensor]:
         if not torch.compiler.is_exporting():

@@ -7,9 +7,10 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from fsl_fast._utils.transfers import to_device
 from fsl_fast.heads.base import Classifier
 from fsl_fast.heads.patch_bank import Nearest, PatchBank, whitening_of
-from fsl_fast.store.patches import Match, Patches
+from fsl_fast.store.patches import Comparison, Match, Patches, patch_centre
 
 TOP_SHARE = 0.01  # of a photo's patches: the few that a small defect covers
 # In the order of `evidence`. A rule's weight until examples say more, and the usual deviation of its scores.
@@ -64,18 +65,31 @@ class PatchHead:
         return evidence - evidence.mean(1, keepdim=True), scores
 
     def match(self, features: Tensor, photo: Patches) -> Match:
-        nearest = self.bank.nearest(photo.rows.to(self.weights.device)[None])
-        evidence, scores = self.evidence(features.to(self.weights.device)[None], nearest)
-        log_probs = (evidence[0] @ self.weights).log_softmax(-1).cpu()
-        label, heat = int(log_probs.argmax()), nearest.distances[0, 0].sqrt()
-        if self.pooled is not None:
-            _, of_all, *of_few = self.weights * evidence[0].std(0).clamp(min=1e-9)
-            margins = (_margins(x)[0, label] for x in (nearest.cosines, -nearest.distances))
-            by_cosine, by_distance = (x / x.square().mean().sqrt().clamp(min=1e-9) for x in margins)
+        device = self.weights.device
+        (found,) = self.compare(features.to(device)[None], photo.rows.to(device)[None])
+        return self.locate(Comparison(*(x.cpu() for x in found)), photo.grid, photo.size)
+
+    def compare(self, features: Tensor, patches: Tensor) -> list[Comparison]:
+        """Compare each of `[N, W]` and `[N, P, D]` with the support set. It never waits for the device."""
+        nearest = self.bank.nearest(patches)
+        evidence, scores = self.evidence(features, nearest)
+        log_probs = (evidence @ self.weights).log_softmax(-1)
+        photos, labels = torch.arange(len(features), device=features.device), log_probs.argmax(1)
+        if self.pooled is None:
+            heat = nearest.distances[:, 0].sqrt()
+        else:
+            _, of_all, *of_few = (self.weights * evidence.std(1).clamp(min=1e-9)).split(1, 1)
+            margins = (_margins(x)[photos, labels] for x in (nearest.cosines, -nearest.distances))
+            by_cosine, by_distance = (x / x.square().mean(1, keepdim=True).sqrt().clamp(min=1e-9) for x in margins)
             heat = (of_all * by_cosine + sum(of_few) * by_distance) / (of_all + sum(of_few))
-        place = int(heat.argmax())
-        example = self.bank.locate(int(nearest.rows[0, label, place]))
-        return Match(log_probs, float(scores), heat.view(photo.grid).cpu(), photo.size, photo.centre(place), *example)
+        places = heat.argmax(1)
+        columns = log_probs, scores, heat, places, nearest.rows[photos, labels, places]
+        return [Comparison(*own) for own in zip(*columns, strict=True)]
+
+    def locate(self, found: Comparison, grid: tuple[int, int], size: tuple[int, int]) -> Match:
+        """Complete a comparison that has reached the host, with the places in both photos."""
+        spot, example = patch_centre(int(found.place), grid), self.bank.locate(int(found.row))
+        return Match(found.log_probs, float(found.score), found.heat.view(grid), size, spot, *example)
 
     def weighed(self, evidence: Tensor, targets: Tensor) -> tuple[Self, Tensor]:
         """With the weights that held-out photos favour. Also their log-probabilities, each by the others' weights."""
@@ -104,7 +118,7 @@ def held_out_evidence(
             continue
         head = PatchHead.of(examples.without(fold))
         for index in fold[torch.arange(count) * len(fold) // count].tolist():
-            nearest = head.bank.nearest(examples.photos[index].rows.to(device)[None])
+            nearest = head.bank.nearest(to_device(examples.photos[index].rows, device)[None])
             found.append(head.evidence(examples.features[index, None], nearest))
             indices.append(index)
             if progress:

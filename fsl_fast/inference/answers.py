@@ -1,7 +1,7 @@
 """A fitted head's answers to many queries."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -29,13 +29,17 @@ class Answers:
 
 def best_classes(fitted: Fitted, queries: Embeddings) -> Tensor:
     """Each query's index among the classes, or −1 for unknown. Only `unknown` makes it need the calibration."""
-    best = torch.cat([x[0].argmax(-1).cpu() for x in fitted.log_probs(queries)])
+    best = torch.cat(list(fitted.map_log_probs(lambda log_probs: log_probs[0].argmax(-1), queries)))
     return best.masked_fill(fitted.similarity(queries) < fitted.threshold, -1) if fitted.share else best
 
 
 def class_probabilities(fitted: Fitted, queries: Embeddings) -> Tensor:
+    return torch.cat(list(_probabilities_by_batch(fitted, queries)))
+
+
+def _probabilities_by_batch(fitted: Fitted, queries: Embeddings) -> Iterator[Tensor]:
     calibration = fitted.calibration
-    return torch.cat([calibration.probabilities(x)[0].cpu() for x in fitted.log_probs(queries)])
+    return fitted.map_log_probs(lambda log_probs: calibration.probabilities(log_probs)[0], queries)
 
 
 def answer(
@@ -48,9 +52,8 @@ def answer(
     classes, merged = fitted.support.classes, None
     if parent:
         merged, classes = numbered([str(label).rpartition("/")[0] or str(label) for label in classes])
-    calibration, parts = fitted.calibration, []
-    for log_probs in fitted.log_probs(queries):
-        each = calibration.probabilities(log_probs)[0].cpu()
+    parts = []
+    for each in _probabilities_by_batch(fitted, queries):
         if merged is not None:
             each = each.new_zeros(len(each), len(classes)).index_add_(1, merged, each).clamp_(max=1)
         parts.append(_best_first(each, min(top, len(classes))))

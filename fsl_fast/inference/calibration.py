@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from fsl_fast._utils.transfers import to_device
 from fsl_fast.inference.held_out import HeldOut
 from fsl_fast.methods.base import Method
 
@@ -42,7 +43,7 @@ class Calibration:
         return cls(scale, known.cpu(), source if len(held_out.indices) else "prior")
 
     def probabilities(self, log_probs: Tensor) -> Tensor:
-        return (self.scale.to(log_probs.device)[:, None, None] * log_probs).softmax(-1)
+        return scaled_probabilities(log_probs, to_device(self.scale, log_probs.device))
 
     def rank(self, share: float | None) -> int:
         """A new known example scores below the held-out score of this rank, counted from 1, with at most that chance.
@@ -64,6 +65,11 @@ class Calibration:
                 cause += f"{needed} held-out examples, and there are {len(self.known):,}"
             warnings.warn(f"{cause}. Nothing is turned away. Add photos, to it or with --calibrate.", stacklevel=2)
         return float(self.known[rank - 1]) if rank else -math.inf
+
+
+def scaled_probabilities(log_probs: Tensor, scale: Tensor) -> Tensor:
+    """Turn `[E, Q, classes]` log-probabilities into probabilities, with each episode's factor."""
+    return (scale[:, None, None] * log_probs).softmax(-1)
 
 
 def fit_scale(log_probs: Tensor, targets: Tensor, prior: Prior) -> Tensor:

@@ -3,7 +3,7 @@
 import logging
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Self
@@ -11,7 +11,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from fsl_fast._utils.batches import BYTES_PER_VALUE, BatchRunner, GpuMemoryError
 from fsl_fast._utils.errors import InputError, check_fraction, listed
+from fsl_fast._utils.transfers import to_device
 from fsl_fast.encoders.backbones import DEFAULT_ENCODER
 from fsl_fast.encoders.network import Role, overrides_embed
 from fsl_fast.inference.calibration import NARROW, Calibration, Prior
@@ -77,8 +79,9 @@ class Fitted:
             support = InMemory(rows[None], stored.labels.to(self.device), *common)
         else:
             support = InBlocks(stored, partial(self.unpack, role="support"), stored.labels, *common)
-        values = values_per_query(method, len(stored), stored.width, num_classes)
-        max_queries = None if method.transductive else min(max(VALUES_PER_CALL // values, 1), MAX_QUERIES)
+        max_queries = None
+        if not method.transductive:
+            max_queries = min(max(VALUES_PER_CALL // self._values_per_query, 1), MAX_QUERIES)
         if self.names:
             vectors = self.names.take(self.names.labels_among(stored.classes).argsort()).to(self.device)
             method = WithNames(method, self.prior, vectors, has_examples=self.has_examples)
@@ -103,7 +106,7 @@ class Fitted:
 
     def unpack(self, rows: Tensor, role: Role) -> Tensor:
         """From stored rows to what the head takes in that role."""
-        rows = rows.to(self.device).chunk(self.record.get("roles", 1), -1)[-1 if role == "query" else 0]
+        rows = to_device(rows, self.device).chunk(self.record.get("roles", 1), -1)[-1 if role == "query" else 0]
         patches = self.record.get("patches")
         shape = (patches, -1) if patches else self.record.get("shape")
         return rows.unflatten(-1, shape) if shape and overrides_embed(self.method) else rows
@@ -111,26 +114,49 @@ class Fitted:
     def queries(self, examples: Embeddings, indices: Tensor, role: Role = "query") -> Tensor:
         return self.unpack(examples.take(indices), role)[None]
 
-    def batches(self, examples: Embeddings) -> Iterator[Tensor]:
-        """All of them as queries, `[1, Q, ...]`, as many at a time as the head takes."""
-        if self.scorer.max_queries is None:
-            if len(examples) < MIN_QUERIES_A_CLASS * len(self.support.classes):
-                warnings.warn(
-                    f"{method_name(self.method)} learns from the queries, and {len(examples):,} are too few for "
-                    f"{len(self.support.classes):,} classes. Give all photos in one call, or use the default head.",
-                    stacklevel=2,
-                )
-            return iter([self.queries(examples, torch.arange(len(examples)))])
-        return (self.unpack(rows, "query")[None] for _, rows in examples.blocks(self.scorer.max_queries))
-
-    def log_probs(self, examples: Embeddings) -> Iterator[Tensor]:
-        """`[1, Q, classes]` for each batch, before the calibration."""
-        return map(self.scorer.log_probs, self.batches(examples))
+    def map_log_probs(self, function: Callable[[Tensor], Tensor], examples: Embeddings) -> Iterator[Tensor]:
+        """Apply `function` to each batch's `[1, Q, classes]` log-probabilities, and yield its results on the CPU."""
+        scorer = self.scorer
+        if scorer.max_queries is None:
+            return iter([function(self._log_probs_together(examples)).cpu()])
+        _ = scorer.head  # it is fitted first, since smaller batches would not make that fit in memory
+        return self._map_queries(lambda query: function(scorer.log_probs(query)), examples)
 
     def similarity(self, examples: Embeddings) -> Tensor:
         """`[N]`, on the CPU: the score behind "unknown"."""
-        queries = (self.unpack(rows, "query")[None] for _, rows in examples.blocks(self.scorer.max_queries))
-        return torch.cat([self.scorer.similarity(query)[0].cpu() for query in queries])
+        return torch.cat(list(self._map_queries(lambda query: self.scorer.similarity(query)[0], examples)))
+
+    def _map_queries(self, function: Callable[[Tensor], Tensor], examples: Embeddings) -> Iterator[Tensor]:
+        """Apply `function` to `[1, Q, ...]` queries, as many at a time as the head and the device take."""
+        most, blocks = self.scorer.max_queries, (rows for _, rows in examples.blocks(self.scorer.max_queries))
+        runner = self._runner(most or len(examples))
+        for _, result in runner.map(lambda rows: function(self.unpack(rows, "query")[None]), blocks):
+            yield result
+
+    def _log_probs_together(self, examples: Embeddings) -> Tensor:
+        """Score all queries in one call. A transductive head would answer differently for smaller batches."""
+        name = method_name(self.method)
+        if len(examples) < MIN_QUERIES_A_CLASS * len(self.support.classes):
+            warnings.warn(
+                f"{name} learns from the queries, and {len(examples):,} are too few for "
+                f"{len(self.support.classes):,} classes. Give all photos in one call, or use the default head.",
+                stacklevel=2,
+            )
+        try:
+            return self.scorer.log_probs(self.queries(examples, torch.arange(len(examples))))
+        except torch.OutOfMemoryError as error:
+            raise GpuMemoryError(
+                f"The GPU is out of memory, and {name} must take all {len(examples):,} queries at once. "
+                "Give fewer, or use the default head or --device cpu."
+            ) from error
+
+    def _runner(self, most: int) -> BatchRunner:
+        bytes_each = BYTES_PER_VALUE * max(self._values_per_query, self.support.width)
+        return BatchRunner(self.device, most, bytes_each, item="query", fix="give fewer examples")
+
+    @property
+    def _values_per_query(self) -> int:
+        return values_per_query(self.method, len(self.support), self.support.width, len(self.support.classes))
 
     def head_tensors(self) -> dict[str, Tensor]:
         """What a file keeps, and gives back as `head_state`."""
@@ -138,10 +164,18 @@ class Fitted:
 
     def nearest(self, examples: Embeddings, indices: Tensor) -> tuple[Tensor, Tensor]:
         """For each, the cosine to the support example that is most like it, and that one's index."""
-        parts = [
-            self.scorer.support.nearest(self.queries(examples, x, "support"), 1) for x in indices.split(MAX_QUERIES)
-        ]
-        cosines, others = (torch.cat(part, 1).flatten().cpu() for part in zip(*parts, strict=True))
+        cosines, others = self.neighbours(examples, indices, 1, "support")
+        return cosines.flatten(), others.flatten()
+
+    def neighbours(self, examples: Embeddings, indices: Tensor, k: int, role: Role) -> tuple[Tensor, Tensor]:
+        """Return the cosines and the indices of the k nearest support examples to each, `[1, N, k]` on the CPU."""
+        support = self.scorer.support
+
+        def search(some: Tensor) -> tuple[Tensor, Tensor]:
+            return support.nearest(self.queries(examples, some, role), k)
+
+        parts = [found for _, found in self._runner(MAX_QUERIES).map(search, [indices])]
+        cosines, others = (torch.cat(part, 1) for part in zip(*parts, strict=True))
         return cosines, others
 
     @cached_property

@@ -86,7 +86,7 @@ class PatchFitted(Fitted):
             return self.held_out if real is None else self._stored("evidence")
         targets = real.labels_among(self.support.classes)
         known = (targets >= 0).nonzero()[:, 0]
-        log_probs, scores = next(self.log_probs(real)), self.similarity(real)[None].to(self.device)
+        log_probs, scores = _log_probs(real).to(self.device), self.similarity(real)[None].to(self.device)
         return HeldOut(known, targets[known].to(self.device), log_probs[:, known], scores[:, known])
 
     @property
@@ -113,9 +113,9 @@ class PatchFitted(Fitted):
         with evaluating(self.method):
             return head.match(features, photo)
 
-    def log_probs(self, examples: Embeddings) -> Iterator[Tensor]:
+    def map_log_probs(self, function: Callable[[Tensor], Tensor], examples: Embeddings) -> Iterator[Tensor]:
         assert isinstance(examples, PatchEmbeddings)
-        yield torch.stack([match.log_probs for match in examples.matches])[None].to(self.device)
+        yield function(_log_probs(examples))
 
     def similarity(self, examples: Embeddings) -> Tensor:
         assert isinstance(examples, PatchEmbeddings)
@@ -215,6 +215,11 @@ class PatchFitted(Fitted):
     def _stored(self, name: str) -> HeldOut:
         indices, *others = (self.head_state[f"{name}.{key}"] for key in HeldOut.__dataclass_fields__)
         return HeldOut(indices, *(x.to(self.device) for x in others))
+
+
+def _log_probs(examples: PatchEmbeddings) -> Tensor:
+    """Return `[1, N, classes]` on the CPU, from the photos' matches."""
+    return torch.stack([match.log_probs for match in examples.matches])[None]
 
 
 def _plain(examples: Embeddings) -> Embeddings:

@@ -13,6 +13,7 @@ from torch.nn import functional
 from fsl_fast._utils.errors import DivergedError
 from fsl_fast._utils.randomness import seeded_torch
 from fsl_fast._utils.tensors import evaluating, own_tensors, set_tensors
+from fsl_fast._utils.transfers import require
 from fsl_fast.heads.base import Classifier
 from fsl_fast.inference.support import InMemory, Support, pooled
 from fsl_fast.methods import check_log_probs
@@ -20,6 +21,7 @@ from fsl_fast.methods.base import Method
 
 PROBES = 16
 COPIED_VALUES = 2**13  # the least that is assumed for a query's own copy of the support set
+NOT_NUMBERS = "The head's answers are not numbers. Try options nearer to their defaults."
 
 
 @dataclass
@@ -46,8 +48,7 @@ class Scorer:
             parts = [head(some) for some in self._batches(query)]
         check_log_probs(self.method, parts[0], self._batches(query)[0], self.support.num_classes)
         log_probs = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-        if log_probs.isnan().any():
-            raise DivergedError("The head's answers are not numbers. Try options nearer to their defaults.")
+        require(~log_probs.isnan().any(), DivergedError(NOT_NUMBERS))
         return log_probs
 
     def similarity(self, query: Tensor) -> Tensor:

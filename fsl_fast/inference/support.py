@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fsl_fast._utils.transfers import to_device
 from fsl_fast.heads.base import Classifier, one_hot
 from fsl_fast.methods.base import Method
 from fsl_fast.store.embeddings import Embeddings
@@ -28,14 +29,16 @@ class InMemory:
     width: int | None = None
 
     def without(self, indices: Tensor) -> Self:
+        """Leave out these examples, none of which may be named twice."""
         is_out = self.labels.new_zeros(self.rows.shape[1], dtype=torch.bool).index_fill(
             0, indices.to(self.labels.device), True
         )
         if self.labels.ndim == 2:  # a class keeps its only example
             counts = one_hot(self.labels, self.num_classes).sum(1).gather(1, self.labels.clamp(min=0))
             return replace(self, labels=self.labels.masked_fill(is_out & (counts > 1), -1))
-        kept = ~is_out
-        return replace(self, rows=self.rows.index_select(1, kept.nonzero()[:, 0]), labels=self.labels[kept])
+        # The number that is kept is known. With `nonzero`, the host would wait for a GPU to count them.
+        kept = is_out.argsort(stable=True)[: len(is_out) - len(indices)]
+        return replace(self, rows=self.rows.index_select(1, kept), labels=self.labels[kept])
 
     def sample(self, count: int) -> Tensor:
         return self.rows[:, _spread(self.rows.shape[1], count)]
@@ -71,7 +74,7 @@ class InBlocks:
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         for span, stored in self.stored.blocks(keep_half=True):
             rows = self.unpack(stored)
-            yield rows if rows.is_cpu else rows.float(), self.labels[span].to(rows.device)
+            yield rows if rows.is_cpu else rows.float(), to_device(self.labels[span], rows.device)
 
     def prototypes(self, *, normalise: bool) -> Tensor:
         if normalise and self.width is None:

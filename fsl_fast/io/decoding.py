@@ -2,9 +2,9 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from statistics import mean, median
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -19,6 +19,19 @@ THUMBNAIL = 64
 MAX_SIZE = 4096
 MUCH_LEFT_OUT = 0.4  # of a photo; the usual crop leaves out 0.23 of a square one, and 0.43 at 4:3
 MAX_ASPECT_RATIO = 16  # of an image's sides; a longer one is cut before it is enlarged
+
+
+class Decoded(NamedTuple):
+    pixels: np.ndarray  # uint8, [channels, height, width]
+    loss: str | None  # what has been lost of the file, if that is much
+    size: tuple[int, int] = (0, 0)  # the photo's own height and width, which only patches need
+
+
+@dataclass(frozen=True)
+class DecodedFile(ImageFile):
+    """A file that has already been decoded for the encoder that is about to take it."""
+
+    decoded: Decoded = field(kw_only=True, compare=False)
 
 
 @dataclass(frozen=True)

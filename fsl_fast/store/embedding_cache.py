@@ -25,6 +25,11 @@ SCHEMA = """
 DELETED = ("SQLITE_READONLY_DBMOVED", "SQLITE_IOERR_DELETE_NOENT", "SQLITE_IOERR_FSTAT")
 
 
+def as_row(stored: bytes) -> Tensor:
+    """Read the bytes that `EmbeddingCache.put` has stored for one embedding."""
+    return torch.frombuffer(bytearray(stored), dtype=torch.float32)
+
+
 class EmbeddingCache:
     """One database an encoder's `key`; with None, nothing is cached. Threads and processes may share it."""
 
@@ -39,7 +44,7 @@ class EmbeddingCache:
             self._connect()
 
     def get(self, key: bytes) -> Tensor | None:
-        return torch.frombuffer(bytearray(row), dtype=torch.float32) if (row := self.get_bytes(key)) else None
+        return as_row(row) if (row := self.get_bytes(key)) else None
 
     def put(self, keys: Iterable[bytes], rows: Tensor) -> None:
         self.put_bytes([(key, row.tobytes()) for key, row in zip(keys, rows.numpy(), strict=True)])

@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -27,10 +27,11 @@ class Patches:
     def only(self, indices: Tensor) -> "Patches":
         return replace(self, rows=self.rows[indices], kept=self.places[indices])
 
-    def centre(self, place: int) -> tuple[float, float]:
-        """As shares of the height and the width."""
-        row, column = divmod(place, self.grid[1])
-        return (row + 0.5) / self.grid[0], (column + 0.5) / self.grid[1]
+
+def patch_centre(place: int, grid: tuple[int, int]) -> tuple[float, float]:
+    """Return the centre of the patch at that place in a grid, as shares of the height and the width."""
+    row, column = divmod(place, grid[1])
+    return (row + 0.5) / grid[0], (column + 0.5) / grid[1]
 
 
 class Match(NamedTuple):
@@ -41,6 +42,26 @@ class Match(NamedTuple):
     spot: tuple[float, float]  # the hottest patch's centre
     example: int  # the support photo that it matched, and where
     example_spot: tuple[float, float]
+
+
+class Comparison(NamedTuple):
+    """The part of a `Match` that is computed on the device."""
+
+    log_probs: Tensor  # [classes]
+    score: Tensor
+    heat: Tensor  # [P]
+    place: Tensor  # of the hottest patch
+    row: Tensor  # of the support set's patches, which that one matched
+
+
+class Matcher(Protocol):
+    """A fitted patch head. It matches in two steps, so that a GPU need not be waited for in between."""
+
+    def compare(self, features: Tensor, patches: Tensor) -> list[Comparison]:
+        """Compare each of `[N, W]` and `[N, P, D]` with the support set, on the device."""
+
+    def locate(self, found: Comparison, grid: tuple[int, int], size: tuple[int, int]) -> Match:
+        """Complete a comparison that has reached the host."""
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ class HeatMaps:
         labels, classes = numbered(list(examples.values()))
         with self._turn:  # but not the session's lock, so that labelling goes on
             encoder = self._encoder
-            rows, patches = zip(*encoder.embed([files[x] for x in (photo, *examples)], cached=True), strict=True)
+            rows, patches = zip(*encoder.embed([files[x] for x in (photo, *examples)]), strict=True)
             method: Any = build_method(PATCHES, encoder.network.backbone, Info(1, 1), {})
             features = torch.stack(rows[1:]).to(encoder.encoder.device)
             given = Examples(
