@@ -5,10 +5,14 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+import torch
+
 from fsl_fast._utils.errors import InputError
+from fsl_fast._utils.prefetch import decoding_threads
 from fsl_fast.classifier.base import BaseFewShotClassifier
 from fsl_fast.classifier.examples import ImageList
 from fsl_fast.io.image_files import ImageFile
+from fsl_fast.web.decoding_ahead import DecoderPool
 
 MAX_IMAGES = 64  # in a request, and in a batch
 
@@ -17,7 +21,7 @@ MAX_IMAGES = 64  # in a request, and in a batch
 class _Job:
     files: list[ImageFile]
     settings: dict[str, Any]  # of `classify`
-    outcome: list[dict[str, Any]] | InputError | None = None
+    outcome: list[dict[str, Any]] | InputError | torch.OutOfMemoryError | None = None
 
 
 class Batcher:
@@ -27,8 +31,18 @@ class Batcher:
         self._classifier, self._turn = classifier, asyncio.Lock()
         self._waiting: list[_Job] = []
         self._may_join = not classifier.summary()["transductive"]  # or one caller's photos would sway another's answers
+        self._decoders = None
+        device = classifier._fitted.device
+        if device.type == "cuda":  # on a CPU, the encoder needs the cores itself
+            self._decoders = DecoderPool(classifier._decoder(), decoding_threads(device), 2 * MAX_IMAGES)
 
     async def classify(self, files: list[ImageFile], **settings: Any) -> list[dict[str, Any]]:
+        if self._decoders is None:
+            return await self._in_turn(files, settings)
+        async with self._decoders.decoded(files) as decoded:
+            return await self._in_turn(decoded, settings)
+
+    async def _in_turn(self, files: list[ImageFile], settings: dict[str, Any]) -> list[dict[str, Any]]:
         self._waiting.append(job := _Job(files, settings))
         try:
             async with self._turn:
@@ -36,7 +50,7 @@ class Batcher:
                     await asyncio.to_thread(self._answer, self._batch_with(job))
         finally:
             self._waiting.remove(job)
-        if isinstance(job.outcome, InputError):
+        if isinstance(job.outcome, Exception):
             raise job.outcome
         assert job.outcome is not None
         return job.outcome
@@ -59,6 +73,10 @@ class Batcher:
             else:  # a broken image fails only its own request
                 for job in batch:
                     self._answer([job])
+            return
+        except torch.OutOfMemoryError as error:
+            for job in batch:  # a new error, since this one's traceback would hold on to the GPU's memory
+                job.outcome = torch.OutOfMemoryError(str(error))
             return
         for job in batch:
             job.outcome = list(islice(answers, len(job.files)))

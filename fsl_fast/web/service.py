@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from typing import Annotated
 
+import torch
 from fastapi import FastAPI, File, HTTPException, Query, Response, UploadFile
 from PIL import Image
 
@@ -18,7 +19,7 @@ REFUSALS = {
     408: "The upload was too slow",
     413: "Too many bytes or images",
     422: "A broken image, which is named, or a bad parameter",
-    503: "Too many requests are waiting",
+    503: "Too many requests are waiting, or the GPU is out of memory",
 }
 
 
@@ -53,6 +54,8 @@ def make_app(classifier: BaseFewShotClassifier) -> FastAPI:
         except InputError as error:
             cause = error.__cause__  # which lacks the advice on a flag
             raise HTTPException(422, str(cause if isinstance(cause, UnreadableImageError) else error)) from error
+        except torch.OutOfMemoryError as error:
+            raise HTTPException(503, str(error), {"Retry-After": "1"}) from error
         return _json({"predictions": predictions, **summary, "support": None, "copied": None})
 
     return app

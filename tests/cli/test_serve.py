@@ -10,10 +10,13 @@ import httpx
 import pytest
 
 from fsl_fast import FewShotClassifier
-from fsl_fast.web import limits
+from fsl_fast.encoders.encoder import Encoder
+from fsl_fast.encoders.patch_encoder import PatchEncoder
+from fsl_fast.web import batching, limits
 from fsl_fast.web.service import make_app
 from tests.cli.processes import start
 from tests.library.parts import clusters, write_look_alikes
+from tests.simulated_gpu import memory
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 NAMES = ["a3.png", "b3.png", "c3.png"]
@@ -33,8 +36,8 @@ def uploads(*names):
 class Held:
     """A service whose first request stays in the classifier until `release` is set."""
 
-    def __init__(self, **settings):
-        classifier = FewShotClassifier(backbone="pixels", device="cpu", **settings).fit("support")
+    def __init__(self, device="cpu", **settings):
+        classifier = FewShotClassifier(backbone="pixels", device=device, **settings).fit("support")
         self.client = httpx.AsyncClient(transport=httpx.ASGITransport(make_app(classifier)), base_url="http://test")
         self.release, self.batches, classify = threading.Event(), [], classifier.classify
 
@@ -102,6 +105,74 @@ def test_a_broken_image_is_named_and_fails_only_its_own_request():
     *good, bad = asyncio.run(Held().together(*requests))
     assert list(map(labels, good)) == ["a", "b"] and bad.status_code == 422
     assert bad.json()["detail"] == "bröken.png is not a whole image. Replace or remove it."
+
+
+def noting_decodes(monkeypatch, kind):
+    """Returns the list that gets the name of each file that this kind of encoder has decoded."""
+    names, decode = [], kind.decode
+
+    def noted(encoder, file, content):
+        decoded = decode(encoder, file, content)
+        names.append(file.path)
+        return decoded
+
+    monkeypatch.setattr(kind, "decode", noted)
+    return names
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+
+@pytest.mark.parametrize(("method", "kind"), [("proto", Encoder), ("patches", PatchEncoder)])
+def test_on_a_gpu_waiting_requests_are_decoded_once_while_it_is_busy(method, kind, quick_gpu, monkeypatch):
+    decoded = noting_decodes(monkeypatch, kind)
+    service = Held("cuda", method=method)
+    decoded.clear()
+
+    async def responses():
+        tasks = await service.start(("/predict", "a3.png"))
+        await until(lambda: service.batches)
+        tasks += await service.start(("/predict", "c3.png", "b3.png"), ("/predict", "bröken.png"))
+        await until(lambda: len(decoded) == 3)
+        service.release.set()
+        return await asyncio.gather(*tasks)
+
+    *good, bad = asyncio.run(responses())
+    assert list(map(labels, good)) == ["a", "cb"] and sorted(decoded) == NAMES
+    assert (bad.status_code, bad.json()["detail"]) == (422, "bröken.png is not a whole image. Replace or remove it.")
+
+
+def test_on_a_gpu_only_two_batches_of_pixels_are_held(quick_gpu, monkeypatch):
+    monkeypatch.setattr(batching, "MAX_IMAGES", 3)
+    decoded = noting_decodes(monkeypatch, Encoder)
+    service = Held("cuda")
+    decoded.clear()
+
+    async def responses():
+        tasks = await service.start(*[("/predict", *NAMES)] * 5)
+        await until(lambda: len(decoded) >= 6)
+        await asyncio.sleep(0.2)  # in which any further one would be decoded
+        held = len(decoded)
+        service.release.set()
+        return held, list(map(labels, await asyncio.gather(*tasks)))
+
+    assert asyncio.run(responses()) == (6, ["abc"] * 5)
+
+
+def test_a_full_gpu_is_a_refusal_from_which_the_service_recovers(quick_gpu):
+    service = Held("cuda")
+
+    async def responses():
+        with memory.limited(100):
+            refused = await service.together(("/predict", *NAMES))
+        return *refused, *await service.together(("/predict", *NAMES))
+
+    refused, answered = asyncio.run(responses())
+    assert refused.status_code == 503 and "even with one image at a time" in refused.json()["detail"]
+    assert labels(answered) == "abc"
 
 
 def test_a_full_queue_refuses_at_once_and_recovers(monkeypatch):
