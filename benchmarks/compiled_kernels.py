@@ -78,20 +78,27 @@ class Launch:
         return len(loop.instructions) * self.threads / (self.arguments["QUERIES"] * self.arguments["ROWS"])
 
 
-def pretend(capability: int, multiprocessors: int = 132) -> list[tuple]:
+def pretend(capability: int, multiprocessors: int = 132, *, records: bool = True) -> list[tuple]:
     """Make this process build for such a GPU, and launch nothing. The list gets the arguments of each launch."""
     launched: list[tuple] = []
     target, properties = GPUTarget("cuda", capability, 32), gpu.Properties(capability, multiprocessors)
+
+    def record(*arguments: Any) -> None:
+        launched.append(arguments)
+
+    def ignore(*arguments: Any) -> None:
+        pass
+
     utils = SimpleNamespace(
         get_device_properties=lambda device: {"max_shared_mem": 1 << 20},
-        load_binary=lambda name, *_: (name, name, 0, 0, 1024),
+        load_binary=lambda name, binary, *_: (name, (name, hash(binary)), 0, 0, 1024),
         unload_module=lambda module: None,
     )
     driver = SimpleNamespace(
         get_current_target=lambda: target,
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
-        launcher_cls=lambda source, metadata: lambda *arguments: launched.append(arguments),
+        launcher_cls=lambda source, metadata: record if records else ignore,
         utils=utils,
     )
     triton.runtime.driver.set_active(driver)

@@ -46,12 +46,8 @@ def nearest(problem: Problem, order: Tensor | None, k: int) -> tuple[Tensor, Ten
     problem = problem._replace(query=query, support=problem.support.detach())
     if backends.TABLE[problem.backend].is_reference or 0 in problem.sizes:
         with custom_ops.without_autocast(query):
-            scores, indices = reference.nearest(problem, order, k)
-    else:
-        scores, indices = custom_ops.nearest(problem, order, k)
-    if problem.metric == "sqeuclidean":
-        moved = query.to(scores.dtype) if problem.centre is None else query.to(scores.dtype) - problem.centre[:, None]
-        scores = (scores - moved.square().sum(-1, keepdim=True)).clamp(max=0)
+            return reference.nearest(problem, order, k)
+    scores, indices = custom_ops.nearest(problem, order, k)
     return scores, indices
 
 

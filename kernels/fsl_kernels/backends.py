@@ -39,6 +39,11 @@ class OneCall(Protocol):
         /,
     ) -> Gradients: ...
 
+    def nearest(
+        self, query: Tensor, support: Tensor, task: Task, centre: Tensor | None, order: Tensor | None, k: int, /
+    ) -> tuple[Tensor, Tensor]:
+        """Return the k best scores and their rows. Squared distances must be given a centre."""
+
 
 class Kernels(Protocol):
     """What a backend's package defines. Its tensors have an axis of episodes, and no axis is empty."""

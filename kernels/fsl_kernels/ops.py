@@ -169,9 +169,13 @@ class SupportSet:
 
     def nearest(self, query: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """As `ops.nearest`. Padding is passed over; where it leaves fewer than k rows, the rest are `-inf` and −1."""
-        k = arguments.check_k(k, self._prepared.rows)
-        problem = self._problem(query, 1.0, self._backend_for(query))
-        scores, indices = autograd.nearest(problem, self._prepared.order, k)
+        k = arguments.check_k(k, self._rows)
+        backend, prepared = self._backend_for(query), self._prepared
+        if backend == self._backend and (calls := tasks.one_call_for(backend, query, prepared.rows, self._task)):
+            return tasks.nearest_in_one_call(
+                calls, query, prepared.rows, self._task, prepared.centre, prepared.order, k
+            )
+        scores, indices = autograd.nearest(self._problem(query, 1.0, backend), prepared.order, k)
         return scores.view(*query.shape[:-1], k), indices.view(*query.shape[:-1], k)
 
     def _backend_for(self, query: Tensor) -> str:

@@ -51,6 +51,9 @@ def _cases(device: torch.device) -> Iterator[Case]:
         for dtype in (half, torch.float32):
             yield Case(_matching_loss, dtype, 256, 1100, 200)
             yield Case(_prepared_log_probs, dtype, 256, 1100)
+        yield Case(_cosine_loss, half, 520, 520)
+        yield Case(_proto_log_probs, torch.float32, rows=10_000)
+        yield Case(_nearest_one, half, 256, 1100, 200)
 
 
 def _results(operation: Operation, query: Tensor, support: Tensor, backend: str) -> list[Tensor]:
@@ -83,6 +86,15 @@ def _matching_loss(query: Tensor, support: Tensor, backend: str) -> Tensor:
     return tasks.solve(query, support, 1.0, Task(_labels(support), _labels(query), "sqeuclidean", "mean"), backend)
 
 
+def _cosine_loss(query: Tensor, support: Tensor, backend: str) -> Tensor:
+    return tasks.solve(query, support, 10.0, Task(_labels(support), _labels(query), "cosine", "mean"), backend)
+
+
+def _proto_log_probs(query: Tensor, support: Tensor, backend: str) -> Tensor:
+    task = Task(_labels(support), None, "sqeuclidean", "none", CLASSES, prototypes=True)
+    return tasks.solve(query, support, 1.0, task, backend)
+
+
 def _matching_log_probs(query: Tensor, support: Tensor, backend: str) -> Tensor:
     return tasks.solve(query, support, 10.0, Task(_labels(support), None, "cosine", "none", CLASSES), backend)
 
@@ -92,7 +104,12 @@ def _prepared_log_probs(query: Tensor, support: Tensor, backend: str) -> Tensor:
     return autograd.solve(tasks.prepared_problem(query, prepared, CLASSES, "cosine", 10.0, backend))[0]
 
 
-def _nearest(query: Tensor, support: Tensor, backend: str) -> Tensor:
+def _nearest(query: Tensor, support: Tensor, backend: str, k: int = 3) -> Tensor:
     """The scores, and the distances to the rows that it names: a near tie may rightly change the indices."""
-    scores, indices = tasks.nearest(query, support, 3, "sqeuclidean", backend)
-    return torch.stack([scores, (query[:, None] - support[indices]).detach().square().sum(-1)])
+    scores, indices = tasks.nearest(query, support, k, "sqeuclidean", backend)
+    differences = query[:, None].to(scores.dtype) - support[indices]
+    return torch.stack([scores, differences.detach().square().sum(-1)])
+
+
+def _nearest_one(query: Tensor, support: Tensor, backend: str) -> Tensor:
+    return _nearest(query, support, backend, 1)

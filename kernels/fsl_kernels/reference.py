@@ -130,7 +130,18 @@ def nearest(problem: Problem, order: Tensor | None, k: int) -> tuple[Tensor, Ten
     """The k best scores and their rows. `order` gives the rows' indices where they have been sorted."""
     values = scores(problem).masked_fill(problem.labels[:, None] < 0, -inf)
     indices = torch.arange(values.shape[-1], device=values.device) if order is None else order[:, None]
-    return best_first(values, indices.where(problem.labels[:, None] >= 0, -1).expand_as(values), k)
+    values, indices = best_first(values, indices.where(problem.labels[:, None] >= 0, -1).expand_as(values), k)
+    return true_scores(values, problem.query, problem.centre, problem.metric), indices
+
+
+def true_scores(ranked: Tensor, query: Tensor, centre: Tensor | None, metric: str) -> Tensor:
+    """Squared distances are ranked without the query's own term, `−|q − centre|²`. This puts it back."""
+    if metric != "sqeuclidean":
+        return ranked
+    moved = query.detach().to(ranked.dtype)
+    if centre is not None:
+        moved = moved - (centre[:, None] if query.ndim == 3 else centre)
+    return (ranked - moved.square().sum(-1, keepdim=True)).clamp(max=0)
 
 
 def best_first(values: Tensor, indices: Tensor, k: int) -> tuple[Tensor, Tensor]:

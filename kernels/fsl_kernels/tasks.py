@@ -29,7 +29,7 @@ def one_call_for(backend: str, query: Tensor, support: Tensor, task: Task) -> On
 def in_one_call(
     calls: OneCall, query: Tensor, support: Tensor, scale: float | Tensor, task: Task, centre: Tensor | None
 ) -> Tensor:
-    if query.ndim == 3 and query.shape[0] > 1 and support.shape[:-2] != query.shape[:1]:  # they share the support set
+    if query.ndim == 3 and _share_support(query, support):
         shape, targets = query.shape[:-1], task.targets
         task = task._replace(targets=None if targets is None else targets.expand(shape).flatten())
         result = in_one_call(calls, query.flatten(0, 1), support, scale, task, centre)
@@ -49,8 +49,23 @@ def in_one_call(
 
 def nearest(query: Tensor, support: Tensor, k: int, metric: str, backend: str) -> tuple[Tensor, Tensor]:
     labels = torch.zeros(support.shape[:-1], dtype=torch.int64, device=support.device)  # no row is padding
+    task = Task(labels, None, metric)
+    if calls := one_call_for(backend, query, support, task):
+        centre = None
+        if metric == "sqeuclidean":
+            centre = autograd.centre(*arguments.batch_support(support, labels), metric, backend)
+        return nearest_in_one_call(calls, query, support, task, centre, None, k)
     scores, indices = autograd.nearest(_centred(_problem_of(query, support, labels, metric, 1.0, backend)), None, k)
     return scores.view(*query.shape[:-1], k), indices.view(*query.shape[:-1], k)
+
+
+def nearest_in_one_call(
+    calls: OneCall, query: Tensor, support: Tensor, task: Task, centre: Tensor | None, order: Tensor | None, k: int
+) -> tuple[Tensor, Tensor]:
+    if query.ndim == 3 and _share_support(query, support):
+        scores, indices = calls.nearest(query.flatten(0, 1), support, task, centre, order, k)
+        return scores.unflatten(0, query.shape[:-1]), indices.unflatten(0, query.shape[:-1])
+    return calls.nearest(query, support, task, centre, order, k)
 
 
 def prepare(support: Tensor, labels: Tensor, num_classes: int, metric: str, backend: str) -> Prepared:
@@ -77,6 +92,11 @@ def prepared_problem(
         backend=backend,
         num_classes=num_classes,
     )
+
+
+def _share_support(query: Tensor, support: Tensor) -> bool:
+    """Whether several episodes of queries have one support set. They are then run as one long episode."""
+    return query.shape[0] > 1 and support.shape[:-2] != query.shape[:1]
 
 
 def _problem_of(

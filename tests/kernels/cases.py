@@ -1,6 +1,10 @@
 """Test episodes, and the comparison of a backend with the truth."""
 
+import json
+import os
 import re
+import subprocess
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,6 +22,15 @@ FLOAT32_ERROR = 1e-5  # of a result's largest magnitude: about a hundred roundin
 def kernel_names():
     source = "".join(path.read_text() for path in Path(ops.__file__).with_name("fused").glob("*.py"))
     return set(re.findall(r"^def (\w*_kernel)\(", source, re.MULTILINE))
+
+
+def output_of(script, *arguments):
+    """The JSON lines that a script prints, with Triton's compiler in place of its interpreter."""
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, str(Path(__file__).parent / script), *map(str, arguments)]
+    process = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    return [json.loads(line) for line in process.stdout.splitlines()]
 
 
 @dataclass

@@ -2,65 +2,63 @@
 
     python tests/kernels/compile_audit.py 90 [--full]
 
-It is a process of its own because Triton compiles nothing once its interpreter is on. The public operations are called
-on meta tensors, so the real launchers choose the tiles; only the launch itself is replaced.
+It is a process of its own because Triton compiles nothing once its interpreter is on.
 """
 
 import itertools
 import json
 import re
-import subprocess
 import sys
-import tempfile
-from types import SimpleNamespace
+from functools import partial
+from pathlib import Path
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
-from fsl_kernels import backends, ops
-from fsl_kernels.fused import gpu
+sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
+from compiled_kernels import launches_of, pretend
 
-SIZES = {  # queries, rows, classes
-    "episode": (100, 500, 20),
-    "few": (1, 1_000_000, 100),
-    "large": (1024, 65_536, 1000),
-    "many classes": (1024, 16_384, 20_000),
+from fsl_kernels import ops
+
+SIZES = {  # episodes, queries, rows, classes
+    "episode": (1, 100, 500, 20),
+    "batch": (1000, 100, 100, 20),
+    "few": (1, 1, 1_000_000, 100),
+    "large": (1, 1024, 65_536, 1000),
+    "many classes": (1, 1024, 16_384, 20_000),
 }
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
-# Between them, these reach every kernel, each of its compile-time branches, and each row of the tile table at the
-# widths that need most shared memory: 128, the widest that a tile holds whole, and anything wider.
+# Between them, these reach every kernel, its compile-time branches, and each row of the tile table at the widths that
+# need most room: the widest that a tile holds whole, which is 128 in half precision and 64 in float32, and any wider.
 CASES = [
+    ("matching_log_probs", "episode", F32, 64, "cosine"),
     ("matching_log_probs", "episode", "half", 128, "sqeuclidean"),
-    ("matching_log_probs", "episode", F32, 128, "cosine"),
-    ("matching_loss", "episode", "half", 64, "cosine"),
     ("matching_loss", "episode", F16, 1600, "cosine"),
-    ("matching_loss", "few", "half", 64, "sqeuclidean"),
-    ("proto_loss", "episode", F32, 128, "sqeuclidean"),
-    ("proto_log_probs", "episode", "half", 20, "dot"),
-    ("nca_loss", "large", F32, 128, "sqeuclidean"),
+    ("matching_loss", "batch", "half", 128, "cosine"),
+    ("proto_loss", "episode", F32, 64, "sqeuclidean"),
+    ("proto_log_probs", "large", "half", 20, "dot"),
+    ("nca_loss", "large", F32, 64, "sqeuclidean"),
     ("matching_loss", "large", "half", 128, "cosine"),
     ("matching_log_probs", "large", F32, 512, "dot"),
-    ("prepared_log_probs", "large", "half", 128, "cosine"),
-    ("prepared_log_probs", "many classes", "half", 128, "cosine"),
+    ("prepared_log_probs", "many classes", "half", 128, "sqeuclidean"),
     ("prepared_log_probs", "large", "half", 512, "cosine"),
     ("prepared_log_probs", "few", "half", 128, "cosine"),
-    ("prepared_log_probs", "few", F32, 128, "sqeuclidean"),
     ("prepared_nearest", "few", "half", 128, "cosine"),
-    ("nearest", "episode", F32, 128, "sqeuclidean"),
+    ("nearest", "episode", F32, 64, "sqeuclidean"),
 ]
-OPERATIONS = list(dict.fromkeys(case[0] for case in CASES))
+OPERATIONS = [*dict.fromkeys(case[0] for case in CASES), "nearest_one"]
 
 
 def run(operation, size, dtype, width, metric):
-    queries, rows, classes = SIZES[size]
-    query, support = (torch.empty(n, width, dtype=dtype, device="meta", requires_grad=True) for n in (queries, rows))
+    episodes, queries, rows, classes = SIZES[size]
+    query, support = (
+        torch.empty(episodes, n, width, dtype=dtype, device="meta", requires_grad=True) for n in (queries, rows)
+    )
     targets, labels = (torch.empty(n, dtype=torch.int64, device="meta") for n in (queries, rows))
     scale = torch.empty((), device="meta", requires_grad=True) if metric == "cosine" else 2.0
     options = {"metric": metric, "backend": "triton"}
-    if operation == "nearest":
-        return ops.nearest(query, support, 70, **options)
+    if operation in ("nearest", "nearest_one"):
+        return ops.nearest(query, support, 70 if operation == "nearest" else 1, **options)
     if operation == "prepared_nearest":
         return ops.prepare(support, labels, classes, **options).nearest(query, 5)
     result = {
@@ -75,53 +73,38 @@ def run(operation, size, dtype, width, metric):
 
 
 def half_tiles_loaded(ttgir):
-    """For each outermost loop, how many tiles of half-precision rows one pass of it loads from global memory."""
+    """For each outermost loop that multiplies, how many tiles of half-precision rows a pass loads from memory."""
     loops = re.finditer(r"^( +)\S.*scf\.for .*\n(\1 .*\n)+", ttgir, re.MULTILINE)
     load = r"(tt\.load|async_copy_global_to_local) .*tensor<\d+x\d+x!tt\.ptr<b?f16>"
-    return [len(re.findall(load, loop[0])) for loop in loops]
+    return [len(re.findall(load, loop[0])) for loop in loops if re.search(r"tt\.dot|group_dot|gen5_mma", loop[0])]
 
 
-def resources(compiled):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(compiled.asm["cubin"])
-        cubin.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+def report(case, launch):
+    given, code = launch.arguments, launch.code
+    is_product = "PRECISION" in given and "QUERIES" in given
+    is_half = is_product and all(
+        given[name] is None or given[name].dtype != F32 for name in ("query", "support", "centre")
+    )
     return {
-        "shared": compiled.metadata.shared,
-        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "tensor_cores": next((name for name in ("wgmma", "mma.sync") if name in compiled.asm["ptx"]), None),
-        "has_atomics": bool(re.search(r"\b(atom|red)\.", compiled.asm["ptx"])),
-        "half_tiles_loaded": half_tiles_loaded(compiled.asm["ttgir"]),
+        "case": list(map(str, case)),
+        "kernel": launch.kernel,
+        "tile": [given.get(name) for name in ("QUERIES", "ROWS", "num_warps", "num_stages")],
+        "is_half_product": is_half,
+        "one_step": is_product and given["DIM"] <= given.get("STEP", given.get("WIDTH")),
+        **{name: getattr(code, name) for name in ("shared", "registers", "spilled", "tensor_cores", "has_atomics")},
+        "half_tiles_loaded": half_tiles_loaded(code.ttgir),
     }
 
 
 def main(capability, full):
-    target = GPUTarget("cuda", capability, 32)
-    triton.runtime.driver.set_active(
-        SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
-    )
+    pretend(capability)
     half = BF16 if capability >= 80 else F16
     cases = [(operation, size, half if dtype == "half" else dtype, *rest) for operation, size, dtype, *rest in CASES]
     if full:
         cases = itertools.product(OPERATIONS, SIZES, (F32, F16, BF16), (64, 128, 512), ("cosine", "sqeuclidean"))
-    built = {}
-
-    def compile_only(kernel, programs, device, **arguments):
-        compiled = kernel.warmup(**arguments, **gpu.COMPILER_OPTIONS, grid=(programs,))
-        if compiled.hash not in built:
-            built[compiled.hash] = resources(compiled)
-        tile = [arguments.get(name) for name in ("QUERIES", "ROWS", "num_warps", "num_stages")]
-        dtypes = {str(arguments[name].dtype) for name in ("query", "support") if "query" in arguments}
-        report = {"case": list(map(str, case)), "kernel": compiled.name, "tile": tile, "dtypes": sorted(dtypes)}
-        report["one_step"] = "query" in arguments and arguments["DIM"] <= arguments["STEP"]
-        print(json.dumps({**report, **built[compiled.hash]}), flush=True)
-
-    gpu.launch = compile_only
-    gpu.describe = lambda device: gpu.Properties(capability, 132)
-    backends.TABLE["triton"] = backends.TABLE["triton"]._replace(why_not=lambda *_: None)
     for case in cases:
-        run(*case)
+        for launch in launches_of(partial(run, *case)):
+            print(json.dumps(report(case, launch)), flush=True)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,8 @@ from tests.kernels.cases import DEVICE
 
 HAS_TRITON = find_spec("triton") is not None
 NATIVE = [f"native-{variant}" for variant in (*library.instruction_sets(), "steps")]
-collect_ignore = [] if HAS_TRITON else ["test_watch.py", "test_fused.py", "test_first_use.py", "test_compile_audit.py"]
+NEED_TRITON = ["watch", "fused", "plans", "first_use", "compile_audit", "instruction_counts"]
+collect_ignore = [] if HAS_TRITON else [f"test_{name}.py" for name in NEED_TRITON]
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,8 @@ import torch
 import triton
 from triton.runtime.errors import PTXASError
 
-from fsl_kernels import backends, dispatch, first_use, fused, parity
-from fsl_kernels.fused import gpu, scoring, tiles
+from fsl_kernels import backends, dispatch, first_use, parity
+from fsl_kernels.fused import gpu, plans, tiles
 from tests.kernels.cases import DEVICE, kernel_names
 
 GPU = torch.device("cuda", 0)
@@ -50,16 +50,30 @@ def test_a_pass_is_remembered_for_that_gpu_and_version(checks, monkeypatch):
     assert len(checks) == 4
 
 
+def break_launches(monkeypatch, launch):
+    """On a GPU too, every launch then goes through this function."""
+    plans.forget()
+    monkeypatch.setattr(plans.Plan, "build", lambda plan: plan)
+    monkeypatch.setattr(gpu, "launch", launch)
+
+
 def fail_to_compile(monkeypatch):
     def launch(*_, **__):
         raise PTXASError("ptxas fatal: out of registers")
 
-    monkeypatch.setattr(gpu, "launch", launch)
+    break_launches(monkeypatch, launch)
     return "ptxas fatal"
 
 
 def compute_wrongly(monkeypatch):
-    monkeypatch.setattr(scoring, "scale_operands", lambda problem: {"learned_scale": None, "fixed_scale": 1.01})
+    real_launch = gpu.launch
+
+    def launch(*where, **arguments):
+        if "fixed_scale" in arguments:
+            arguments["fixed_scale"] *= 1.01
+        real_launch(*where, **arguments)
+
+    break_launches(monkeypatch, launch)
     return "the result of proto_loss .* is off by"
 
 
@@ -84,7 +98,7 @@ def test_a_missing_c_compiler_is_not_held_against_the_next_process(checks, monke
         raise RuntimeError("Failed to find C compiler")
 
     with monkeypatch.context() as broken, pytest.warns(UserWarning, match="C compiler"):
-        broken.setattr(gpu, "launch", launch)
+        break_launches(broken, launch)
         assert dispatch.resolve("auto", GPU) == "blocked"
     first_use._verdicts.clear()
     assert dispatch.resolve("auto", GPU) == "triton"
@@ -107,7 +121,7 @@ def test_an_illegal_access_ends_this_process_and_spares_the_next(checks, monkeyp
         raise lose_the_gpu(broken, error)
 
     with monkeypatch.context() as broken:
-        broken.setattr(gpu, "launch", launch)
+        break_launches(broken, launch)
         with pytest.raises(backends.BackendError, match=r"Start it again, and it will.*illegal memory access"):
             dispatch.resolve("auto", GPU)
     first_use._verdicts.clear()
@@ -143,25 +157,27 @@ def test_a_gpus_cases_pass(cases, monkeypatch):
 def test_a_gpus_cases_reach_every_kernel_and_the_large_tiles_of_both_precisions(cases, monkeypatch):
     launched, large, choose = set(), set(), tiles.choose
 
-    def note(kernel, problem):
-        if tiles.size_class(problem) == "large":
-            large.add((kernel, tiles.dot_dtype(problem).itemsize))
-        return choose(kernel, problem)
+    def note(kernel, shape):
+        if shape.size_class == "large":
+            large.add((kernel, shape.dot_dtype.itemsize))
+        return choose(kernel, shape)
 
     monkeypatch.setattr(tiles, "choose", note)
+    monkeypatch.setattr(gpu, "describe", lambda device: gpu.Properties(90, 132))
     monkeypatch.setattr(gpu, "launch", lambda kernel, *_, **__: launched.add(kernel.__name__))
     for case in cases:
         rows = torch.zeros(case.queries + case.rows, case.width, dtype=case.dtype, device="meta")
         parity._results(case.operation, *rows.split([case.queries, case.rows]), "triton")
     assert launched == kernel_names()
-    assert large >= {(kernel, size) for kernel in ("loss", "columns", "scores", "gradient") for size in (2, 4)}
+    assert large >= {(kernel, size) for kernel in ("loss", "columns", "dots", "gradient") for size in (2, 4)}
+    assert large >= {("cosine_loss", 2), ("nearest_one", 2)}
 
 
 def test_running_out_of_memory_is_no_verdict(checks, monkeypatch):
-    def out_of_memory(*_):
+    def out_of_memory(*_, **__):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(fused, "prototypes", out_of_memory)
+    break_launches(monkeypatch, out_of_memory)
     with pytest.raises(torch.OutOfMemoryError):
         dispatch.resolve("auto", GPU)
     assert first_use._verdicts == {} and not first_use._record(GPU).exists()

@@ -1,5 +1,6 @@
-"""What is particular to the Triton backend: its launches, its offsets and its centre."""
+"""What is particular to the Triton backend: its loads, its merges, its offsets and its centre."""
 
+import math
 from collections import Counter, defaultdict
 
 import numpy as np
@@ -9,7 +10,8 @@ import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from fsl_kernels import fused, ops, reference
-from fsl_kernels.fused import centres, columns, gpu, means, normalise, tiles
+from fsl_kernels.fused import centres, gpu, grouping, means, normalise, plans, terms, tiles
+from fsl_kernels.fused.shapes import Shape
 from tests.kernels import watch
 from tests.kernels.cases import DEVICE, assert_matches_truth, assert_near, call, expected, make_case
 
@@ -30,48 +32,7 @@ def loads(monkeypatch):
 
 
 @interpreted
-@pytest.mark.parametrize(
-    ("operation", "metric", "dtype", "forward", "backward"),
-    [
-        ("matching_loss", "cosine", torch.float32, 2, 1),
-        ("matching_log_probs", "cosine", torch.float32, 2, 2),
-        ("nca_loss", "sqeuclidean", torch.float32, 3, 1),
-        ("proto_loss", "sqeuclidean", torch.bfloat16, 3, 2),
-        ("proto_loss", "sqeuclidean", torch.float32, 4, 2),  # one more centres the rows, for the means' last digits
-    ],
-)
-def test_an_episode_takes_few_launches_and_no_pytorch_arithmetic(
-    operation, metric, dtype, forward, backward, launched, monkeypatch
-):
-    monkeypatch.setattr(gpu, "describe", lambda device: gpu.Properties(90, 132))
-    monkeypatch.setattr(gpu, "launch", lambda kernel, *_, **__: launched.append(kernel))
-    query, support, labels, targets = make_case(1, 100, 500, 64, 20).on_device()
-    query, support = query.to(dtype), support.to(dtype)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        result = call(
-            operation,
-            query.requires_grad_(),
-            support.requires_grad_(),
-            labels,
-            targets,
-            20,
-            metric=metric,
-            backend="triton",
-        )
-        assert len(launched) == forward
-        torch.autograd.grad(result, support, result)
-    assert len(launched) == forward + backward
-    assert not {event.name for event in profile.events()} & {
-        "aten::mm",
-        "aten::bmm",
-        "aten::sum",
-        "aten::sort",
-        "aten::div",
-    }
-
-
-@interpreted
-@pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 32), (torch.bfloat16, 128)])
+@pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 64), (torch.bfloat16, 128)])
 @pytest.mark.parametrize("operation", ["matching_loss", "matching_log_probs", "prepared", "nearest"])
 def test_the_queries_are_loaded_once_if_one_step_takes_them_whole(operation, dtype, width, loads, monkeypatch):
     monkeypatch.setattr(tiles, "split", lambda steps, *_: (1, steps))
@@ -86,10 +47,9 @@ def test_the_queries_are_loaded_once_if_one_step_takes_them_whole(operation, dty
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("rows", [1, 2, 8, 150])
-@pytest.mark.parametrize("max_rows", [0, 1024], ids=["split", "one launch"])
-def test_the_centre_is_the_median_wherever_taking_it_off_is_exact(max_rows, rows, dtype, monkeypatch):
-    monkeypatch.setattr(centres, "MAX_ROWS", max_rows)
-    monkeypatch.setattr(centres, "ROWS_PER_PROGRAM", 64)
+@pytest.mark.parametrize("rows_per_program", [128, 1024], ids=["split", "one launch"])
+def test_the_centre_is_the_median_wherever_taking_it_off_is_exact(rows_per_program, rows, dtype, monkeypatch):
+    monkeypatch.setattr(centres, "ROWS_PER_PROGRAM", rows_per_program)
     case = make_case(rows=rows, width=40)
     case.support[..., ::2] += 30
     case.support[:, -1, 1::4] += 30
@@ -108,9 +68,9 @@ def test_the_centre_is_the_median_wherever_taking_it_off_is_exact(max_rows, rows
 
 @pytest.mark.parametrize("operation", ["matching_loss", "proto_loss"])
 def test_the_centre_and_the_means_beyond_an_episodes_size(operation, monkeypatch):
-    monkeypatch.setattr(centres, "MAX_ROWS", 16)
+    monkeypatch.setattr(centres, "ROWS_PER_PROGRAM", 128)
     monkeypatch.setattr(means, "MAX_CLASSES", 2)
-    case = make_case(queries=4)
+    case = make_case(queries=4, rows=140, width=80)
     case.query, case.support = case.query + 30, case.support + 30
     assert_matches_truth(operation, case.to(torch.float16), "triton", "sqeuclidean", tolerance=1e-4)
 
@@ -118,10 +78,10 @@ def test_the_centre_and_the_means_beyond_an_episodes_size(operation, monkeypatch
 @pytest.mark.parametrize("counts", [[1000, 1, 0, 33], [0, 0, 5], [64] * 3])
 def test_columns_hold_each_row_once_and_one_class_each(counts):
     labels = torch.cat([torch.full((7,), -1), torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))])
-    table, first_of_class, _ = columns.group(labels[None], len(counts))
+    table, first_of_class, _ = grouping.group(labels[None], len(counts))
     members = [list(range(first, first + step * length, step)) for first, step, length in table[0].T.tolist()]
     assert sorted(row for column in members for row in column) == list(range(7, len(labels)))
-    assert max(map(len, members)) <= columns.column_length(len(labels))
+    assert max(map(len, members)) <= grouping.column_length(len(labels))
     for label, (first, last) in enumerate(zip(first_of_class[0, :-1], first_of_class[0, 1:], strict=True)):
         assert all((labels[column] == label).all() for column in members[first:last])
 
@@ -130,15 +90,23 @@ def merge_random_parts(counts, queries, splits):
     """Checks the merge for episodes whose classes have these numbers of rows."""
     classes = len(counts[0])
     labels = torch.stack([torch.arange(classes).repeat_interleave(torch.tensor(each)) for each in counts])
-    groups = columns.group(labels.to(DEVICE), classes)
+    groups = grouping.group(labels.to(DEVICE), classes)
     shape = (len(counts), queries, groups.table.shape[2], splits)
     parts = 3 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    lse, log_probs = (torch.empty(len(counts), queries, classes, device=DEVICE) for _ in range(2))
-    normalise.normalise(parts.to(DEVICE), groups, lse, log_probs)
+    plan, rows = plans.Plan(DEVICE), (len(counts), queries, 1)
+    given = plan.given(torch.float32), plan.given(torch.int32), plan.given(torch.int64)
+    out = normalise.LogProbBuffers(
+        plan.output(len(counts), queries, classes),
+        plan.output(len(counts), queries, classes),
+        plan.scratch(len(counts) * terms.QUERY_PLANES.value * terms.plane_length(queries)),
+    )
+    sizes = Shape(DEVICE, rows, rows, torch.float32, torch.float32, torch.int64, 2, classes=classes)
+    normalise.plan_normalise(plan, sizes, normalise.Parts(given[0], *shape[2:], *given[1:]), out)
+    log_probs, lse = plan.build().run(parts.to(DEVICE) / math.log(2), groups.first_of_class, groups.largest_label)
     for episode, widths in enumerate(groups.first_of_class.diff().tolist()):
         of_classes = parts[episode, :, : sum(widths)].double().split(widths, 1)
         true = torch.stack([some.logsumexp((1, 2)) for some in of_classes], 1)
-        assert_near(lse[episode].cpu(), true)
+        assert_near(lse[episode].cpu() * math.log(2), true)
         assert_near(log_probs[episode].cpu(), true.log_softmax(1))
 
 
@@ -167,7 +135,7 @@ def test_the_merge_takes_few_steps_however_skewed_the_classes(counts, splits, ma
 
 
 def test_one_class_with_most_of_the_rows(monkeypatch):
-    monkeypatch.setattr(columns, "MIN_LENGTH", 2)
+    monkeypatch.setattr(grouping, "MIN_LENGTH", 2)
     case = make_case(episodes=1, queries=3, rows=120, classes=20)
     case.labels[:, 20:] = 7
     assert_matches_truth("prepared", case, "triton", "cosine")
@@ -175,11 +143,20 @@ def test_one_class_with_most_of_the_rows(monkeypatch):
 
 def test_tf32_only_where_the_user_allowed_it(monkeypatch):
     monkeypatch.setattr(gpu, "describe", lambda device: gpu.Properties(90, 132))
-    assert gpu.dot_precision(DEVICE, torch.float32) == "tf32x3"
+    query, support, labels, targets = make_case().on_device()
+
+    def precisions(dtype):
+        with plans.rehearsal() as launches:
+            ops.matching_loss(query.to(dtype), support.to(dtype), labels, targets, **options)
+        return {launch.arguments["PRECISION"] for launch in launches if "PRECISION" in launch.arguments}
+
+    options = {"metric": "sqeuclidean", "backend": "triton"}
+    assert precisions(torch.float32) == {"tf32x3"}
     before = torch.backends.cuda.matmul.fp32_precision  # monkeypatch cannot undo this property
     torch.backends.cuda.matmul.fp32_precision = "tf32"
     try:
-        assert gpu.dot_precision(DEVICE, torch.float32) == "tf32"
+        assert precisions(torch.float32) == {"tf32"}
+        assert precisions(torch.bfloat16) == {"tf32x3"}  # these rows are centred in float32, which the user never sees
     finally:
         torch.backends.cuda.matmul.fp32_precision = before
 

@@ -1,8 +1,16 @@
 """The operations as Triton kernels. Every tensor that a kernel sees is contiguous, and every grid has one axis."""
 
 from fsl_kernels.fused import calls
-from fsl_kernels.fused.steps import centre, gradients, kept_size, prepare, prototypes, prototypes_gradient, solve
-from fsl_kernels.fused.top_k import nearest
+from fsl_kernels.fused.steps import (
+    centre,
+    gradients,
+    kept_size,
+    nearest,
+    prepare,
+    prototypes,
+    prototypes_gradient,
+    solve,
+)
 
 __all__ = [
     "calls",

@@ -13,6 +13,7 @@ from fsl_kernels.fused import gpu, means
 from fsl_kernels.fused.forward import forward_plan
 from fsl_kernels.fused.gradient import backward_plan
 from fsl_kernels.fused.grouping import group
+from fsl_kernels.fused.top_k import nearest_plan
 from fsl_kernels.problem import Gradients, Task
 
 
@@ -44,6 +45,12 @@ def backward(
     """Where the queries are the support rows, their two gradients come back as one."""
     fields, is_one_tensor = describe(query, support, scale, task, centre), query is support and needs[0] and needs[1]
     return run_backward(fields, support, scale, task, centre, saved, upstream, needs, is_one_tensor)
+
+
+def nearest(
+    query: Tensor, support: Tensor, task: Task, centre: Tensor | None, order: Tensor | None, k: int
+) -> tuple[Tensor, Tensor]:
+    return run_nearest(describe(query, support, 1.0, task, centre), query, support, task, centre, order, k)
 
 
 def describe(query: Tensor, support: Tensor, scale: float | Tensor, task: Task, centre: Tensor | None) -> tuple:
@@ -112,6 +119,14 @@ def run_backward(
         gradients.pop(0) if needs_support else None,
         gradients.pop(0) if needs_scale else None,
     )
+
+
+def run_nearest(
+    fields: tuple, query: Tensor, support: Tensor, task: Task, centre: Tensor | None, order: Tensor | None, k: int
+) -> tuple[Tensor, Tensor]:
+    plan = nearest_plan(fields, k, order is not None)
+    scores, indices = plan.run(query, support, task.labels, None, centre, task.terms, 1.0, order)
+    return scores, indices
 
 
 def _sorted_groups(task: Task, support: Tensor) -> list[Tensor]:

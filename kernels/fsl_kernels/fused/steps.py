@@ -35,6 +35,13 @@ def gradients(problem: Problem, saved: Saved, upstream: Tensor, needs: Needs) ->
     )
 
 
+def nearest(problem: Problem, order: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
+    problem = problem._replace(learned_scale=None)  # `torch.compile` has made a tensor of the 1
+    task = problem.task("none")
+    fields = tuple(shape_of(problem, task))
+    return calls.run_nearest(fields, problem.query, problem.support, task, problem.centre, order, k)
+
+
 def kept_size(problem: Problem) -> int:
     """The length of `Saved.kept`, for sizes that may be symbolic."""
     return kept_floats(shape_of(problem, problem.task("none")))

@@ -8,10 +8,9 @@ are compared in 32 bits first, and only a tile's best get keys.
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from fsl_kernels.fused import plans, terms, tiles
-from fsl_kernels.fused.episode import Episode, load_scale
+from fsl_kernels.fused.episode import Episode, load_rows, load_scale, load_vector
 from fsl_kernels.fused.forward import given_operands
 from fsl_kernels.fused.gpu import cdiv
 from fsl_kernels.fused.numerics import INF, unravel
@@ -20,12 +19,10 @@ from fsl_kernels.fused.plans import Plan
 from fsl_kernels.fused.preparation import plan_preparation
 from fsl_kernels.fused.scoring import COUNTS, Queries, dots_and_terms, hold_queries, scaled_scores
 from fsl_kernels.fused.shapes import Shape
-from fsl_kernels.fused.steps import shape_of
-from fsl_kernels.problem import Problem
 
 MAX_K_PER_PASS = 32
 MIN_STEPS = 4
-MERGE_TILE = 2048  # keys that a program holds at once
+MERGE_TILE = tl.constexpr(2048)  # keys that a program holds at once
 NO_ROW = tl.constexpr(0x7FFFFFFF)
 SIGN = tl.constexpr(-(2**31))
 NO_RANK = tl.constexpr(-0x7FFFFFFF)  # below the rank of any score
@@ -184,54 +181,67 @@ def _top_k_kernel(
         tl.store(out + (query_rows[:, None] * splits + split) * k + slot[None, :], best, mask=in_use)
 
 
+@triton.jit
+def _squared_lengths(
+    query: tl.tensor, centre: tl.tensor, episode: tl.tensor, i: tl.tensor, valid: tl.tensor, DIM: tl.constexpr
+) -> tl.tensor:
+    """`|q − centre|²`, which the keys of squared distances leave out."""
+    STEP: tl.constexpr = MERGE_TILE // i.shape[0]
+    squares = tl.zeros((i.shape[0], STEP), tl.float32)
+    for start in range(0, DIM, STEP):
+        dims = start + tl.arange(0, STEP)
+        moved = load_rows(query, i, valid, dims, DIM).to(tl.float32) - load_vector(centre, episode, dims, DIM)[None, :]
+        squares += moved * moved
+    return tl.sum(squares, 1)
+
+
 @triton.jit(do_not_specialize=["queries", "candidates", "first", "count", "k"])
 def _best_first_kernel(
-    keys: tl.tensor,  # [queries, candidates]
+    query: tl.tensor,  # None unless the scores are squared distances
+    centre: tl.tensor,
+    keys: tl.tensor,  # [E, Q, candidates]
     bounds: tl.tensor,
     scores: tl.tensor,
     indices: tl.tensor,
-    queries: tl.tensor,  # of all episodes
+    queries: tl.tensor,
     candidates: tl.tensor,
     first: tl.tensor,
     count: tl.tensor,
     k: tl.tensor,
+    DIM: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
     """Fills `count` of each query's k places from `first` on, with its best keys in order."""
-    i = tl.program_id(0).to(tl.int64) * QUERIES + tl.arange(0, QUERIES)
+    episode, _, tile = unravel(tl.program_id(0), tl.cdiv(queries, QUERIES), 1)
+    local = tile * QUERIES + tl.arange(0, QUERIES)
+    i, valid = episode * queries + local, local < queries
+    if query is not None:
+        squares = _squared_lengths(query, centre, episode, i, valid, DIM)
     last = tl.full((QUERIES,), -NO_KEY, tl.int64)
     for place in range(first, first + count):
         best = tl.full((QUERIES,), NO_KEY, tl.int64)
         for start in range(0, candidates, KEYS):
             c = (start + tl.arange(0, KEYS))[None, :]
-            found = tl.load(
-                keys + i[:, None] * candidates + c, mask=(i < queries)[:, None] & (c < candidates), other=NO_KEY
-            )
+            found = tl.load(keys + i[:, None] * candidates + c, mask=valid[:, None] & (c < candidates), other=NO_KEY)
             best = tl.maximum(best, tl.max(tl.where(found < last[:, None], found, NO_KEY), 1))
         last, rank = best, (best >> 32).to(tl.int32)
-        is_missing = rank < NO_RANK
-        tl.store(scores + i * k + place, tl.where(is_missing, -INF, _scores(rank)), mask=i < queries)
-        tl.store(indices + i * k + place, tl.where(is_missing, -1, (best & NO_ROW) ^ NO_ROW), mask=i < queries)
-    tl.store(bounds + i, last, mask=i < queries)
-
-
-def nearest(problem: Problem, order: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
-    problem = problem._replace(learned_scale=None)  # `torch.compile` has made a tensor of the 1
-    plan = _nearest_plan(shape_of(problem, problem.task("none")), k, order is not None)
-    scores, indices = plan.run(
-        problem.query, problem.support, problem.labels, None, problem.centre, problem.terms, 1.0, order
-    )
-    return scores, indices
+        is_missing, score = rank < NO_RANK, _scores(rank)
+        if query is not None:
+            score = tl.minimum(score - squares, 0.0, propagate_nan=tl.PropagateNan.ALL)
+        tl.store(scores + i * k + place, tl.where(is_missing, -INF, score), mask=valid)
+        tl.store(indices + i * k + place, tl.where(is_missing, -1, (best & NO_ROW) ^ NO_ROW), mask=valid)
+    tl.store(bounds + i, last, mask=valid)
 
 
 @plans.cached
-def _nearest_plan(shape: Shape, k: int, is_sorted: bool) -> Plan:
-    shape = shape._replace(classes=0)
+def nearest_plan(fields: tuple, k: int, is_sorted: bool) -> Plan:
+    """It is given what a forward plan is, and then where the rows stood if they have been sorted."""
+    shape = Shape(*fields)._replace(classes=0)
     plan, queries = Plan(shape.device), shape.episodes * shape.queries
     operands, order = given_operands(plan, shape), plan.given(torch.int64 if is_sorted else None)
-    scores = plan.output(shape.episodes, shape.queries, k)
-    indices = plan.output(shape.episodes, shape.queries, k, dtype=torch.int64)
+    scores = plan.output(*shape.query_size[:-1], k)
+    indices = plan.output(*shape.query_size[:-1], k, dtype=torch.int64)
     if not shape.is_small:
         floats = kept_floats(shape, with_ready=not shape.is_narrow)
         operands = with_kept(operands, kept_buffers(shape, plan.scratch(floats), with_ready=not shape.is_narrow))
@@ -246,20 +256,24 @@ def _nearest_plan(shape: Shape, k: int, is_sorted: bool) -> Plan:
         walk.launch(
             plan, _top_k_kernel, operands, k=count, order=order, bounds=bounds if first else None, out=keys, SLOTS=slots
         )
-        key_tile = 64 if walk.splits * count <= 256 else MERGE_TILE
+        key_tile = 64 if walk.splits * count <= 256 else MERGE_TILE.value
+        query_tile = MERGE_TILE.value // key_tile
         plan.launch(
             _best_first_kernel,
-            cdiv(queries, MERGE_TILE // key_tile),
+            shape.episodes * cdiv(shape.queries, query_tile),
+            query=operands.query if shape.metric == "sqeuclidean" else None,
+            centre=operands.centre,
             keys=keys,
             bounds=bounds,
             scores=scores,
             indices=indices,
-            queries=queries,
+            queries=shape.queries,
             candidates=walk.splits * count,
             first=first,
             count=count,
             k=k,
-            QUERIES=MERGE_TILE // key_tile,
+            DIM=shape.width,
+            QUERIES=query_tile,
             KEYS=key_tile,
             num_warps=8,
         )

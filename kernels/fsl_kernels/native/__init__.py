@@ -73,12 +73,8 @@ def prototypes_gradient(upstream: Tensor, labels: Tensor, counts: Tensor, dtype:
 
 
 def nearest(problem: Problem, order: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
-    shape = (*problem.query.shape[:2], k)
-    scores, indices = calls.empty(*shape), calls.empty(*shape, dtype=torch.int64)
-    order = None if order is None else order.contiguous()
-    arguments = _arguments(problem._replace(num_classes=0), "none")
-    calls.call("fsl_nearest", *arguments, calls.operands_of(order, k, scores, indices))
-    return scores, indices
+    query, support, _, task, origin = _arguments(problem, "none")
+    return calls.nearest(query, support, task, origin, order, k)
 
 
 def prepare(support: Tensor, labels: Tensor, num_classes: int, metric: str, centre: Tensor | None) -> Prepared:

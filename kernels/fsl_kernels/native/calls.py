@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fsl_kernels.native import library
 from fsl_kernels.problem import Gradients, Task
+from fsl_kernels.reference import true_scores
 
 # As in src/problem.h and src/native.cpp. A function ignores operands beyond its own.
 PROBLEM, OPERANDS = Struct("23qd"), Struct("7q")
@@ -103,6 +104,17 @@ def backward(
     )
     call("fsl_backward", query, support, scale, task, centre, operands)
     return of_query, of_support, of_scale
+
+
+def nearest(
+    query: Tensor, support: Tensor, task: Task, centre: Tensor | None, order: Tensor | None, k: int
+) -> tuple[Tensor, Tensor]:
+    shape = (*query.shape[:-1], k)
+    scores, indices = empty(*shape), empty(*shape, dtype=INDEX)
+    order = None if order is None else order.contiguous()
+    operands = operands_of(order, k, scores, indices)
+    call("fsl_nearest", query, support, 1.0, task._replace(num_classes=0), centre, operands)
+    return true_scores(scores, query, centre, task.metric), indices
 
 
 def call(

@@ -1,0 +1,268 @@
+"""A model of the least time that an H100 could take for each case of `fslfast bench`, for fslfast and for eager.
+
+    python benchmarks/gpu_model.py [GROUP]... [--dtype T]
+
+It needs no GPU, and its figures are no timings. Only the host's time is measured: on this processor, with a driver
+whose launches do nothing. A kernel takes the longest of its instructions, tensor cores, L2 and memory. A call takes the
+longer of the host's time and its kernels', and a CUDA graph takes only its kernels'. Waits for memory are left out.
+"""
+
+import argparse
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+from compiled_kernels import Launch, Loop, launches_of, pretend
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fsl_cli.process import tune_process
+from fsl_fast.bench import peers
+from fsl_fast.bench.cases import GROUPS, Case, named_cases
+from fsl_fast.bench.contenders import fslfast
+from fsl_fast.bench.inputs import Inputs, bind, make_inputs
+from fsl_fast.bench.machine import describe_machine
+from fsl_kernels import tasks
+from fsl_kernels.fused import calls, grouping
+
+# An H100 SXM, in microseconds.
+MULTIPROCESSORS = 132
+INSTRUCTIONS = 128 * 1755  # of one multiprocessor: 128 threads a clock
+SLOW_INSTRUCTIONS = {"MUFU": 8, "F2F": 8}  # their own unit takes this many times as long
+HALF_RATE = ("FSEL", "SEL", "ISETP", "FSETP", "FMNMX", "VIMNMX", "LOP3", "IADD3", "SHF", "LEA", "PRMT")
+HALF_FLOPS, TF32_FLOPS, FLOAT32_FLOPS = 989e6, 495e6, 67e6
+WITHOUT_WGMMA = 0.62  # the share of the tensor cores' rate that `mma.sync` can reach
+L2_RATE, MEMORY_RATE, L2_BYTES = 5.5e6, 3.0e6, 50e6
+LAUNCH_ON_HOST = 4.0
+LAUNCH_ON_DEVICE = 2.0  # the least that any kernel takes
+
+CPU = torch.device("cpu")
+
+
+class Kernel(NamedTuple):
+    """The least microseconds, by each limit."""
+
+    instructions: float = 0.0
+    tensor_cores: float = 0.0
+    l2: float = 0.0
+    memory: float = 0.0
+    launch: float = LAUNCH_ON_DEVICE
+
+
+class Estimate(NamedTuple):
+    host: float  # without the launches
+    kernels: list[Kernel]
+
+    @property
+    def on_host(self) -> float:
+        return self.host + LAUNCH_ON_HOST * len(self.kernels)
+
+    @property
+    def graphed(self) -> float:
+        return sum(map(max, self.kernels))
+
+    @property
+    def called(self) -> float:
+        return max(self.on_host, self.graphed)
+
+    @property
+    def limit(self) -> str:
+        """What most of the kernels' time is spent on."""
+        spent = dict.fromkeys(Kernel._fields, 0.0)
+        for kernel in self.kernels:
+            spent[Kernel._fields[kernel.index(max(kernel))]] += max(kernel)
+        return max(spent, key=spent.__getitem__).replace("_", " ")
+
+
+def _moving(size: float, through_l2: float = 0.0) -> dict[str, float]:
+    """Whatever fits in L2 is taken to be there."""
+    return {"l2": max(size, through_l2) / L2_RATE, "memory": max(size - L2_BYTES, 0) / MEMORY_RATE}
+
+
+def _bytes(tensor: Tensor) -> int:
+    return tensor.element_size() * math.prod(
+        size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride
+    )
+
+
+class PyTorchKernels(TorchDispatchMode):
+    """Runs PyTorch's operators on the meta device. Each is one perfect kernel, which reads and writes everything once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.kernels: list[Kernel] = []
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        args, kwargs = tree_map_only(Tensor, lambda x: x.to("meta"), (args, kwargs or {}))
+        result, name = operator(*args, **kwargs), operator.overloadpacket.__name__
+        if operator.is_view or "empty" in name or name in ("detach", "_unsafe_view"):
+            return result
+        products = 0.0
+        if name in ("mm", "addmm", "bmm", "baddbmm"):
+            flops = 2 * result.numel() * args[-1].shape[-2]
+            products = flops / (FLOAT32_FLOPS if result.dtype == torch.float32 else HALF_FLOPS)
+        size = sum(_bytes(x) for x in tree_leaves((args, kwargs, result)) if isinstance(x, Tensor))
+        self.kernels.append(Kernel(tensor_cores=products, **_moving(size)))
+        return result
+
+
+def _slots(loop: Loop) -> float:
+    """How many instructions' time one pass takes, by whichever unit is the busiest."""
+    slow = sum(SLOW_INSTRUCTIONS.get(name, 0) for name in loop.instructions)
+    return max(len(loop.instructions), slow, 2 * sum(name.startswith(HALF_RATE) for name in loop.instructions))
+
+
+def _passes(launch: Launch) -> list[tuple[Loop, float]]:
+    """Each walk that runs, with its passes over all programs."""
+    given, walks = launch.arguments, launch.walks()
+    if given.get("quick_parts") is not None or not walks:  # no target is far in these cases
+        return []
+    if launch.kernel == "_dots_kernel":
+        return [(walks[0], launch.programs * math.ceil(given["DIM"] / given["STEP"]))]
+    if launch.kernel == "gradient_kernel":
+        strips = math.ceil(given["DIM"] / given["WIDTH"])
+        of_queries = given["query_programs"] * strips
+        sides = [of_queries * given["query_span"], (launch.programs - of_queries) * given["support_span"]]
+        return list(zip(walks, [side for side in sides if side], strict=True))
+    return [(min(walks, key=_slots), launch.programs * given["span"])]  # the cosine's scale is a usual one
+
+
+def _inner_passes(launch: Launch, loop: Loop, case: Case) -> float:
+    if loop.multiplies():
+        return math.ceil(launch.arguments["DIM"] / launch.arguments["STEP"])
+    return {"_masked_lse_kernel": case.way, "_top_k_kernel": case.neighbours}.get(launch.kernel, 0)
+
+
+def triton_kernel(launch: Launch, case: Case) -> Kernel:
+    given, passes = launch.arguments, _passes(launch)
+    body = launch.code.body
+    others = [loop for loop in body.inner if loop not in launch.walks()]
+    repeats = given["span"] if launch.kernel == "_means_kernel" and not passes else 1
+    slots = launch.programs * (_slots(body) + repeats * sum(map(_slots, others)))
+    for loop, count in passes:
+        slots += count * (_slots(loop) + sum(_slots(x) * _inner_passes(launch, x, case) for x in loop.inner))
+    tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}
+    size = float(sum(map(_bytes, tensors.values())))
+    if "chunk_rows" in given:
+        of_rows = sum(_bytes(x) for name, x in tensors.items() if name.startswith("support"))
+        size -= of_rows * (1 - given["chunk_rows"] / given["rows"])
+
+    # A pass multiplies its tile by this many values, once or twice, and loads that much of the other side.
+    tiles, products, loaded = sum(count for _, count in passes), 0.0, 0.0
+    if passes:
+        own, rows = given.get("QUERIES") or given["CLASSES"], given["ROWS"]
+        depth = given["STEP"] if launch.kernel == "_dots_kernel" else given.get("WIDTH", given["DIM"])
+        is_wide = given.get("stored_dots") is not None or given["DIM"] > given.get("STEP", given["DIM"])
+        is_float32 = any(tensors[x].dtype == torch.float32 for x in ("query", "support", "centre") if x in tensors)
+        rate = TF32_FLOPS / 3 if is_float32 or launch.kernel == "_means_kernel" else HALF_FLOPS
+        rate *= 1 if launch.code.tensor_cores == "wgmma" else WITHOUT_WGMMA
+        twice = launch.kernel == "gradient_kernel" and not is_wide
+        products = tiles * 2 * own * rows * depth * (1 + twice) / rate
+        loaded = tiles * rows * depth * tensors["support"].element_size()
+        if is_wide:
+            loaded += tiles * own * (4 * rows if "stored_dots" in given else depth * (4 if is_float32 else 2))
+        if given.get("table") is not None and launch.kernel == "gradient_kernel":
+            loaded += tiles * own * rows * 8
+
+    # Programs run in waves, and few programs leave most of the GPU idle.
+    stretch = math.ceil(launch.programs / MULTIPROCESSORS) * MULTIPROCESSORS / launch.programs
+    instructions = slots * launch.threads / (INSTRUCTIONS * MULTIPROCESSORS)
+    return Kernel(instructions * stretch, products * stretch, **_moving(size, loaded))
+
+
+def _empty_inputs(case: Case, device: str, label_device: str) -> Inputs:
+    batch, dtype = (case.episodes,) if case.episodes > 1 else (), getattr(torch, case.dtype)
+    query, support = (
+        torch.empty(*batch, n, case.dim, dtype=dtype, device=device) for n in (case.queries, case.support_size)
+    )
+    labels = torch.arange(case.support_size, device=label_device) % case.way
+    targets = torch.zeros(*batch, case.queries, dtype=torch.int64, device=label_device)
+    upstream = torch.empty(*batch, case.queries, case.way, device=device) if case.op.endswith("log_probs") else None
+    return Inputs(case, query, support, labels, targets, upstream)
+
+
+def _host_times(*timed: Callable[[], object]) -> list[float]:
+    """The best of several rounds, in turns."""
+    best = [math.inf] * len(timed)
+    for _ in range(25):
+        for index, call in enumerate(timed):
+            call()
+            started = time.thread_time()
+            for _ in range(20):
+                call()
+            best[index] = min(best[index], (time.thread_time() - started) / 20 * 1e6)
+    return best
+
+
+def host_times(case: Case) -> list[float]:
+    """Ours on tensors of the true size, which no kernel touches. PyTorch's operators get tensors of a few rows."""
+    few = replace(case, support_size=6, query_size=2, dim=4, way=2, episodes=min(case.episodes, 2), dtype="float32")
+    tiny, inputs = make_inputs(few, CPU), _empty_inputs(case, "cpu", "cpu")
+
+    def sort_a_few(task: Any, support: Tensor) -> list[Tensor]:
+        labels, order = tiny.labels[None].sort(dim=1, stable=True)
+        return [*grouping.group(labels, 2), order]
+
+    # On a GPU, the labels' range is not checked.
+    with patch.object(calls, "_sorted_groups", sort_a_few), patch.object(tasks, "_check_ranges", lambda task: None):
+        return _host_times(bind(fslfast(inputs, "triton"), inputs), bind(peers.eager(tiny), tiny))
+
+
+def estimates(case: Case) -> tuple[Estimate, Estimate]:
+    """For fslfast, and for eager."""
+    inputs = _empty_inputs(case, "meta", "meta")
+    built: list[Any] = []
+    launches_of(lambda: built.append(bind(fslfast(inputs, "triton"), inputs)))
+    with PyTorchKernels() as beside:
+        launches = launches_of(built[0])
+    ours = [triton_kernel(launch, case) for launch in launches] + beside.kernels
+
+    inputs = _empty_inputs(case, "meta", "cpu")  # the peer counts its classes beforehand
+    eager = bind(peers.eager(inputs), inputs)
+    with PyTorchKernels() as of_eager:
+        eager()
+    our_host, eager_host = host_times(case)
+    return Estimate(our_host, ours), Estimate(eager_host, of_eager.kernels)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"of {', '.join(GROUPS)}; default: all")
+    parser.add_argument(
+        "--dtype", action="append", choices=["bfloat16", "float16", "float32"], help="default: bfloat16 and float32"
+    )
+    options = parser.parse_args()
+    if unknown := set(options.groups) - set(GROUPS):
+        parser.error(f"there is no group {unknown.pop()}")
+    pretend(90, MULTIPROCESSORS, records=False)
+    tune_process()
+    torch.set_num_threads(1)
+    print(
+        f"A model, in microseconds; the host is {describe_machine(CPU)['processor']}. Each pair is fslfast / eager.\n"
+    )
+    print("| case | host | launches | kernels | limit | × eager: host | called | graphed |\n" + "| --- " * 8 + "|")
+    for dtype in options.dtype or ["bfloat16", "float32"]:
+        for case in (case for group in options.groups or GROUPS for case in named_cases(group, dtype)):
+            ours, eager = estimates(case)
+            pairs = [
+                f"{ours.host:.0f} / {eager.host:.0f}",
+                f"{len(ours.kernels)} / {len(eager.kernels)}",
+                f"{ours.graphed:,.0f} / {eager.graphed:,.0f}",
+                f"{ours.limit} / {eager.limit}",
+            ]
+            ratios = [eager.on_host / ours.on_host, eager.called / ours.called, eager.graphed / ours.graphed]
+            print(
+                "|",
+                " | ".join([f"{case.title}, {case.pass_name}", *pairs, *(f"{x:.1f}" for x in ratios)]),
+                "|",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
