@@ -81,7 +81,7 @@ def operations(
 
     from fsl_fast._utils.devices import choose_device
     from fsl_fast.bench.cases import Case, both_passes, default_dtype, named_cases
-    from fsl_fast.bench.contenders import contenders, timed_backends
+    from fsl_fast.bench.contenders import backend_for, contenders, timed_backends
     from fsl_fast.bench.machine import describe_machine
     from fsl_fast.bench.operations import run_case
 
@@ -108,7 +108,8 @@ def operations(
         with stderr.status(f"{number}/{len(cases)}: {current.title}, {current.pass_name}"):
             entrants = contenders(current, where, computing.backend.value, slow_peers=slow_peers)
             if is_brief:
-                entrants = [entrants[0], *(entrant for entrant in entrants if entrant.kind == "peer")]
+                ours = backend_for(current, where, computing.backend.value)
+                entrants = [entrant for entrant in entrants if entrant.name == ours or entrant.kind == "peer"]
             results.append(run_case(current, entrants, where, seconds=seconds, seed=computing.seed or 0))
         if full and not as_json:
             print_case(results[-1])
@@ -171,7 +172,7 @@ def evaluate(
     print_jobs(result, as_json)
 
 
-def _tune(device_name: str | None, as_json: bool) -> None:
+def _tune(device_name: str, as_json: bool) -> None:
     from fsl_fast._utils.devices import choose_device
     from fsl_fast._utils.errors import InputError
     from fsl_fast.bench.contenders import timed_backends
@@ -184,8 +185,9 @@ def _tune(device_name: str | None, as_json: bool) -> None:
 
     from fsl_fast.bench.tuning import tune  # imports Triton, which the check above has found
 
+    stderr.print("Tuning takes about two minutes. Ctrl-C stops it, and keeps what it has found.")
     with stderr.status("Tuning") as status:
-        outcome = tune(device, lambda title: status.update(f"Tuning: {title}"))
+        outcome = tune(device, lambda title: status.update(f"Tuning {title}"))
     print_tuning(outcome, describe_machine(device), as_json)
 
 

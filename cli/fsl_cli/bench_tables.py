@@ -1,7 +1,6 @@
 """How `fslfast bench` prints its results."""
 
 import json
-from dataclasses import asdict
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +10,8 @@ from rich.table import Column, Table
 
 if TYPE_CHECKING:
     from fsl_fast.bench.operations import Row
-    from fsl_fast.bench.tuning import Outcome
+    from fsl_fast.bench.tuning import Finding, Outcome
+    from fsl_kernels.tunings import Tile
 
 
 def print_summary(cases: "list[list[Row]]", machine: dict[str, Any]) -> None:
@@ -34,7 +34,10 @@ def print_summary(cases: "list[list[Row]]", machine: dict[str, Any]) -> None:
         print()
     for rows in cases:
         _print_untimed([row for row in rows if row.kind == "fslfast"], f"{rows[0].case.op}, {rows[0].case.pass_name}, ")
-    print(f"{describe(machine)}; {cases[0][0].impl} backend")
+    if any(row.graphed for rows in cases for row in rows):
+        print("A graph is the call replayed as a CUDA graph, beside the peers in either form.")
+    names = list(dict.fromkeys(rows[0].impl for rows in cases))
+    print(f"{describe(machine)}; {' and '.join(names)} backend{'s' * (len(names) > 1)}")
 
 
 def _beside_best_peer(ours: "Row", rows: "list[Row]") -> list[str]:
@@ -43,24 +46,66 @@ def _beside_best_peer(ours: "Row", rows: "list[Row]") -> list[str]:
     times = [(row.timing.seconds, row) for row in peers if row.timing]
     best = min(times, key=lambda pair: pair[0])[1] if times else None
     ratio = f"{ours.versus_best_peer:.1f}×" if ours.versus_best_peer else "–"
-    return [_time(ours), best.impl if best else "–", _time(best), ratio, _memory(ours), _memory(best)]
+    memory = [] if ours.graphed else [_memory(ours), _memory(best)]  # a graph has no peak of its own
+    return [_time(ours), best.impl if best else "–", _time(best), ratio, *memory]
 
 
 def print_tuning(outcome: "Outcome", machine: dict[str, Any], as_json: bool) -> None:
     if as_json:
-        print(json.dumps(machine | asdict(outcome)))
+        print(json.dumps(machine | outcome.as_json()))
         return
-    table = _table("winner", "gain")
-    for finding in outcome.findings:
-        table.add_row(finding.subject, finding.winner, f"{finding.gain:.2f}×" if finding.gain else "–")
-    Console(highlight=False).print(table)
-    print("\nA tile is queries × rows, with its warps, stages and programs to a multiprocessor.")
-    for finding in outcome.findings:
-        for reason in finding.refused:
-            print(f"Left out for {finding.subject}: {reason}")
-    print(f"{describe(machine)}; kept in {outcome.file}")
-    if outcome.untuned:
-        print(f"Size classes that are not tuned yet: {outcome.untuned}. Run this again, and it will begin with those.")
+    _print_tiles(outcome.tiles)
+    _print_backends(outcome.backends)
+    _print_left_out([*outcome.tiles, *outcome.backends])
+    print(f"{describe(machine)}\nKept in {outcome.file}")
+    if outcome.remaining:
+        print(f"The time ran out with {outcome.remaining} still to tune. Run `fslfast bench --tune` again to go on.")
+    else:
+        print("Tuning is complete. Programs that start from now on use it.")
+
+
+def _print_tiles(findings: "list[Finding[Tile]]") -> None:
+    """Only the new tiles are listed, since the others change nothing."""
+    timed = sum(finding.note is None for finding in findings)
+    table = _table("tile", "warps", "stages", "fill", "speed", first="kernel, precision, size, width")
+    for finding in findings:
+        if tile := finding.winner:
+            sides = f"{tile.queries} × {tile.rows}"
+            table.add_row(finding.title, sides, *map(str, (tile.warps, tile.stages, tile.fill)), _gain(finding.gain))
+    if timed:
+        print(f"A new tile replaces the built-in one for {table.row_count} of the {timed} kernels timed.")
+    if table.row_count:
+        Console(highlight=False).print(table)
+        print("A tile is the queries × support rows that a kernel takes at once. Its speed is")
+        print("relative to the built-in tile's. docs/benchmarks.md explains the other columns.")
+    if timed:
+        print()
+
+
+def _print_backends(findings: "list[Finding[str]]") -> None:
+    table = _table("speed of blocked", "auto takes", first="precision, size, width")
+    for finding in findings:
+        if finding.note is None:
+            table.add_row(finding.title, _gain(finding.gain), finding.winner or "triton")
+    if table.row_count:
+        print("The faster backend for each size of problem, with triton's speed as 1:")
+        Console(highlight=False).print(table)
+        print()
+
+
+def _print_left_out(findings: "list[Finding[Any]]") -> None:
+    for finding in findings:
+        if finding.note:
+            print(f"Not tuned, {finding.title}: {finding.note}.")
+        for refusal in finding.refused:
+            if refusal.status != "does not fit":  # that is to be expected of the larger tiles
+                print(f"Left out of {finding.title}:\n  {refusal.candidate}: {refusal.status}\n  {refusal.note}")
+    if any(refusal.status == "mismatch" for finding in findings for refusal in finding.refused):
+        print("A mismatch is a wrong result, and a fault in fslfast. Please report it.")
+
+
+def _gain(gain: float | None) -> str:
+    return "–" if gain is None else f"{gain:.2f}×"
 
 
 def print_case(rows: "list[Row]") -> None:
@@ -104,10 +149,10 @@ def _print_untimed(rows: "list[Row]", prefix: str) -> None:
             print(f"{prefix}{_name(row)}: {row.status} ({row.note})")
 
 
-def _table(*figures: str) -> Table:
+def _table(*figures: str, first: str = "") -> Table:
     columns = [Column(name, justify="right", no_wrap=True) for name in figures]
     return Table(
-        Column("", overflow="fold"),
+        Column(first, overflow="fold"),
         *columns,
         box=box.SIMPLE_HEAD,
         show_edge=False,

@@ -28,15 +28,7 @@ class Contender:
 def contenders(case: Case, device: torch.device, backend: str = "auto", *, slow_peers: bool = False) -> list[Contender]:
     copies, lean = 2 if case.gradients else 1, lean_bytes(case)
     matrix, table = 4 * copies * case.scores, 4 * case.support_size * case.way
-    found = [
-        Contender(
-            name,
-            "fslfast",
-            partial(fslfast, backend=name),
-            lean + (12 * matrix if backends.TABLE[name].is_reference else min(8 * matrix, 2**29)),
-        )
-        for name in timed_backends(device, backend)
-    ]
+    found = [own_contender(case, name) for name in timed_backends(device, backend)]
 
     def peer(name: str, build: Callable[[Inputs], Operation], needed: int, **options: Any) -> None:
         found.append(Contender(name, "peer", build, lean + needed, **options))
@@ -70,6 +62,21 @@ def contenders(case: Case, device: torch.device, backend: str = "auto", *, slow_
         found.append(Contender("copy", "limit", _copy, 4 * case.episodes * case.support_size * case.dim))
         found.append(Contender("read", "limit", lambda _: lambda _, support: support.sum(), lean))
     return found
+
+
+def own_contender(case: Case, backend: str) -> Contender:
+    """Enter one of fslfast's backends."""
+    matrix = 4 * (2 if case.gradients else 1) * case.scores
+    for_scores = 12 * matrix if backends.TABLE[backend].is_reference else min(8 * matrix, 2**29)
+    return Contender(backend, "fslfast", partial(fslfast, backend=backend), lean_bytes(case) + for_scores)
+
+
+def backend_for(case: Case, device: torch.device, backend: str) -> str:
+    """Name the backend that a user's call would take. On a tuned GPU, that of "auto" depends on the size."""
+    if case.is_proto or case.prepared:
+        return dispatch.resolve(backend, device)
+    row = torch.empty(case.dim, dtype=getattr(torch, case.dtype), device=device)
+    return dispatch.resolve_by_size(backend, row.expand(case.queries, -1), row.expand(case.support_size, -1))
 
 
 def lean_bytes(case: Case) -> int:

@@ -1,165 +1,256 @@
-"""`fslfast bench --tune`: times tiles on the user's GPU, and keeps the winners for that card and those versions."""
+"""`fslfast bench --tune`: times tiles on the user's GPU, and keeps the winners for that card and those versions.
 
-import math
+The work is a list of contests. In each, challengers meet a default: other tiles meet the table's, or `blocked` meets
+Triton. The file is written after each contest, so a run may stop anywhere and the next one goes on from there.
+"""
+
 import os
-import time
-from collections.abc import Callable, Iterator
+import statistics
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from pathlib import Path
+from time import monotonic
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
 from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.files import check_writable, write_atomically
-from fsl_fast.bench.contenders import Contender, fslfast, lean_bytes
-from fsl_fast.bench.inputs import Call, bind
+from fsl_fast.bench.cases import Case
+from fsl_fast.bench.contenders import fslfast, own_contender
+from fsl_fast.bench.inputs import Call, bind, make_inputs
 from fsl_fast.bench.operations import Row, Trial
 from fsl_fast.bench.timing import time_interleaved
-from fsl_fast.bench.tuning_cases import Group, candidates, groups, use_of
+from fsl_fast.bench.tuning_cases import BackendContest, Contest, TileContest, candidates, contests
 from fsl_kernels import dispatch, tunings
+from fsl_kernels.backends import BackendError
 from fsl_kernels.fused import plans, tiles
+from fsl_kernels.size_classes import SizeClass
 from fsl_kernels.tunings import Tile, Tunings, Use
 
-TIME_LIMIT = 120.0  # seconds, after which no further group is begun
+TIME_LIMIT = 120.0  # seconds, after which no further contest is begun
 SECONDS_EACH = 0.03
 MARGIN = 1.03  # a challenger must be this much faster, or the difference may be noise
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+COMPILED_TOGETHER = min(max(CORES // 4, 1), 8)  # contests, each of which needs about five builds
+
+Winner = TypeVar("Winner", Tile, str)
 
 
-@dataclass(frozen=True)
-class Finding:
+class Refusal(NamedTuple):
+    """Why a candidate was not timed."""
+
+    candidate: str
+    status: str  # as a row of the bench has it, or "does not fit" for a tile that needs more than the GPU has
+    note: str | None
+
+
+@dataclass
+class Finding(Generic[Winner]):
     """The outcome of one contest."""
 
-    subject: str
-    winner: str  # a tile, a backend, or why there is none
-    gain: float | None  # the speed of the winner over that of the table's tile, or of Triton
-    refused: tuple[str, ...] = ()  # the candidates that failed or gave wrong results, each with its reason
+    subject: Use | SizeClass
+    winner: Winner | None = None  # None where the default stays
+    gain: float | None = None  # the speed of the best challenger over that of the default
+    refused: list[Refusal] = field(default_factory=list)
+    note: str | None = None  # why nothing was timed
+
+    @property
+    def title(self) -> str:
+        return ", ".join(self.subject)
+
+    def as_json(self) -> dict[str, Any]:
+        winner = self.winner._asdict() if isinstance(self.winner, Tile) else self.winner
+        refused = [refusal._asdict() for refusal in self.refused]
+        return self.subject._asdict() | {"winner": winner, "gain": self.gain, "refused": refused, "note": self.note}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Outcome:
-    findings: list[Finding]
-    untuned: int  # the size classes that no run has reached yet
-    file: str
+    file: Path
+    remaining: int  # the contests that are left for the next run
+    tiles: list[Finding[Tile]] = field(default_factory=list)
+    backends: list[Finding[str]] = field(default_factory=list)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "tiles": [finding.as_json() for finding in self.tiles],
+            "backends": [finding.as_json() for finding in self.backends],
+            "remaining": self.remaining,
+            "file": str(self.file),
+        }
 
 
 def tune(device: torch.device, announce: Callable[[str], None]) -> Outcome:
-    """Tune until the time is up, and save after each group.
-
-    Groups that an earlier run did not reach come first, so that another run goes on where that one stopped.
-    """
+    """Hold the contests that earlier runs have left, or else all of them again, until the time is up."""
+    deadline, file = monotonic() + TIME_LIMIT, tunings.path(device)
+    try:
+        check_writable(file.parent)
+    except InputError:
+        raise InputError(
+            f"The tunings cannot be kept in {file.parent}. Set XDG_CACHE_HOME to another folder."
+        ) from None
     dispatch.resolve("triton", device)  # or the check of a GPU's first use would judge a candidate, and remember it
-    file, deadline = tunings.path(device), time.monotonic() + TIME_LIMIT
-    check_writable(file.parent)
     kept = Tunings(dict(tunings.of(device).tiles), dict(tunings.of(device).fastest))
-    all_groups, findings = groups(device), []
+    decided, every_contest = {*kept.tiles, *kept.fastest}, contests(device)
+    waiting = [contest for contest in every_contest if contest.subject(device) not in decided] or every_contest
+    outcome = Outcome(file, len(waiting))
     with torch.cuda.device(device):
-        for group in sorted(all_groups, key=lambda group: group.size_class in kept.fastest):
-            if time.monotonic() > deadline:
+        for index, contest in enumerate(waiting):
+            if index and monotonic() > deadline:
                 break
-            announce(", ".join(group.size_class))
-            subject = _backend_subject(group)
+            announce(f"{index + 1}/{len(waiting)}: {', '.join(contest.subject(device))}")
+            if index % COMPILED_TOGETHER == 0:
+                _compile_ahead(waiting[index : index + COMPILED_TOGETHER], kept, device)
             try:
-                findings += _tune_group(group, kept, device)
-            except (InputError, torch.OutOfMemoryError):
-                findings.append(Finding(subject, "too little free memory", None))
-                continue
-            write_atomically(file, tunings.encode(kept, device))
+                if isinstance(contest, TileContest):
+                    outcome.tiles.append(_hold_tile_contest(contest, kept, device))
+                else:
+                    outcome.backends.append(_hold_backend_contest(contest, kept, device))
+            except BackendError:  # the GPU is lost, and the next run must not lose it in the same place
+                _save(kept, outcome, device)
+                raise
+            _save(kept, outcome, device)
+            outcome.remaining -= 1
+    return outcome
+
+
+def _save(kept: Tunings, outcome: Outcome, device: torch.device) -> None:
+    write_atomically(outcome.file, tunings.encode(kept, device))
     tunings.forget()
     plans.forget()
-    return Outcome(findings, sum(group.size_class not in kept.fastest for group in all_groups), str(file))
 
 
-def _tune_group(group: Group, kept: Tunings, device: torch.device) -> list[Finding]:
-    """Put the group's winners into `kept`."""
-    trials = {
-        case: Trial(case, device) for case in dict.fromkeys([*(case for _, case in group.kernels), *group.rivalry])
-    }
-    contests = []
-    for kernel, case in group.kernels:
-        use = use_of(kernel, case, device)
-        contests.append((use, trials[case], candidates(tiles.from_table(use, tiles.architecture(device)))))
-    _compile_ahead(contests, device)
-    findings = [_tile_contest(use, trial, tried, kept) for use, trial, tried in contests]
-    return [*findings, _backend_contest(group, [trials[case] for case in group.rivalry], kept)]
-
-
-def _compile_ahead(contests: list[tuple[Use, Trial, list[Tile]]], device: torch.device) -> None:
+def _compile_ahead(coming: Sequence[Contest], kept: Tunings, device: torch.device) -> None:
     """Compiling is most of the time, so it is done on all cores. What fails here fails again in its contest."""
-    with plans.rehearsal() as launches:
-        for use, trial, tried in contests:
-            for tile in tried:
-                with _in_force(Tunings({use: tile}, {})):
-                    bind(fslfast(trial.inputs, "triton"), trial.inputs)()
+
+    def rehearse(case: Case, all_tried: Sequence[Tunings]) -> None:
+        with suppress(torch.OutOfMemoryError):
+            inputs = make_inputs(case, device)
+            for tried in all_tried:
+                with _in_force(tried), suppress(Exception):
+                    bind(fslfast(inputs, "triton"), inputs)()
 
     def build(launch: plans.Launch) -> None:
         with torch.cuda.device(device), suppress(Exception):
             launch.compile()
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with plans.rehearsal() as launches:
+        for contest in coming:
+            if isinstance(contest, TileContest):
+                use = contest.subject(device)
+                rehearse(contest.case, [Tunings({use: tile}, {}) for tile in _tiles_to_try(use, device)])
+            else:
+                for case in contest.cases:
+                    rehearse(case, [kept])
+    with ThreadPoolExecutor(CORES) as pool:
         list(pool.map(build, {launch.variant(): launch for launch in launches}.values()))
 
 
-def _tile_contest(use: Use, trial: Trial, tried: list[Tile], kept: Tunings) -> Finding:
-    """The first tile is the table's. They are timed as CUDA graphs, since a tile changes only the GPU's own time."""
+def _tiles_to_try(use: Use, device: torch.device) -> list[Tile]:
+    return candidates(tiles.from_table(use, tiles.architecture(device)))
+
+
+def _hold_tile_contest(contest: TileContest, kept: Tunings, device: torch.device) -> Finding[Tile]:
+    """Put the winner into `kept`. Tiles are timed as CUDA graphs, since they change only the GPU's own time."""
+    use = contest.subject(device)
+    finding, tried = Finding[Tile](use), _tiles_to_try(use, device)
+    kept.tiles.setdefault(use, None)  # a contest that cannot be held counts as done, and leaves an earlier winner
+    with _noting_lack_of_memory(finding):
+        calls = _admit_tiles(Trial(contest.case, device), use, tried, finding.refused)
+        of_table = calls.pop(tried[0], None)
+        if calls:
+            seconds = dict(zip(calls, _times(list(calls.values()), device), strict=True))
+            best = min(seconds, key=seconds.__getitem__)
+            if of_table:  # the best of several times is partly luck, so it is timed afresh beside the table's tile
+                table_seconds, best_seconds = _times([of_table, calls[best]], device)
+                finding.gain = table_seconds / best_seconds
+            if finding.gain is None or finding.gain >= MARGIN:
+                finding.winner = best
+        elif of_table is None:
+            finding.note = "no tile gave the right results"
+        kept.tiles[use] = finding.winner
+    return finding
+
+
+def _admit_tiles(trial: Trial, use: Use, tried: Sequence[Tile], refused: list[Refusal]) -> dict[Tile, Call]:
+    """Return the CUDA graph of each tile whose results are right. The first one that is tried is the table's.
+
+    A graph outlives its plan: it has its own memory, and Triton keeps the kernels loaded.
+    """
     calls: dict[Tile, Call] = {}
-    refused, most_error = [], math.inf
+    most_error = float("inf")
     for tile in tried:
+        name = f"{tile.queries} × {tile.rows}, {tile.warps} warps, {tile.stages} stages, fill {tile.fill}"
         with _in_force(Tunings({use: tile}, {})):
-            row, call = _enter(trial, "triton")[-1]
+            row, call = _enter(trial, "triton", f"{', '.join(use)} with the tile {name}")[-1]
+        if row.status == "too large" and tile == tried[0]:
+            raise torch.OutOfMemoryError(row.note)
         if call is None or row.error is None:
-            refused.append(f"{describe_tile(tile)}: {row.status} ({row.note})")
+            is_too_big = str(row.note).startswith("OutOfResources")
+            refused.append(Refusal(name, "does not fit" if is_too_big else row.status, row.note))
         elif row.error > most_error:
-            refused.append(f"{describe_tile(tile)}: mismatch (relative error {row.error:.1e}, over {most_error:.0e})")
+            refused.append(Refusal(name, "mismatch", f"relative error {row.error:.1e}, over {most_error:.0e}"))
         else:
             calls[tile] = call
             if tile == tried[0]:  # the bench's tolerance is set by peers that round their scores, and is too kind
                 most_error = 4 * row.error + 1e-5
-    subject = " ".join(use)
-    kept.tiles.pop(use, None)
-    if not calls:
-        return Finding(subject, "no tile ran", None, tuple(refused))
-    seconds = dict(zip(calls, _times(list(calls.values()), trial.device), strict=True))
-    best, of_table = min(seconds, key=seconds.__getitem__), seconds.get(tried[0])
-    if of_table is not None and of_table < MARGIN * seconds[best]:
-        best = tried[0]
-    else:
-        kept.tiles[use] = best
-    return Finding(subject, describe_tile(best), None if of_table is None else of_table / seconds[best], tuple(refused))
+    return calls
 
 
-def _backend_contest(group: Group, trials: list[Trial], kept: Tunings) -> Finding:
-    """`blocked` takes the size class if it is the faster over its cases, both when it is called and as a CUDA graph."""
-    subject, log_gains, refused = _backend_subject(group), [0.0, 0.0], []
-    with _in_force(kept):
-        for trial in trials:
-            entries = [*_enter(trial, "triton"), *_enter(trial, "blocked")]
-            refused += [f"{row.impl}: {row.status} ({row.note})" for row, call in entries if call is None]
-            if refused:
-                break
-            seconds = _times([call for _, call in entries if call], trial.device)
-            for form in range(2):
-                log_gains[form] += math.log(seconds[form] / seconds[2 + form]) / len(trials)
-    gain = math.exp(min(log_gains))
-    if refused or gain < MARGIN:
-        kept.fastest[group.size_class] = "triton"
-        return Finding(subject, "triton", None if refused else 1.0, tuple(refused))
-    kept.fastest[group.size_class] = "blocked"
-    return Finding(subject, "blocked", gain)
+def _hold_backend_contest(contest: BackendContest, kept: Tunings, device: torch.device) -> Finding[str]:
+    """Put the winner into `kept`. `blocked` must be the faster on average, both when it is called and as a graph."""
+    size_class = contest.subject(device)
+    finding = Finding[str](size_class)
+    kept.fastest.setdefault(size_class, "triton")
+    with _noting_lack_of_memory(finding), _in_force(kept):
+        gains = [_gains_of_blocked(Trial(case, device), finding.refused) for case in contest.cases]
+        if not finding.refused:
+            finding.gain = min(map(statistics.geometric_mean, zip(*gains, strict=True)))
+            finding.winner = "blocked" if finding.gain >= MARGIN else None
+        kept.fastest[size_class] = finding.winner or "triton"
+    return finding
 
 
-def _backend_subject(group: Group) -> str:
-    return " ".join(["backend", *group.size_class])
+def _gains_of_blocked(trial: Trial, refused: list[Refusal]) -> tuple[float, ...]:
+    """Return its speed over Triton's when both are called, and when both are graphs; or nothing if one is refused."""
+    title = f"{trial.case.op}, {trial.case.pass_name}"
+    entries = [entry for name in ("triton", "blocked") for entry in _enter(trial, name, f"{name} in {title}")]
+    if any(row.status == "too large" for row, _ in entries):
+        raise torch.OutOfMemoryError(title)
+    refused += [Refusal(f"{row.impl} in {title}", row.status, row.note) for row, call in entries if call is None]
+    if refused:
+        return ()
+    triton, triton_graph, blocked, blocked_graph = _times([call for _, call in entries if call], trial.device)
+    return triton / blocked, triton_graph / blocked_graph
 
 
-def _enter(trial: Trial, backend: str) -> list[tuple[Row, Call | None]]:
-    """A backend's plain call and its CUDA graph, each checked against float64."""
-    return trial.enter(Contender(backend, "fslfast", partial(fslfast, backend=backend), lean_bytes(trial.case)))
+def _enter(trial: Trial, backend: str, title: str) -> list[tuple[Row, Call | None]]:
+    """Return a backend's plain call and its CUDA graph, each checked against float64."""
+    entries = trial.enter(own_contender(trial.case, backend))
+    try:
+        torch.cuda.synchronize(trial.device)
+    except RuntimeError as error:  # after an illegal access, every CUDA call of the process fails
+        cause = str(error).strip().partition("\n")[0]
+        raise BackendError(
+            f"This process can no longer use the GPU, after trying {title}: {cause}\n"
+            "Please report that. What was found before is kept, and `fslfast bench --tune` goes on after this one."
+        ) from error
+    return entries
 
 
-def _times(calls: list[Call], device: torch.device) -> list[float]:
+def _times(calls: Sequence[Call], device: torch.device) -> list[float]:
     return [timing.seconds for timing in time_interleaved(calls, device, SECONDS_EACH)]
+
+
+@contextmanager
+def _noting_lack_of_memory(finding: Finding[Any]) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, torch.OutOfMemoryError):  # a `Trial` that would not fit raises the first
+        finding.note = "too little of the GPU's memory is free"
 
 
 @contextmanager
@@ -170,7 +261,3 @@ def _in_force(tried: Tunings) -> Iterator[None]:
             yield
     finally:
         plans.forget()
-
-
-def describe_tile(tile: Tile) -> str:
-    return f"{tile.queries} × {tile.rows}, {tile.warps}w {tile.stages}s {tile.fill}f"

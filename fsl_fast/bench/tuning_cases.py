@@ -1,7 +1,8 @@
 """What `fslfast bench --tune` tries: the cases whose time each kernel decides, and the tiles near the table's."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from itertools import starmap
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -23,26 +24,39 @@ class OneNeighbour(Case):
         return 1
 
 
-class Group(NamedTuple):
-    """One size class: each kernel with its case, and the cases on which `blocked` is set against Triton."""
+class TileContest(NamedTuple):
+    """A kernel's tiles are timed on a case whose time that kernel decides."""
 
-    kernels: list[tuple[str, Case]]
-    rivalry: list[Case]
+    kernel: str
+    case: Case
 
-    @property
-    def size_class(self) -> SizeClass:
-        case = self.rivalry[0]
-        dtype = getattr(torch, case.dtype)
+    def subject(self, device: torch.device) -> Use:
+        case, dtype = self.case, getattr(torch, self.case.dtype)
+        sizes = (case.episodes, case.queries, case.dim), (case.episodes, case.support_size, case.dim)
+        metric = "cosine" if case.is_cosine else "sqeuclidean"
+        return tiles.use_of(self.kernel, Shape(device, *sizes, dtype, dtype, torch.int64, 1, metric=metric))
+
+
+class BackendContest(NamedTuple):
+    """`blocked` is set against Triton on some cases of one size class."""
+
+    cases: tuple[Case, ...]
+
+    def subject(self, device: torch.device) -> SizeClass:
+        case, dtype = self.cases[0], getattr(torch, self.cases[0].dtype)
         return size_classes.class_of(dtype, dtype, case.queries, case.support_size, case.dim)
 
 
-def groups(device: torch.device) -> list[Group]:
-    """The size classes in which tiles matter most come first."""
-    pairs = zip(_groups_in(default_dtype(device)), _groups_in("float32"), strict=True)
-    return [group for pair in pairs for group in pair]
+Contest: TypeAlias = TileContest | BackendContest
 
 
-def _groups_in(dtype: str) -> list[Group]:
+def contests(device: torch.device) -> list[Contest]:
+    """The size classes in which tiles matter most come first. In each, the tiles come before the backend."""
+    pairs = zip(_contests_by_class(default_dtype(device)), _contests_by_class("float32"), strict=True)
+    return [contest for in_half, in_float32 in pairs for contest in (*in_half, *in_float32)]
+
+
+def _contests_by_class(dtype: str) -> list[list[Contest]]:
     def with_backward(case: Case) -> Case:
         return replace(case, gradients=("query",) if case.prepared else BOTH)
 
@@ -52,8 +66,8 @@ def _groups_in(dtype: str) -> list[Group]:
     def nearest(case: Case) -> Case:
         return replace(case, op="nearest")
 
-    def rivalry(case: Case) -> list[Case]:
-        return [case, with_backward(case), nearest(case)]
+    def of_class(case: Case, kernels: list[tuple[str, Case]]) -> list[Contest]:
+        return [*starmap(TileContest, kernels), BackendContest((case, with_backward(case), nearest(case)))]
 
     large = Case("matching_loss", 65_536, 1024, way=100, dtype=dtype)
     wide, episode = replace(large, dim=512), Case("matching_loss", 500, dtype=dtype)
@@ -80,15 +94,14 @@ def _groups_in(dtype: str) -> list[Group]:
         ("gradient", with_backward(batch)),
     ]
     of_few = [("columns", log_probs(replace(few, dim=128))), ("nearest", nearest(few))]
-    subjects = ((of_large, large), (of_wide, wide), (of_episodes, episode), (of_few, few))
-    return [Group(kernels, rivalry(case)) for kernels, case in subjects]
-
-
-def use_of(kernel: str, case: Case, device: torch.device) -> Use:
-    dtype = getattr(torch, case.dtype)
-    sizes = (case.episodes, case.queries, case.dim), (case.episodes, case.support_size, case.dim)
-    shape = Shape(device, *sizes, dtype, dtype, torch.int64, 1, metric="cosine" if case.is_cosine else "sqeuclidean")
-    return tiles.use_of(kernel, shape)
+    return [
+        of_class(large, of_large),
+        of_class(wide, of_wide),
+        of_class(episode, of_episodes),
+        of_class(few, of_few),
+        of_class(replace(episode, dim=1600), []),
+        of_class(replace(few, support_size=65_536, dim=512), []),
+    ]
 
 
 def candidates(tile: Tile) -> list[Tile]:

@@ -40,7 +40,7 @@ class Use(NamedTuple):
 
 @dataclass(frozen=True)
 class Tunings:
-    tiles: dict[Use, Tile]
+    tiles: dict[Use, Tile | None]  # None where the table's tile has been timed, and stays
     fastest: dict[SizeClass, str]  # the backend, for each size class that has been tuned
 
     @cached_property
@@ -57,8 +57,8 @@ _on_trial: list[Tunings] = []
 
 def of(device: torch.device) -> Tunings:
     """The tunings in force. Their file is read once in a process."""
-    if _on_trial:
-        return _on_trial[-1]
+    if last := _on_trial[-1:]:  # in one step, since another thread may end its trial meanwhile
+        return last[0]
     if device not in _known:
         _known[device] = _read(device) if device.type == "cuda" else NONE
     return _known[device]
@@ -75,7 +75,8 @@ def trying(tunings: Tunings) -> Iterator[None]:
 
 
 def is_on_trial() -> bool:
-    return bool(_on_trial)
+    """Whether candidates are being tried. A thread that has fallen back to the table's tiles does not count."""
+    return any(tunings is not NONE for tunings in _on_trial)
 
 
 def forget() -> None:
@@ -102,12 +103,13 @@ def _read(device: torch.device) -> Tunings:
     try:
         content = json.loads(file.read_bytes())
         found = Tunings(
-            {Use(*use.split()): Tile(*tile) for use, tile in content["tiles"].items()},
+            {Use(*use.split()): None if tile is None else Tile(*tile) for use, tile in content["tiles"].items()},
             {SizeClass(*name.split()): backend for name, backend in content["fastest"].items()},
         )
+        are_valid = all(tile is None or tile.is_valid() for tile in found.tiles.values())
         if (content["setting"], content["record"]) != (gpu_records.setting(device), file.stem):
             reason = "they were made for another GPU or other versions"
-        elif all(map(Tile.is_valid, found.tiles.values())) and set(found.fastest.values()) <= {"triton", "blocked"}:
+        elif are_valid and set(found.fastest.values()) <= {"triton", "blocked"}:
             return found
         else:
             reason = "the file is damaged"
