@@ -1,6 +1,6 @@
 """A model of the least time that an H100 could take for each case of `fslfast bench`, for fslfast and for eager.
 
-    python benchmarks/gpu_model.py [GROUP]... [--dtype T]
+    python benchmarks/gpu_model.py [GROUP]... [--dtype T] [--kernels]
 
 It needs no GPU, and its figures are no timings. Only the host's time is measured: on this processor, with a driver
 whose launches do nothing. A kernel takes the longest of its instructions, tensor cores, L2 and memory. A call takes the
@@ -10,7 +10,8 @@ longer of the host's time and its kernels', and a CUDA graph takes only its kern
 import argparse
 import math
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -57,6 +58,7 @@ class Kernel(NamedTuple):
 class Estimate(NamedTuple):
     host: float  # without the launches
     kernels: list[Kernel]
+    names: Sequence[str] = ()  # of the first kernels
 
     @property
     def on_host(self) -> float:
@@ -91,7 +93,7 @@ def _bytes(tensor: Tensor) -> int:
 
 
 class PyTorchKernels(TorchDispatchMode):
-    """Runs PyTorch's operators on the meta device. Each is one perfect kernel, which reads and writes everything once."""
+    """Runs PyTorch's operators on the meta device. Each is a perfect kernel, which reads and writes all once."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -117,7 +119,7 @@ def _slots(loop: Loop) -> float:
     return max(len(loop.instructions), slow, 2 * sum(name.startswith(HALF_RATE) for name in loop.instructions))
 
 
-def _passes(launch: Launch) -> list[tuple[Loop, float]]:
+def _passes(launch: Launch, case: Case) -> list[tuple[Loop, float]]:
     """Each walk that runs, with its passes over all programs."""
     given, walks = launch.arguments, launch.walks()
     if given.get("quick_parts") is not None or not walks:  # no target is far in these cases
@@ -129,7 +131,17 @@ def _passes(launch: Launch) -> list[tuple[Loop, float]]:
         of_queries = given["query_programs"] * strips
         sides = [of_queries * given["query_span"], (launch.programs - of_queries) * given["support_span"]]
         return list(zip(walks, [side for side in sides if side], strict=True))
-    return [(min(walks, key=_slots), launch.programs * given["span"])]  # the cosine's scale is a usual one
+    passes = launch.programs * given["span"]
+    if launch.kernel == "_column_lse_kernel":  # a walk ends with its tile's longest column
+        labels = (torch.arange(case.support_size) % case.way).sort().values
+        longest = [int(lengths.max()) for lengths in grouping.group(labels[None], case.way).table[0, 2].split(given["ROWS"])]
+        passes = launch.programs / given["splits"] * sum(longest) / len(longest)
+    return [(_usual_walk(launch), passes)]
+
+
+def _usual_walk(launch: Launch) -> Loop:
+    """A cosine's kernel has a second walk for extreme scales, which these cases do not have."""
+    return min(launch.walks(), key=lambda loop: sum(name == "FMNMX" for name in loop.instructions))
 
 
 def _inner_passes(launch: Launch, loop: Loop, case: Case) -> float:
@@ -139,7 +151,7 @@ def _inner_passes(launch: Launch, loop: Loop, case: Case) -> float:
 
 
 def triton_kernel(launch: Launch, case: Case) -> Kernel:
-    given, passes = launch.arguments, _passes(launch)
+    given, passes = launch.arguments, _passes(launch, case)
     body = launch.code.body
     others = [loop for loop in body.inner if loop not in launch.walks()]
     repeats = given["span"] if launch.kernel == "_means_kernel" and not passes else 1
@@ -167,7 +179,9 @@ def triton_kernel(launch: Launch, case: Case) -> Kernel:
         if is_wide:
             loaded += tiles * own * (4 * rows if "stored_dots" in given else depth * (4 if is_float32 else 2))
         if given.get("table") is not None and launch.kernel == "gradient_kernel":
-            loaded += tiles * own * rows * 8
+            # A prepared set is sorted, so a tile's rows have few classes, and find each other's entries in L1.
+            classes = min(rows * case.way / case.support_size + 1, rows) if case.prepared else rows
+            loaded += tiles * own * classes * 8
 
     # Programs run in waves, and few programs leave most of the GPU idle.
     stretch = math.ceil(launch.programs / MULTIPROCESSORS) * MULTIPROCESSORS / launch.programs
@@ -227,7 +241,13 @@ def estimates(case: Case) -> tuple[Estimate, Estimate]:
     with PyTorchKernels() as of_eager:
         eager()
     our_host, eager_host = host_times(case)
-    return Estimate(our_host, ours), Estimate(eager_host, of_eager.kernels)
+    return Estimate(our_host, ours, [launch.kernel for launch in launches]), Estimate(eager_host, of_eager.kernels)
+
+
+def print_kernels(estimate: Estimate) -> None:
+    for (name, kernel), count in Counter(zip(estimate.names, estimate.kernels, strict=False)).items():
+        limits = ", ".join(f"{limit} {value:.1f}" for limit, value in kernel._asdict().items() if limit != "launch")
+        print(f"    {count} × {name}: {limits}")
 
 
 def main() -> None:
@@ -236,6 +256,7 @@ def main() -> None:
     parser.add_argument(
         "--dtype", action="append", choices=["bfloat16", "float16", "float32"], help="default: bfloat16 and float32"
     )
+    parser.add_argument("--kernels", action="store_true", help="list the limits of our kernels under each case")
     options = parser.parse_args()
     if unknown := set(options.groups) - set(GROUPS):
         parser.error(f"there is no group {unknown.pop()}")
@@ -262,6 +283,8 @@ def main() -> None:
                 "|",
                 flush=True,
             )
+            if options.kernels:
+                print_kernels(ours)
 
 
 if __name__ == "__main__":
