@@ -102,7 +102,8 @@ def _has_far_target(
         lowest = tl.where(terms.cosine_offset(episode) > 0, -SAFE_BITS, -INF)  # with no offset, nothing underflows
         is_far = (target < lowest) | (tl.maximum(target, rest) == INF)
     else:
-        is_far = target < rest - SAFE_BITS
+        # Beside a NaN, a target that has underflowed would pass for a missing one, which NCA does not count.
+        is_far = (target < rest - SAFE_BITS) | (rest != rest)
     return tl.max((is_far & (queries.targets != terms.NO_CLASS)).to(tl.int32)) > 0
 
 
