@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from fsl_kernels.fused.episode import Episode, load_labels, load_rows, load_vector
-from fsl_kernels.fused.numerics import INF, SAFE_BITS, only_if, rounded, split_power
+from fsl_kernels.fused.numerics import INF, SAFE_BITS, nan_where, only_if, rounded, split_power
 
 PAD = tl.constexpr(128)  # no tile is longer
 
@@ -137,11 +137,11 @@ def squares_of(rows: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def inverse_length(plain: tl.tensor, raised: tl.tensor, lowered: tl.tensor) -> tl.tensor:
-    """From the sums of `squares_of`. A zero vector gets 0, and so scores 0."""
+    """From the sums of `squares_of`. A zero vector gets 0, and so scores 0. One that is not finite gets NaN."""
     is_short, is_long = plain < 2.0**-80, plain > 2.0**100
     squares = tl.where(is_short, raised, tl.where(is_long, lowered, plain))
     inverse = 1 / tl.sqrt_rn(squares) * tl.where(is_short, 2.0**90, tl.where(is_long, 2.0**-80, 1.0))
-    return tl.where(inverse < INF, inverse, 0.0)
+    return nan_where(tl.where(inverse == INF, 0.0, inverse), squares == INF)
 
 
 @triton.jit
