@@ -81,6 +81,44 @@ def test_nan_comes_first(metric, backend):
     assert scores[..., 1].isfinite().all()
 
 
+@pytest.mark.parametrize("metric", ["sqeuclidean", "dot"])
+def test_the_one_best_row_is_the_first_of_its_ties_and_never_padding(metric, backend):
+    """k = 1 has a loop of its own. One query is zero, and the padding fills the first tile of the prepared set."""
+    generator = torch.Generator().manual_seed(0)
+    query, support = (torch.randint(-1, 2, (1, n, 2), generator=generator).float().to(DEVICE) for n in (4, 40))
+    query[0, 0], query[0, 1], support = 0, -1, support + 2  # so that all of the second query's scores are negative
+    assert_same(ops.nearest(query, support, 1, metric=metric, backend=backend), best(query, support, 1, metric))
+    labels = (3 - torch.arange(40, device=DEVICE) // 10).where(torch.arange(40, device=DEVICE) % 2 == 1, -1)[None]
+    true = best(query, support, 1, metric, labels)
+    support[labels < 0] = nan
+    assert_same(ops.prepare(support, labels, 4, metric=metric, backend=backend).nearest(query, 1), true)
+
+
+def test_the_one_best_row_is_the_first_with_nan(backend):
+    query, support, labels, _ = make_case(episodes=1, queries=2, padding=False).on_device()
+    support[0, [20, 22, 35], 1], labels[0, 20], labels[0, 22] = nan, 4, 0
+    for scores, indices in (
+        ops.nearest(query, support, 1, backend=backend),
+        ops.prepare(support, labels, 5, backend=backend).nearest(query, 1),
+    ):
+        assert scores.isnan().all() and (indices == 20).all()
+
+
+def test_the_one_best_row_of_nothing_but_padding(backend):
+    support, labels = torch.eye(3, device=DEVICE), torch.full((3,), -1, device=DEVICE)
+    scores, indices = ops.prepare(support, labels, 1, backend=backend).nearest(support[:1], 1)
+    assert (scores.tolist(), indices.tolist()) == ([[-inf]], [[-1]])
+
+
+def test_an_infinite_query_still_names_a_row(plain_backend):
+    """Its product with the zeros that fill a tile is NaN, which would come first."""
+    query, support = torch.tensor([[inf, 1.0]], device=DEVICE), torch.tensor([[-1.0, 1], [1, 1], [2, 1]], device=DEVICE)
+    options = {"metric": "dot", "backend": plain_backend}
+    prepared = ops.prepare(support, torch.tensor([0, 0, -1], device=DEVICE), 1, **options)
+    for scores, indices in (ops.nearest(query, support, 1, **options), prepared.nearest(query, 1)):
+        assert (scores.tolist(), indices.tolist()) == ([[inf]], [[1]])
+
+
 def test_a_prepared_set_holds_its_own_copy(plain_backend):
     query, support, labels, _ = make_case(queries=2).on_device()
     prepared = ops.prepare(support, labels, 5, backend=plain_backend)

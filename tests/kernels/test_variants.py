@@ -294,9 +294,13 @@ def test_torch_compile_takes_a_changing_float_scale_once():
 
 
 @pytest.mark.parametrize("backend", ["auto", "blocked", "reference", "triton"])
-def test_rows_far_from_the_usual_get_the_answer_of_float64(backend):
+def test_rows_far_from_the_usual_get_the_answer_of_float64(backend, monkeypatch):
     if backend == "triton":
         pytest.importorskip("triton")
+        from fsl_kernels.fused import tiles
+
+        if DEVICE.type == "cpu":  # the interpreter's time goes by the number of steps
+            monkeypatch.setattr(tiles, "TABLE", [("means", *"****", tiles.Tile(16, 4096, 4, 2)), *tiles.TABLE])
     device = "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"
     (query, support, *_), labels, _ = case()
     query, support, labels = (x.to(device) for x in (query, support, labels))
@@ -311,7 +315,7 @@ def test_rows_far_from_the_usual_get_the_answer_of_float64(backend):
     weights = torch.linspace(0.5, 2, len(labels), device=device)
     for function in (ops.proto_log_probs, ops.matching_log_probs):
         check(partial(function, metric="sqeuclidean", scale=1.0, weights=weights), query + 1e6, support + 1e6)
-    for factor in (1e20, 1e-25) if backend != "triton" else ():
+    for factor in (1e20, 1e-25):
         check(ops.matching_log_probs, query * factor, support * factor)
         check(partial(ops.proto_log_probs, metric="cosine"), query * factor, support * factor)
     equal = torch.full((100_000, 2), 60_000, dtype=torch.float16, device=device)
