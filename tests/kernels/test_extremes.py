@@ -142,7 +142,7 @@ def test_prototypes_of_millions_of_values_far_from_the_origin(route, monkeypatch
 def test_the_mean_of_a_long_walk_keeps_its_digits(backend, monkeypatch):
     """Equal terms round the same way at every step of a running sum."""
     monkeypatch.setattr("fsl_kernels.fused.means.LITTLE_WORK", 0)
-    rows, labels = torch.full((1600, 2), 0.1, device=DEVICE), torch.zeros(1600, dtype=torch.int64, device=DEVICE)
+    rows, labels = torch.full((1600, 2), 0.3, device=DEVICE), torch.zeros(1600, dtype=torch.int64, device=DEVICE)
     assert_near(ops.prototypes(rows, labels, 1, backend=backend).cpu(), rows[:1].double().cpu(), 3e-7)
 
 
