@@ -134,18 +134,15 @@ def _passes(launch: Launch, case: Case) -> list[tuple[Loop, float]]:
     passes = launch.programs * given["span"]
     if launch.kernel == "_column_lse_kernel":  # a walk ends with its tile's longest column
         labels = (torch.arange(case.support_size) % case.way).sort().values
-        longest = [int(lengths.max()) for lengths in grouping.group(labels[None], case.way).table[0, 2].split(given["ROWS"])]
+        longest = [
+            int(lengths.max()) for lengths in grouping.group(labels[None], case.way).table[0, 2].split(given["ROWS"])
+        ]
         passes = launch.programs / given["splits"] * sum(longest) / len(longest)
-    return [(_usual_walk(launch), passes)]
-
-
-def _usual_walk(launch: Launch) -> Loop:
-    """A cosine's kernel has a second walk for extreme scales, which these cases do not have."""
-    return min(launch.walks(), key=lambda loop: sum(name == "FMNMX" for name in loop.instructions))
+    return [(min(walks, key=_slots), passes)]  # the cosine's scale is a usual one
 
 
 def _inner_passes(launch: Launch, loop: Loop, case: Case) -> float:
-    if loop.multiplies():
+    if loop.multiplies() and "STEP" in launch.arguments:
         return math.ceil(launch.arguments["DIM"] / launch.arguments["STEP"])
     return {"_masked_lse_kernel": case.way, "_top_k_kernel": case.neighbours}.get(launch.kernel, 0)
 
@@ -153,9 +150,11 @@ def _inner_passes(launch: Launch, loop: Loop, case: Case) -> float:
 def triton_kernel(launch: Launch, case: Case) -> Kernel:
     given, passes = launch.arguments, _passes(launch, case)
     body = launch.code.body
-    others = [loop for loop in body.inner if loop not in launch.walks()]
-    repeats = given["span"] if launch.kernel == "_means_kernel" and not passes else 1
-    slots = launch.programs * (_slots(body) + repeats * sum(map(_slots, others)))
+    others = [loop for loop in body.inner if loop not in launch.walks()]  # these are taken to run once
+    slots = launch.programs * (_slots(body) + sum(map(_slots, others)))
+    if launch.kernel == "_means_kernel" and not passes:  # its walk is the loop that adds the most
+        walk = max(others, key=lambda loop: loop.instructions.count("FADD"))
+        slots += launch.programs * (given["span"] - 1) * _slots(walk)
     for loop, count in passes:
         slots += count * (_slots(loop) + sum(_slots(x) * _inner_passes(launch, x, case) for x in loop.inner))
     tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}

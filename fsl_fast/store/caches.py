@@ -18,7 +18,7 @@ if sys.platform != "win32":  # where a mapped file cannot be deleted anyway
 
 CACHE_VERSION = 2  # raise it whenever the same files would decode to other pixels
 DEFAULT_LIMIT = "20GB"
-LIMITED, KEPT = ("embeddings", "decoded"), ("downloads", "native", "kernel-checks")
+LIMITED, KEPT = ("embeddings", "decoded"), ("downloads", "native", "kernel-checks", "tunings")
 # Nothing of another name is counted or deleted. Earlier releases wrote .npy and .safetensors.
 OWN_FILE = re.compile(r"([0-9a-f-]{16,33}|[a-z-]+-\d+px)-v\d+\.(sqlite|bin|npy|safetensors)")
 ABANDONED_AFTER = 600  # seconds without a write to an unfinished file

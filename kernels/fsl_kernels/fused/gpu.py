@@ -44,8 +44,8 @@ def compile_launcher(kernel: Any, programs: int, **arguments: Any) -> tuple[Call
     This is the call that `CompiledKernel[grid](...)` ends in, less the hooks of Triton's profiler.
     """
     compiled = kernel.warmup(**arguments, **COMPILER_OPTIONS, grid=(programs,))
-    launcher = compiled.run  # which loads the kernel
-    return launcher, [programs, 1, 1, STREAM, compiled.function, compiled.packed_metadata, None, None, None]
+    compiled._init_handles()  # `run` would load it too, but raise OutOfResources only the first time
+    return compiled.run, [programs, 1, 1, STREAM, compiled.function, compiled.packed_metadata, None, None, None]
 
 
 def allows_tf32() -> bool:

@@ -18,7 +18,7 @@ from fsl_kernels.fused.plans import Buffer, Plan
 from fsl_kernels.fused.shapes import Shape, strip
 
 MAX_CLASSES = 1024  # the product grows with the classes, so beyond this PyTorch's scatter is the faster
-LITTLE_WORK = 1 << 16  # classes × rows
+LITTLE_WORK = 1 << 16  # classes × rows × strips of their values
 MIN_STEPS = 16  # a shorter walk is not worth the launch that merges the splits
 MERGE_CLASSES = tl.constexpr(4)
 MERGE_SPLITS = tl.constexpr(8)
@@ -219,9 +219,10 @@ def plan_means(
     *,
     finds_origin: bool,
 ) -> None:
-    is_little = shape.episodes * shape.classes * shape.rows <= LITTLE_WORK
-    tile, width = tiles.choose("one_mean" if is_little else "means", shape), strip(shape.width)
+    width = strip(shape.width)
     strips = cdiv(shape.width, width)
+    is_little = shape.episodes * shape.classes * shape.rows * strips <= LITTLE_WORK
+    tile = tiles.choose("one_mean" if is_little else "means", shape)
     programs = shape.episodes * cdiv(shape.classes, tile.queries) * strips
     splits, steps = tiles.split(cdiv(shape.rows, tile.rows), programs, tile, shape.device, MIN_STEPS)
     found: dict[str, Buffer | None] = dict(out._asdict())

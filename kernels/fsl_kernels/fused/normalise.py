@@ -163,5 +163,5 @@ def plan_normalise(
         QUERIES=query_tile,
         CLASSES=class_tile,
         PARTS=part_tile,
-        num_warps=8 if is_grouped else 4,  # tiles of many classes with one column each spill with four
+        num_warps=8,  # with four, tiles of many classes spill
     )

@@ -37,11 +37,13 @@ TABLE = [
     ("quick_loss nearest_one dots", "hopper", "half", "large", ANY, Tile(128, 128, 8, 3)),
     ("loss", "hopper", "half", "large", "wide", Tile(128, 128, 8, 3)),
     (ANY, "hopper", "half", "large", ANY, Tile(128, 64, 8, 3)),
+    ("columns", "hopper", "float32", "large", "wide", Tile(64, 64, 8, 2)),
     (ANY, "hopper", "float32", "large", ANY, Tile(128, 64, 8, 2)),
     ("columns", ANY, "half", "large", "wide", Tile(64, 64, 8, 3)),
     (ANY, ANY, "half", "large", ANY, Tile(64, 64, 4, 3)),
     (ANY, "hopper", ANY, "batch", ANY, Tile(64, 32, 4, 2)),
     (ANY, ANY, "half", ANY, ANY, Tile(32, 32, 4, 3)),
+    (ANY, ANY, ANY, "episode", "wide", Tile(16, 32, 4, 3)),
     (ANY, ANY, ANY, ANY, ANY, Tile(32, 32, 4, 2)),
 ]
 
@@ -79,7 +81,7 @@ def split(steps: int, programs: int, tile: Tile, device: torch.device, min_steps
     multiprocessors = gpu.describe(device).multiprocessors
     min_splits = tile.fill * multiprocessors // programs
     counts = range(min_splits, min_splits + 3) if min_splits else [1]
-    lengths = [max(cdiv(steps, count), min_steps) for count in counts]
+    lengths = [min(max(cdiv(steps, count), min_steps), steps) for count in counts]
     # Programs run in waves, and a last wave that is almost empty takes as long as a full one.
     steps_each = min(lengths, key=lambda each: cdiv(programs * cdiv(steps, each), multiprocessors) * each)
     return cdiv(steps, steps_each), steps_each

@@ -84,15 +84,47 @@ def _tile_scores(
     DIM: tl.constexpr,
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
+    MASKS: tl.constexpr,
 ) -> tl.tuple:
     """Scores that still lack the queries' norms, and the rows' indices as the caller knows them."""
     dots, rows = dots_and_terms(episode, queries, j, METRIC, DIM, STEP, PRECISION, False)
     scores = scaled_scores(dots, 1.0, rows.term[None, :], rows.bias[None, :], 1.0, METRIC, False)
+    if MASKS:  # a bias of -inf is not enough, since an infinite query makes NaN of the padding's zeros
+        scores = tl.where((rows.classes == terms.NO_CLASS)[None, :], -INF, scores)
     indices = j
     if order is not None:
         indices = tl.load(order + episode.index * episode.rows + j, mask=j < episode.rows, other=0).to(tl.int32)
         indices = tl.where(rows.classes == terms.NO_CLASS, NO_ROW, indices)
     return scores, indices
+
+
+@triton.jit
+def _best_key(
+    episode: Episode,
+    queries: Queries,
+    order: tl.tensor,
+    norm: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    METRIC: tl.constexpr,
+    DIM: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    MASKS: tl.constexpr,
+) -> tl.tensor:
+    """The walk for k = 1, which is a running maximum."""
+    best = tl.full(norm.shape, NO_KEY, tl.int64)
+    for step in range(first, end):
+        j = step * ROWS + tl.arange(0, ROWS)
+        scores, indices = _tile_scores(episode, queries, order, j, METRIC, DIM, STEP, PRECISION, MASKS)
+        if order is None:  # places within the tile are the same at every step
+            top, place = _top_of_tile(scores, tl.arange(0, ROWS))
+            row = step * ROWS + place
+        else:
+            top, row = _top_of_tile(scores, indices)
+        best = tl.maximum(best, _keys(_ranks(top * norm), row))
+    return best
 
 
 @triton.jit(do_not_specialize=[*COUNTS, "k"])
@@ -154,15 +186,12 @@ def _top_k_kernel(
     first, end = split * span, tl.minimum(split * span + span, tl.cdiv(rows, ROWS))
     if SLOTS == 1:
         best = tl.full((QUERIES,), NO_KEY, tl.int64)
-        for step in range(first, end):
-            j = step * ROWS + tl.arange(0, ROWS)
-            scores, indices = _tile_scores(episode, held, order, j, METRIC, DIM, STEP, PRECISION)
-            if order is None:  # places within the tile are the same at every step
-                top, place = _top_of_tile(scores, tl.arange(0, ROWS))
-                row = step * ROWS + place
-            else:
-                top, row = _top_of_tile(scores, indices)
-            best = tl.maximum(best, _keys(_ranks(top * norm), row))
+        if order is None:  # only the last tile has padding
+            whole = tl.minimum(end, rows // ROWS)
+            best = _best_key(episode, held, order, norm, first, whole, METRIC, DIM, STEP, PRECISION, ROWS, False)
+            first = whole
+        rest = _best_key(episode, held, order, norm, first, end, METRIC, DIM, STEP, PRECISION, ROWS, True)
+        best = tl.maximum(best, rest)
         tl.store(out + query_rows * splits + split, best, mask=valid)
     else:
         slot = tl.arange(0, SLOTS)
@@ -170,7 +199,7 @@ def _top_k_kernel(
         best = tl.where(in_use, slot.to(tl.int64)[None, :] + NO_KEY, -NO_KEY)  # a slot not in use is never the worst
         for step in range(first, end):
             scores, indices = _tile_scores(
-                episode, held, order, step * ROWS + tl.arange(0, ROWS), METRIC, DIM, STEP, PRECISION
+                episode, held, order, step * ROWS + tl.arange(0, ROWS), METRIC, DIM, STEP, PRECISION, False
             )
             is_row = indices < rows
             ranks = tl.where(is_row[None, :], _ranks(scores * norm[:, None]), NO_RANK)
