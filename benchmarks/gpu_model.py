@@ -30,6 +30,7 @@ from fsl_fast.bench.inputs import Inputs, bind, make_inputs
 from fsl_fast.bench.machine import describe_machine
 from fsl_kernels import tasks
 from fsl_kernels.fused import calls, grouping
+from fsl_kernels.fused.gradient_kernel import PIECE
 
 # An H100 SXM, in microseconds.
 MULTIPROCESSORS = 132
@@ -109,6 +110,8 @@ class PyTorchKernels(TorchDispatchMode):
             flops = 2 * result.numel() * args[-1].shape[-2]
             products = flops / (FLOAT32_FLOPS if result.dtype == torch.float32 else HALF_FLOPS)
         size = sum(_bytes(x) for x in tree_leaves((args, kwargs, result)) if isinstance(x, Tensor))
+        if name == "topk":  # a radix selection reads the scores once for each of their bytes, before it gathers
+            self.kernels += [Kernel(**_moving(size))] * args[0].element_size()
         self.kernels.append(Kernel(tensor_cores=products, **_moving(size)))
         return result
 
@@ -133,18 +136,30 @@ def _passes(launch: Launch, case: Case) -> list[tuple[Loop, float]]:
         return list(zip(walks, [side for side in sides if side], strict=True))
     passes = launch.programs * given["span"]
     if launch.kernel == "_column_lse_kernel":  # a walk ends with its tile's longest column
-        labels = (torch.arange(case.support_size) % case.way).sort().values
-        longest = [
-            int(lengths.max()) for lengths in grouping.group(labels[None], case.way).table[0, 2].split(given["ROWS"])
-        ]
-        passes = launch.programs / given["splits"] * sum(longest) / len(longest)
+        of_class = case.support_size / case.way
+        columns = math.ceil(of_class / grouping.column_length(case.support_size))
+        in_use = math.ceil(case.way * columns / given["ROWS"]) / math.ceil(given["columns"] / given["ROWS"])
+        passes = launch.programs / given["splits"] * in_use * math.ceil(of_class / columns)
     return [(min(walks, key=_slots), passes)]  # the cosine's scale is a usual one
 
 
 def _inner_passes(launch: Launch, loop: Loop, case: Case) -> float:
     if loop.multiplies() and "STEP" in launch.arguments:
         return math.ceil(launch.arguments["DIM"] / launch.arguments["STEP"])
-    return {"_masked_lse_kernel": case.way, "_top_k_kernel": case.neighbours}.get(launch.kernel, 0)
+    if launch.kernel == "_top_k_kernel":
+        given = launch.arguments
+        return _insertions(min(given["QUERIES"], case.queries), given["ROWS"], given["span"], case.neighbours)
+    return case.way if launch.kernel == "_masked_lse_kernel" else 0
+
+
+def _insertions(queries: int, rows: int, steps: int, k: int) -> float:
+    """A step of `nearest` repeats until no query has a row left that is among its best so far. This is the mean."""
+    scores = torch.rand(steps, 8, queries, rows, generator=torch.Generator().manual_seed(0))
+    best, rounds = torch.zeros(8, queries, k), 0.0
+    for tile in scores:
+        best, places = torch.cat([best, tile], -1).topk(k)
+        rounds += float((places >= k).sum(-1).amax(-1).float().mean())
+    return rounds / steps
 
 
 def triton_kernel(launch: Launch, case: Case) -> Kernel:
@@ -152,6 +167,8 @@ def triton_kernel(launch: Launch, case: Case) -> Kernel:
     body = launch.code.body
     others = [loop for loop in body.inner if loop not in launch.walks()]  # these are taken to run once
     slots = launch.programs * (_slots(body) + sum(map(_slots, others)))
+    if given.get("stored_dots") is not None:  # each side finishes its strip in pieces, in a loop of its own
+        slots += launch.programs * (given["WIDTH"] / PIECE.value - 1) * sum(map(_slots, others)) / len(passes)
     if launch.kernel == "_means_kernel" and not passes:  # its walk is the loop that adds the most
         walk = max(others, key=lambda loop: loop.instructions.count("FADD"))
         slots += launch.programs * (given["span"] - 1) * _slots(walk)
@@ -217,12 +234,14 @@ def host_times(case: Case) -> list[float]:
     few = replace(case, support_size=6, query_size=2, dim=4, way=2, episodes=min(case.episodes, 2), dtype="float32")
     tiny, inputs = make_inputs(few, CPU), _empty_inputs(case, "cpu", "cpu")
 
-    def sort_a_few(task: Any, support: Tensor) -> list[Tensor]:
-        labels, order = tiny.labels[None].sort(dim=1, stable=True)
-        return [*grouping.group(labels, 2), order]
+    sort_labels, large_order = calls.sort_labels, inputs.labels
+
+    def sort_a_few(labels: Tensor, support: Tensor) -> tuple[Tensor, Tensor]:
+        sort_labels(tiny.labels, tiny.support)
+        return large_order, large_order
 
     # On a GPU, the labels' range is not checked.
-    with patch.object(calls, "_sorted_groups", sort_a_few), patch.object(tasks, "_check_ranges", lambda task: None):
+    with patch.object(calls, "sort_labels", sort_a_few), patch.object(tasks, "_check_ranges", lambda task: None):
         return _host_times(bind(fslfast(inputs, "triton"), inputs), bind(peers.eager(tiny), tiny))
 
 

@@ -7,7 +7,6 @@ import argparse
 import json
 import subprocess
 import sys
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -25,22 +24,17 @@ class Subject(NamedTuple):
     dtype: torch.dtype
     width: int
     kernel: str  # the first launch of this kernel is counted
-    pick: Callable[[list[float]], Any] = min  # of that launch's loops
-
-
-def _both(counts: list[float]) -> list[float]:
-    return counts
 
 
 SUBJECTS = {
     "loss, cosine": Subject("loss", "cosine", BF16, 64, "_target_lse_kernel"),
     "loss, distances": Subject("loss", "sqeuclidean", BF16, 64, "_target_lse_kernel"),
-    "prepared, cosine": Subject("prepared", "cosine", BF16, 64, "_column_lse_kernel"),  # the loop for usual scales
+    "prepared, cosine": Subject("prepared", "cosine", BF16, 64, "_column_lse_kernel"),
     "prepared, distances": Subject("prepared", "sqeuclidean", BF16, 64, "_column_lse_kernel"),
-    "gradient, cosine": Subject("gradient", "cosine", BF16, 64, "gradient_kernel", _both),
-    "gradient, distances": Subject("gradient", "sqeuclidean", BF16, 64, "gradient_kernel", _both),
-    "gradient, cosine, float16": Subject("gradient", "cosine", F16, 64, "gradient_kernel", _both),
-    "gradient, cosine, float32": Subject("gradient", "cosine", F32, 64, "gradient_kernel", _both),
+    "gradient, cosine": Subject("gradient", "cosine", BF16, 64, "gradient_kernel"),
+    "gradient, distances": Subject("gradient", "sqeuclidean", BF16, 64, "gradient_kernel"),
+    "gradient, cosine, float16": Subject("gradient", "cosine", F16, 64, "gradient_kernel"),
+    "gradient, cosine, float32": Subject("gradient", "cosine", F32, 64, "gradient_kernel"),
     "nearest, k = 1, D = 384": Subject("nearest", "cosine", F16, 384, "_top_k_kernel"),
 }
 
@@ -62,8 +56,10 @@ def _call(subject: Subject) -> None:
 def count(subject: Subject) -> dict[str, Any]:
     """For wide rows the count leaves out the loop over the product's steps."""
     launch = next(x for x in launches_of(lambda: _call(subject)) if x.kernel == subject.kernel)
+    counts = [round(launch.per_score(loop), 1) for loop in launch.walks()]
     return {
-        "instructions": subject.pick([round(launch.per_score(loop), 1) for loop in launch.walks()]),
+        # A gradient has a loop for each side. Any other second loop is for extreme scales, or for the last tile.
+        "instructions": counts if subject.operation == "gradient" else [min(counts)],
         "tile": [launch.arguments["QUERIES"], launch.arguments["ROWS"]],
         "tensor_cores": launch.code.tensor_cores,
         "spilled": launch.code.spilled,
@@ -76,8 +72,7 @@ def in_own_process(capability: int) -> dict[str, Any]:
 
 
 def _cell(found: dict[str, Any]) -> str:
-    counts = found["instructions"] if isinstance(found["instructions"], list) else [found["instructions"]]
-    return " and ".join(map(str, counts)) + (", spills" if found["spilled"] else "")
+    return " and ".join(map(str, found["instructions"])) + (", spills" if found["spilled"] else "")
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ import torch
 FEW_QUERIES = 16
 EPISODE_SCORES = 1 << 18
 NARROW = 128  # up to this width a tile holds whole rows
-FLOAT32_NARROW = 64  # each operand is held as two TF32 halves, so longer rows would spill registers
+FLOAT32_NARROW = 64  # each operand is held as two TF32 halves, so many longer rows would spill registers
 
 
 class SizeClass(NamedTuple):
@@ -18,8 +18,15 @@ class SizeClass(NamedTuple):
 
 def class_of(query_dtype: torch.dtype, support_dtype: torch.dtype, queries: int, rows: int, width: int) -> SizeClass:
     is_half = query_dtype == support_dtype != torch.float32
-    is_narrow = width <= (NARROW if is_half else FLOAT32_NARROW)
-    return SizeClass("half" if is_half else "float32", size_of(queries, rows), "narrow" if is_narrow else "wide")
+    size = size_of(queries, rows)
+    return SizeClass(
+        "half" if is_half else "float32", size, "narrow" if width <= narrow_width(is_half, size) else "wide"
+    )
+
+
+def narrow_width(is_half: bool, size: str) -> int:
+    """The longest rows that a tile holds whole."""
+    return NARROW if is_half or size == "few" else FLOAT32_NARROW
 
 
 def size_of(queries: int, rows: int) -> str:

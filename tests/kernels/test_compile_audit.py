@@ -1,31 +1,22 @@
 """Builds the kernels for real GPUs, through their launchers. The compiler is stricter than the interpreter."""
 
-import json
-import os
-import subprocess
-import sys
 from functools import cache
-from pathlib import Path
 
 import pytest
 
-from tests.kernels.cases import kernel_names
+from tests.kernels.cases import kernel_names, output_of
 
-SHARED_MEMORY = {75: 65_536, 80: 166_912, 86: 101_376, 90: 232_448}
+SHARED_MEMORY = {75: 65_536, 80: 166_912, 86: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
 GPUS = [pytest.param(capability, marks=pytest.mark.xdist_group(f"sm_{capability}")) for capability in SHARED_MEMORY]
 
 
 @cache
 def launches(capability):
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, str(Path(__file__).with_name("compile_audit.py")), str(capability)]
-    audit = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert audit.returncode == 0, audit.stderr
-    return [json.loads(line) for line in audit.stdout.splitlines()]
+    return output_of("compile_audit.py", capability)
 
 
 def in_half_precision(capability):
-    return [launch for launch in launches(capability) if launch["dtypes"] in (["torch.bfloat16"], ["torch.float16"])]
+    return [launch for launch in launches(capability) if launch["is_half_product"]]
 
 
 @pytest.mark.parametrize("capability", GPUS)

@@ -75,10 +75,19 @@ def test_the_centre_and_the_means_beyond_an_episodes_size(operation, monkeypatch
     assert_matches_truth(operation, case.to(torch.float16), "triton", "sqeuclidean", tolerance=1e-4)
 
 
-@pytest.mark.parametrize("counts", [[1000, 1, 0, 33], [0, 0, 5], [64] * 3])
-def test_columns_hold_each_row_once_and_one_class_each(counts):
+def group(labels, classes):
+    """The table, each class's first column and the largest label."""
+    rows = torch.zeros(*labels.shape, 1, device=DEVICE)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fsl_kernels.fused.steps.plan_preparation", lambda *_, **__: None)
+        return fused.prepare(rows, labels.to(DEVICE), classes, "dot", None).groups
+
+
+@pytest.mark.parametrize("counts", [[1000, 1, 0, 33], [0, 0, 5], [64] * 3, [0, 0], [1, 0, 40, 33] * 4, [2] * 35])
+def test_columns_hold_each_row_once_and_one_class_each(counts, monkeypatch):
+    monkeypatch.setattr(grouping, "BLOCK", 16)
     labels = torch.cat([torch.full((7,), -1), torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))])
-    table, first_of_class, _ = grouping.group(labels[None], len(counts))
+    table, first_of_class, _ = (x.cpu() for x in group(labels[None], len(counts)))
     members = [list(range(first, first + step * length, step)) for first, step, length in table[0].T.tolist()]
     assert sorted(row for column in members for row in column) == list(range(7, len(labels)))
     assert max(map(len, members)) <= grouping.column_length(len(labels))
@@ -90,8 +99,8 @@ def merge_random_parts(counts, queries, splits):
     """Checks the merge for episodes whose classes have these numbers of rows."""
     classes = len(counts[0])
     labels = torch.stack([torch.arange(classes).repeat_interleave(torch.tensor(each)) for each in counts])
-    groups = grouping.group(labels.to(DEVICE), classes)
-    shape = (len(counts), queries, groups.table.shape[2], splits)
+    table, first_of_class, largest_label = group(labels, classes)
+    shape = (len(counts), queries, table.shape[2], splits)
     parts = 3 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
     plan, rows = plans.Plan(DEVICE), (len(counts), queries, 1)
     given = plan.given(torch.float32), plan.given(torch.int32), plan.given(torch.int64)
@@ -102,8 +111,8 @@ def merge_random_parts(counts, queries, splits):
     )
     sizes = Shape(DEVICE, rows, rows, torch.float32, torch.float32, torch.int64, 2, classes=classes)
     normalise.plan_normalise(plan, sizes, normalise.Parts(given[0], *shape[2:], *given[1:]), out)
-    log_probs, lse = plan.build().run(parts.to(DEVICE) / math.log(2), groups.first_of_class, groups.largest_label)
-    for episode, widths in enumerate(groups.first_of_class.diff().tolist()):
+    log_probs, lse = plan.build().run(parts.to(DEVICE) / math.log(2), first_of_class, largest_label)
+    for episode, widths in enumerate(first_of_class.diff().tolist()):
         of_classes = parts[episode, :, : sum(widths)].double().split(widths, 1)
         true = torch.stack([some.logsumexp((1, 2)) for some in of_classes], 1)
         assert_near(lse[episode].cpu() * math.log(2), true)

@@ -12,7 +12,6 @@ from torch.autograd import forward_ad
 from fsl_kernels.fused import gpu, means
 from fsl_kernels.fused.forward import forward_plan
 from fsl_kernels.fused.gradient import backward_plan
-from fsl_kernels.fused.grouping import group
 from fsl_kernels.fused.top_k import nearest_plan
 from fsl_kernels.problem import Gradients, Task
 
@@ -82,9 +81,9 @@ def run_forward(
     fields: tuple, query: Tensor, support: Tensor, scale: float | Tensor, task: Task, centre: Tensor | None, save: bool
 ) -> tuple[Tensor, Tensor | None]:
     plan = forward_plan(fields, save)
-    groups: Sequence[Tensor | None] = ()
+    groups: Sequence[Tensor] = ()
     if plan.uses_columns:
-        groups = (*task.groups, None) if task.groups else _sorted_groups(task, support)
+        groups = task.groups or sort_labels(task.labels, support)
     outputs = plan.run(query, support, task.labels, task.targets, centre, task.terms, scale, *groups)
     return outputs[0], outputs[1] if save else None
 
@@ -129,8 +128,9 @@ def run_nearest(
     return scores, indices
 
 
-def _sorted_groups(task: Task, support: Tensor) -> list[Tensor]:
-    labels, order = (
-        task.labels.long().expand(support.shape[:-1]).reshape(-1, support.shape[-2]).sort(dim=1, stable=True)
-    )
-    return [*group(labels.contiguous(), task.num_classes), order]
+def sort_labels(labels: Tensor, support: Tensor) -> tuple[Tensor, Tensor]:
+    """Each episode's labels in ascending order, and the rows that they belong to."""
+    values, order = labels.sort(stable=True)
+    if labels.ndim == 1 and support.ndim == 3:
+        values, order = values.expand(support.shape[:-1]), order.expand(support.shape[:-1])
+    return values.long(), order

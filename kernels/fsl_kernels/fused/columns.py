@@ -23,15 +23,6 @@ from fsl_kernels.problem import chunks
 MIN_STEPS = 4
 
 
-class GroupBuffers(NamedTuple):
-    """As `grouping.Columns`, and where the sorted rows lie; that is None if the rows themselves are sorted."""
-
-    table: Buffer | None
-    first_of_class: Buffer | None
-    largest_label: Buffer | None
-    order: Buffer | None
-
-
 class Lanes(NamedTuple):
     """Inside the kernel: a tile's part of the table."""
 
@@ -161,8 +152,13 @@ def _column_lse_kernel(
     tl.store(slots, lse, mask=(held.indices < queries)[:, None] & (column < columns)[None, :])
 
 
-def plan_log_probs(plan: Plan, shape: Shape, operands: Operands, groups: GroupBuffers, out: LogProbBuffers) -> None:
-    """The queries are taken in chunks, so that their columns' results stay within the workspace."""
+def plan_log_probs(
+    plan: Plan, shape: Shape, operands: Operands, groups: grouping.Groups, order: Buffer | None, out: LogProbBuffers
+) -> None:
+    """`order` says where the sorted rows lie, and is None if the rows themselves are sorted.
+
+    The queries are taken in chunks, so that their columns' results stay within the workspace.
+    """
     tile, columns = tiles.choose("columns", shape), grouping.column_count(shape.rows, shape.classes)
     max_queries = max(tiles.WORKSPACE // columns // tile.queries, 1) * tile.queries
     all_chunks = list(chunks(shape.episodes, shape.queries, max_queries))
@@ -183,7 +179,7 @@ def plan_log_probs(plan: Plan, shape: Shape, operands: Operands, groups: GroupBu
             splits=splits,
             span=steps,
             table=groups.table,
-            order=groups.order,
+            order=order,
             columns=columns,
             first_episode=episodes.start,
             first_tile=queries.start // tile.queries,

@@ -1,10 +1,11 @@
 """Plans the forward pass: the class means, the centre and the rows' terms where they are needed, then the scores."""
 
+from math import prod
+
 import torch
 
-from fsl_kernels.fused import class_scores, columns, masked, plans
+from fsl_kernels.fused import class_scores, columns, grouping, masked, plans
 from fsl_kernels.fused.centres import plan_centre
-from fsl_kernels.fused.columns import GroupBuffers
 from fsl_kernels.fused.loss_reduction import LossBuffers
 from fsl_kernels.fused.means import MeanBuffers, plan_means
 from fsl_kernels.fused.normalise import LogProbBuffers
@@ -16,7 +17,7 @@ from fsl_kernels.fused.target_loss import plan_loss
 
 
 class ForwardPlan(Plan):
-    uses_columns = False  # it is then given a grouping, as `GroupBuffers` lists it, after the other operands
+    uses_columns = False  # it is then also given a prepared set's groups, or else the sorted labels and their order
 
 
 def given_operands(plan: Plan, shape: Shape) -> Operands:
@@ -42,8 +43,7 @@ def forward_plan(fields: tuple, saves: bool) -> ForwardPlan:
     given = given_operands(plan, shape)
     plan.uses_columns = uses_columns = not (shape.is_loss or scored.rows_are_classes or masked.suits(scored))
     if uses_columns:
-        order = None if shape.is_prepared else torch.int64
-        groups = GroupBuffers(*map(plan.given, (torch.int32, torch.int32, torch.int64, order)))
+        groups, order = _plan_groups(plan, shape)
     result = plan.output(*result_size(shape))
     keeps_ready = saves or not scored.is_narrow
     floats = kept_floats(shape, with_ready=keeps_ready)
@@ -62,7 +62,7 @@ def forward_plan(fields: tuple, saves: bool) -> ForwardPlan:
         return plan
     out = LogProbBuffers(result, kept["lse"], kept["query_terms"])
     if uses_columns:
-        columns.plan_log_probs(plan, scored, operands, groups, out)
+        columns.plan_log_probs(plan, scored, operands, groups, order, out)
     elif scored.rows_are_classes:
         class_scores.plan_log_probs(plan, scored, operands, out)
     else:
@@ -74,6 +74,16 @@ def result_size(shape: Shape) -> tuple[int, ...]:
     if not shape.is_loss:
         return *shape.query_size[:-1], shape.classes
     return tuple(shape.query_size[:-1]) if shape.reduction == "none" else ()
+
+
+def _plan_groups(plan: Plan, shape: Shape) -> tuple[grouping.Groups, Buffer | None]:
+    if shape.is_prepared:
+        return grouping.Groups(*map(plan.given, grouping.DTYPES)), None
+    sorted_labels, order = plan.given(torch.int64), plan.given(torch.int64)
+    counts = map(prod, grouping.group_sizes(shape.episodes, shape.rows, shape.classes))
+    groups = grouping.Groups(*map(plan.scratch, counts, grouping.DTYPES))
+    grouping.plan_grouping(plan, shape, sorted_labels, groups)
+    return groups, order
 
 
 def _plan_prototypes(

@@ -21,6 +21,7 @@ from fsl_kernels.problem import Needs, slices
 from fsl_kernels.size_classes import NARROW
 
 MIN_STEPS = 4  # a shorter loop is not worth the memory for its part
+WIDEST_STRIP = 256
 
 
 class Side(NamedTuple):
@@ -147,7 +148,13 @@ def _plan_chunks(
 
 
 def _strip(shape: Shape) -> int:
-    return shape.step if shape.is_narrow else strip(shape.width, NARROW)
+    """Each strip of wide rows computes the scores' weights again, so it is as wide as the registers allow."""
+    if shape.is_narrow:
+        return shape.step
+    is_roomy = tiles.architecture(shape.device) == "hopper" and shape.dot_dtype != torch.float32
+    if is_roomy and shape.size_class == "large" and not shape.has_learned_scale:
+        return strip(shape.width, WIDEST_STRIP)
+    return strip(shape.width, NARROW)
 
 
 def _chunk_rows(shape: Shape) -> int:

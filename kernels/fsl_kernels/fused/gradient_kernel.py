@@ -19,6 +19,7 @@ from fsl_kernels.fused.scoring import load_row_terms, scaled_scores, without_sel
 from fsl_kernels.fused.terms import NO_CLASS, Planes, load_term
 
 LARGE_LSE = tl.constexpr(46.0)  # more than the logarithm of any number of rows, so the scale cannot be zero there
+PIECE = tl.constexpr(32)  # a wide strip is finished this many values at a time, or that would spill registers
 
 
 class Chunk(NamedTuple):
@@ -35,6 +36,7 @@ class Share(NamedTuple):
 
     tile: tl.tensor
     dims: tl.tensor
+    first_dim: tl.tensor
     first_step: tl.tensor
     end_step: tl.tensor
     out: tl.tensor  # [E, splits, rows of this side, DIM]
@@ -81,11 +83,27 @@ def _shorten(rows: tl.tensor, inverse: tl.tensor, DTYPE: tl.constexpr) -> tl.tup
 
 
 @triton.jit
+def _piece_of(share: Share, total: tl.tensor, piece: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
+    """One of several equal runs of a strip's values, and their dimensions."""
+    WIDTH: tl.constexpr = total.shape[1] // PIECES
+    if PIECES > 1:
+        is_chosen = (tl.arange(0, PIECES) == piece)[None, :, None]
+        total = tl.sum(tl.where(is_chosen, tl.reshape(total, (total.shape[0], PIECES, WIDTH)), 0.0), 1)
+    return total, share.first_dim + piece * WIDTH + tl.arange(0, WIDTH)
+
+
+@triton.jit
 def _store_gradient(
-    share: Share, own: tl.tensor, count: tl.tensor, gradient: tl.tensor, adds: tl.tensor, DIM: tl.constexpr
+    share: Share,
+    own: tl.tensor,
+    count: tl.tensor,
+    dims: tl.tensor,
+    gradient: tl.tensor,
+    adds: tl.tensor,
+    DIM: tl.constexpr,
 ) -> None:
-    slots = share.out + (share.part * count + own)[:, None] * DIM + share.dims[None, :]
-    mask = (own < count)[:, None] & (share.dims < DIM)[None, :]
+    slots = share.out + (share.part * count + own)[:, None] * DIM + dims[None, :]
+    mask = (own < count)[:, None] & (dims < DIM)[None, :]
     if adds is not None:
         gradient += tl.load(slots, mask=(mask & adds) != 0, other=0.0).to(tl.float32)
     tl.store(slots, rounded(gradient, share.out.dtype.element_ty), mask=mask)
@@ -145,21 +163,24 @@ def _query_gradient(
                 along = along * ratio + tl.sum(narrow.to(tl.float32) * dots, 1)
 
     own_weights = query_weights(episode, given, planes, i) * common_weight(given)
+    of_scale = tl.sum(tl.where(own_weights == 0, 0.0, scale_total * own_weights))
     if share.out is not None:
-        if METRIC == "cosine":  # a change of length changes nothing
-            ready, norm = load_ready(episode, i, dims, DIM).to(tl.float32), load_term(planes, terms.NORM, i)
+        PIECES: tl.constexpr = 1 if chunk.dots is None else (dims.shape[0] + PIECE - 1) // PIECE
+        for piece in range(PIECES):
+            gradient, own_dims = _piece_of(share, total, piece, PIECES)
+            if METRIC == "cosine":  # a change of length changes nothing
+                ready, norm = load_ready(episode, i, own_dims, DIM).to(tl.float32), load_term(planes, terms.NORM, i)
+                if chunk.dots is None:
+                    along = tl.sum(gradient * ready, 1)
+                gradient -= (along * norm * norm)[:, None] * ready
+            gradient *= (unit * own_weights * episode.scale * LN_2)[:, None]
+            gradient *= load_term(planes, terms.POWER, i)[:, None]
+            gradient = tl.where((own_weights == 0)[:, None], 0.0, gradient)
             if chunk.dots is None:
-                along = tl.sum(total * ready, 1)
-            total -= (along * norm * norm)[:, None] * ready
-        total = (
-            total * (unit * own_weights * episode.scale * LN_2)[:, None] * load_term(planes, terms.POWER, i)[:, None]
-        )
-        total = tl.where((own_weights == 0)[:, None], 0.0, total)
-        if chunk.dots is None:
-            _store_gradient(share, i, episode.queries, total, None, DIM)
-        else:
-            _store_gradient(share, i, episode.queries, total, chunk.first > 0, DIM)
-    return tl.sum(tl.where(own_weights == 0, 0.0, scale_total * own_weights))
+                _store_gradient(share, i, episode.queries, own_dims, gradient, None, DIM)
+            else:
+                _store_gradient(share, i, episode.queries, own_dims, gradient, chunk.first > 0, DIM)
+    return of_scale
 
 
 @triton.jit
@@ -216,20 +237,24 @@ def _support_gradient(
 
     if METRIC == "sqeuclidean" and DTYPE != tl.float32:
         along = tl.sum(sums, 1) / 16
-    rows = load_support(episode, j, valid, dims, centre, DIM).to(tl.float32)
-    if METRIC == "cosine":
-        rows *= term
-        if chunk.dots is None:
-            along = tl.sum(total * rows, 1)
-    elif episode.centre is not None:  # noqa: SIM102 (the second test must not be compiled without a centre)
-        if episode.centre.dtype.element_ty != tl.float32:  # the queries were not centred
-            rows += centre[None, :]
-    if METRIC != "dot":
-        total -= along[:, None] * rows
-    total *= (unit * common_weight(given) * episode.scale * LN_2)[:, None]
-    if METRIC == "cosine":
-        total *= term
-    _store_gradient(share, j, episode.rows, tl.where(valid[:, None], total, 0.0), None, DIM)
+    PIECES: tl.constexpr = 1 if chunk.dots is None else (dims.shape[0] + PIECE - 1) // PIECE
+    for piece in range(PIECES):
+        gradient, own_dims = _piece_of(share, total, piece, PIECES)
+        own_centre = load_vector(episode.centre, episode.index, own_dims, DIM)
+        rows = load_support(episode, j, valid, own_dims, own_centre, DIM).to(tl.float32)
+        if METRIC == "cosine":
+            rows *= term
+            if chunk.dots is None:
+                along = tl.sum(gradient * rows, 1)
+        elif episode.centre is not None:  # noqa: SIM102 (the second test must not be compiled without a centre)
+            if episode.centre.dtype.element_ty != tl.float32:  # the queries were not centred
+                rows += own_centre[None, :]
+        if METRIC != "dot":
+            gradient -= along[:, None] * rows
+        gradient *= (unit * common_weight(given) * episode.scale * LN_2)[:, None]
+        if METRIC == "cosine":
+            gradient *= term
+        _store_gradient(share, j, episode.rows, own_dims, tl.where(valid[:, None], gradient, 0.0), None, DIM)
 
 
 COUNTS = ["queries", "rows", "classes", "first_block", "chunk_rows", "query_programs", "query_splits", "query_span"]
@@ -302,7 +327,7 @@ def gradient_kernel(
                 None,
             )
             end = tl.minimum(split * query_span + query_span, tl.cdiv(chunk_rows, ROWS))
-            share = Share(tile, dims, split * query_span, end, query_out, index * query_splits + split)
+            share = Share(tile, dims, strip * WIDTH, split * query_span, end, query_out, index * query_splits + split)
             of_scale = _query_gradient(
                 episode,
                 given,
@@ -345,7 +370,9 @@ def gradient_kernel(
                 None,
             )
             end = tl.minimum(split * support_span + support_span, tl.cdiv(queries, ROWS))
-            share = Share(tile, dims, split * support_span, end, support_out, index * support_splits + split)
+            share = Share(
+                tile, dims, strip * WIDTH, split * support_span, end, support_out, index * support_splits + split
+            )
             _support_gradient(
                 episode,
                 given,

@@ -123,7 +123,9 @@ def plan_preparation(plan: Plan, shape: Shape, operands: Operands, *, of_rows: b
     row_tiles = cdiv(shape.rows, block) if of_rows else 0
     query_tiles = cdiv(shape.queries, block) if of_queries else 0
     operands = operands._replace(
-        query=operands.query if of_queries else None, labels=operands.labels if of_rows else None
+        query=operands.query if of_queries else None,
+        support=operands.support if of_rows else None,
+        labels=operands.labels if of_rows else None,
     )
     plan.launch(
         _preparation_kernel,

@@ -116,7 +116,7 @@ class Shape(NamedTuple):
         It is the same in every kernel, so that the backward pass adds up each score as the forward pass did.
         """
         is_float32 = self.dot_dtype == torch.float32
-        if self.width <= (FLOAT32_NARROW if is_float32 else NARROW):
+        if self.width <= size_classes.narrow_width(not is_float32, self.size_class):
             return strip(self.width, NARROW)
         return LARGE_FLOAT32_STEP if is_float32 and self.size_class == "large" else WIDE_STEP
 

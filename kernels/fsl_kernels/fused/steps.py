@@ -4,10 +4,9 @@ import torch
 from torch import Tensor
 
 from fsl_kernels import blocked
-from fsl_kernels.fused import calls, means, plans, terms
+from fsl_kernels.fused import calls, grouping, means, plans, terms
 from fsl_kernels.fused.centres import plan_centre
 from fsl_kernels.fused.gradient_sums import Sum, plan_sums
-from fsl_kernels.fused.grouping import group
 from fsl_kernels.fused.numerics import LN_2
 from fsl_kernels.fused.operands import Operands, kept_floats
 from fsl_kernels.fused.plans import Plan
@@ -73,20 +72,25 @@ def prepare(support: Tensor, labels: Tensor, num_classes: int, metric: str, cent
     """The rows keep their dtype and their values, since normalising half precision would round it again."""
     labels, order = labels.sort(dim=1, stable=True)
     rows = take_rows(support, order).masked_fill_(labels[..., None] < 0, 0)
-    find_terms = torch.ops.fslfast.row_terms if torch.compiler.is_compiling() else _row_terms
-    row_terms = find_terms(rows, labels, centre, num_classes, metric)
-    return Prepared(rows, labels, order, None, centre, row_terms, list(group(labels, num_classes)))
+    arrange = torch.ops.fslfast.terms_and_groups if torch.compiler.is_compiling() else _terms_and_groups
+    row_terms, *groups = arrange(rows, labels, centre, num_classes, metric)
+    return Prepared(rows, labels, order, None, centre, row_terms, groups)
 
 
-def _row_terms(rows: Tensor, labels: Tensor, centre: Tensor | None, num_classes: int, metric: str) -> Tensor:
-    plan = _terms_plan(_shape_of_rows(rows, labels, centre)._replace(metric=metric, classes=num_classes))
-    return plan.run(rows, labels, centre)[0]
+def _terms_and_groups(rows: Tensor, labels: Tensor, centre: Tensor | None, classes: int, metric: str) -> list[Tensor]:
+    plan = _prepare_plan(_shape_of_rows(rows, labels, centre)._replace(metric=metric, classes=classes))
+    return plan.run(rows, labels, centre)
 
 
-@torch.library.custom_op("fslfast::row_terms", _row_terms, mutates_args=()).register_fake
-def _row_terms_shape(rows: Tensor, *_: object) -> Tensor:
-    """Tell `torch.compile` the result's shape, since it cannot look inside a plan."""
-    return rows.new_empty(len(rows), terms.ROW_PLANES.value, terms.plane_length(rows.shape[1]), dtype=torch.float32)
+@torch.library.custom_op("fslfast::terms_and_groups", _terms_and_groups, mutates_args=()).register_fake
+def _prepared_shapes(rows: Tensor, labels: Tensor, centre: Tensor | None, classes: int, metric: str) -> list[Tensor]:
+    """Tell `torch.compile` the results' shapes, since it cannot look inside a plan."""
+    return [rows.new_empty(size, dtype=dtype) for size, dtype in _prepared_results(*labels.shape, classes)]
+
+
+def _prepared_results(episodes: int, rows: int, classes: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    of_terms = (episodes, terms.ROW_PLANES.value, terms.plane_length(rows)), torch.float32
+    return [of_terms, *zip(grouping.group_sizes(episodes, rows, classes), grouping.DTYPES, strict=True)]
 
 
 def _shape_of_rows(support: Tensor, labels: Tensor, centre: Tensor | None = None) -> Shape:
@@ -127,10 +131,12 @@ def _spread_plan(shape: Shape) -> Plan:
 
 
 @plans.cached
-def _terms_plan(shape: Shape) -> Plan:
+def _prepare_plan(shape: Shape) -> Plan:
     plan = Plan(shape.device)
     support, labels, given_centre = map(plan.given, (shape.support_dtype, shape.label_dtype, shape.given_centre))
-    out = plan.output(shape.episodes, terms.ROW_PLANES.value, terms.plane_length(shape.rows))
-    operands = Operands(support=support, labels=labels, centre=given_centre, row_terms=out)
+    results = _prepared_results(shape.episodes, shape.rows, shape.classes)
+    row_terms, *groups = [plan.output(*size, dtype=dtype) for size, dtype in results]
+    operands = Operands(support=support, labels=labels, centre=given_centre, row_terms=row_terms)
     plan_preparation(plan, shape, operands, of_rows=True, scaled=False)
+    grouping.plan_grouping(plan, shape, labels, grouping.Groups(*groups))
     return plan

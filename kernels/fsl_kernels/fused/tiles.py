@@ -11,8 +11,8 @@ from fsl_kernels.tunings import Tile, Use
 BATCH = 32  # episodes, which fill a GPU even with larger tiles
 WORKSPACE = 1 << 23  # float32 values in a launch's temporary results: 32 MB, which fits an H100's L2 cache
 
-
 ANY = "*"
+GRADIENTS = "gradient class_gradient"
 
 # (kernels, architectures, precision, size, widths, tile): the first row that matches is taken.
 TABLE = [
@@ -21,29 +21,40 @@ TABLE = [
     ("means", ANY, ANY, ANY, ANY, Tile(32, 32, 4, 2)),
     (ANY, "turing", ANY, ANY, ANY, Tile(16, 32, 4, 1)),
     ("whole_loss", ANY, ANY, ANY, ANY, Tile(128, 32, 8, 1)),
+    ("class_scores", ANY, ANY, ANY, "wide", Tile(16, 32, 4, 3)),
     ("class_scores", ANY, ANY, ANY, ANY, Tile(16, 64, 8, 2)),
     ("masked", ANY, ANY, ANY, ANY, Tile(16, 32, 4, 2)),
+    # The backward pass, of a loss and of log-probabilities
     ("gradient", "hopper", "half", "large", "short", Tile(128, 64, 8, 3)),
-    ("gradient class_gradient", "hopper", "half", "large", ANY, Tile(128, 32, 8, 2)),
-    ("gradient class_gradient", "hopper", ANY, "large", ANY, Tile(128, 16, 8, 2)),
+    (GRADIENTS, "hopper", "half", "large", "wide", Tile(128, 16, 8, 2)),
+    (GRADIENTS, "hopper", "half", "large", ANY, Tile(128, 32, 8, 2)),
+    (GRADIENTS, "hopper", "float32", "large", "wide", Tile(128, 32, 8, 2)),
+    (GRADIENTS, "hopper", "float32", "large", ANY, Tile(128, 16, 8, 2)),
     ("gradient", "hopper", "half", "batch", ANY, Tile(64, 32, 4, 2)),
+    ("gradient", "hopper", "float32", "batch", ANY, Tile(64, 16, 4, 2)),
+    ("gradient", "hopper", "float32", "episode", "wide", Tile(64, 16, 4, 2)),
     ("gradient", ANY, "half", "large", "short", Tile(64, 32, 4, 2)),
-    ("gradient class_gradient", ANY, "half", "large", ANY, Tile(64, 32, 8, 2)),
-    ("class_gradient", ANY, ANY, "episode batch", ANY, Tile(32, 16, 8, 2)),
-    ("gradient class_gradient", ANY, ANY, ANY, ANY, Tile(32, 32, 8, 2)),
+    (GRADIENTS, ANY, "half", "large", ANY, Tile(64, 32, 8, 2)),
+    (GRADIENTS, ANY, "float32", "few", "long", Tile(16, 32, 8, 2, fill=4)),
+    ("class_gradient", ANY, ANY, "episode batch", ANY, Tile(32, 16, 8, 1)),
+    (GRADIENTS, ANY, ANY, ANY, ANY, Tile(32, 32, 8, 2)),
+    # The forward pass
     (ANY, ANY, "half", "few", ANY, Tile(16, 64, 4, 3, fill=4)),
-    (ANY, ANY, ANY, "few", ANY, Tile(16, 32, 4, 2, fill=4)),
-    ("nearest_one", "hopper", "half", "large", "wide", Tile(128, 128, 4, 3)),
-    ("quick_loss nearest_one dots", "hopper", "half", "large", ANY, Tile(128, 128, 8, 3)),
-    ("loss", "hopper", "half", "large", "wide", Tile(128, 128, 8, 3)),
+    (ANY, ANY, "float32", "few", ANY, Tile(16, 32, 4, 2, fill=4)),
+    ("nearest", "hopper", ANY, "large", "short", Tile(64, 64, 4, 3, fill=1)),
+    ("quick_loss nearest_one", "hopper", "half", "large", ANY, Tile(128, 128, 8, 3)),
+    ("loss dots", "hopper", "half", "large", "wide", Tile(128, 128, 8, 3)),
     (ANY, "hopper", "half", "large", ANY, Tile(128, 64, 8, 3)),
-    ("columns", "hopper", "float32", "large", "wide", Tile(64, 64, 8, 2)),
+    ("dots", "hopper", "float32", "large", "wide", Tile(128, 128, 8, 2)),
+    ("columns", "hopper", "float32", "large", "wide", Tile(128, 32, 8, 2)),
     (ANY, "hopper", "float32", "large", ANY, Tile(128, 64, 8, 2)),
     ("columns", ANY, "half", "large", "wide", Tile(64, 64, 8, 3)),
     (ANY, ANY, "half", "large", ANY, Tile(64, 64, 4, 3)),
+    ("dots", "hopper", "float32", "episode batch", "wide", Tile(64, 32, 4, 2)),
+    ("loss", "hopper", "float32", "episode batch", "wide", Tile(64, 16, 4, 2)),
+    (ANY, ANY, "float32", "episode batch", "wide", Tile(16, 32, 4, 3)),
     (ANY, "hopper", ANY, "batch", ANY, Tile(64, 32, 4, 2)),
     (ANY, ANY, "half", ANY, ANY, Tile(32, 32, 4, 3)),
-    (ANY, ANY, ANY, "episode", "wide", Tile(16, 32, 4, 3)),
     (ANY, ANY, ANY, ANY, ANY, Tile(32, 32, 4, 2)),
 ]
 

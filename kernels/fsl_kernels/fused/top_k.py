@@ -17,7 +17,7 @@ from fsl_kernels.fused.numerics import INF, unravel
 from fsl_kernels.fused.operands import Walk, kept_buffers, kept_floats, with_kept
 from fsl_kernels.fused.plans import Plan
 from fsl_kernels.fused.preparation import plan_preparation
-from fsl_kernels.fused.scoring import COUNTS, Queries, dots_and_terms, hold_queries, scaled_scores
+from fsl_kernels.fused.scoring import COUNTS, Queries, Rows, dot_tile, dots_and_terms, hold_queries, row_planes
 from fsl_kernels.fused.shapes import Shape
 
 MAX_K_PER_PASS = 32
@@ -84,17 +84,23 @@ def _tile_scores(
     DIM: tl.constexpr,
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
-    MASKS: tl.constexpr,
+    IS_WHOLE: tl.constexpr,  # whether the tile is known to have no padding
 ) -> tl.tuple:
     """Scores that still lack the queries' norms, and the rows' indices as the caller knows them."""
-    dots, rows = dots_and_terms(episode, queries, j, METRIC, DIM, STEP, PRECISION, False)
-    scores = scaled_scores(dots, 1.0, rows.term[None, :], rows.bias[None, :], 1.0, METRIC, False)
-    if MASKS:  # a bias of -inf is not enough, since an infinite query makes NaN of the padding's zeros
-        scores = tl.where((rows.classes == terms.NO_CLASS)[None, :], -INF, scores)
-    indices = j
+    if IS_WHOLE and episode.labels is None:
+        dots = dot_tile(episode, queries, j, tl.full(j.shape, True, tl.int1), DIM, STEP, PRECISION)
+        rows = Rows(None, terms.load_term(row_planes(episode), terms.TERM, j), tl.zeros(j.shape, tl.float32))
+    else:
+        dots, rows = dots_and_terms(episode, queries, j, METRIC, DIM, STEP, PRECISION, False)
+    if METRIC == "cosine":
+        scores = tl.fma(dots, rows.term[None, :], rows.bias[None, :])
+    else:
+        scores = dots - (rows.term - rows.bias)[None, :]
     if order is not None:
         indices = tl.load(order + episode.index * episode.rows + j, mask=j < episode.rows, other=0).to(tl.int32)
         indices = tl.where(rows.classes == terms.NO_CLASS, NO_ROW, indices)
+    else:
+        indices = tl.where(j < episode.rows, j, NO_ROW)
     return scores, indices
 
 
@@ -103,7 +109,6 @@ def _best_key(
     episode: Episode,
     queries: Queries,
     order: tl.tensor,
-    norm: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
     METRIC: tl.constexpr,
@@ -111,19 +116,19 @@ def _best_key(
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
-    MASKS: tl.constexpr,
+    IS_WHOLE: tl.constexpr,
 ) -> tl.tensor:
     """The walk for k = 1, which is a running maximum."""
-    best = tl.full(norm.shape, NO_KEY, tl.int64)
+    best = tl.full(queries.norm.shape, NO_KEY, tl.int64)
     for step in range(first, end):
         j = step * ROWS + tl.arange(0, ROWS)
-        scores, indices = _tile_scores(episode, queries, order, j, METRIC, DIM, STEP, PRECISION, MASKS)
-        if order is None:  # places within the tile are the same at every step
+        scores, indices = _tile_scores(episode, queries, order, j, METRIC, DIM, STEP, PRECISION, IS_WHOLE)
+        if IS_WHOLE:  # places within the tile are the same at every step
             top, place = _top_of_tile(scores, tl.arange(0, ROWS))
             row = step * ROWS + place
-        else:
-            top, row = _top_of_tile(scores, indices)
-        best = tl.maximum(best, _keys(_ranks(top * norm), row))
+        else:  # a bias of -inf is not enough, since an infinite query makes NaN of the padding's zeros
+            top, row = _top_of_tile(tl.where(indices[None, :] == NO_ROW, -INF, scores), indices)
+        best = tl.maximum(best, _keys(_ranks(top * queries.norm), row))
     return best
 
 
@@ -182,15 +187,14 @@ def _top_k_kernel(
     )
     held = hold_queries(episode, tile, split == 0, METRIC, DIM, STEP, DTYPE, QUERIES, FINDS_CENTRE)
     query_rows, valid = index * queries + held.indices, held.indices < queries
-    norm = held.norm if METRIC == "cosine" else tl.full((QUERIES,), 1.0, tl.float32)
     first, end = split * span, tl.minimum(split * span + span, tl.cdiv(rows, ROWS))
     if SLOTS == 1:
         best = tl.full((QUERIES,), NO_KEY, tl.int64)
         if order is None:  # only the last tile has padding
             whole = tl.minimum(end, rows // ROWS)
-            best = _best_key(episode, held, order, norm, first, whole, METRIC, DIM, STEP, PRECISION, ROWS, False)
+            best = _best_key(episode, held, order, first, whole, METRIC, DIM, STEP, PRECISION, ROWS, True)
             first = whole
-        rest = _best_key(episode, held, order, norm, first, end, METRIC, DIM, STEP, PRECISION, ROWS, True)
+        rest = _best_key(episode, held, order, first, end, METRIC, DIM, STEP, PRECISION, ROWS, False)
         best = tl.maximum(best, rest)
         tl.store(out + query_rows * splits + split, best, mask=valid)
     else:
@@ -202,7 +206,7 @@ def _top_k_kernel(
                 episode, held, order, step * ROWS + tl.arange(0, ROWS), METRIC, DIM, STEP, PRECISION, False
             )
             is_row = indices < rows
-            ranks = tl.where(is_row[None, :], _ranks(scores * norm[:, None]), NO_RANK)
+            ranks = tl.where(is_row[None, :], _ranks(scores * held.norm[:, None]), NO_RANK)
             if bounds is not None:
                 bound = tl.load(bounds + query_rows, mask=valid, other=0)[:, None]
                 ranks = tl.where(_keys(ranks, indices[None, :]) < bound, ranks, NO_RANK)
