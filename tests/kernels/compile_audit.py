@@ -28,27 +28,27 @@ SIZES = {  # episodes, queries, rows, classes
 }
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
-# Between them, these reach every kernel. They are built for every architecture.
+# Between them, these reach every kernel, and in half precision. They are built for every architecture.
 CASES = [
-    ("matching_log_probs", "episode", F32, 64, "cosine"),
+    ("matching_log_probs", "episode", "half", 128, "sqeuclidean"),
     ("proto_loss", "episode", F32, 64, "sqeuclidean"),
     ("proto_log_probs", "large", "half", 20, "dot"),
     ("matching_loss", "large", "half", 128, "cosine"),
     ("prepared_log_probs", "large", "half", 512, "sqeuclidean"),
+    ("prepared_log_probs", "many classes", "half", 128, "cosine"),
+    ("prepared_nearest", "few", "half", 128, "cosine"),
     ("nearest_one", "large", "half", 384, "cosine"),
 ]
 # These add the compile-time branches, and the table's rows at the widths that need most room: the widest that a tile
 # holds whole, and any wider. They are built for Hopper, which has tiles of its own, and for the least shared memory.
 MORE_CASES = [
-    ("matching_log_probs", "episode", "half", 128, "sqeuclidean"),
+    ("matching_log_probs", "episode", F32, 64, "cosine"),
     ("matching_loss", "episode", F16, 1600, "cosine"),
     ("proto_loss", "episode", F32, 1600, "sqeuclidean"),
     ("matching_loss", "batch", "half", 128, "cosine"),
     ("nca_loss", "large", F32, 64, "sqeuclidean"),
     ("matching_log_probs", "large", F32, 512, "cosine"),
-    ("prepared_log_probs", "many classes", "half", 128, "cosine"),
     ("prepared_log_probs", "few", F32, 128, "cosine"),
-    ("prepared_nearest", "few", "half", 128, "cosine"),
     ("nearest", "episode", F32, 64, "sqeuclidean"),
 ]
 OPERATIONS = list(dict.fromkeys(case[0] for case in CASES + MORE_CASES))

@@ -166,7 +166,7 @@ def test_wide_rows_give_the_gradient_of_a_scale_near_zero(scale):
 
 def test_the_steps_save_only_the_log_sum_exps_of_wide_rows(monkeypatch):
     """That is the shape that torch.compile is promised."""
-    monkeypatch.setitem(backends.TABLE, "native", backends.TABLE["native"]._replace(is_one_call=False))
+    monkeypatch.setitem(backends.TABLE, "native", backends.TABLE["native"]._replace(one_call=None))
     for operation in OPERATIONS:
         assert_matches_float64(operation, make_case(2, 20, 30, 128), "sqeuclidean")
 

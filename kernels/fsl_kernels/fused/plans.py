@@ -76,6 +76,8 @@ class _Compiled(NamedTuple):
     pointers: list[tuple[int, int]]
     constants: list[Any]
     launchers: list[tuple[Callable[..., None], Callable[[list[Any]], tuple]]]
+    current_device: Callable[[], int]
+    current_stream: Callable[[int], int]
 
 
 class Plan:
@@ -83,6 +85,7 @@ class Plan:
         self.device = device
         self.launches: list[Launch] = []
         self._given = 0
+        self._given_tensors: list[int] = []  # their slots
         self._outputs: list[tuple[tuple[int, ...], torch.dtype]] = []
         self._scratch_bytes = 0
         self._index = device.index or 0
@@ -92,7 +95,10 @@ class Plan:
         """Declare the next argument of `run`: a tensor, or with no dtype one that the kernels do not see."""
         assert not self._outputs, "what is given comes before the outputs"
         self._given += 1
-        return None if dtype is None else Buffer(self._given - 1, dtype)
+        if dtype is None:
+            return None
+        self._given_tensors.append(self._given - 1)
+        return Buffer(self._given - 1, dtype)
 
     def given_number(self) -> Number:
         self.given(None)
@@ -125,16 +131,18 @@ class Plan:
 
     def run(self, *given: Any) -> list[Tensor]:
         """Launch everything on the current stream, and return the outputs. It is given tensors, floats and Nones."""
-        addresses = []
-        for value in given:
-            if value is None or type(value) is float:
-                addresses.append(value)
-                continue
-            address = value.data_ptr()
-            if address % ALIGNMENT or not value.is_contiguous() or value.is_neg():
-                copy = value.clone(memory_format=torch.contiguous_format)
-                return self.run(*[copy if other is value else other for other in given])
-            addresses.append(address)
+        compiled = self._compiled
+        if compiled is not None and compiled.current_device() != self._index:
+            with torch.cuda.device(self.device):  # Triton launches on the current GPU, wherever the tensors lie
+                return self.run(*given)
+        addresses = list(given)
+        for slot in self._given_tensors:
+            tensor = given[slot]
+            if tensor is not None:
+                addresses[slot] = address = tensor.data_ptr()
+                if address % ALIGNMENT or not tensor.is_contiguous() or tensor.is_neg():
+                    copy = tensor.clone(memory_format=torch.contiguous_format)
+                    return self.run(*[copy if other is tensor else other for other in given])
         device, outputs = self.device, []
         for size, dtype in self._outputs:
             output = torch.empty(size=size, dtype=dtype, device=device)
@@ -145,22 +153,16 @@ class Plan:
             scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=device)
             addresses.append(scratch.data_ptr())
 
-        if self._compiled is None:
+        if compiled is None:
             self._launch_on_views((*given, *outputs, scratch))
-        elif driver.active.get_current_device() == self._index:
-            self._launch_on_addresses(self._compiled, addresses)
-        else:  # Triton launches on the current GPU, though the tensors lie on another
-            with torch.cuda.device(device):
-                self._launch_on_addresses(self._compiled, addresses)
-        return outputs
-
-    def _launch_on_addresses(self, compiled: _Compiled, addresses: list[Any]) -> None:
-        pointers, constants, launchers = compiled
+            return outputs
+        pointers, constants, launchers, _, current_stream = compiled
         arguments = [addresses[slot] + offset for slot, offset in pointers]
-        arguments.append(driver.active.get_current_stream(self._index))
+        arguments.append(current_stream(self._index))
         arguments += constants
         for launcher, pick in launchers:
             launcher(*pick(arguments))
+        return outputs
 
     def _compile(self) -> _Compiled:
         places = (x for launch in self.launches for x in launch.arguments.values() if isinstance(x, Buffer | Number))
@@ -179,7 +181,9 @@ class Plan:
         for launch in self.launches:
             launcher, in_order = launch.compile()
             launchers.append((launcher, itemgetter(*map(position, in_order))))
-        return _Compiled(list(pointers), constants, launchers)
+        return _Compiled(
+            list(pointers), constants, launchers, driver.active.get_current_device, driver.active.get_current_stream
+        )
 
     def _launch_on_views(self, values: tuple[Any, ...]) -> None:
         """For the interpreter and the meta device, which have no use for addresses."""

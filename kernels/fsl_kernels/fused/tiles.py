@@ -20,6 +20,7 @@ TABLE = [
     ("means", "hopper", ANY, ANY, ANY, Tile(64, 32, 4, 2)),
     ("means", ANY, ANY, ANY, ANY, Tile(32, 32, 4, 2)),
     (ANY, "turing", ANY, ANY, ANY, Tile(16, 32, 4, 1)),
+    ("whole_loss", "blackwell", ANY, ANY, ANY, Tile(64, 32, 8, 1)),
     ("whole_loss", ANY, ANY, ANY, ANY, Tile(128, 32, 8, 1)),
     ("class_scores", ANY, ANY, ANY, "wide", Tile(16, 32, 4, 3)),
     ("class_scores", ANY, ANY, ANY, ANY, Tile(16, 64, 8, 2)),
@@ -34,6 +35,7 @@ TABLE = [
     ("gradient", "hopper", "float32", "batch", ANY, Tile(64, 16, 4, 2)),
     ("gradient", "hopper", "float32", "episode", "wide", Tile(64, 16, 4, 2)),
     ("gradient", ANY, "half", "large", "short", Tile(64, 32, 4, 2)),
+    ("class_gradient", "ampere", "half", "large", "long", Tile(32, 32, 8, 2)),
     (GRADIENTS, ANY, "half", "large", ANY, Tile(64, 32, 8, 2)),
     (GRADIENTS, ANY, "float32", "few", "long", Tile(16, 32, 8, 2, fill=4)),
     ("class_gradient", ANY, ANY, "episode batch", ANY, Tile(32, 16, 8, 1)),
@@ -53,6 +55,7 @@ TABLE = [
     ("dots", "hopper", "float32", "episode batch", "wide", Tile(64, 32, 4, 2)),
     ("loss", "hopper", "float32", "episode batch", "wide", Tile(64, 16, 4, 2)),
     (ANY, ANY, "float32", "episode batch", "wide", Tile(16, 32, 4, 3)),
+    ("nearest", ANY, "float32", "episode", ANY, Tile(16, 32, 4, 2)),
     (ANY, "hopper", ANY, "batch", ANY, Tile(64, 32, 4, 2)),
     (ANY, ANY, "half", ANY, ANY, Tile(32, 32, 4, 3)),
     (ANY, ANY, ANY, ANY, ANY, Tile(32, 32, 4, 2)),
@@ -82,9 +85,15 @@ def from_table(use: Use, own_architecture: str) -> Tile:
 
 
 def architecture(device: torch.device) -> str:
-    """By shared memory: 64 KB on Turing, 227 KB on Hopper, and at least 99 KB on every other GPU since Ampere."""
+    """Name the family whose tiles suit this GPU.
+
+    A program has 64 KB of shared memory on Turing, and at least 99 KB since Ampere. Only the data centres' Hopper and
+    Blackwell have other instructions for their tensor cores, so the desktop's Blackwell counts as Ampere.
+    """
     capability = gpu.describe(device).capability
-    return "turing" if capability < 80 else "hopper" if capability == 90 else "ampere"
+    if capability < 80:
+        return "turing"
+    return {9: "hopper", 10: "blackwell", 11: "blackwell"}.get(capability // 10, "ampere")
 
 
 def split(steps: int, programs: int, tile: Tile, device: torch.device, min_steps: int = 1) -> tuple[int, int]:
