@@ -47,7 +47,7 @@ test-newest-triton: install
 	$(VENV)/bin/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/newest-triton triton
 	PYTHONPATH=$(VENV)/newest-triton $(VENV)/bin/python -c "import triton; print('Triton', triton.__version__)"
 	PYTHONPATH=$(abspath $(VENV))/newest-triton $(ONE_THREAD) $(VENV)/bin/python $(PYTEST) tests/kernels \
-		-k "test_compile_audit or test_watch or (test_float32 and triton-split)"
+		-k "test_compile_audit or TestAtTheDriver or test_watch or (test_float32 and triton-split)"
 
 # The oldest versions that fslfast supports. Triton 3.6's interpreter fails on NumPy 2.4.
 $(OLDEST)/installed: pyproject.toml

@@ -79,6 +79,7 @@ def test_plans_are_reused_and_their_number_is_bounded(launches):
     assert (kept.hits, kept.currsize) == (1, plans.MAX_PLANS)
 
 
+@pytest.mark.gpu_check
 def test_a_plan_serves_views_that_are_misaligned_or_strided():
     query, support, labels, targets = make_case().on_device()
 

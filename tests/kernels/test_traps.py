@@ -103,10 +103,18 @@ def test_every_score_below_minus_100000(operation, backend):
     assert_matches_truth(operation, case, backend, "dot", tolerance=1e-4)
 
 
+BATCH_ON_A_GPU = pytest.param(32, marks=pytest.mark.skipif(DEVICE.type != "cuda", reason="needs real tensor cores"))
+
+
+@pytest.mark.gpu_check
+@pytest.mark.parametrize("episodes", [1, BATCH_ON_A_GPU])
 @pytest.mark.parametrize("operation", ["matching_loss", "proto_log_probs"])
-def test_raw_pixel_magnitudes_give_the_right_gradient(operation, backend):
-    """Scores near 1e9 are rounded to 64, so the backward pass has to arrive at the very same ones."""
-    case = one_episode(queries=6, rows=20, padding=False)
+def test_raw_pixel_magnitudes_give_the_right_gradient(operation, episodes, backend):
+    """Scores near 1e9 are rounded to 64, so the backward pass has to arrive at the very same ones.
+
+    In a batch on Hopper, the two passes may take different instructions for their products.
+    """
+    case = make_case(episodes, queries=6 if episodes == 1 else 20, rows=20, padding=False)
     case.query, case.support, case.scale = case.query * 3e4, case.support * 3e4, 1.1
     assert_matches_truth(operation, case, backend, "sqeuclidean")
 
