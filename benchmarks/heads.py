@@ -27,7 +27,7 @@ from torch.nn import functional
 from fsl_cli.process import tune_process
 from fsl_fast.bench.machine import describe_machine
 from fsl_fast.datasets.episodes import EpisodeSampler
-from fsl_fast.evaluation.subject import Subject
+from fsl_fast.evaluation.setup import EvaluationSetup
 from fsl_fast.methods import build_method
 from fsl_fast.methods.base import Method
 
@@ -91,7 +91,7 @@ class Pair:
     options: dict[str, Any] = field(default_factory=dict)  # that make ours compute the same
     as_logits: Callable[[Tensor], Tensor] = torch.log
 
-    def build(self, subject: Subject) -> tuple[Method, Any]:
+    def build(self, subject: EvaluationSetup) -> tuple[Method, Any]:
         torch.manual_seed(0)
         ours = build_method(self.method, subject.network.backbone, subject.info, self.options).eval()
         return ours, self.theirs(ours).eval()
@@ -129,7 +129,7 @@ def by_scikit_learn(name: str, support: Tensor, labels: Tensor, query: Tensor) -
     return torch.tensor(10 * Ridge(alpha=1).fit(support, functional.one_hot(labels)).predict(query)).softmax(1)
 
 
-def largest_gap(subject: Subject, ours: Method, shot: int, theirs: Callable[..., Tensor]) -> float:
+def largest_gap(subject: EvaluationSetup, ours: Method, shot: int, theirs: Callable[..., Tensor]) -> float:
     episodes = EpisodeSampler(subject.images, WAY, shot, QUERY).sample(range(CHECKED))
     with torch.no_grad():
         others = torch.stack([theirs(*task[:3]) for task in peer.ready_tasks(episodes)])
@@ -146,7 +146,7 @@ def seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def timed(subject: Subject, pair: Pair, shot: int, episodes: int, peer_episodes: int) -> dict[str, float]:
+def timed(subject: EvaluationSetup, pair: Pair, shot: int, episodes: int, peer_episodes: int) -> dict[str, float]:
     """Milliseconds an episode. easyfsl runs as its tutorials do, and again on episodes that lie ready."""
     (method, theirs), sampler = pair.build(subject), EpisodeSampler(subject.images, WAY, shot, QUERY)
     loader = peer.loader(peer.stored_features(subject.images, subject.images.images), sampler, peer_episodes)
@@ -168,7 +168,7 @@ def main() -> None:
     parser.add_argument("--peer-episodes", type=int, default=100)
     options = parser.parse_args()
     tune_process()
-    subject, rows = Subject(None, options.features, split=options.split, device="cpu"), []
+    subject, rows = EvaluationSetup(None, options.features, split=options.split, device="cpu"), []
     for shot in (1, 5):
         for name in ("logistic", "ridge"):
             gap = largest_gap(subject, subject.method(name, {}), shot, partial(by_scikit_learn, name))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fsl_fast.bench.machine import describe_machine
-from fsl_fast.heads.patch_bank import PatchBank, whitened, whitening_of
+from fsl_fast.methods.parts.patch_bank import PatchBank, whitened, whitening_of
 from fsl_fast.store.patches import Patches
 
 

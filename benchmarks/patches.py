@@ -23,11 +23,11 @@ from fsl_fast import FewShotClassifier, Info
 from fsl_fast._utils.tensors import ranks_in_class
 from fsl_fast.classifier.examples import ImageList, read_labelled
 from fsl_fast.encoders.patch_encoder import suited_side
-from fsl_fast.heads import coreset
+from fsl_fast.evaluation.metrics import auroc
 from fsl_fast.inference.calibration import NARROW, Prior
 from fsl_fast.inference.patches import PatchFitted
+from fsl_fast.methods.parts import coreset
 from fsl_fast.methods.patches import PatchMatching
-from fsl_fast.metrics import auroc
 from fsl_fast.store.embeddings import Embeddings, Part, numbered
 from fsl_fast.store.patches import Match, PatchEmbeddings
 

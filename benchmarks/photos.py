@@ -10,7 +10,7 @@ from photo_sets import add_arguments, embedded_sets, print_table, shuffled_class
 
 from fsl_cli.process import tune_process
 from fsl_fast import FewShotClassifier
-from fsl_fast.metrics import Reliability
+from fsl_fast.evaluation.metrics import Reliability
 from fsl_fast.store.embeddings import Embeddings
 
 

@@ -7,7 +7,8 @@ from fsl_fast.datasets.episodes import EpisodeSampler
 from fsl_fast.evaluation.comparison import compare
 from fsl_fast.evaluation.evaluate import evaluate
 from fsl_fast.methods.base import Info, Method
-from fsl_fast.models.loading import load_run, save_run
+from fsl_fast.training.run_writer import save_run
+from fsl_fast.training.runs import load_run
 from fsl_fast.training.train import train
 from fsl_kernels import ops
 

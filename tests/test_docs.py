@@ -35,7 +35,7 @@ def stand_ins(transformer, tmp_path, monkeypatch):
     look_alike("other", 21).save("cell.jpg")
     write_look_alikes(Path("good"), CLASSES[:1], range(9), flat=True)
     monkeypatch.setenv("FSLFAST_OFFLINE", "1")
-    monkeypatch.setattr("fsl_fast.models.encoders.DEFAULT_ENCODER", f"hf:{transformer[1]}")
+    monkeypatch.setattr("fsl_fast.classifier.encoder_choice.DEFAULT_ENCODER", f"hf:{transformer[1]}")
     monkeypatch.setattr(glyphs, "CLASSES", {"train": 6, "val": 2, "test": 5})
     monkeypatch.setitem(sources.BUILT_IN, "omniglot", glyphs.load_glyphs)
     train = fsl_fast.train

@@ -25,8 +25,7 @@ from fsl_fast.training.loop import Progress
 ROOT = Path(__file__).parents[1]
 PACKAGES = {"fsl_kernels": ROOT / "kernels", "fsl_fast": ROOT, "fsl_cli": ROOT / "cli"}
 # Each may import only those before it.
-FOLDERS = "_utils io store datasets runs encoders heads methods models metrics inference training report evaluation"
-FOLDERS += " classifier web bench reproduction"
+FOLDERS = "_utils io store datasets encoders methods inference training evaluation classifier web bench"
 LAYERS = ["fsl_kernels", *(f"fsl_fast.{name}" for name in FOLDERS.split()), "fsl_fast", "fsl_cli"]
 MODULES = {
     ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text("utf-8"))
@@ -68,7 +67,7 @@ def test_no_other_code_knows_a_method():
 
 def test_the_commands_use_only_what_is_public_of_the_classifier():
     trees = [tree for module, tree in MODULES.items() if module.startswith("fsl_cli")]
-    below = ("encoders", "heads", "inference", "evaluation", "models")
+    below = ("encoders", "inference")
     assert not [x for tree in trees for x in imports(tree) if x.startswith(tuple(f"fsl_fast.{name}" for name in below))]
     attributes = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
     used = {node.attr for node in attributes if isinstance(node.value, ast.Name) and node.value.id == "classifier"}

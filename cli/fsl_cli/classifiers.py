@@ -19,7 +19,7 @@ def obtain_classifier(
 ) -> "BaseFewShotClassifier":
     from fsl_fast._utils.errors import InputError
     from fsl_fast.classifier.base import BaseFewShotClassifier
-    from fsl_fast.io.reading import KEYWORDS
+    from fsl_fast.io.load_options import KEYWORDS
     from fsl_fast.methods import METHODS, method_name
 
     if classes.good and (support or classes.classes is not None or classes.metadata):

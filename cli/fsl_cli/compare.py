@@ -43,7 +43,7 @@ def compare(
     """Test runs, encoders and heads on the same episodes, and print one table."""
     import fsl_fast
     from fsl_fast._utils.files import check_destination
-    from fsl_fast.report.comparison import SUFFIXES
+    from fsl_fast.evaluation.report.comparison import SUFFIXES
 
     tune_process()
     for path in out or []:

@@ -68,8 +68,8 @@ def evaluate(
         raise BadParameter("is another way to give RUN. Give one.", param_hint="--model")
     import fsl_fast
     from fsl_fast._utils.files import check_destination, write_atomically
+    from fsl_fast.evaluation.report import page
     from fsl_fast.io.tables import table_bytes
-    from fsl_fast.report import page
 
     tune_process()
     check_destination(report, "--report", page.SUFFIXES, overwrite=overwrite)
@@ -98,14 +98,14 @@ def evaluate(
 def _own(model_options: options.ModelOptions) -> str | None:
     """--method, if it names the run's own method and not another head."""
     from fsl_fast.methods import method_name
-    from fsl_fast.runs.config import is_of_method
+    from fsl_fast.training.runs import is_of_method
 
     run, method = model_options.model, model_options.method
     return method if run and method and is_of_method(run, method_name(method)) else None
 
 
 def _print_test(result: dict[str, Any], as_json: bool) -> None:
-    from fsl_fast.report.text import describe_inspection, describe_test
+    from fsl_fast.evaluation.report.text import describe_inspection, describe_test
 
     if as_json:
         print(json.dumps(result))

@@ -27,7 +27,7 @@ def fit(
     """Save a classifier in one file, for 'predict --classifier'."""
     tune_process()
     from fsl_fast._utils.files import check_destination
-    from fsl_fast.report.text import describe_advice, describe_threshold
+    from fsl_fast.evaluation.report.text import describe_advice, describe_threshold
 
     check_destination(out, "--out", overwrite=overwrite)
     with work_display() as display:

@@ -70,10 +70,10 @@ class Files(Group):
     label_column: Annotated[str | None, _files(help="Of a table, by its heading or its number.")] = None
     encoding: Annotated[str | None, _files(help="Of a table, such as gbk.")] = None
 
-    def reading(self) -> Any:
-        from fsl_fast.io.reading import KEYWORDS, Reading
+    def load_options(self) -> Any:
+        from fsl_fast.io.load_options import KEYWORDS, LoadOptions
 
-        return Reading.of(*(getattr(self, key) for key in KEYWORDS))
+        return LoadOptions.of(*(getattr(self, key) for key in KEYWORDS))
 
 
 @dataclass

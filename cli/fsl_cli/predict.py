@@ -46,8 +46,8 @@ def predict(
     from fsl_fast._utils.files import check_destination, check_writable
     from fsl_fast.classifier import predictions
     from fsl_fast.classifier.examples import read_examples
-    from fsl_fast.report import page
-    from fsl_fast.report.text import TRANSDUCTIVE, describe_advice, describe_threshold
+    from fsl_fast.evaluation.report import page
+    from fsl_fast.evaluation.report.text import TRANSDUCTIVE, describe_advice, describe_threshold
 
     check_destination(out, "--out", predictions.SUFFIXES, overwrite=overwrite)
     check_destination(report, "--report", page.SUFFIXES, overwrite=overwrite)
@@ -68,7 +68,7 @@ def predict(
         model_options.method = model_options.method or (None if classes.classifier else "patches")
         if not classes.classifier and model_options.method != "patches":
             raise InputError(predictions.NO_MAPS)
-    queries = read_examples(images, labelled=False, reading=runtime.reading())
+    queries = read_examples(images, labelled=False, load_options=runtime.load_options())
     with work_display() as display:
         classifier = obtain_classifier(support, classes, model_options, runtime, display)
         advice, summary = classifier.advice() if support or classes.good else None, classifier.summary()

@@ -32,7 +32,7 @@ def reproduce(
     as_json: options.Json = False,
 ) -> None:
     """Train and test a published table, and print the results beside the paper's."""
-    from fsl_fast.reproduction.runner import Runner, table_names
+    from fsl_fast.bench.reproduction.runner import Runner, table_names
 
     tune_process()
     names = table_names(table)

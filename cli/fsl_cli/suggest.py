@@ -36,7 +36,7 @@ def suggest(
     from fsl_fast.io.tables import table_bytes
 
     check_destination(out, "--out", (".csv",), overwrite=overwrite)
-    collection = read_examples(photos, labelled=False, reading=runtime.reading())
+    collection = read_examples(photos, labelled=False, load_options=runtime.load_options())
     with work_display() as display:
         if classifier_file:
             classes = options.Classes(classifier=classifier_file)

@@ -78,9 +78,10 @@ def train(
     tune_process()
     from fsl_fast._utils.errors import InputError
     from fsl_fast.methods import method_name
-    from fsl_fast.runs.config import RunConfig, is_run
-    from fsl_fast.runs.writing import new_run_folder
+    from fsl_fast.methods.run_config import RunConfig
     from fsl_fast.training.config_files import read_arguments
+    from fsl_fast.training.run_writer import new_run_folder
+    from fsl_fast.training.runs import is_run
 
     runtime.device = torchrun.own_device(runtime.device)
     stored = read_arguments(training.config, ("method", "out", "seeds")) if training.config else {}

@@ -18,7 +18,7 @@ from fsl_fast.datasets.sources import load_data
 from fsl_fast.encoders.network import embed_images
 from fsl_fast.evaluation.episodes import Evaluator
 from fsl_fast.inference.episodes import EmbeddedEpisodes
-from fsl_fast.models.building import build_model
+from fsl_fast.methods.models import build_model
 from fsl_fast.training.graph import graphed
 from fsl_fast.training.recipes import choose_recipe
 from fsl_fast.training.step import Step

@@ -18,6 +18,7 @@ from fsl_fast._utils.process_group import ProcessGroup
 from fsl_fast.classifier.arrays import ARRAY
 from fsl_fast.classifier.embedder import Embedder
 from fsl_fast.classifier.embedding_job import write_embedded
+from fsl_fast.classifier.encoder_choice import EncoderRequest
 from fsl_fast.classifier.examples import (
     Examples,
     classes_of,
@@ -42,10 +43,9 @@ from fsl_fast.inference.patches import PatchFitted
 from fsl_fast.io.class_names import read_class_names
 from fsl_fast.io.decoding import Decoded
 from fsl_fast.io.image_files import ImageFile
-from fsl_fast.io.reading import KEYWORDS, Levels, Reading
+from fsl_fast.io.load_options import KEYWORDS, LoadOptions, ValueMapping
 from fsl_fast.methods import MethodSource, merged_options, method_class, method_name
 from fsl_fast.methods.base import Method
-from fsl_fast.models.encoders import EncoderRequest
 from fsl_fast.store.embeddings import Embeddings, Label
 from fsl_fast.training.fine_tuning import FineTuning
 
@@ -269,9 +269,9 @@ class BaseFewShotClassifier:
     def embed(self, examples: Any) -> np.ndarray:
         """`[images, width]`. It needs no fit."""
         embeddings = self._current_embedder().embed(self._read(examples, labelled=False))
-        levels = Levels.of((embeddings.encoder or {}).get("decoding"))
-        if levels.value_range and self.value_range is None and not (hasattr(self, "_state") or self.model):
-            message = f"These images are read with {levels}. Give that as value_range= for others to compare with them."
+        value_mapping = ValueMapping.of((embeddings.encoder or {}).get("decoding"))
+        if value_mapping.value_range and self.value_range is None and not (hasattr(self, "_state") or self.model):
+            message = f"These images are read with {value_mapping}. Give that as value_range= for others to compare."
             warnings.warn(message, stacklevel=2)
         return embeddings.take(torch.arange(len(embeddings))).numpy()
 
@@ -327,7 +327,7 @@ class BaseFewShotClassifier:
             parameters |= {"model": encoder.network} if encoder.is_run else {"backbone": encoder.network.backbone}
         if encoder and (decoding := encoder.decoding):
             parameters |= {"pad": decoding.fit == "pad", "image_size": None if encoder.is_run else decoding.size}
-            parameters |= vars(decoding.levels) | (
+            parameters |= vars(decoding.value_mapping) | (
                 {"image_size": fitted.side} if isinstance(fitted, PatchFitted) else {}
             )
         classifier = cls(**parameters, unknown=fitted.unknown, seed=fitted.seed, device=device, backend=backend)
@@ -407,22 +407,22 @@ class BaseFewShotClassifier:
     def _current_embedder(self) -> Embedder:
         if not hasattr(self, "_embedder"):
             return self._new_embedder()
-        embedder, levels = self._embedder, self._reading.levels
+        embedder, value_mapping = self._embedder, self._reading.value_mapping
         embedder.skip_broken, embedder.progress = self.skip_broken, self.progress
         if (
             (encoder := embedder.encoder)
             and encoder.decoding
-            and encoder.decoding != encoder.decoding.with_levels(levels)
+            and encoder.decoding != encoder.decoding.with_value_mapping(value_mapping)
         ):
-            embedder.encoder = replace(encoder, decoding=encoder.decoding.with_levels(levels))
+            embedder.encoder = replace(encoder, decoding=encoder.decoding.with_value_mapping(value_mapping))
         return embedder
 
     @property
-    def _reading(self) -> Reading:
-        return Reading.of(*map(self._plain, KEYWORDS))
+    def _reading(self) -> LoadOptions:
+        return LoadOptions.of(*map(self._plain, KEYWORDS))
 
     def _read(self, examples: Any, labels: Any = None, **how: Any) -> list[Examples]:
-        return read_examples(examples, labels, reading=self._reading, **how)
+        return read_examples(examples, labels, load_options=self._reading, **how)
 
     def _new_embedder(self) -> Embedder:
         check_types(BaseFewShotClassifier.__init__, vars(self))
@@ -430,7 +430,7 @@ class BaseFewShotClassifier:
         names = ("model", "backbone", "image_size", "pad", "seed", "device", "method", "precision")
         given = {key: self._plain(key) for key in names}
         request = EncoderRequest(
-            **given, levels=self._reading.levels, options=merged_options(short_forms, self.method_options)
+            **given, value_mapping=self._reading.value_mapping, options=merged_options(short_forms, self.method_options)
         )
         return Embedder(request, None, self.skip_broken, self.progress)
 

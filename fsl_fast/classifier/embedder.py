@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fsl_fast._utils.errors import InputError
+from fsl_fast.classifier.encoder_choice import EncoderRequest, announce, choose_encoder
 from fsl_fast.classifier.examples import Examples, ImageList, images_of
 from fsl_fast.encoders.encoder import Encoder
 from fsl_fast.encoders.network import embed_images, image_runner
@@ -20,7 +21,6 @@ from fsl_fast.io.decoding import Decoding, warn_of_crop
 from fsl_fast.io.image_files import ImageFile, warn_of_skipped
 from fsl_fast.io.metadata import read_metadata
 from fsl_fast.methods.base import Method
-from fsl_fast.models.encoders import EncoderRequest, announce, choose_encoder
 from fsl_fast.store.embeddings import Embeddings, Label, Part, check_comparable, check_same_encoder, empty_rows
 from fsl_fast.store.patches import Matcher, PatchEmbeddings, PatchList
 
@@ -162,7 +162,7 @@ class Embedder:
     def _settle_levels(self, files: Sequence[ImageFile], record: dict[str, Any] | None) -> None:
         """By the first images that it meets, which are the support set's."""
         if not self._has_levels:
-            self.request, self._has_levels = self.request.with_levels(files, record), True
+            self.request, self._has_levels = self.request.with_value_mapping(files, record), True
 
     def _load(self, files: Sequence[ImageFile], stored: Sequence[Embeddings], quiet: bool = False) -> None:
         if (encoder := self.encoder) is None:

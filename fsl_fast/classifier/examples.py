@@ -16,7 +16,7 @@ from fsl_fast.classifier.sorting import folder_name
 from fsl_fast.io import listings
 from fsl_fast.io.image_files import ImageFile, is_image_name, open_tree
 from fsl_fast.io.layouts import find_classes
-from fsl_fast.io.reading import AS_FOUND, Reading
+from fsl_fast.io.load_options import AS_FOUND, LoadOptions
 from fsl_fast.store.embedding_files import are_large, embedding_files, read_embeddings
 from fsl_fast.store.embeddings import Embeddings, Label
 
@@ -32,11 +32,11 @@ Examples: TypeAlias = ImageList | Embeddings
 
 
 def read_labelled(
-    paths: Sequence[str | os.PathLike], known: Sequence[Label] = (), reading: Reading = AS_FOUND
+    paths: Sequence[str | os.PathLike], known: Sequence[Label] = (), load_options: LoadOptions = AS_FOUND
 ) -> list[Examples]:
     """Each path is a folder or a zip of class folders, a CSV file, or stored embeddings."""
     found, mapped = _found(paths)
-    several = [_labelled(path, stored, mapped, reading) for path, stored in found]
+    several = [_labelled(path, stored, mapped, load_options) for path, stored in found]
     names = [classes_of([some]) for some in several]
     return [
         _with_known_names(some, set(known).union(*names[:index], *names[index + 1 :]))
@@ -49,7 +49,7 @@ def classes_of(several: Sequence[Examples]) -> list[Label]:
     return list({label for own in labels if own is not None for label in own})
 
 
-def read_unlabelled(paths: Sequence[str | os.PathLike], reading: Reading = AS_FOUND) -> list[Examples]:
+def read_unlabelled(paths: Sequence[str | os.PathLike], load_options: LoadOptions = AS_FOUND) -> list[Examples]:
     """Each path may also be an image, or a folder of images in any arrangement."""
     several: list[Examples] = []
     files: list[ImageFile] = []
@@ -59,15 +59,15 @@ def read_unlabelled(paths: Sequence[str | os.PathLike], reading: Reading = AS_FO
             several += [ImageList(files), read_embeddings(stored, labelled=False, mapped=mapped)]
             files = []
         else:
-            files += _files(path, reading)
+            files += _files(path, load_options)
     return [some for some in (*several, ImageList(files)) if isinstance(some, Embeddings) or some.files]
 
 
-def read_with_any_labels(paths: Sequence[str | os.PathLike], reading: Reading) -> list[Examples]:
+def read_with_any_labels(paths: Sequence[str | os.PathLike], load_options: LoadOptions) -> list[Examples]:
     if not any(is_image_name(path.name) or embedding_files(path) for path in map(_existing, paths)):
         with suppress(NoClassesError):
-            return read_labelled(paths, (), reading)
-    return read_unlabelled(paths, reading)
+            return read_labelled(paths, (), load_options)
+    return read_unlabelled(paths, load_options)
 
 
 def joined(several: Sequence[Examples]) -> Examples:
@@ -87,7 +87,12 @@ def images_of(several: Sequence[Examples]) -> ImageList:
 
 
 def read_examples(
-    examples: Any, labels: Any = None, *, labelled: bool, known: Sequence[Label] = (), reading: Reading = AS_FOUND
+    examples: Any,
+    labels: Any = None,
+    *,
+    labelled: bool,
+    known: Sequence[Label] = (),
+    load_options: LoadOptions = AS_FOUND,
 ) -> list[Examples]:
     """From Python: as above, or a sequence of images or of their paths, or a 2-d array of embeddings."""
     examples = as_sequence([] if examples is None else examples, has_labels=labels is not None)
@@ -97,7 +102,7 @@ def read_examples(
         return examples
     are_paths = isinstance(examples[0], str | os.PathLike) and all(isinstance(x, str | os.PathLike) for x in examples)
     if labels is None and are_paths:
-        return read_labelled(examples, known, reading) if labelled else read_unlabelled(examples, reading)
+        return read_labelled(examples, known, load_options) if labelled else read_unlabelled(examples, load_options)
     if labels is None and labelled:
         raise InputError("Give a label for each example (y should be a 1d array), or a folder of class folders.")
     labels = None if labels is None else checked_labels(labels, len(examples))
@@ -119,23 +124,23 @@ def _existing(typed: str | os.PathLike) -> Path:
     return path
 
 
-def _labelled(path: Path, stored: list[Path], mapped: bool, reading: Reading) -> Examples:
+def _labelled(path: Path, stored: list[Path], mapped: bool, load_options: LoadOptions) -> Examples:
     if stored:
         return read_embeddings(stored, labelled=True, mapped=mapped)
     if path.is_file() and path.suffix.lower() in listings.SUFFIXES:
-        files, labels = zip(*listings.read_listing(path, reading), strict=True)
+        files, labels = zip(*listings.read_listing(path, load_options), strict=True)
         return ImageList(files, labels)
     if path.is_file() and path.suffix.lower() != ".zip":
         raise InputError(f"{path} has no labels. Give a folder or a zip of class folders, a table or embeddings.")
-    classes = find_classes(open_tree(path), reading).items()
+    classes = find_classes(open_tree(path), load_options).items()
     entries = [(file, label, split) for (split, label), members in classes for file in members]
     files, labels, splits = zip(*entries, strict=True)
     return ImageList(files, labels, splits if all(splits) else None)
 
 
-def _files(path: Path, reading: Reading) -> list[ImageFile]:
+def _files(path: Path, load_options: LoadOptions) -> list[ImageFile]:
     if path.is_file() and path.suffix.lower() in listings.SUFFIXES:
-        return [file for file, _ in listings.read_listing(path, reading, labelled=False)]
+        return [file for file, _ in listings.read_listing(path, load_options, labelled=False)]
     if not path.is_dir() and path.suffix.lower() != ".zip":
         return [ImageFile.of_file(path)]
     tree = open_tree(path)

@@ -13,6 +13,7 @@ import torch
 from fsl_fast._utils.devices import choose_device
 from fsl_fast._utils.errors import InputError, check_choice, check_fraction
 from fsl_fast.classifier.embedder import Embedder
+from fsl_fast.classifier.encoder_choice import DEFAULT_METHOD, DEFAULT_WITH_LAYERS, EncoderRequest, method_on
 from fsl_fast.classifier.examples import Examples, ImageList, classes_of
 from fsl_fast.classifier.patch_fitting import fit_patches
 from fsl_fast.encoders.precision import PRECISIONS
@@ -21,8 +22,7 @@ from fsl_fast.inference.calibration import Calibration, Prior
 from fsl_fast.inference.fitted import Fitted
 from fsl_fast.io.class_names import spelt_like
 from fsl_fast.methods import method_class, method_name
-from fsl_fast.models.choosing import with_backend
-from fsl_fast.models.encoders import DEFAULT_METHOD, DEFAULT_WITH_LAYERS, EncoderRequest, method_on
+from fsl_fast.methods.models import with_backend
 from fsl_fast.store.embeddings import MAX_OFFSET, Embeddings, Label
 from fsl_fast.training.fine_tuning import FineTuning, tuned_encoder
 from fsl_kernels import dispatch

@@ -11,30 +11,30 @@ from fsl_fast._utils.errors import InputError, listed
 from fsl_fast.classifier.examples import Examples, ImageList, images_of, read_examples, read_labelled
 from fsl_fast.io.image_files import ImageFile, is_image_name
 from fsl_fast.io.inspection import GOOD, good_among, is_bad, part_of_category
-from fsl_fast.io.reading import Reading
+from fsl_fast.io.load_options import LoadOptions
 from fsl_fast.store.embeddings import Label
 
 
-def read_good(examples: Any, reading: Reading, label: Label = GOOD) -> list[Examples]:
+def read_good(examples: Any, load_options: LoadOptions, label: Label = GOOD) -> list[Examples]:
     """Images in any arrangement. Where folders or a table say that some are good, only those."""
     if paths := _paths(examples, f"train/{GOOD}"):
-        files = [file for path in paths for file in _good_files(path, reading)]
+        files = [file for path in paths for file in _good_files(path, load_options)]
     else:
-        files = list(images_of(read_examples(examples, labelled=False, reading=reading)).files)
+        files = list(images_of(read_examples(examples, labelled=False, load_options=load_options)).files)
     return [ImageList(files, [label] * len(files))]
 
 
-def read_test(examples: Any, labels: Any, reading: Reading) -> list[Examples]:
+def read_test(examples: Any, labels: Any, load_options: LoadOptions) -> list[Examples]:
     """Good and bad parts. Of a set with splits, its test split."""
-    several = read_examples(_paths(examples, "test") or examples, labels, labelled=True, reading=reading)
+    several = read_examples(_paths(examples, "test") or examples, labels, labelled=True, load_options=load_options)
     return [_of_split(images_of([some]), "test") for some in several]
 
 
-def _good_files(path: Path, reading: Reading) -> Sequence[ImageFile]:
-    files, labelled = images_of(read_examples([path], labelled=False, reading=reading)).files, None
+def _good_files(path: Path, load_options: LoadOptions) -> Sequence[ImageFile]:
+    files, labelled = images_of(read_examples([path], labelled=False, load_options=load_options)).files, None
     if not is_image_name(path.name):
         with suppress(InputError), warnings.catch_warnings(action="ignore"):  # it need have no labels
-            labelled = _of_split(images_of(read_labelled([path], (), reading)), "train")
+            labelled = _of_split(images_of(read_labelled([path], (), load_options)), "train")
     if labelled is None or labelled.labels is None:
         if path.is_dir() and is_bad(path.name):
             warnings.warn(f"{path} is taken for good parts, whatever its name says.", stacklevel=4)

@@ -26,7 +26,7 @@ from fsl_fast.io.image_files import ImageFile, sample_sizes
 from fsl_fast.io.inspection import is_bad
 from fsl_fast.methods import build_method
 from fsl_fast.methods.base import Info
-from fsl_fast.models.choosing import with_backend
+from fsl_fast.methods.models import with_backend
 from fsl_fast.store.embedding_cache import EmbeddingCache
 from fsl_fast.store.embeddings import Embeddings
 

@@ -12,13 +12,13 @@ from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.files import check_destination, write_atomically, writing_atomically
 from fsl_fast.classifier.sorting import sort_into
 from fsl_fast.evaluation.pages import prediction_page
+from fsl_fast.evaluation.report.heat_maps import overlay, upsampled
 from fsl_fast.inference.answers import Answers
 from fsl_fast.inference.fitted import Fitted
 from fsl_fast.inference.patches import PatchFitted
 from fsl_fast.io.inspection import ANOMALOUS
-from fsl_fast.io.reading import Levels
+from fsl_fast.io.load_options import ValueMapping
 from fsl_fast.io.tables import table_bytes
-from fsl_fast.report.heat_maps import overlay, upsampled
 from fsl_fast.store.patches import PatchEmbeddings
 
 SUFFIXES = (".csv", ".json")
@@ -90,11 +90,11 @@ class Predictions:
     def save_maps(self, folder: str | Path) -> None:
         """For each photo, `NAME_map.png` with the heat map laid on it, and `NAME_map.npy` with a value a patch."""
         fitted, queries = self._matched()
-        levels, folder = Levels.of((queries.encoder or {}).get("decoding")), Path(folder).expanduser()
+        value_mapping, folder = ValueMapping.of((queries.encoder or {}).get("decoding")), Path(folder).expanduser()
         names = _distinct_names([queries.path(row) for row in range(len(queries))])
         for row, (name, match) in enumerate(zip(names, queries.matches, strict=True)):
             picture = overlay(
-                queries.file(row).open(MAP_SIDE, levels), match.heat, fitted.colour_scale(match), MAP_SIDE
+                queries.file(row).open(MAP_SIDE, value_mapping), match.heat, fitted.colour_scale(match), MAP_SIDE
             )
             with writing_atomically(folder / f"{name}_map.png") as file:
                 picture.save(file, "PNG", compress_level=3)

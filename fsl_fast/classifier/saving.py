@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.tensors import own_tensors, set_tensors
+from fsl_fast.classifier.encoder_choice import method_on
 from fsl_fast.encoders.encoder import Encoder
 from fsl_fast.inference.calibration import Calibration, Prior
 from fsl_fast.inference.fitted import Fitted
@@ -19,10 +20,8 @@ from fsl_fast.io.decoding import Decoding
 from fsl_fast.io.tensor_files import Format, read_tensors, write_tensors
 from fsl_fast.methods import MethodSource, stored_method
 from fsl_fast.methods.base import Method
-from fsl_fast.models.blueprint import Blueprint, load_weights, stored_weights
-from fsl_fast.models.choosing import with_backend
-from fsl_fast.models.encoders import method_on
-from fsl_fast.runs.config import RunConfig
+from fsl_fast.methods.models import ModelConfig, load_weights, stored_weights, with_backend
+from fsl_fast.methods.run_config import RunConfig
 from fsl_fast.store.embeddings import Embeddings, Part
 from fsl_kernels import dispatch
 
@@ -73,7 +72,7 @@ def load_classifier(
     kind = stored_method(header["method"], method if "custom:" in header["method"] else None, path)
     encoder = None
     if stored := header["encoder"]:
-        blueprint = Blueprint(**stored["blueprint"])
+        blueprint = ModelConfig(**stored["blueprint"])
         network = blueprint.build(path, method if "custom:" in str(blueprint.method) else None, copy.deepcopy(backbone))
         load_weights(network, tensors, path)
         if stored["run"] and isinstance(network, Method):
@@ -126,7 +125,7 @@ def _described(encoder: Encoder) -> dict[str, Any]:
     run = encoder.network.run_config if encoder.is_run and isinstance(encoder.network, Method) else None
     return {
         "name": encoder.name,
-        "blueprint": asdict(Blueprint.of(encoder.network, encoder.image_shape)),
+        "blueprint": asdict(ModelConfig.of(encoder.network, encoder.image_shape)),
         "decoding": encoder.decoding.as_json() if encoder.decoding else None,
         "run": asdict(run) if run else None,
         "is_tuned": encoder.is_tuned,

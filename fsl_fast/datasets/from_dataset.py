@@ -15,33 +15,33 @@ from fsl_fast._utils.errors import InputError
 from fsl_fast.datasets.images import Data, ImageSet
 from fsl_fast.io.decoding import Decoding
 from fsl_fast.io.deep_images import values_of
-from fsl_fast.io.image_files import LEVEL_SAMPLES, ImageFile, levels_of, warn_of_losses
-from fsl_fast.io.opening import LOSS, NO_LEVELS, upright
-from fsl_fast.io.reading import Levels
+from fsl_fast.io.image_files import MAPPING_SAMPLES, ImageFile, value_mapping_of, warn_of_losses
+from fsl_fast.io.load_options import ValueMapping
+from fsl_fast.io.opening import LOSS, NO_MAPPING, upright
 
 
 def read_dataset(
     dataset: Dataset[Any],
     image_size: int | None = None,
     decoding: Decoding | None = None,
-    levels: Levels = NO_LEVELS,
+    value_mapping: ValueMapping = NO_MAPPING,
     *,
-    finds_levels: bool = True,
+    finds_value_mapping: bool = True,
 ) -> Data:
     """`decoding` applies to PIL images. Tensors and arrays have been prepared by their owner, and are only resized."""
     name = type(dataset).__name__
     items = dataset if isinstance(dataset, IterableDataset) else (dataset[i] for i in range(len(dataset)))  # type: ignore[arg-type]
-    levels = levels | decoding.levels if decoding else levels
-    if finds_levels and not isinstance(dataset, IterableDataset):
-        levels = _levels(dataset, levels)
-    decoding, losses = decoding and decoding.with_levels(levels), []
+    value_mapping = value_mapping | decoding.value_mapping if decoding else value_mapping
+    if finds_value_mapping and not isinstance(dataset, IterableDataset):
+        value_mapping = _levels(dataset, value_mapping)
+    decoding, losses = decoding and decoding.with_value_mapping(value_mapping), []
     groups: dict[str, list[Tensor]] = defaultdict(list)
     expected = decoded = None
     for index, item in enumerate(items):
         where = f"Item {index} of {name}"
         if not isinstance(item, tuple | list) or len(item) != 2:
             raise InputError(f"{where} is not an (image, label) pair.")
-        picture = upright(item[0], levels, where) if isinstance(item[0], Image.Image) else None
+        picture = upright(item[0], value_mapping, where) if isinstance(item[0], Image.Image) else None
         losses += [picture.info[LOSS]] if picture and LOSS in picture.info else []
         if decoding and picture:
             image, decoded = torch.from_numpy(decoding.pixels(picture).copy()), decoding
@@ -62,7 +62,7 @@ def read_dataset(
     return Data(name, identity, whole, None, drawings=False, decoding=decoded)
 
 
-def _levels(dataset: Any, given: Levels) -> Levels:
+def _levels(dataset: Any, given: ValueMapping) -> ValueMapping:
     """Reading an item may draw random numbers, so only a set that begins with a deep image is looked at further."""
     with torch.random.fork_rng([]):
         first = dataset[0] if len(dataset) else None
@@ -70,8 +70,8 @@ def _levels(dataset: Any, given: Levels) -> Levels:
             isinstance(first, tuple | list) and first and isinstance(first[0], Image.Image) and values_of(first[0])
         ):
             return given
-        numbers = range(0, len(dataset), -(-len(dataset) // LEVEL_SAMPLES))
-        return levels_of([ImageFile.in_memory(f"item {x}", dataset[x][0]) for x in numbers], given)
+        numbers = range(0, len(dataset), -(-len(dataset) // MAPPING_SAMPLES))
+        return value_mapping_of([ImageFile.in_memory(f"item {x}", dataset[x][0]) for x in numbers], given)
 
 
 def _tensor(image: object, where: str) -> Tensor:

@@ -24,9 +24,9 @@ from fsl_fast.datasets.mapped import DecodedOnDemand, MappedImages
 from fsl_fast.datasets.splits import draw_splits
 from fsl_fast.io.columns import SPLIT_WORDS
 from fsl_fast.io.decoding import Decoding, are_drawings, sample_of, suited_decoding
-from fsl_fast.io.image_files import ImageFile, levels_of, open_tree, spread_sample, warn_of_skipped
+from fsl_fast.io.image_files import ImageFile, open_tree, spread_sample, value_mapping_of, warn_of_skipped
 from fsl_fast.io.layouts import Classes, find_classes
-from fsl_fast.io.reading import AS_FOUND, Reading
+from fsl_fast.io.load_options import AS_FOUND, LoadOptions
 from fsl_fast.io.trees import Tree
 from fsl_fast.store.embedding_files import read_files
 from fsl_fast.store.embeddings import Embeddings, numbered
@@ -45,23 +45,23 @@ def load_folder(
     *,
     skip_broken: bool = False,
     read_once: bool = False,
-    reading: Reading = AS_FOUND,
-    finds_levels: bool = True,
+    load_options: LoadOptions = AS_FOUND,
+    finds_value_mapping: bool = True,
 ) -> Data:
     """With `read_once`, as for a test, a large set is not decoded ahead, and so only the split that is used ever is."""
     with ExitStack() as stack:
         tree = stack.enter_context(closing(open_tree(path)))
         signature = file_signature(tree.files())
-        classes = find_classes(tree, reading)
+        classes = find_classes(tree, load_options)
         if skip_broken:
             classes = _readable(classes, tree, signature)
         files = [file for members in classes.values() for file in members]
-        levels = reading.levels | decoding.levels if decoding else reading.levels
-        levels = levels_of(files, levels) if finds_levels else levels
-        samples = [sample_of(file.open(levels=levels)) for file in spread_sample(files)]
+        value_mapping = load_options.value_mapping | decoding.value_mapping if decoding else load_options.value_mapping
+        value_mapping = value_mapping_of(files, value_mapping) if finds_value_mapping else value_mapping
+        samples = [sample_of(file.open(value_mapping=value_mapping)) for file in spread_sample(files)]
         suited = suited_decoding(samples, image_size)
         decoding = replace(decoding, ink=decoding.ink and are_drawings(samples)) if decoding else suited
-        decoding = decoding.with_levels(levels)
+        decoding = decoding.with_value_mapping(value_mapping)
         left_out = decoding.left_out(files)
         del samples
         shape = (len(files), *decoding.shape)
@@ -71,7 +71,7 @@ def load_folder(
             weakref.finalize(on_demand, stack.pop_all().close)
         else:
             pixels = cached_images(
-                f"{tree.root.resolve()} {decoding!r} {reading} {len(files)}",
+                f"{tree.root.resolve()} {decoding!r} {load_options} {len(files)}",
                 signature,
                 shape,
                 _decoded(files, decoding),
@@ -79,7 +79,12 @@ def load_folder(
     images = ImageSet(pixels, [label for _, label in classes], [len(members) for members in classes.values()])
     data = _as_data(name, path, images, [split for split, _ in classes], signature)
     whole = replace(decoding, fit="squash", crop=1.0)
-    how: Any = {"skip_broken": skip_broken, "read_once": read_once, "reading": reading, "finds_levels": False}
+    how: Any = {
+        "skip_broken": skip_broken,
+        "read_once": read_once,
+        "load_options": load_options,
+        "finds_value_mapping": False,
+    }
     again = (
         partial(load_folder, path, name, None, whole, **how) if decoding.fit != "pad" and decoding != whole else None
     )

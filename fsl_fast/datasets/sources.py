@@ -18,8 +18,8 @@ from fsl_fast.datasets.images import Data
 from fsl_fast.datasets.mapped import MappedImages
 from fsl_fast.datasets.omniglot import load_omniglot
 from fsl_fast.io.decoding import Decoding, check_image_size
+from fsl_fast.io.load_options import AS_FOUND, LoadOptions
 from fsl_fast.io.matlab import XLSA_FEATURES
-from fsl_fast.io.reading import AS_FOUND, Reading
 from fsl_fast.store.embedding_files import embedding_files
 
 DataSource: TypeAlias = str | Path | Dataset[Any]
@@ -41,8 +41,8 @@ def load_data(
     *,
     skip_broken: bool = False,
     read_once: bool = False,
-    reading: Reading = AS_FOUND,
-    finds_levels: bool = True,
+    load_options: LoadOptions = AS_FOUND,
+    finds_value_mapping: bool = True,
 ) -> Data:
     """With no `source`: Omniglot, or with a warning the generated glyphs if Omniglot cannot be had.
 
@@ -52,7 +52,9 @@ def load_data(
     if image_size is not None:
         decoding = decoding and replace(decoding, size=image_size)
     if isinstance(source, Dataset):
-        return read_dataset(source, image_size, decoding, reading.levels, finds_levels=finds_levels)
+        return read_dataset(
+            source, image_size, decoding, load_options.value_mapping, finds_value_mapping=finds_value_mapping
+        )
     if source is None:
         try:
             return load_data("omniglot", image_size, decoding)
@@ -76,8 +78,8 @@ def load_data(
         decoding,
         skip_broken=skip_broken,
         read_once=read_once,
-        reading=reading,
-        finds_levels=finds_levels,
+        load_options=load_options,
+        finds_value_mapping=finds_value_mapping,
     )
 
 

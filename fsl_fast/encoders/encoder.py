@@ -22,7 +22,7 @@ from fsl_fast.encoders.network import Network, embed_batch, embed_images, image_
 from fsl_fast.encoders.precision import precision_for
 from fsl_fast.io.decoding import Decoded, Decoding
 from fsl_fast.io.image_files import ImageFile
-from fsl_fast.io.reading import Levels
+from fsl_fast.io.load_options import ValueMapping
 from fsl_fast.io.tensor_files import checksum
 
 FINGERPRINT_SIZE = 16
@@ -81,12 +81,14 @@ class Encoder:
         and two that differ in `layers` are still the same if their `fingerprint`s, of one image, agree.
         """
         decoding = self.decoding.as_json() if self.decoding else None
-        levels, shaping = Levels.of(decoding), self.decoding and self.decoding.shaping()
+        value_mapping, shaping = ValueMapping.of(decoding), self.decoding and self.decoding.shaping()
         details = [f"{self.decoding.size} px", *["padded"] * (self.decoding.fit == "pad")] if self.decoding else []
         signed = self._probe.flatten() * random_uniform(stream_key("fingerprint", 0), torch.tensor(0), self.width)
         sketch = functional.pad(signed, (0, -self.width % FINGERPRINT_SIZE)).view(-1, FINGERPRINT_SIZE).sum(0)
         return {
-            "name": ", ".join([self.name, *details, *filter(None, [str(levels)]), *["fine-tuned"] * self.is_tuned]),
+            "name": ", ".join(
+                [self.name, *details, *filter(None, [str(value_mapping)]), *["fine-tuned"] * self.is_tuned]
+            ),
             "identity": _digest(sorted(self._checksums.values()), shaping),
             "layers": _digest(repr(self.network if overrides_embed(self.network) else self.network.backbone)),
             "fingerprint": sketch.tolist(),

@@ -22,8 +22,8 @@ from fsl_fast.encoders.pipeline import Loaded, load_files
 from fsl_fast.encoders.tiles import TiledNetwork
 from fsl_fast.io.decoding import Decoded
 from fsl_fast.io.image_files import ImageFile, sample_sizes, warn_of_losses
+from fsl_fast.io.load_options import ValueMapping
 from fsl_fast.io.opening import LOSS, stored_size
-from fsl_fast.io.reading import Levels
 from fsl_fast.store.embedding_cache import EmbeddingCache
 from fsl_fast.store.patches import Comparison, Match, Matcher, Patches, as_tensors, from_tensors
 
@@ -50,7 +50,7 @@ class PatchEncoder:
     @cached_property
     def record(self) -> dict[str, Any]:
         own, side = self.encoder.record, self.network.side
-        name = [self.encoder.name, f"the whole photo at {side} px", str(Levels.of(own["decoding"]))]
+        name = [self.encoder.name, f"the whole photo at {side} px", str(ValueMapping.of(own["decoding"]))]
         shapes = {"width": self.network.width, "features": len(PRIOR), "roles": 1, "patches": None, "shape": None}
         identity = f"{own['identity']} patches {side}"
         return own | shapes | {"name": ", ".join(filter(None, name)), "identity": identity, "side": side}
@@ -96,7 +96,7 @@ class PatchEncoder:
 
     def decode(self, file: ImageFile, content: bytes) -> Decoded:
         min_size = self.encoder.min_size and round(OVERSAMPLING * self.network.side)
-        image = replace(file, read=lambda: content).open(min_size, self.decoding.levels)
+        image = replace(file, read=lambda: content).open(min_size, self.decoding.value_mapping)
         shorter, longer = sorted(stored_size(content) or image.size if min_size else image.size)
         size = (longer, shorter) if image.height > image.width else (shorter, longer)
         return Decoded(self.decoding.stretched(image, *self.network.shape_for(*size)), image.info.get(LOSS), size)

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from fsl_fast.evaluation.metrics import Confusion
 from fsl_fast.inference.fitted import Fitted
 from fsl_fast.inference.patches import PatchFitted
-from fsl_fast.metrics import Confusion
 
 UNEVEN = 5  # times
 MAX_LISTED = 20

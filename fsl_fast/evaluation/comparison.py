@@ -17,15 +17,14 @@ from fsl_fast._utils.errors import InputError, check_count
 from fsl_fast._utils.files import check_destination, write_atomically
 from fsl_fast.datasets.evaluation_sampler import DEFAULT_WAY, EvaluationSampler
 from fsl_fast.evaluation.evaluate import DEFAULT_EPISODES, PATCH_EPISODES
+from fsl_fast.evaluation.metrics import ci95
+from fsl_fast.evaluation.report import comparison
 from fsl_fast.evaluation.result import Evaluation
-from fsl_fast.evaluation.subject import Subject
-from fsl_fast.io.reading import Reading
+from fsl_fast.evaluation.setup import EvaluationSetup
+from fsl_fast.io.load_options import LoadOptions
 from fsl_fast.methods import METHODS, merged_options, method_class, method_name
 from fsl_fast.methods.base import Method
-from fsl_fast.metrics import ci95
-from fsl_fast.models.loading import load_run_for
-from fsl_fast.report import comparison
-from fsl_fast.runs.config import runs_of_seeds
+from fsl_fast.training.runs import load_run_for, runs_of_seeds
 
 ALL = "all"  # every head that the encoder can take, but for patches, which is a thousand times slower
 SHARED_BY_SEEDS = ("method", "options", "backbone", "dataset", "image_shape", "settings")
@@ -89,14 +88,14 @@ def compare(
         raise InputError("--image-size is for a --backbone. A run has its own.")
     default_way = min([DEFAULT_WAY, *(getattr(model, "max_way", None) or DEFAULT_WAY for _, model in models)])
     subject_of = partial(
-        Subject,
+        EvaluationSetup,
         split=split,
         skip_broken=skip_broken,
         seed=seed,
         device=device,
         backend=backend,
         precision=precision,
-        reading=Reading.of(value_range, bands, path_column, label_column, encoding),
+        load_options=LoadOptions.of(value_range, bands, path_column, label_column, encoding),
     )
     settings: dict[tuple, list[dict[str, Any]]] = defaultdict(list)
     classes: dict[str, tuple] = {}
@@ -141,7 +140,7 @@ def _models(runs: list[Any], heads: list[Any], device: str | torch.device) -> tu
     return models, {type(model) for model in opened if method_name(model).startswith("custom:")}
 
 
-def _heads_for(subject: Subject, heads: list[Any], owners: set[type]) -> list[Any]:
+def _heads_for(subject: EvaluationSetup, heads: list[Any], owners: set[type]) -> list[Any]:
     """A head that was named to open its run is not put on the others."""
     return [
         x for x in heads if x[0] == ALL or (kind := method_class(x[0])) not in owners or kind is type(subject.network)
@@ -164,8 +163,12 @@ def _over_seeds(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _subjects(
-    subject_of: Callable[..., Subject], models: list[Any], backbones: list[Any], sources: list[Any], size: int | None
-) -> Iterator[tuple[Any, Subject]]:
+    subject_of: Callable[..., EvaluationSetup],
+    models: list[Any],
+    backbones: list[Any],
+    sources: list[Any],
+    size: int | None,
+) -> Iterator[tuple[Any, EvaluationSetup]]:
     """With no `sources`, each run has its own data, and a backbone has every run's."""
     configs, splits = {}, {}
     for source, (run, model) in product(sources or [None], models):
@@ -177,7 +180,7 @@ def _subjects(
         yield None, subject_of(None, source, backbone=backbone, image_size=size, **splits.get(id(source), {}))
     for (name, config), backbone in product(configs.items(), backbones):
         more: dict[str, Any] = {"skip_broken": True} if config.skip_broken else {}
-        more |= {"reading": Reading.of(**config.reading)} if config.reading else {}
+        more |= {"load_options": LoadOptions.of(**config.reading)} if config.reading else {}
         more |= {"class_splits": config.class_splits} if config.test_classes else {}
         subject = subject_of(None, config.data_source(), backbone=backbone, image_size=size, **more)
         subject.data = replace(subject.data, name=name)
@@ -185,7 +188,7 @@ def _subjects(
 
 
 def _shapes(
-    subject: Subject, way: Any, shot: Any, imbalances: list[float], query: int | None, default_way: int
+    subject: EvaluationSetup, way: Any, shot: Any, imbalances: list[float], query: int | None, default_way: int
 ) -> Iterator[tuple[dict[str, Any], int]]:
     """Each with its largest way. Even and uneven episodes get as many queries, or that would differ too."""
     default_shots = [1, 5] if subject.images.metadata is None else [0]
@@ -197,7 +200,7 @@ def _shapes(
         yield from ((shape | {"imbalance": alpha}, samplers[0].way) for alpha in alphas)
 
 
-def _methods(subject: Subject, heads: list[tuple[Any, Mapping[str, Any]]]) -> Iterator[tuple[str, Method]]:
+def _methods(subject: EvaluationSetup, heads: list[tuple[Any, Mapping[str, Any]]]) -> Iterator[tuple[str, Method]]:
     for head, options in heads:
         for name in [x for x in METHODS if not method_class(x).takes_patches] if head == ALL else [head]:
             try:

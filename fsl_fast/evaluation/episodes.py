@@ -11,11 +11,11 @@ from fsl_fast._utils.process_group import SINGLE_PROCESS, ProcessGroup
 from fsl_fast._utils.transfers import to_device
 from fsl_fast.datasets.episodes import EpisodeSampler, episode_labels
 from fsl_fast.datasets.evaluation_sampler import Batch, EvaluationSampler
+from fsl_fast.evaluation.metrics import Reliability, auroc
 from fsl_fast.inference.calibration import Prior, fit_scale, scaled_probabilities
 from fsl_fast.inference.episodes import EmbeddedEpisodes
 from fsl_fast.inference.held_out import hold_out, stratified_folds
 from fsl_fast.inference.scorer import Scorer
-from fsl_fast.metrics import Reliability, auroc
 from fsl_kernels.native.selection import row_maxima
 
 

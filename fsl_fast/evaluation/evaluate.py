@@ -12,8 +12,8 @@ from fsl_fast._utils.errors import InputError, check_count
 from fsl_fast.datasets.evaluation_sampler import Size
 from fsl_fast.datasets.sources import DataSource
 from fsl_fast.evaluation.result import Evaluation
-from fsl_fast.evaluation.subject import Subject
-from fsl_fast.io.reading import KEYWORDS, Reading
+from fsl_fast.evaluation.setup import EvaluationSetup
+from fsl_fast.io.load_options import KEYWORDS, LoadOptions
 from fsl_fast.methods import MethodSource, merged_options, method_class, own_keywords
 from fsl_fast.methods.base import Method
 from fsl_fast.training.fine_tuning import FineTuning
@@ -76,7 +76,7 @@ def evaluate(
             "--finetune gives each episode its own encoder. Leave out --fit-scale, --open-set and --report."
         )
     fit_scale = model is None and not (finetune or takes_patches) if fit_scale is None else fit_scale
-    subject = Subject(
+    subject = EvaluationSetup(
         model,
         data,
         backbone=backbone,
@@ -85,7 +85,7 @@ def evaluate(
         image_size=image_size,
         metadata=metadata,
         skip_broken=skip_broken,
-        reading=Reading.of(*map(given.get, KEYWORDS)),
+        load_options=LoadOptions.of(*map(given.get, KEYWORDS)),
         seed=seed,
         device=device,
         backend=backend,

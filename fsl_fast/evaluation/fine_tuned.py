@@ -10,8 +10,8 @@ from fsl_fast._utils.errors import InputError
 from fsl_fast.datasets.episodes import Episodes
 from fsl_fast.datasets.images import ImageSet, as_float
 from fsl_fast.encoders.network import embed_images
-from fsl_fast.heads.base import Classifier
 from fsl_fast.methods.base import Method, weights_to_train
+from fsl_fast.methods.parts.head import Classifier
 from fsl_fast.training.fine_tuning import EPISODE_STEPS, LR, FineTuning, check_converged, fine_tune
 from fsl_fast.training.update import Update
 

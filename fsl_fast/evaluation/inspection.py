@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from fsl_fast._utils.errors import InputError, listed
+from fsl_fast.evaluation.metrics import auroc
 from fsl_fast.evaluation.pages import classifier_page
+from fsl_fast.evaluation.report.heat_maps import upsampled
+from fsl_fast.evaluation.report.text import describe_inspection
 from fsl_fast.inference.answers import answer
 from fsl_fast.inference.fitted import Fitted
 from fsl_fast.io.inspection import good_among, mask_of
-from fsl_fast.metrics import auroc
-from fsl_fast.report.heat_maps import upsampled
-from fsl_fast.report.text import describe_inspection
 from fsl_fast.store.embeddings import Embeddings
 from fsl_fast.store.patches import PatchEmbeddings
 

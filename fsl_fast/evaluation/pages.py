@@ -13,16 +13,16 @@ from torch import Tensor
 from fsl_fast.datasets.images import ImageSet, as_float
 from fsl_fast.evaluation.advice import advise
 from fsl_fast.evaluation.episodes import Evaluator
+from fsl_fast.evaluation.metrics import Confusion, Reliability
+from fsl_fast.evaluation.report.heat_maps import close_up, overlay
+from fsl_fast.evaluation.report.page import Measured, Page, Query, Shown
+from fsl_fast.evaluation.report.text import TRANSDUCTIVE, describe_advice, describe_threshold
 from fsl_fast.inference.answers import Answers
 from fsl_fast.inference.fitted import Fitted
 from fsl_fast.inference.patches import PatchFitted
 from fsl_fast.io.inspection import ANOMALOUS
-from fsl_fast.io.reading import Levels
+from fsl_fast.io.load_options import ValueMapping
 from fsl_fast.methods import method_name
-from fsl_fast.metrics import Confusion, Reliability
-from fsl_fast.report.heat_maps import close_up, overlay
-from fsl_fast.report.page import Measured, Page, Query, Shown
-from fsl_fast.report.text import TRANSDUCTIVE, describe_advice, describe_threshold
 from fsl_fast.store.patches import Match, PatchEmbeddings
 
 NEIGHBOURS = 3
@@ -64,7 +64,7 @@ def classifier_page(
         return Shown(
             examples.path(row),
             label,
-            partial(examples.file(row).open, levels=Levels.of((examples.encoder or {}).get("decoding"))),
+            partial(examples.file(row).open, value_mapping=ValueMapping.of((examples.encoder or {}).get("decoding"))),
         )
 
     has_one_class, statuses = len(support.classes) == 1, answers.statuses()

@@ -15,9 +15,9 @@ from fsl_fast.datasets.metadata import with_metadata
 from fsl_fast.datasets.sources import BUILT_IN, DataSource, load_data
 from fsl_fast.datasets.splits import recorded_splits
 from fsl_fast.encoders.backbones.library import LibraryModel
-from fsl_fast.io.reading import Reading
-from fsl_fast.runs.config import RunConfig
-from fsl_fast.runs.data import load_like_run
+from fsl_fast.io.load_options import LoadOptions
+from fsl_fast.methods.run_config import RunConfig
+from fsl_fast.training.runs import load_like_run
 
 IMAGENET_CLASS = re.compile(r"\bn\d{8}\b")
 
@@ -31,7 +31,7 @@ def load_test_data(
     image_size: int | None,
     metadata: str | Path | None,
     skip_broken: bool,
-    reading: dict[str, Any],
+    load_options: dict[str, Any],
 ) -> Data:
     if metadata is not None and not (config and config.metadata):
         raise InputError("--metadata is for a zeroshot run.")
@@ -45,15 +45,15 @@ def load_test_data(
             decoding,
             skip_broken=skip_broken,
             read_once=decoding is not None,
-            reading=Reading.of(**reading),
+            load_options=LoadOptions.of(**load_options),
         )
     skip_broken = skip_broken or (source is None and config.skip_broken)
     is_own = source is None or (
         isinstance(source, str | Path) and str(Path(source).resolve()) == config.dataset_identity
     )
-    how = Reading.of(**(config.reading or {} if is_own else {}) | reading)
+    how = LoadOptions.of(**(config.reading or {} if is_own else {}) | load_options)
     data = load_like_run(
-        config.data_source() if source is None else source, config, skip_broken=skip_broken, reading=how
+        config.data_source() if source is None else source, config, skip_broken=skip_broken, load_options=how
     )
     if source is None:
         data = replace(data, name=config.dataset)

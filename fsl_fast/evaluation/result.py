@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from fsl_fast.metrics import with_interval
+from fsl_fast.evaluation.metrics import with_interval
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from fsl_fast._utils.errors import InputError, listed
+from fsl_fast.evaluation.metrics import Confusion, Reliability, auroc, share_ci95
 from fsl_fast.evaluation.pages import classifier_page
+from fsl_fast.evaluation.report.page import Measured
+from fsl_fast.evaluation.report.text import describe_test
 from fsl_fast.inference.answers import answer
 from fsl_fast.inference.fitted import Fitted
-from fsl_fast.metrics import Confusion, Reliability, auroc, share_ci95
-from fsl_fast.report.page import Measured
-from fsl_fast.report.text import describe_test
 from fsl_fast.store.embeddings import Embeddings
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fsl_fast.heads.patch_bank import whitened, whitening_of
+from fsl_fast.methods.parts.patch_bank import whitened, whitening_of
 from fsl_fast.store.patches import Patches
 from fsl_kernels import ops
 

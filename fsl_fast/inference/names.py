@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from fsl_fast._utils.tensors import in_float32
-from fsl_fast.heads.base import Classifier, Head, one_hot, weighted_means
 from fsl_fast.inference.calibration import WIDE, Prior
 from fsl_fast.inference.held_out import stratified_folds
 from fsl_fast.inference.scorer import max_cosine
 from fsl_fast.methods import check_log_probs
 from fsl_fast.methods.base import Method
+from fsl_fast.methods.parts.head import Classifier, Head, one_hot, weighted_means
 
 MAX_ROWS, FOLDS = 512, 5  # of examples that judge the names
 USUAL_VARIANCE = 2.0  # of a name's logit; it counts as one degree of freedom

@@ -14,14 +14,14 @@ from torch.nn import functional
 
 from fsl_fast._utils.errors import InputError, listed
 from fsl_fast._utils.tensors import evaluating
-from fsl_fast.heads.coreset import coreset
-from fsl_fast.heads.patch_bank import whitening_of
-from fsl_fast.heads.patch_head import Examples, PatchHead, held_out_evidence
 from fsl_fast.inference.bursts import same_burst
 from fsl_fast.inference.fitted import Fitted
 from fsl_fast.inference.folds import Folds, choose_folds
 from fsl_fast.inference.held_out import HeldOut
 from fsl_fast.inference.support import InMemory
+from fsl_fast.methods.parts.coreset import coreset
+from fsl_fast.methods.parts.patch_bank import whitening_of
+from fsl_fast.methods.parts.patch_head import Examples, PatchHead, held_out_evidence
 from fsl_fast.store.embeddings import Embeddings, are_same
 from fsl_fast.store.patches import Match, PatchEmbeddings, Patches, as_tensors, from_tensors
 

@@ -14,10 +14,10 @@ from fsl_fast._utils.errors import DivergedError
 from fsl_fast._utils.randomness import seeded_torch
 from fsl_fast._utils.tensors import evaluating, own_tensors, set_tensors
 from fsl_fast._utils.transfers import require
-from fsl_fast.heads.base import Classifier
 from fsl_fast.inference.support import InMemory, Support, pooled
 from fsl_fast.methods import check_log_probs
 from fsl_fast.methods.base import Method
+from fsl_fast.methods.parts.head import Classifier
 
 PROBES = 16
 COPIED_VALUES = 2**13  # the least that is assumed for a query's own copy of the support set

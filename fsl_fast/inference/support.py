@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from fsl_fast._utils.transfers import to_device
-from fsl_fast.heads.base import Classifier, one_hot
 from fsl_fast.methods.base import Method
+from fsl_fast.methods.parts.head import Classifier, one_hot
 from fsl_fast.store.embeddings import Embeddings
 from fsl_kernels import in_blocks, ops
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fsl_fast._utils.errors import InputError, NoClassesError, listed
 from fsl_fast.io.image_files import is_image_name, spread_sample
-from fsl_fast.io.reading import Reading
+from fsl_fast.io.load_options import LoadOptions
 from fsl_fast.io.tables import Table, as_typed, cell_at
 
 # The values decide. These only settle a tie.
@@ -28,13 +28,13 @@ class Columns:
     path: int
 
     @classmethod
-    def of(cls, table: Table, name: str, exists: Callable[[str], bool], reading: Reading) -> "Columns":
+    def of(cls, table: Table, name: str, exists: Callable[[str], bool], load_options: LoadOptions) -> "Columns":
         """The path column is the one whose values name images. Titles and the header stand above the first of those."""
         width = max(map(len, table.values()), default=0)
-        if reading.path_column is None:
+        if load_options.path_column is None:
             path = _path_column(list(table.values()), width, name, exists)
         else:
-            path = _asked(reading.path_column, list(table.values())[:SAMPLED], "--path-column", name)
+            path = _asked(load_options.path_column, list(table.values())[:SAMPLED], "--path-column", name)
         lines = list(table)
         first = next(
             (n for n, line in enumerate(lines) if _names_image(as_typed(cell_at(table[line], path)), exists)),
@@ -70,7 +70,7 @@ class Columns:
     def title(self, column: int) -> str:
         return repr(cell_at(self.header, column)) if cell_at(self.header, column) else f"column {column + 1}"
 
-    def labels(self, reading: Reading) -> tuple[list[str], str, bool]:
+    def labels(self, load_options: LoadOptions) -> tuple[list[str], str, bool]:
         """A label or nothing for each row; where they are from; and whether the table itself calls them labels."""
         if long := [line for line, row in self.rows.items() if self.header and any(row[len(self.header) :])]:
             raise InputError(
@@ -82,8 +82,8 @@ class Columns:
         ones = [sum(cell.lower() in ONE for cell in row) for row in zip(*flags.values(), strict=True)]
         if column in flags and len(others) == len(flags) > 1 and ones.count(1) >= 0.9 * len(ones):
             column = None  # one of the classes is called that
-        if reading.label_column is not None:
-            column = _asked(reading.label_column, [self.header], "--label-column", self.name)
+        if load_options.label_column is not None:
+            column = _asked(load_options.label_column, [self.header], "--label-column", self.name)
         if column is not None and column != self.path:
             return self.cells(column), self.title(column), True
         if not others:

@@ -11,8 +11,8 @@ from PIL import Image, ImageOps
 
 from fsl_fast._utils.errors import InputError, check_count
 from fsl_fast.io.image_files import ImageFile, sample_sizes
+from fsl_fast.io.load_options import ValueMapping
 from fsl_fast.io.opening import LOSS, is_blank, open_image
-from fsl_fast.io.reading import Levels
 
 DRAWING_SIZE, PHOTO_SIZE = 28, 84  # Omniglot's and miniImageNet's
 THUMBNAIL = 64
@@ -44,22 +44,25 @@ class Decoding:
     fit: str = "crop"  # to a square: "crop", "pad" or "squash"
     crop: float = 1.0  # the fraction that is kept: of the shorter side, or with "squash" of both
     interpolation: str = "lanczos"
-    levels: Levels = Levels()  # noqa: RUF009  # it is frozen
+    value_mapping: ValueMapping = ValueMapping()  # noqa: RUF009  # it is frozen
     floor: bool = False  # an odd margin is rounded down, as Hugging Face does; otherwise to even, as torchvision does
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> Self:
-        return cls(**{key: x for key, x in stored.items() if key not in vars(Levels())}, levels=Levels.of(stored))
+        return cls(
+            **{key: x for key, x in stored.items() if key not in vars(ValueMapping())},
+            value_mapping=ValueMapping.of(stored),
+        )
 
     def as_json(self) -> dict[str, Any]:
-        return self.shaping() | self.levels.as_json() | ({"floor": True} if self.floor else {})
+        return self.shaping() | self.value_mapping.as_json() | ({"floor": True} if self.floor else {})
 
     def shaping(self) -> dict[str, Any]:
         """What tells one encoder from another. Two cameras may need two levels, and a pixel's shift is nothing."""
-        return {key: x for key, x in asdict(self).items() if key not in ("levels", "floor")}
+        return {key: x for key, x in asdict(self).items() if key not in ("value_mapping", "floor")}
 
-    def with_levels(self, levels: Levels) -> Self:
-        return replace(self, levels=levels | self.levels)
+    def with_value_mapping(self, value_mapping: ValueMapping) -> Self:
+        return replace(self, value_mapping=value_mapping | self.value_mapping)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -67,13 +70,13 @@ class Decoding:
 
     def __str__(self) -> str:
         kind = "drawings, ink made 1" if self.ink else "colour" if self.channels == 3 else "greyscale"
-        return f"{self.size} px, {kind}" + f", {self.levels}" * bool(self.levels)
+        return f"{self.size} px, {kind}" + f", {self.value_mapping}" * bool(self.value_mapping)
 
     def read(
         self, file: ImageFile, content: bytes | None = None, min_size: int | None = None
     ) -> tuple[np.ndarray, str | None]:
         """Its pixels, and what has been lost of the file if that is much."""
-        image = open_image(file.content() if content is None else content, file.path, min_size, self.levels)
+        image = open_image(file.content() if content is None else content, file.path, min_size, self.value_mapping)
         pixels, loss = self.pixels(image), image.info.get(LOSS)
         if not loss and is_blank(pixels.transpose(1, 2, 0)) and not is_blank(np.asarray(image), 32):
             loss = f"{file.path} is blank as the encoder sees it, though its file is not. Try --pad or --image-size."

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image, ImageSequence
 
 from fsl_fast._utils.errors import UnreadableImageError
-from fsl_fast.io.reading import Levels
+from fsl_fast.io.load_options import ValueMapping
 
 TIFF_STARTS, PNG_START = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), b"\x89PNG"
 PPM_HEADER = re.compile(rb"P6" + 3 * rb"(?:\s|#[^\n]*\n)+(\d+)" + rb"\s")
@@ -76,7 +76,7 @@ def values_of(image: Image.Image) -> Values | None:
     return Values(np.asarray(image)[..., None]) if image.mode.startswith(("I", "F")) else None
 
 
-def find_levels(images: Iterable[tuple[Values, str]], given: Levels) -> tuple[Levels, int]:
+def find_value_mapping(images: Iterable[tuple[Values, str]], given: ValueMapping) -> tuple[ValueMapping, int]:
     """One range for them all, since brightness may be what tells the classes apart. Also their most bands."""
     bands, count, ends, kinds = given.bands, 0, [], set()
     for values, name in images:
@@ -88,34 +88,36 @@ def find_levels(images: Iterable[tuple[Values, str]], given: Levels) -> tuple[Le
                 ends += _ends(values.chosen(bands, name))
                 kinds.add("f" if values.bands.dtype.kind == "f" else "u")
     if not ends:
-        return Levels(given.value_range, bands), count
+        return ValueMapping(given.value_range, bands), count
     low, high = min(ends), max(ends)
     usual = [top for kind in kinds for top in USUAL_RANGES[kind] if low >= 0 and high <= top <= 2 * (high - low)]
-    return Levels((0.0, float(min(usual))) if usual else (low, high if high > low else low + 1), bands), count
+    return ValueMapping((0.0, float(min(usual))) if usual else (low, high if high > low else low + 1), bands), count
 
 
-def in_8_bits(values: Values, levels: Levels, name: str) -> tuple[Image.Image, str | None]:
+def in_8_bits(values: Values, value_mapping: ValueMapping, name: str) -> tuple[Image.Image, str | None]:
     """The image, and what has been lost of it if that is much."""
-    chosen, loss = values.chosen(levels.bands, name), None
-    if values.has_a_choice and not levels.bands:
+    chosen, loss = values.chosen(value_mapping.bands, name), None
+    if values.has_a_choice and not value_mapping.bands:
         loss = (
             f"{name} has {values.bands.shape[2]} bands or pages, and the first {chosen.shape[2]} are used. Set --bands."
         )
     if values.is_deep:
-        low, high = levels.value_range or (
+        low, high = value_mapping.value_range or (
             0,
             65_535 if chosen.dtype.kind != "f" else 1 if np.nanmax(chosen) <= 1 else 255,
         )
         least, most = _ends(chosen) or (low, low)
         scaled: Any = chosen.astype(np.float64 if chosen.dtype.itemsize > 2 else np.float32)
         scaled = np.nan_to_num((scaled - low) * (255 / (high - low)), copy=False)
-        is_faint = 0 < (most - least) * 255 < (MIN_SPAN_IN_RANGE if levels.value_range else MIN_SPAN) * (high - low)
+        is_faint = (
+            0 < (most - least) * 255 < (MIN_SPAN_IN_RANGE if value_mapping.value_range else MIN_SPAN) * (high - low)
+        )
         if is_faint or ((scaled < -2) | (scaled > 257)).mean() > MAX_CLIPPED:
             loss = (
                 f"{name} has values from {least:g} to {most:g}, and is read as {low:g} to {high:g}. Set --value-range."
             )
         chosen = scaled.clip(0, 255, out=scaled).round().astype(np.uint8)
-    chosen = 255 - chosen if values.is_negative and levels else chosen
+    chosen = 255 - chosen if values.is_negative and value_mapping else chosen
     image = Image.fromarray(
         chosen[..., 0] if chosen.shape[2] == 1 else np.pad(chosen, [(0, 0), (0, 0), (0, 3 - chosen.shape[2])])
     )

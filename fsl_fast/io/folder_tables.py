@@ -8,14 +8,14 @@ from fsl_fast._utils.errors import InputError, NoClassesError, listed
 from fsl_fast.io.columns import SPLIT_WORDS, column_of
 from fsl_fast.io.image_files import ImageFile, is_image_name
 from fsl_fast.io.listings import SUFFIXES, Finder, Listing, announced, missing_file, parse_listing
-from fsl_fast.io.reading import Reading
+from fsl_fast.io.load_options import LoadOptions
 from fsl_fast.io.trees import Tree
 
 MAX_TABLES = 20  # of a kind; more are notes on single images
 
 
 def labelled_by_tables(
-    tree: Tree, reading: Reading, folders: dict[str, str]
+    tree: Tree, load_options: LoadOptions, folders: dict[str, str]
 ) -> list[tuple[str | None, str, ImageFile]]:
     """Each image's split, label and file. `folders` has each image's class folder, if there are two or more."""
     images, listings = {name: None for name in tree.names if is_image_name(name)}, {}
@@ -23,7 +23,7 @@ def labelled_by_tables(
     for name in _tables(tree) if images else []:
         try:
             with warnings.catch_warnings(record=True, action="always") as notices:
-                listing = parse_listing(tree.read(name), tree.describe(name), _finder(name, images), reading)
+                listing = parse_listing(tree.read(name), tree.describe(name), _finder(name, images), load_options)
         except NoClassesError:
             continue
         except InputError as error:

@@ -15,14 +15,14 @@ from PIL import Image
 from torch import Tensor
 
 from fsl_fast._utils.errors import InputError, UnreadableImageError, listed
-from fsl_fast.io.deep_images import Values, find_levels, values_of
-from fsl_fast.io.opening import NO_LEVELS, SUFFIXES, deep_values, open_image, stored_size, upright
-from fsl_fast.io.reading import Levels
+from fsl_fast.io.deep_images import Values, find_value_mapping, values_of
+from fsl_fast.io.load_options import ValueMapping
+from fsl_fast.io.opening import NO_MAPPING, SUFFIXES, deep_values, open_image, stored_size, upright
 from fsl_fast.io.trees import Tree
 
 SAMPLES = 48  # images that are looked at to choose a decoding
 SIZE_SAMPLES = 8
-LEVEL_SAMPLES = 512  # and to choose a value range
+MAPPING_SAMPLES = 512  # and to choose a value range
 ALWAYS_8_BITS = (".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".gif", ".avif", ".heic", ".heif")
 
 Item = TypeVar("Item")
@@ -64,8 +64,8 @@ class ImageFile:
         except OSError as error:
             raise UnreadableImageError(f"{self.path} cannot be read: {error.strerror or error}.") from error
 
-    def open(self, min_size: int | None = None, levels: Levels = NO_LEVELS) -> Image.Image:
-        return open_image(self.content(), self.path, min_size, levels)
+    def open(self, min_size: int | None = None, value_mapping: ValueMapping = NO_MAPPING) -> Image.Image:
+        return open_image(self.content(), self.path, min_size, value_mapping)
 
 
 def is_image_name(name: str) -> bool:
@@ -83,7 +83,7 @@ def warn_of_losses(losses: Sequence[str]) -> None:
         warnings.warn(losses[0] + more, stacklevel=3)
 
 
-def levels_of(files: Sequence[ImageFile], given: Levels) -> Levels:
+def value_mapping_of(files: Sequence[ImageFile], given: ValueMapping) -> ValueMapping:
     """Those that suit this set, as far as they are not `given`. It says what it has found."""
 
     def read(file: ImageFile) -> Values | None:
@@ -92,17 +92,20 @@ def levels_of(files: Sequence[ImageFile], given: Levels) -> Levels:
         return None
 
     files = [file for file in files if not file.path.lower().endswith(ALWAYS_8_BITS)]
-    sample = spread_sample(files, LEVEL_SAMPLES)
-    levels, bands = find_levels(((values, file.path) for file in sample if (values := read(file))), given)
-    if levels.value_range and not given.value_range:
+    sample = spread_sample(files, MAPPING_SAMPLES)
+    value_mapping, bands = find_value_mapping(((values, file.path) for file in sample if (values := read(file))), given)
+    if value_mapping.value_range and not given.value_range:
         logger.info(
-            "The images have over 8 bits. Black is %.8g and white %.8g; --value-range sets that", *levels.value_range
+            "The images have over 8 bits. Black is %.8g and white %.8g; --value-range sets that",
+            *value_mapping.value_range,
         )
-    if levels.bands and not given.bands:
+    if value_mapping.bands and not given.bands:
         logger.info(
-            "The images have %s bands or pages. %s are used; --bands sets that", bands, ",".join(map(str, levels.bands))
+            "The images have %s bands or pages. %s are used; --bands sets that",
+            bands,
+            ",".join(map(str, value_mapping.bands)),
         )
-    return levels
+    return value_mapping
 
 
 def _refuse(message: str) -> bytes:

@@ -13,8 +13,8 @@ from fsl_fast.io.columns import SPLIT_WORDS
 from fsl_fast.io.folder_tables import labelled_by_tables
 from fsl_fast.io.image_files import ImageFile, is_image_name
 from fsl_fast.io.listings import SUFFIXES
+from fsl_fast.io.load_options import AS_FOUND, LoadOptions
 from fsl_fast.io.pickles import PICKLE_NAME, read_pickle
-from fsl_fast.io.reading import AS_FOUND, Reading
 from fsl_fast.io.tables import read_text
 from fsl_fast.io.trees import Tree
 
@@ -23,9 +23,9 @@ REVIEW = "_review"  # where `predict --sort-into` puts the photos that it gives 
 Classes: TypeAlias = dict[tuple[str | None, str], list[ImageFile]]  # by (split or None, class name)
 
 
-def find_classes(tree: Tree, reading: Reading = AS_FOUND) -> Classes:
+def find_classes(tree: Tree, load_options: LoadOptions = AS_FOUND) -> Classes:
     """Sorted by name, then by split."""
-    for layout in (_pickles, _class_lists, _cub, partial(_tables, reading=reading), _class_folders):
+    for layout in (_pickles, _class_lists, _cub, partial(_tables, load_options=load_options), _class_folders):
         if classes := layout(tree):
             tables = [name for name in tree.names if name.lower().endswith(SUFFIXES)]
             if all(SPLIT_FOLDER.fullmatch(x) or (tables and x.lower() in SPLIT_WORDS) for _, x in classes):
@@ -79,7 +79,7 @@ def _pickles(tree: Tree) -> Classes:
     return classes
 
 
-def _tables(tree: Tree, reading: Reading) -> Classes:
+def _tables(tree: Tree, load_options: LoadOptions) -> Classes:
     if not any(name.lower().endswith(SUFFIXES) for name in tree.names):
         return {}
     with warnings.catch_warnings(action="ignore"):
@@ -88,7 +88,7 @@ def _tables(tree: Tree, reading: Reading) -> Classes:
     labels = {file.path: label for (_, label), files in by_folder.items() for file in files if len(names) > 1}
     folders = {name: labels[path] for name in tree.names if (path := tree.describe(name)) in labels}
     classes: Classes = defaultdict(list)
-    for split, label, file in sorted(labelled_by_tables(tree, reading, folders), key=lambda entry: entry[2].path):
+    for split, label, file in sorted(labelled_by_tables(tree, load_options, folders), key=lambda entry: entry[2].path):
         classes[split, label].append(file)
     return classes
 

@@ -16,8 +16,8 @@ from urllib.parse import unquote
 from fsl_fast._utils.errors import InputError, NoClassesError, listed
 from fsl_fast.io.columns import SAMPLED, SPLIT_WORDS, Columns, column_of
 from fsl_fast.io.image_files import ImageFile, is_image_name, spread_sample
+from fsl_fast.io.load_options import AS_FOUND, LoadOptions
 from fsl_fast.io.opening import SUFFIXES as IMAGE_SUFFIXES
-from fsl_fast.io.reading import AS_FOUND, Reading
 from fsl_fast.io.tables import Table, read_table, read_text
 from fsl_fast.io.trees import walk
 
@@ -67,7 +67,9 @@ class Finder:
         return index
 
 
-def read_listing(path: Path, reading: Reading = AS_FOUND, *, labelled: bool = True) -> list[tuple[ImageFile, str]]:
+def read_listing(
+    path: Path, load_options: LoadOptions = AS_FOUND, *, labelled: bool = True
+) -> list[tuple[ImageFile, str]]:
     def direct(cell: str) -> str | None:
         candidates = (folder / os.path.expanduser(cell) for folder in (path.parent, path.parent / "images", Path()))  # noqa: PTH111
         return next((str(candidate) for candidate in candidates if os.path.isfile(candidate)), None)  # noqa: PTH113
@@ -75,7 +77,7 @@ def read_listing(path: Path, reading: Reading = AS_FOUND, *, labelled: bool = Tr
     def images() -> Iterable[str]:
         return ((path.parent / name).as_posix() for name in walk(path.parent, DEPTH) if is_image_name(name))
 
-    listing = parse_listing(path.read_bytes(), str(path), Finder(direct, images), reading, labelled=labelled)
+    listing = parse_listing(path.read_bytes(), str(path), Finder(direct, images), load_options, labelled=labelled)
     entries = announced(listing, str(path)) if labelled else listing.entries
     return [
         (ImageFile.of_file(Path(found)) if found else missing_file(line, cell, str(path)), label)
@@ -83,15 +85,19 @@ def read_listing(path: Path, reading: Reading = AS_FOUND, *, labelled: bool = Tr
     ]
 
 
-def parse_listing(content: bytes, name: str, finder: Finder, reading: Reading, *, labelled: bool = True) -> Listing:
-    table = _table(content, name, reading.encoding)
+def parse_listing(
+    content: bytes, name: str, finder: Finder, load_options: LoadOptions, *, labelled: bool = True
+) -> Listing:
+    table = _table(content, name, load_options.encoding)
     # A path that is wrong must not be taken for another file of its name, so names count only where no path does.
     cells = (cell for row in spread_sample(list(table.values()), SAMPLED) for cell in row)
     has_paths = any(finder.direct(cell) for cell in cells if is_image_name(cell))
-    columns = Columns.of(table, name, lambda x: bool(finder.direct(x) if has_paths else finder.by_name(x)), reading)
+    columns = Columns.of(
+        table, name, lambda x: bool(finder.direct(x) if has_paths else finder.by_name(x)), load_options
+    )
     paths = columns.paths()
     found = list(map(finder.direct, paths)) if has_paths else _by_name(paths, finder, name)
-    labels, source, is_explicit = columns.labels(reading) if labelled else ([""] * len(paths), "", False)
+    labels, source, is_explicit = columns.labels(load_options) if labelled else ([""] * len(paths), "", False)
     status = column_of(columns.header, ["status"]) if labelled else None
     if unsure := [str(line) for line, row in columns.rows.items() if status and row[status : status + 1] == ["review"]]:
         message = f"These lines of {name} are marked for review, and are taken as they are: {listed(unsure)}."

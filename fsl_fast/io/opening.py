@@ -11,7 +11,7 @@ from PIL import Image
 
 from fsl_fast._utils.errors import InputError, UnreadableImageError
 from fsl_fast.io.deep_images import ORIENTATION, TIFF_STARTS, Values, in_8_bits, read_values, values_of
-from fsl_fast.io.reading import Levels
+from fsl_fast.io.load_options import ValueMapping
 
 SUFFIXES: tuple[str, ...] = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 SUFFIXES += (".avif", ".heic", ".heif")
@@ -30,19 +30,21 @@ FAULTS = (
     ArithmeticError,
     struct.error,
 )
-NO_LEVELS = Levels()
+NO_MAPPING = ValueMapping()
 
 
-def open_image(content: bytes, name: str, min_size: int | None = None, levels: Levels = NO_LEVELS) -> Image.Image:
+def open_image(
+    content: bytes, name: str, min_size: int | None = None, value_mapping: ValueMapping = NO_MAPPING
+) -> Image.Image:
     """With `min_size`, a JPEG may be decoded at a fraction of its size, which is faster but not exact."""
     try:
         if values := read_values(content, name):
-            return _shown(values, levels, name)
+            return _shown(values, value_mapping, name)
         image = _opened(content)
         if min_size:
             image.draft(None, (min_size, min_size))
         image.load()
-        return upright(image, levels, name)
+        return upright(image, value_mapping, name)
     except Image.DecompressionBombError as error:
         limit = 2 * (Image.MAX_IMAGE_PIXELS or 0)
         raise UnreadableImageError(f"{name} has over {limit:,} pixels. Scale it down.") from error
@@ -66,15 +68,17 @@ def stored_size(content: bytes) -> tuple[int, int] | None:
     return None
 
 
-def upright(image: Image.Image, levels: Levels = NO_LEVELS, name: str = "An image") -> Image.Image:
+def upright(image: Image.Image, value_mapping: ValueMapping = NO_MAPPING, name: str = "An image") -> Image.Image:
     """In mode L or RGB, turned by its EXIF orientation."""
     orientation = 1
     with suppress(*FAULTS):  # the pixels are whole all the same
         orientation = int(image.getexif().get(ORIENTATION, 1))
     if values := values_of(image):
-        return _turned(_shown(values, levels, name), orientation)
+        return _turned(_shown(values, value_mapping, name), orientation)
     image = _turned(_opaque(image), orientation)
-    return _shown(Values(np.asarray(image)), levels, name) if levels.bands and image.mode == "RGB" else image
+    return (
+        _shown(Values(np.asarray(image)), value_mapping, name) if value_mapping.bands and image.mode == "RGB" else image
+    )
 
 
 def _opened(content: bytes) -> Image.Image:
@@ -85,8 +89,8 @@ def _opened(content: bytes) -> Image.Image:
     return Image.open(io.BytesIO(content), formats=[kind for kind in FORMATS if kind in Image.OPEN])
 
 
-def _shown(values: Values, levels: Levels, name: str) -> Image.Image:
-    image, loss = in_8_bits(values, levels, name)
+def _shown(values: Values, value_mapping: ValueMapping, name: str) -> Image.Image:
+    image, loss = in_8_bits(values, value_mapping, name)
     if not loss and is_blank(np.asarray(image)) and not is_blank(np.nan_to_num(values.bands), 0):
         loss = f"{name} is blank once it is in 8 bits, though its file is not. Set --value-range or --bands."
     image = _turned(_opaque(image), values.orientation)

@@ -15,8 +15,8 @@ from torch.nn import functional
 from fsl_fast._utils.errors import InputError
 from fsl_fast.datasets.episodes import Episodes
 from fsl_fast.encoders.network import Network, Role
-from fsl_fast.heads.base import Classifier
-from fsl_fast.runs.config import RunConfig
+from fsl_fast.methods.parts.head import Classifier
+from fsl_fast.methods.run_config import RunConfig
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from torch.nn import functional
 from fsl_fast._utils.errors import check_choice
 from fsl_fast._utils.tensors import in_float32
 from fsl_fast.datasets.episodes import Episodes
-from fsl_fast.heads.base import Classifier, Head, linear, one_hot
-from fsl_fast.heads.fused import Attention
-from fsl_fast.heads.scale import Scale
 from fsl_fast.methods.base import Info, Method
+from fsl_fast.methods.parts.fused import Attention
+from fsl_fast.methods.parts.head import Classifier, Head, linear, one_hot
+from fsl_fast.methods.parts.scale import Scale
 
 FITTING_STEPS = 30
 

@@ -10,10 +10,10 @@ from torch.nn import functional
 
 from fsl_fast._utils.errors import check_count, check_rate
 from fsl_fast.datasets.episodes import Episodes
-from fsl_fast.heads.base import Head, one_hot
-from fsl_fast.heads.tuning import cosine_log_probs, cross_entropy, tuned
 from fsl_fast.methods.base import Info, Method
 from fsl_fast.methods.feature_head import FeatureHead
+from fsl_fast.methods.parts.head import Head, one_hot
+from fsl_fast.methods.parts.tuning import cosine_log_probs, cross_entropy, tuned
 from fsl_kernels import ops
 
 

@@ -3,8 +3,8 @@
 from torch import Tensor
 from torch.nn import functional
 
-from fsl_fast.heads.base import one_hot, support_mean, weighted_means
 from fsl_fast.methods.feature_head import TransductiveHead
+from fsl_fast.methods.parts.head import one_hot, support_mean, weighted_means
 from fsl_kernels import ops
 
 

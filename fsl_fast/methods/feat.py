@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from fsl_fast._utils.errors import check_rate
 from fsl_fast._utils.tensors import in_float32
 from fsl_fast.datasets.episodes import Episodes, episode_labels
-from fsl_fast.heads.base import Classifier
-from fsl_fast.heads.fused import NearestMean
-from fsl_fast.heads.scale import Scale
 from fsl_fast.methods.base import Info, Method
+from fsl_fast.methods.parts.fused import NearestMean
+from fsl_fast.methods.parts.head import Classifier
+from fsl_fast.methods.parts.scale import Scale
 from fsl_kernels import ops
 
 

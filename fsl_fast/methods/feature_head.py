@@ -7,8 +7,8 @@ from torch.nn import functional
 from fsl_fast._utils.errors import check_positive
 from fsl_fast._utils.tensors import in_float32
 from fsl_fast.datasets.episodes import Episodes
-from fsl_fast.heads.base import Head, one_hot
 from fsl_fast.methods.base import Info, Method
+from fsl_fast.methods.parts.head import Head, one_hot
 from fsl_kernels import ops
 
 TRAINING_SCALE = 10.0

@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from fsl_fast._utils.errors import check_count
-from fsl_fast.heads.base import Classifier, Head, sum_by_label
 from fsl_fast.methods.base import Blocks, Info
 from fsl_fast.methods.matching import Matching
+from fsl_fast.methods.parts.head import Classifier, Head, sum_by_label
 from fsl_kernels import in_blocks, ops
 
 

@@ -12,10 +12,10 @@ from torch.nn import functional
 
 from fsl_fast._utils.tensors import in_float32
 from fsl_fast.encoders.backbones.pooling import PRIOR
-from fsl_fast.heads.base import Head
-from fsl_fast.heads.discriminant import TINY, Whitening, left_out_distances
 from fsl_fast.methods.base import Blocks, Info
 from fsl_fast.methods.feature_head import FeatureHead
+from fsl_fast.methods.parts.discriminant import TINY, Whitening, left_out_distances
+from fsl_fast.methods.parts.head import Head
 
 MAX_LEFT_OUT, MAX_SCORES = 256, 1 << 20  # rows that weigh the features, and those times the classes
 TRUST, DOUBT = 8.0, 10  # the power of a feature's loss in its weight, which is halved at DOUBT left-out rows

@@ -9,10 +9,10 @@ from torch.nn import functional
 
 from fsl_fast._utils.errors import check_positive
 from fsl_fast._utils.tensors import in_float32
-from fsl_fast.heads.base import Head, linear_on_unit_rows, one_hot
-from fsl_fast.heads.regression import RidgeSolver
 from fsl_fast.methods.base import Info
 from fsl_fast.methods.feature_head import FeatureHead
+from fsl_fast.methods.parts.head import Head, linear_on_unit_rows, one_hot
+from fsl_fast.methods.parts.regression import RidgeSolver
 
 MAX_STEPS, CHECK_EVERY = 5000, 10
 TOLERANCE = 2e-5  # of a logit's change in a step

@@ -14,8 +14,8 @@ from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.randomness import shuffled
 from fsl_fast._utils.tensors import in_float32
 from fsl_fast.datasets.episodes import Episodes, episode_labels
-from fsl_fast.heads.base import Classifier, Head
 from fsl_fast.methods.base import Info, Method
+from fsl_fast.methods.parts.head import Classifier, Head
 
 UNITS, SLOTS, SLOT_WIDTH, HEADS = 200, 128, 40, 4
 USAGE_DECAY = 0.95

@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fsl_fast.heads.base import Classifier
-from fsl_fast.heads.fused import Attention
-from fsl_fast.heads.scale import Scale
 from fsl_fast.methods.base import Blocks, Info
 from fsl_fast.methods.metric import MetricMethod
+from fsl_fast.methods.parts.fused import Attention
+from fsl_fast.methods.parts.head import Classifier
+from fsl_fast.methods.parts.scale import Scale
 from fsl_kernels import in_blocks, ops
 
 

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from fsl_fast._utils.errors import InputError, check_flag
 from fsl_fast.datasets.episodes import Episodes
-from fsl_fast.heads.base import Classifier, Head
-from fsl_fast.heads.context import FullContext, JointContext
-from fsl_fast.heads.scale import Scale
 from fsl_fast.methods.base import Info, Method
+from fsl_fast.methods.parts.context import FullContext, JointContext
+from fsl_fast.methods.parts.head import Classifier, Head
+from fsl_fast.methods.parts.scale import Scale
 
 
 class MetricMethod(Method):

@@ -9,10 +9,10 @@ from fsl_fast.encoders.backbones.library import LibraryModel
 from fsl_fast.encoders.backbones.pooling import PRIOR
 from fsl_fast.encoders.network import Role
 from fsl_fast.encoders.tiles import TiledNetwork
-from fsl_fast.heads.base import Classifier
-from fsl_fast.heads.patch_head import Examples, PatchHead, held_out_evidence
 from fsl_fast.methods.base import Info, Method
 from fsl_fast.methods.lda import LDA
+from fsl_fast.methods.parts.head import Classifier
+from fsl_fast.methods.parts.patch_head import Examples, PatchHead, held_out_evidence
 from fsl_fast.store.patches import Patches
 
 FOLDS, MAX_HELD_OUT = 5, 60

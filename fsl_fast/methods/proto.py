@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fsl_fast._utils.errors import InputError, check_choice, check_count, check_flag
-from fsl_fast.heads.base import Classifier, Head
-from fsl_fast.heads.clusters import cluster_classes
-from fsl_fast.heads.fused import Attention, FusedHead, NearestMean
-from fsl_fast.heads.scale import INITIAL_SCALES, Scale
-from fsl_fast.heads.whitening import whitening_of_rows, whitening_of_scatter
 from fsl_fast.methods.base import Blocks, Info
 from fsl_fast.methods.metric import MetricMethod
+from fsl_fast.methods.parts.clusters import cluster_classes
+from fsl_fast.methods.parts.fused import Attention, FusedHead, NearestMean
+from fsl_fast.methods.parts.head import Classifier, Head
+from fsl_fast.methods.parts.scale import INITIAL_SCALES, Scale
+from fsl_fast.methods.parts.whitening import whitening_of_rows, whitening_of_scatter
 from fsl_kernels import ops
 
 

@@ -5,9 +5,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fsl_fast._utils.errors import InputError, check_count, check_positive
-from fsl_fast.heads.base import support_mean, weighted_means
 from fsl_fast.methods.base import Info
 from fsl_fast.methods.feature_head import TransductiveHead
+from fsl_fast.methods.parts.head import support_mean, weighted_means
 
 MAX_ROUNDS, CHECK_EVERY = 1000, 10
 TOLERANCE = 2e-5  # of a class's part of the queries, relative

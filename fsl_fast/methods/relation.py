@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fsl_fast.heads.base import Head
 from fsl_fast.methods.base import Info, Method
+from fsl_fast.methods.parts.head import Head
 from fsl_kernels import ops
 
 CHANNELS, HIDDEN = 64, 64

@@ -6,9 +6,9 @@ from torch.nn import functional
 
 from fsl_fast._utils.errors import check_positive
 from fsl_fast._utils.tensors import in_float32
-from fsl_fast.heads.base import Head, linear_on_unit_rows, one_hot
-from fsl_fast.heads.regression import RidgeSolver
 from fsl_fast.methods.base import Info, Method
+from fsl_fast.methods.parts.head import Head, linear_on_unit_rows, one_hot
+from fsl_fast.methods.parts.regression import RidgeSolver
 
 
 class Ridge(Method):

@@ -10,8 +10,8 @@ from torch.nn.functional import softplus
 
 from fsl_fast._utils.tensors import in_float32
 from fsl_fast.datasets.episodes import Episodes
-from fsl_fast.heads.base import Classifier, Head, sum_by_label
 from fsl_fast.methods.base import Info, Method
+from fsl_fast.methods.parts.head import Classifier, Head, sum_by_label
 
 
 class Siamese(Method):

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fsl_fast._utils.errors import check_positive
-from fsl_fast.heads.base import Head, support_mean
 from fsl_fast.methods.base import Info
 from fsl_fast.methods.baseline import Baseline
+from fsl_fast.methods.parts.head import Head, support_mean
 from fsl_kernels import ops
 
 

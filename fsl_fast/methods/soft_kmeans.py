@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from fsl_fast._utils.errors import check_count
-from fsl_fast.heads.base import weighted_means
 from fsl_fast.methods.base import Info
 from fsl_fast.methods.feature_head import TransductiveHead
+from fsl_fast.methods.parts.head import weighted_means
 
 
 class SoftKMeans(TransductiveHead):

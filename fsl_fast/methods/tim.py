@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from fsl_fast._utils.errors import check_count, check_rate
-from fsl_fast.heads.base import weighted_means
-from fsl_fast.heads.tuning import cosine_log_probs, cross_entropy, entropy, tuned
 from fsl_fast.methods.base import Info
 from fsl_fast.methods.feature_head import TransductiveHead
+from fsl_fast.methods.parts.head import weighted_means
+from fsl_fast.methods.parts.tuning import cosine_log_probs, cross_entropy, entropy, tuned
 
 
 class TIM(TransductiveHead):

@@ -6,9 +6,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fsl_fast._utils.errors import check_positive
-from fsl_fast.heads.base import Head
 from fsl_fast.methods.base import Info
 from fsl_fast.methods.feature_head import FeatureHead
+from fsl_fast.methods.parts.head import Head
 from fsl_kernels import ops
 
 MIN_LOGIT = 1e-3  # of the best class

@@ -18,7 +18,7 @@ from torch.nn import functional
 from fsl_fast._utils.errors import InputError, listed
 from fsl_fast._utils.tensors import ranks_in_class
 from fsl_fast.io.image_files import ImageFile
-from fsl_fast.io.reading import Levels
+from fsl_fast.io.load_options import ValueMapping
 from fsl_kernels.cache import cache_dir
 
 Label: TypeAlias = str | int | float
@@ -285,10 +285,10 @@ def check_same_encoder(first: dict[str, Any] | None, whose: str, second: dict[st
             f"Embeddings of two encoders cannot be compared: {names[0]} for {whose}, and {names[1]} for {others}. "
             "Embed both with one."
         )
-    levels = [Levels.of((record or {}).get("decoding")) for record in (first, second)]
-    if all(levels) and levels[0] != levels[1]:
+    value_mapping = [ValueMapping.of((record or {}).get("decoding")) for record in (first, second)]
+    if all(value_mapping) and value_mapping[0] != value_mapping[1]:
         warnings.warn(
-            f"The images were read in two ways: {levels[0]} for {whose}, and {levels[1]} for {others}. "
+            f"The images were read in two ways: {value_mapping[0]} for {whose}, and {value_mapping[1]} for {others}. "
             "Unless they are from two cameras, give both the same --value-range and --bands.",
             stacklevel=2,
         )

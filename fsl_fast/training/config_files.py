@@ -9,7 +9,8 @@ from typing import Any
 
 from fsl_fast._utils.errors import InputError, listed
 from fsl_fast.io.tables import read_text
-from fsl_fast.runs.config import CONFIG, FORMAT, RunConfig, as_config, runs_of_seeds
+from fsl_fast.methods.run_config import RunConfig
+from fsl_fast.training.runs import CONFIG, FORMAT, as_config, runs_of_seeds
 
 SUFFIXES = (".json", ".toml", ".yaml", ".yml")
 

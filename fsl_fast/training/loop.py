@@ -14,9 +14,9 @@ from fsl_fast._utils.errors import DivergedError, StoppedError
 from fsl_fast._utils.randomness import seeded_torch
 from fsl_fast.datasets.evaluation_sampler import EvaluationSampler
 from fsl_fast.inference.episodes import EmbeddedEpisodes
-from fsl_fast.models.blueprint import stored_weights
-from fsl_fast.runs.writing import RunWriter
+from fsl_fast.methods.models import stored_weights
 from fsl_fast.training.graph import graphed
+from fsl_fast.training.run_writer import RunWriter
 from fsl_fast.training.step import Step
 
 REPORT_EVERY = 25  # steps; only then does the host wait for the device

@@ -17,17 +17,15 @@ from fsl_fast.datasets.splits import chosen_splits, record_splits
 from fsl_fast.encoders.backbones import RANDOM, from_library
 from fsl_fast.encoders.backbones.library import LibraryModel
 from fsl_fast.io.decoding import warn_of_crop
-from fsl_fast.io.reading import Reading
+from fsl_fast.io.load_options import LoadOptions
 from fsl_fast.io.tensor_files import checksum
 from fsl_fast.methods import method_class, method_name
 from fsl_fast.methods.base import Method
-from fsl_fast.models.blueprint import Blueprint
-from fsl_fast.models.building import build_model
-from fsl_fast.models.loading import load_backbone
-from fsl_fast.runs.config import RunConfig
-from fsl_fast.runs.data import load_like_run
+from fsl_fast.methods.models import ModelConfig, build_model
+from fsl_fast.methods.run_config import RunConfig
 from fsl_fast.training.recipes import Recipe, choose_recipe, default_settings
 from fsl_fast.training.request import Request
+from fsl_fast.training.runs import load_backbone, load_like_run
 from fsl_kernels import dispatch
 
 logger = logging.getLogger(__name__)
@@ -57,7 +55,7 @@ def make_plan(
     is_ours = isinstance(backbone, LibraryModel) or backbone in RANDOM  # a user's own may be trained
     if recipe.freeze and is_ours and not (is_pretrained or request.init or request.checkpointed):
         warnings.warn("The frozen encoder has random weights. Give --init or a pretrained --backbone.", stacklevel=3)
-    blueprint = Blueprint.of(model, list(images.shape))
+    blueprint = ModelConfig.of(model, list(images.shape))
     config = RunConfig(
         method=method_name(method),
         options=model.options,
@@ -87,7 +85,7 @@ def make_plan(
         data_checksum=_data_checksum(data.images),
         processes=processes,
         skip_broken=request.skip_broken,
-        reading=request.reading if request.finds_levels else None,
+        reading=request.reading if request.finds_value_mapping else None,
         test_classes=request.test_classes,
     )
     return model, data, images, config
@@ -110,11 +108,11 @@ def log_plan(config: RunConfig, recipe: Recipe, data: Data, folder: Path | None)
 
 def _load_backbone_and_data(request: Request) -> tuple[Data, list[str] | None]:
     """Each has a say in the other. Sets the request's backbone; returns the data, and the classes seen before."""
-    kind, init_classes, reading = method_class(request.method), None, Reading.of(**request.reading)
+    kind, init_classes, reading = method_class(request.method), None, LoadOptions.of(**request.reading)
     if kind.zero_shot != (request.metadata is not None):
         raise InputError("zeroshot needs --metadata FILE, a vector for each class, and no other method takes it.")
     if run := request.checkpointed:  # so it needs neither its --init nor a download
-        request.backbone, init_classes = Blueprint.of_run(run).build_backbone(Path(), None), run.init_classes
+        request.backbone, init_classes = ModelConfig.of_run(run).build_backbone(Path(), None), run.init_classes
     elif request.init is not None:
         request.backbone, run = load_backbone(Path(request.init), request.backbone)
         init_classes = sorted(run.seen_classes())
@@ -123,8 +121,10 @@ def _load_backbone_and_data(request: Request) -> tuple[Data, list[str] | None]:
         request.backbone = defaults["backbone_on_embeddings" if stores_embeddings(request.data) else "backbone"]
         request.image_size = defaults["image_size"] if request.image_size is None else request.image_size
     if run:
-        data = load_like_run(request.data, run, request.image_size, skip_broken=request.skip_broken, reading=reading)
-        request.finds_levels = run.reading is not None
+        data = load_like_run(
+            request.data, run, request.image_size, skip_broken=request.skip_broken, load_options=reading
+        )
+        request.finds_value_mapping = run.reading is not None
     else:
         if request.backbone is not None:
             request.backbone = from_library(request.backbone, pretrained=request.pretrained is not False)
@@ -134,8 +134,8 @@ def _load_backbone_and_data(request: Request) -> tuple[Data, list[str] | None]:
             request.image_size,
             decoding,
             skip_broken=request.skip_broken,
-            reading=reading,
-            finds_levels=request.finds_levels,
+            load_options=reading,
+            finds_value_mapping=request.finds_value_mapping,
         )
     return data if request.metadata is None else with_metadata(data, Path(request.metadata)), init_classes
 

@@ -11,10 +11,10 @@ from fsl_fast._utils.errors import InputError, listed
 from fsl_fast.datasets.sources import DataSource
 from fsl_fast.methods import MethodSource, method_name
 from fsl_fast.methods.base import Method
-from fsl_fast.models.blueprint import check_given
-from fsl_fast.runs.config import CONFIG, ENVIRONMENT_KEYS, RunConfig
-from fsl_fast.runs.reading import Checkpoint
+from fsl_fast.methods.models import check_given
+from fsl_fast.methods.run_config import ENVIRONMENT_KEYS, RunConfig
 from fsl_fast.training.recipes import Recipe
+from fsl_fast.training.runs import CONFIG, Checkpoint
 
 DERIVED_KEYS = ("width", "num_classes", "image_size", "trained_on", "class_splits", "backbone_config", "data_checksum")
 
@@ -35,9 +35,9 @@ class Request:
     recipe: str | None
     settings: dict[str, Any]  # those that replace the recipe's
     seed: int | None
-    reading: dict[str, Any]  # as `Reading.of` takes it
+    reading: dict[str, Any]  # as `LoadOptions.of` takes it
     test_classes: list[str] | None
-    finds_levels: bool = True
+    finds_value_mapping: bool = True
     checkpointed: RunConfig | None = None  # the run, if its checkpoint holds the encoder that is asked for
 
     def inherit(self, checkpoint: Checkpoint) -> None:
@@ -47,7 +47,7 @@ class Request:
         inherited = {
             key: getattr(run, key) for key in ("init", "metadata", "image_size", "recipe", "seed", "test_classes")
         }
-        self.reading, self.finds_levels = (run.reading or {}) | self.reading, run.reading is not None
+        self.reading, self.finds_value_mapping = (run.reading or {}) | self.reading, run.reading is not None
         if not isinstance(self.method, Method):  # an instance has its backbone and options already
             check_given("backbone", self.backbone, run.backbone, folder)
             if checkpoint.file and self.backbone in (None, run.backbone) and self.pretrained in (None, run.pretrained):

@@ -20,21 +20,20 @@ from fsl_fast._utils.randomness import seeded_torch
 from fsl_fast.datasets.evaluation_sampler import EvaluationSampler
 from fsl_fast.datasets.sources import DataSource
 from fsl_fast.encoders.network import embed_images
-from fsl_fast.io.reading import KEYWORDS, Reading
+from fsl_fast.io.load_options import KEYWORDS, LoadOptions
 from fsl_fast.methods import MethodSource, merged_options, method_class, method_name, own_keywords, stored_method
 from fsl_fast.methods.base import Method
-from fsl_fast.models.blueprint import load_weights, stored_weights
-from fsl_fast.models.loading import REPORTS
-from fsl_fast.runs.config import CONFIG, RunConfig, read_config
-from fsl_fast.runs.reading import REPLACEMENT, Checkpoint, read_checkpoint, read_metrics
-from fsl_fast.runs.tensorboard import check_tensorboard
-from fsl_fast.runs.writing import RunWriter, claiming
+from fsl_fast.methods.models import load_weights, stored_weights
+from fsl_fast.methods.run_config import RunConfig
 from fsl_fast.training.config_files import arguments_of_run, read_arguments
+from fsl_fast.training.curves import check_tensorboard
 from fsl_fast.training.freezing import freezing
 from fsl_fast.training.loop import Loop, Progress
 from fsl_fast.training.plan import log_plan, make_plan
 from fsl_fast.training.recipes import Recipe
 from fsl_fast.training.request import Request, check_same_training
+from fsl_fast.training.run_writer import RunWriter, claiming
+from fsl_fast.training.runs import CONFIG, REPLACEMENT, REPORTS, Checkpoint, read_checkpoint, read_config, read_metrics
 from fsl_fast.training.step import Step
 from fsl_kernels import dispatch
 
@@ -117,7 +116,7 @@ def train(
         given["method_options"],
         **{key: given[key] for key in REQUESTED},
         settings=given["settings"] | {key: given[key] for key in SETTINGS if given[key] is not None},
-        reading=Reading.of(*(given[key] for key in KEYWORDS)).as_json(),
+        reading=LoadOptions.of(*(given[key] for key in KEYWORDS)).as_json(),
         test_classes=None
         if tested is None
         else [str(x).strip() for x in (tested.split(",") if isinstance(tested, str) else tested)],

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from fsl_fast.reproduction import runner
-from fsl_fast.reproduction.tables import TABLES
+from fsl_fast.bench.reproduction import runner
+from fsl_fast.bench.reproduction.tables import TABLES
 from tests.library.parts import photo, write_classes
 
 

@@ -11,9 +11,9 @@ import torch
 
 from fsl_fast import FewShotClassifier
 from fsl_fast.classifier.sorting import sort_into
-from fsl_fast.heads import whitening
 from fsl_fast.inference import folds
 from fsl_fast.io.image_files import ImageFile
+from fsl_fast.methods.parts import whitening
 from tests.cli.processes import python
 from tests.library.parts import clusters, write_look_alikes
 

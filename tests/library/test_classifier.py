@@ -133,7 +133,7 @@ def test_the_cache_goes_by_content_and_by_encoder(transformer, embedded, tmp_pat
 
 
 def test_the_default_encoder_is_named(transformer, monkeypatch, caplog):
-    monkeypatch.setattr("fsl_fast.models.encoders.DEFAULT_ENCODER", f"hf:{transformer[1]}")
+    monkeypatch.setattr("fsl_fast.classifier.encoder_choice.DEFAULT_ENCODER", f"hf:{transformer[1]}")
     with caplog.at_level(logging.INFO, "fsl_fast"):
         assert list(FewShotClassifier().fit(IMAGES, LABELS).predict(QUERIES)) == CLASSES
     assert f"hf:{transformer[1]}, 16 px (the default)" in caplog.text

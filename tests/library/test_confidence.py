@@ -8,8 +8,8 @@ from sklearn.metrics import roc_auc_score
 
 from fsl_fast import FewShotClassifier, evaluate
 from fsl_fast._utils.errors import InputError
+from fsl_fast.evaluation.metrics import Reliability, auroc
 from fsl_fast.inference.calibration import Prior, fit_scale
-from fsl_fast.metrics import Reliability, auroc
 from tests.library.parts import clusters
 
 

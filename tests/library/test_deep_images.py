@@ -13,8 +13,8 @@ from PIL import Image, ImageDraw
 
 from fsl_fast import FewShotClassifier, evaluate, train
 from fsl_fast._utils.errors import InputError
+from fsl_fast.io.load_options import ValueMapping
 from fsl_fast.io.opening import open_image
-from fsl_fast.io.reading import Levels
 from tests.library.parts import look_alike
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:The probabilities are a guess")
@@ -135,9 +135,11 @@ def test_range_and_bands_can_be_set():
         planarconfig="contig",
     )
     for bands, expected in (((5, 3, 2), (255, 85, 0)), ((3,), 85), ((3, 4), (85, 170, 0))):
-        assert open_image(file.getvalue(), "x", levels=Levels((100, 400), bands)).getpixel((0, 0)) == expected
+        assert (
+            open_image(file.getvalue(), "x", value_mapping=ValueMapping((100, 400), bands)).getpixel((0, 0)) == expected
+        )
     with pytest.raises(InputError, match="has 5 bands, and band 6"):
-        open_image(file.getvalue(), "x", levels=Levels(None, (6,)))
+        open_image(file.getvalue(), "x", value_mapping=ValueMapping(None, (6,)))
     for settings in ({"value_range": "5,1"}, {"value_range": 7}, {"bands": [0]}, {"bands": "red"}, {"encoding": "x"}):
         with pytest.raises(InputError, match=r"must be|Unknown encoding"):
             classifier(**settings).fit("anything")
@@ -183,7 +185,9 @@ def test_without_its_codecs_a_tiff_is_read_by_pillow_or_the_install_is_named(mon
         raise ValueError("<COMPRESSION.LZW: 5> requires the 'imagecodecs' package")
 
     monkeypatch.setattr(sys.modules["tifffile"].TiffPage, "asarray", missing)
-    assert np.array_equal(open_image(Path("grey.tif").read_bytes(), "x", levels=Levels((0, 255))), values[..., 0])
+    assert np.array_equal(
+        open_image(Path("grey.tif").read_bytes(), "x", value_mapping=ValueMapping((0, 255))), values[..., 0]
+    )
     with pytest.raises(InputError, match="pip install imagecodecs"):
         open_image(Path("rgb.tif").read_bytes(), "x")
 

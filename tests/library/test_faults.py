@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from fsl_fast import FewShotClassifier, load_run
 from fsl_fast._utils.errors import InputError
 from fsl_fast.encoders.backbones import from_library
-from fsl_fast.runs.reading import read_metrics
+from fsl_fast.training.runs import read_metrics
 from tests.library.parts import Linear, write_classes
 
 victims = pytest.importorskip("tests.library.victims", reason="needs a POSIX system")

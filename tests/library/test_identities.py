@@ -6,10 +6,10 @@ from torch import nn
 
 from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.randomness import seeded_torch, shuffled
-from fsl_fast.heads.clusters import cluster_classes
-from fsl_fast.heads.context import FullContext, JointContext
 from fsl_fast.methods import build_method
 from fsl_fast.methods.base import Info
+from fsl_fast.methods.parts.clusters import cluster_classes
+from fsl_fast.methods.parts.context import FullContext, JointContext
 
 WAY, WIDTH = 4, 6
 EVERY_HEAD = [

@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 from fsl_fast import FewShotClassifier, Info
-from fsl_fast.heads.discriminant import Whitening, left_out_distances
 from fsl_fast.methods.lda import LDA
+from fsl_fast.methods.parts.discriminant import Whitening, left_out_distances
 from fsl_fast.store import embeddings
 from fsl_fast.store.embeddings import Embeddings, Part
 

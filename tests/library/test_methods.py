@@ -7,7 +7,7 @@ from torch import nn
 from fsl_fast import EpisodeSampler, Info, Method, ops
 from fsl_fast.encoders.backbones.conv4 import Conv4
 from fsl_fast.methods import method_class
-from fsl_fast.models.building import build_model
+from fsl_fast.methods.models import build_model
 from tests.library.parts import noise_images
 
 IMAGES = noise_images([6] * 5)

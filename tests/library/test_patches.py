@@ -21,8 +21,8 @@ from fsl_fast._utils.errors import InputError
 from fsl_fast.encoders.backbones import DEFAULT_ENCODER
 from fsl_fast.encoders.backbones.plain import Pixels
 from fsl_fast.encoders.tiles import TiledNetwork
-from fsl_fast.heads import coreset
-from fsl_fast.heads.patch_bank import PatchBank, whitening_of
+from fsl_fast.methods.parts import coreset
+from fsl_fast.methods.parts.patch_bank import PatchBank, whitening_of
 from fsl_fast.store import patches
 from fsl_fast.store.patches import Patches
 from tests.library.marks import distance_to, surface, write, write_classes

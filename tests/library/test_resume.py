@@ -10,7 +10,7 @@ from torch import nn
 
 from fsl_fast import load_run, train
 from fsl_fast._utils.errors import DivergedError, InputError, StoppedError
-from fsl_fast.runs.reading import read_metrics
+from fsl_fast.training.runs import read_metrics
 from tests.library.parts import Linear, blobs, write_classes
 
 pytestmark = pytest.mark.usefixtures("few_glyphs")

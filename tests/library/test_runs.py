@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from fsl_fast import evaluate, load_run, train
 from fsl_fast._utils.errors import DivergedError, InputError
 from fsl_fast._utils.files import write_atomically
-from fsl_fast.runs.writing import new_run_folder
+from fsl_fast.training.run_writer import new_run_folder
 from tests.library.parts import Linear, blobs
 
 pytestmark = pytest.mark.usefixtures("few_glyphs")

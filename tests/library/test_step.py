@@ -11,8 +11,8 @@ from fsl_fast._utils.devices import choose_precision
 from fsl_fast._utils.process_group import ProcessGroup
 from fsl_fast._utils.randomness import seeded_torch
 from fsl_fast.methods import METHODS
+from fsl_fast.methods.models import build_model
 from fsl_fast.methods.proto import Proto
-from fsl_fast.models.building import build_model
 from fsl_fast.training.graph import graphed
 from fsl_fast.training.recipes import OPTIMIZERS, Recipe, halving, one_cycle
 from fsl_fast.training.step import Step

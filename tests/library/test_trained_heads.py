@@ -14,7 +14,7 @@ from fsl_fast import EpisodeSampler, FewShotClassifier, evaluate, train
 from fsl_fast._utils.errors import InputError
 from fsl_fast.methods import build_method
 from fsl_fast.methods.base import Info
-from fsl_fast.models.building import build_model
+from fsl_fast.methods.models import build_model
 from tests.library.parts import Linear, blobs, noise_images, write_look_alikes
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -13,10 +13,10 @@ from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.tensors import evaluating, ranks_in_class
 from fsl_fast.classifier.patch_fitting import PATCHES
 from fsl_fast.encoders.patch_encoder import PatchEncoder, suited_side
-from fsl_fast.heads.patch_head import Examples, PatchHead
+from fsl_fast.evaluation.report.heat_maps import close_up, overlay
 from fsl_fast.methods import build_method
 from fsl_fast.methods.base import Info
-from fsl_fast.report.heat_maps import close_up, overlay
+from fsl_fast.methods.parts.patch_head import Examples, PatchHead
 from fsl_fast.store.embeddings import numbered
 from fsl_fast.web.labelling import views
 from fsl_fast.web.labelling.session import Session
@@ -48,7 +48,9 @@ class HeatMaps:
             )
             with evaluating(encoder.network):
                 match = PatchHead.of(given).match(rows[0], patches[0])
-        own, other = (files[x].open(SIDE, encoder.decoding.levels) for x in (photo, list(examples)[match.example]))
+        own, other = (
+            files[x].open(SIDE, encoder.decoding.value_mapping) for x in (photo, list(examples)[match.example])
+        )
         cells = min(match.heat.shape)
         pictures = {
             "map": overlay(own, match.heat, None, SIDE),

@@ -1,4 +1,4 @@
-"""Writing a run folder, so that it holds a whole run whenever the process dies."""
+"""Writes a run folder."""
 
 import json
 import shutil
@@ -15,10 +15,23 @@ from torch import Tensor
 from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.files import check_writable, remove_partials, write_atomically
 from fsl_fast.io.tensor_files import write_tensors
-from fsl_fast.runs.config import CONFIG, FORMAT, RunConfig, is_run
-from fsl_fast.runs.curves import plot_curves
-from fsl_fast.runs.reading import CHECKPOINT, CURVES, METRICS, REPLACEMENT, WEIGHTS, Checkpoint, read_metrics
-from fsl_fast.runs.tensorboard import Events
+from fsl_fast.methods.base import Method
+from fsl_fast.methods.models import stored_weights
+from fsl_fast.methods.run_config import RunConfig
+from fsl_fast.training.curves import Events, plot_curves
+from fsl_fast.training.runs import (
+    CHECKPOINT,
+    CONFIG,
+    CURVES,
+    FORMAT,
+    METRICS,
+    REPLACEMENT,
+    REPORTS,
+    WEIGHTS,
+    Checkpoint,
+    is_run,
+    read_metrics,
+)
 
 FILES = (CONFIG, METRICS, CURVES, CHECKPOINT, WEIGHTS)
 LOCK = ".lock"
@@ -151,3 +164,15 @@ def _remove_run(folder: Path) -> None:
 
 def _as_lines(metrics: Sequence[dict[str, Any]]) -> bytes:
     return "".join(json.dumps(line) + "\n" for line in metrics).encode()
+
+
+def save_run(model: Method, out: str | Path, *, overwrite: bool = False) -> None:
+    """Writes a run folder for a model that `train` or `load_run` returned, with the weights that it has now."""
+    if not isinstance(model, Method) or model.run_config is None:
+        raise InputError("model must be what train or load_run returns.")
+    reports = vars(model).get(REPORTS, [])
+    with claiming(folder := Path(out).expanduser(), overwrite=overwrite, resume=False):
+        writer = RunWriter(folder, model.run_config, None)
+        for report in reports:
+            writer.report(report)
+        writer.finish(stored_weights(model), reports[-1] if reports else None)

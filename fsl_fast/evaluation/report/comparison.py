@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 from rich.cells import cell_len
 
+from fsl_fast.evaluation.metrics import with_interval
 from fsl_fast.io.tables import table_bytes
-from fsl_fast.metrics import with_interval
 
 Row: TypeAlias = dict[str, Any]
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from fsl_fast.heads.scale import Scale
+from fsl_fast.methods.parts.scale import Scale
 from fsl_kernels import ops
 
 

@@ -21,12 +21,12 @@ from fsl_fast.encoders.encoder import Encoder
 from fsl_fast.encoders.network import Network
 from fsl_fast.encoders.records import CachedRecord
 from fsl_fast.io.decoding import Decoding, check_image_size, sample_of, suited_decoding
-from fsl_fast.io.image_files import ImageFile, levels_of, spread_sample
-from fsl_fast.io.reading import Levels
+from fsl_fast.io.image_files import ImageFile, spread_sample, value_mapping_of
+from fsl_fast.io.load_options import ValueMapping
 from fsl_fast.methods import MethodSource, method_class
 from fsl_fast.methods.base import Info, Method
-from fsl_fast.models.choosing import choose_method
-from fsl_fast.models.loading import load_run_for
+from fsl_fast.methods.models import choose_method
+from fsl_fast.training.runs import load_run_for
 
 DEFAULT_METHOD, DEFAULT_WITH_LAYERS = "whitened", "lda"  # the best that were measured
 
@@ -44,7 +44,7 @@ class EncoderRequest:
     method: MethodSource | None = None  # which may embed in its own way
     options: dict[str, Any] = field(default_factory=dict)
     precision: str = "auto"
-    levels: Levels = Levels()  # noqa: RUF009  # it is frozen
+    value_mapping: ValueMapping = ValueMapping()  # noqa: RUF009  # it is frozen
 
     @property
     def names_encoder(self) -> bool:
@@ -55,12 +55,15 @@ class EncoderRequest:
         is_exact = record is not None and record.get("precision", "float32") == "float32"
         return "float32" if self.precision == "auto" and is_exact else self.precision
 
-    def with_levels(self, files: Sequence[ImageFile], record: dict[str, Any] | None) -> "EncoderRequest":
+    def with_value_mapping(self, files: Sequence[ImageFile], record: dict[str, Any] | None) -> "EncoderRequest":
         """Those that were given, or else the stored embeddings', or else those of these images. A run has its own."""
         if self.model is not None:
             return self
         return replace(
-            self, levels=self.levels | Levels.of(record["decoding"]) if record else levels_of(files, self.levels)
+            self,
+            value_mapping=self.value_mapping | ValueMapping.of(record["decoding"])
+            if record
+            else value_mapping_of(files, self.value_mapping),
         )
 
     def cached_record(self, record: dict[str, Any] | None) -> CachedRecord | None:
@@ -70,7 +73,7 @@ class EncoderRequest:
         if self.model is not None or not isinstance(backbone, str) or has_own_embed:
             return None
         stored = record["decoding"] if record and not (self.names_encoder or self.image_size) else None
-        settings = [self.image_size, self.pad, stored, self.precision_beside(record), self.levels.as_json()]
+        settings = [self.image_size, self.pad, stored, self.precision_beside(record), self.value_mapping.as_json()]
         return CachedRecord(backbone, settings, choose_device(self.device))
 
 
@@ -97,11 +100,16 @@ def choose_encoder(request: EncoderRequest, files: Sequence[ImageFile], record: 
     if request.pad and encoder.decoding:
         encoder.decoding = replace(encoder.decoding, fit="pad", crop=1.0)
     if encoder.decoding:
-        run, levels = getattr(encoder.network, "run_config", None), request.levels | encoder.decoding.levels
+        run, value_mapping = (
+            getattr(encoder.network, "run_config", None),
+            request.value_mapping | encoder.decoding.value_mapping,
+        )
         # A run from before value ranges were found has learnt on images that were read without one.
         is_open = request.model is not None and record is None and run is not None and run.reading is not None
-        encoder.decoding = encoder.decoding.with_levels(
-            levels_of(files, levels) if is_open else levels | Levels.of(record and record["decoding"])
+        encoder.decoding = encoder.decoding.with_value_mapping(
+            value_mapping_of(files, value_mapping)
+            if is_open
+            else value_mapping | ValueMapping.of(record and record["decoding"])
         )
     embeds = {type(encoder.network).embed, method_class(request.method).embed} if request.method else set()
     name = f"custom:{method_class(request.method or DEFAULT_METHOD).__name__} on {encoder.name}"
@@ -144,7 +152,7 @@ def _of_backbone(
     if isinstance(source, LibraryModel):
         decoding = source.decoding
     elif stored or files:
-        decoding = stored or suited_decoding(_readable_sample(files, request.levels))
+        decoding = stored or suited_decoding(_readable_sample(files, request.value_mapping))
     else:
         raise InputError("Embeddings are used as they are. Leave out --backbone, or give images.")
     decoding = replace(decoding, size=request.image_size or decoding.size)
@@ -153,9 +161,9 @@ def _of_backbone(
     return Encoder(network, backbone_name(network.backbone), decoding, [*decoding.shape], choose_device(request.device))
 
 
-def _readable_sample(files: Sequence[ImageFile], levels: Levels) -> list[Image.Image]:
+def _readable_sample(files: Sequence[ImageFile], value_mapping: ValueMapping) -> list[Image.Image]:
     images = []
     for file in spread_sample(files):
         with suppress(UnreadableImageError):  # embedding names it
-            images.append(sample_of(file.open(levels=levels)))
-    return images or [files[0].open(levels=levels)]
+            images.append(sample_of(file.open(value_mapping=value_mapping)))
+    return images or [files[0].open(value_mapping=value_mapping)]

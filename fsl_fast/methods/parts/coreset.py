@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fsl_fast.encoders.tiles import projected
-from fsl_fast.heads.patch_bank import whitened
+from fsl_fast.methods.parts.patch_bank import whitened
 from fsl_fast.store.patches import Patches
 from fsl_kernels import ops
 

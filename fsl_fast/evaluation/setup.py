@@ -27,18 +27,17 @@ from fsl_fast.encoders.network import num_features, overrides_embed
 from fsl_fast.encoders.precision import precision_for
 from fsl_fast.evaluation.episodes import Evaluator, with_unknown_classes
 from fsl_fast.evaluation.fine_tuned import Augmenter, FineTuned
+from fsl_fast.evaluation.metrics import ci95
 from fsl_fast.evaluation.pages import episodes_page
 from fsl_fast.evaluation.protocol import default_split, load_test_data, warn_if_seen
 from fsl_fast.evaluation.result import Evaluation
 from fsl_fast.inference.calibration import Prior
 from fsl_fast.inference.episodes import EmbeddedEpisodes, embed_data
 from fsl_fast.io.decoding import warn_of_crop
-from fsl_fast.io.reading import AS_FOUND, Reading
+from fsl_fast.io.load_options import AS_FOUND, LoadOptions
 from fsl_fast.methods import MethodSource, method_name
 from fsl_fast.methods.base import Method, check_way
-from fsl_fast.metrics import ci95
-from fsl_fast.models.building import build_network
-from fsl_fast.models.choosing import choose_method, with_backend
+from fsl_fast.methods.models import build_network, choose_method, with_backend
 from fsl_fast.training.fine_tuning import FineTuning
 from fsl_kernels import dispatch
 
@@ -47,7 +46,7 @@ DATA_SHARE = 0.25  # of a GPU's free memory, which the images may take
 logger = logging.getLogger(__name__)
 
 
-class Subject:
+class EvaluationSetup:
     def __init__(
         self,
         model: Method | None,
@@ -60,7 +59,7 @@ class Subject:
         metadata: str | Path | None = None,
         skip_broken: bool = False,
         class_splits: Mapping[str, Sequence[str]] | None = None,
-        reading: Reading = AS_FOUND,
+        load_options: LoadOptions = AS_FOUND,
         seed: int = 0,
         device: str | torch.device | None = None,
         backend: str = "auto",
@@ -73,7 +72,9 @@ class Subject:
         self.seed, self.backend, self.config = seed, backend, model.run_config if model else None
         with seeded_torch(seed, self.device):
             source = from_library(source)
-            self.data = load_test_data(data, self.config, source, image_size, metadata, skip_broken, reading.as_json())
+            self.data = load_test_data(
+                data, self.config, source, image_size, metadata, skip_broken, load_options.as_json()
+            )
         if class_splits:
             self.data = replace(
                 self.data, class_splits=recorded_splits(self.data.images.names, class_splits), splits_drawn=False

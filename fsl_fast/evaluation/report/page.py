@@ -16,7 +16,7 @@ from PIL import Image
 
 from fsl_fast._utils.errors import UnreadableImageError
 from fsl_fast._utils.files import write_atomically
-from fsl_fast.metrics import Confusion, Reliability
+from fsl_fast.evaluation.metrics import Confusion, Reliability
 
 SUFFIXES = (".html", ".htm")
 MAX_CLASSES = 30

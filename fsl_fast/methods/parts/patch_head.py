@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fsl_fast._utils.transfers import to_device
-from fsl_fast.heads.base import Classifier
-from fsl_fast.heads.patch_bank import Nearest, PatchBank, whitening_of
+from fsl_fast.methods.parts.head import Classifier
+from fsl_fast.methods.parts.patch_bank import Nearest, PatchBank, whitening_of
 from fsl_fast.store.patches import Comparison, Match, Patches, patch_centre
 
 TOP_SHARE = 0.01  # of a photo's patches: the few that a small defect covers

@@ -11,7 +11,7 @@ from fsl_fast._utils.errors import InputError
 
 
 @dataclass(frozen=True)
-class Levels:
+class ValueMapping:
     """How an image of more than 8 bits a value, or of many bands, becomes one that an encoder takes."""
 
     value_range: tuple[float, float] | None = None  # the values that become black and white
@@ -20,8 +20,8 @@ class Levels:
     def __bool__(self) -> bool:
         return bool(self.value_range or self.bands)
 
-    def __or__(self, other: "Levels") -> "Levels":
-        return Levels(self.value_range or other.value_range, self.bands or other.bands)
+    def __or__(self, other: "ValueMapping") -> "ValueMapping":
+        return ValueMapping(self.value_range or other.value_range, self.bands or other.bands)
 
     def __str__(self) -> str:
         values = ["values {:.8g} to {:.8g}".format(*self.value_range)] if self.value_range else []
@@ -37,8 +37,8 @@ class Levels:
 
 
 @dataclass(frozen=True)
-class Reading:
-    levels: Levels = Levels()  # it is frozen
+class LoadOptions:
+    value_mapping: ValueMapping = ValueMapping()  # it is frozen
     path_column: str | int | None = None
     label_column: str | int | None = None
     encoding: str | None = None
@@ -64,15 +64,17 @@ class Reading:
             "".encode(codecs.lookup("utf-8" if encoding is None else encoding).name)
         except (LookupError, TypeError):
             raise InputError(f"Unknown encoding {encoding!r}. Give one such as utf-8, gbk or cp1250.") from None
-        return cls(Levels(ends, numbers), path_column, label_column, encoding)
+        return cls(ValueMapping(ends, numbers), path_column, label_column, encoding)
 
     def as_json(self) -> dict[str, Any]:
         """As `of` takes it."""
-        return self.levels.as_json() | {key: x for key, x in vars(self).items() if key != "levels" and x is not None}
+        return self.value_mapping.as_json() | {
+            key: x for key, x in vars(self).items() if key != "value_mapping" and x is not None
+        }
 
 
 KEYWORDS = ("value_range", "bands", "path_column", "label_column", "encoding")
-AS_FOUND = Reading()
+AS_FOUND = LoadOptions()
 
 
 def _numbers(given: Any, kind: type) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fsl_fast._utils.tensors import in_float32
-from fsl_fast.heads.base import Head
+from fsl_fast.methods.parts.head import Head
 from fsl_kernels import ops
 
 MAX_IN_FLOAT64 = 512  # rows; beyond, it would double the time of a fit, and the shrinkage hides the difference

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fsl_fast.heads.base import support_mean
+from fsl_fast.methods.parts.head import support_mean
 
 
 class RidgeSolver:

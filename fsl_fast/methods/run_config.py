@@ -1,21 +1,16 @@
-"""A run's config.json."""
+"""How a model was trained: the record that a run's config.json holds."""
 
 import json
 import zlib
-from contextlib import suppress
-from dataclasses import MISSING, asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from types import UnionType
-from typing import Any, get_args, get_origin
+from typing import Any
 
 from fsl_fast._utils.errors import InputError
 from fsl_fast.datasets.images import SPLITS
 from fsl_fast.datasets.sources import BUILT_IN, PUBLISHED
 from fsl_fast.io.decoding import Decoding
-from fsl_fast.io.tensor_files import Format
 
-FORMAT = Format("fslfast-run", 1)
-CONFIG = "config.json"
 # Where and with what a run was computed. These may change when it is moved or resumed.
 ENVIRONMENT_KEYS = (
     "dataset",
@@ -98,53 +93,3 @@ class RunConfig:
         """The weights keep these, so that an edit which changes their meaning is noticed."""
         values = {key: value for key, value in asdict(self).items() if key not in ENVIRONMENT_KEYS}
         return {key: zlib.crc32(json.dumps(value, sort_keys=True).encode()) for key, value in values.items()}
-
-
-def read_config(folder: Path) -> RunConfig:
-    path = folder / CONFIG
-    if not path.is_file():
-        if seeds := runs_of_seeds(folder):
-            raise InputError(
-                f"{folder} holds a run for each seed. Name one, such as {seeds[0]}, or use 'fslfast compare'."
-            )
-        raise InputError(f"{folder} is not a run folder: it has no {CONFIG}. Make one with 'fslfast train'.")
-    return as_config(_stored(path), path)
-
-
-def as_config(stored: dict[str, Any], path: Path) -> RunConfig:
-    FORMAT.check(stored, path)
-    try:
-        keys = [field.name for field in fields(RunConfig) if field.name in stored or field.default is MISSING]
-        config = RunConfig(**{key: stored[key] for key in keys})
-    except KeyError as error:
-        raise InputError(f"{path} is damaged: it has no {error}.") from error
-    wrong = [field.name for field in fields(config) if not _is_of_type(getattr(config, field.name), field.type)]
-    wrong += ["settings"] * ("settings" not in wrong and "way" not in config.settings)
-    if wrong or config.trained_on not in SPLITS:
-        raise InputError(f"{path} is damaged: {[*wrong, 'trained_on'][0]} has a value that no run has.")
-    return config
-
-
-def _is_of_type(value: object, annotation: Any) -> bool:
-    choices = get_args(annotation) if isinstance(annotation, UnionType) else [annotation]
-    return isinstance(value, tuple(get_origin(choice) or choice for choice in choices))
-
-
-def runs_of_seeds(folder: Path) -> list[Path]:
-    """What `train --seeds` has written there."""
-    return [] if (folder / CONFIG).exists() else sorted(path.parent for path in folder.glob(f"seed-*/{CONFIG}"))
-
-
-def is_of_method(folder: Path, name: str) -> bool:
-    return folder.is_dir() and _stored(folder / CONFIG).get("method") == name
-
-
-def is_run(folder: Path) -> bool:
-    return _stored(folder / CONFIG).get("format") == FORMAT.name
-
-
-def _stored(path: Path) -> dict[str, Any]:
-    with suppress(FileNotFoundError, ValueError):
-        if isinstance(stored := json.loads(path.read_bytes()), dict):
-            return stored
-    return {}

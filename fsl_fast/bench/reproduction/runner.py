@@ -15,15 +15,13 @@ from fsl_fast._utils.devices import choose_device
 from fsl_fast._utils.errors import InputError, check_choice
 from fsl_fast._utils.files import write_atomically
 from fsl_fast.bench.machine import describe_machine
+from fsl_fast.bench.reproduction import report
+from fsl_fast.bench.reproduction.tables import DRAWING_SHAPES, GROUPS, PHOTO_SHAPES, TABLES, Row, Shape, Training
 from fsl_fast.datasets.sources import load_data
 from fsl_fast.evaluation.evaluate import evaluate
 from fsl_fast.methods.base import Method
-from fsl_fast.models.loading import load_run
-from fsl_fast.reproduction import report
-from fsl_fast.reproduction.tables import DRAWING_SHAPES, GROUPS, PHOTO_SHAPES, TABLES, Row, Shape, Training
-from fsl_fast.runs.config import CONFIG
-from fsl_fast.runs.reading import WEIGHTS, read_checkpoint
 from fsl_fast.training.recipes import Recipe, choose_recipe
+from fsl_fast.training.runs import CONFIG, WEIGHTS, load_run, read_checkpoint
 from fsl_fast.training.train import train
 
 QUICK_IMAGES = 50_000  # of each training

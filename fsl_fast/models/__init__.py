@@ -1,1 +1,0 @@
-"""From names and files to a model: a method on a backbone."""

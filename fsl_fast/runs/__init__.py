@@ -1,1 +1,0 @@
-"""A run folder: its configuration, and how it is written and read."""
