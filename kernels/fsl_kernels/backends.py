@@ -88,6 +88,8 @@ def why_not_triton(device: torch.device, dtype: torch.dtype = torch.float32) -> 
         return "the kernels take float32, float16 and bfloat16; float64 needs the blocked or the reference backend"
     if _import_failure():
         return f"Triton cannot be imported ({_import_failure()}); it is made for Linux only"
+    if _is_traced():
+        return "torch.jit.trace and make_fx cannot see inside the kernels"
     return _unsuitable_device(device)
 
 
@@ -116,6 +118,13 @@ def is_interpreted() -> bool:
     from fsl_kernels.fused.gpu import INTERPRETED
 
     return INTERPRETED
+
+
+def _is_traced() -> bool:
+    """Whether a tracer would record the kernels' empty outputs. A compiler is given custom operators instead."""
+    if torch._C._len_torch_dispatch_stack() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
+        return not torch.compiler.is_compiling()
+    return torch._C._is_tracing()
 
 
 @cache

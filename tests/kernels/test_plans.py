@@ -5,9 +5,11 @@ from functools import cache
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fsl_kernels import ops
+from fsl_kernels import dispatch, first_use, ops
+from fsl_kernels.backends import BackendError
 from fsl_kernels.fused import forward, gpu, plans
 from tests.kernels.cases import DEVICE, assert_near, call, make_case, output_of, with_gradients
 
@@ -121,3 +123,24 @@ class TestAtTheDriver:
     def test_no_misaligned_address_reaches_a_kernel(self):
         addresses = [x for launch in at_the_driver()["misaligned"] for x in launch["values"] if x > 2**32]
         assert addresses and all(address % plans.ALIGNMENT == 0 for address in addresses)
+
+
+@pytest.mark.unwatched
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace.*")
+@pytest.mark.parametrize(
+    "trace", [torch.jit.trace, lambda f, x: make_fx(f, _error_on_data_dependent_ops=False)(x)], ids=["jit", "make_fx"]
+)
+def test_a_tracer_gets_pytorchs_operators_where_auto_is_triton(trace, monkeypatch):
+    """It would record a plan's empty outputs, and not the launches that fill them."""
+    monkeypatch.setattr(dispatch, "_fastest", lambda device: "triton")
+    monkeypatch.setattr(first_use, "failure", lambda device: None)
+    query, support, labels, _ = make_case(episodes=1, padding=False).on_device()
+    prepared = ops.prepare(support, labels, 5)
+
+    def head(rows, backend):
+        return ops.proto_log_probs(rows, support, labels, 5, backend=backend) + prepared.log_probs(rows)
+
+    traced = trace(lambda rows: head(rows, "auto"), query)
+    assert_near(traced(query + 1), head(query + 1, "reference"))
+    with pytest.raises(BackendError, match="cannot see inside"):
+        trace(lambda rows: head(rows, "triton"), query)

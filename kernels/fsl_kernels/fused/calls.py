@@ -19,8 +19,8 @@ from fsl_kernels.problem import Gradients, Task
 def accepts(task: Task) -> bool:
     if task.prototypes and task.num_classes > means.MAX_CLASSES:
         return False
-    # These follow autograd's nodes, and a call that needs no gradient has none.
-    return forward_ad._current_level < 0 and not torch._C._is_tracing()
+    # Forward mode follows autograd's nodes, and a call that needs no gradient has none.
+    return forward_ad._current_level < 0
 
 
 def forward(
