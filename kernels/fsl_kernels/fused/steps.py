@@ -85,7 +85,8 @@ def _terms_and_groups(rows: Tensor, labels: Tensor, centre: Tensor | None, class
 @torch.library.custom_op("fslfast::terms_and_groups", _terms_and_groups, mutates_args=()).register_fake
 def _prepared_shapes(rows: Tensor, labels: Tensor, centre: Tensor | None, classes: int, metric: str) -> list[Tensor]:
     """Tell `torch.compile` the results' shapes, since it cannot look inside a plan."""
-    return [rows.new_empty(size, dtype=dtype) for size, dtype in _prepared_results(*labels.shape, classes)]
+    episodes, count = labels.shape
+    return [rows.new_empty(size, dtype=dtype) for size, dtype in _prepared_results(episodes, count, classes)]
 
 
 def _prepared_results(episodes: int, rows: int, classes: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
