@@ -10,7 +10,7 @@ from fsl_fast._utils.errors import InputError, check_choice
 
 
 def choose_device(device: str | torch.device = "auto") -> torch.device:
-    """`"auto"` is the current CUDA GPU if there is one, and the CPU otherwise."""
+    """Return the device of that name. `"auto"` is the current CUDA GPU if there is one, and the CPU otherwise."""
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, index = str(device).partition(":")
@@ -25,19 +25,22 @@ def choose_device(device: str | torch.device = "auto") -> torch.device:
 
 
 def choose_precision(precision: str, device: torch.device) -> str:
-    """`"auto"` is bfloat16 only where the hardware has it: emulated, it is many times slower than float32."""
+    """Return `"float32"` or `"bfloat16"`.
+
+    `"auto"` is bfloat16 only where the hardware has it: emulated, it is many times slower than float32.
+    """
     check_choice("precision", precision, ("auto", "float32", "bfloat16"))
     if precision != "auto":
         return precision
     if device.type == "cuda":
-        native = torch.cuda.get_device_capability(device) >= (8, 0)
+        is_native = torch.cuda.get_device_capability(device) >= (8, 0)
     else:
-        native = torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx512_bf16", False)
-    return "bfloat16" if native else "float32"
+        is_native = torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx512_bf16", False)
+    return "bfloat16" if is_native else "float32"
 
 
 def without_tf32(device: torch.device) -> AbstractContextManager:
-    """Keeps cuDNN's convolutions and LSTMs in float32, which by default it rounds to TF32.
+    """Return a context that keeps cuDNN's convolutions and LSTMs in float32, which by default it rounds to TF32.
 
     A user who has allowed TF32 to matrix products gets it here too, as in `ops`.
     """
@@ -47,15 +50,20 @@ def without_tf32(device: torch.device) -> AbstractContextManager:
 
 
 class _ExactCudnn(AbstractContextManager):
-    """The switches belong to the process, so the first thread to enter sets them and the last to leave resets them."""
+    """A context in which cuDNN's TF32 is off.
+
+    The switches belong to the process, so the first thread to enter sets them and the last to leave resets them.
+    """
 
     def __init__(self) -> None:
-        self._lock, self._users, self._changes = threading.Lock(), 0, ExitStack()
+        self._lock = threading.Lock()
+        self._users = 0
+        self._changes = ExitStack()  # closing it undoes them
 
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
-                self._set()
+                self._turn_off_tf32()
             self._users += 1
 
     def __exit__(self, *_: object) -> None:
@@ -64,7 +72,7 @@ class _ExactCudnn(AbstractContextManager):
             if not self._users:
                 self._changes.close()
 
-    def _set(self) -> None:
+    def _turn_off_tf32(self) -> None:
         cudnn: Any = torch.backends.cudnn
         # The older switch comes first, or reading it, as `cudnn.flags` in a network does, would raise from here on.
         with suppress(RuntimeError):  # it raises already where the user has set the newer ones
@@ -75,12 +83,12 @@ class _ExactCudnn(AbstractContextManager):
         # An operation's default follows this switch, and cannot be had back once its own switch has been set.
         if any(operation.fp32_precision == "tf32" for operation in operations):
             is_inherited = cudnn.fp32_precision == torch.backends.fp32_precision  # type: ignore[attr-defined]
-            self._change(cudnn, afterwards="none" if is_inherited else cudnn.fp32_precision)
+            self._set_ieee(cudnn, afterwards="none" if is_inherited else cudnn.fp32_precision)
         for operation in operations:
             if operation.fp32_precision == "tf32":
-                self._change(operation, afterwards="tf32")
+                self._set_ieee(operation, afterwards="tf32")
 
-    def _change(self, switch: Any, afterwards: str) -> None:
+    def _set_ieee(self, switch: Any, afterwards: str) -> None:
         switch.fp32_precision = "ieee"
         self._changes.callback(setattr, switch, "fp32_precision", afterwards)
 

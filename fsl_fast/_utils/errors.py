@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from numbers import Real
 
-MAX_COUNT = 2**31 - 1
+MAX_COUNT = 2**31 - 1  # the largest int32
 
 
 class InputError(ValueError):
@@ -17,6 +17,10 @@ class DataUnavailableError(InputError):
 
 class UnreadableImageError(InputError):
     """One image cannot be read. `skip_broken` goes on without it."""
+
+
+class EncodingError(InputError):
+    """A text file is not in the encoding that it is read in."""
 
 
 class NoClassesError(InputError):
@@ -32,7 +36,19 @@ class ProcessGroupError(RuntimeError):
 
 
 class StoppedError(RuntimeError):
-    """A training was asked to stop before its end."""
+    """A training was asked to stop before its end.
+
+    `train` raises it when its `stop` function returns True.
+
+    Examples
+    --------
+    >>> from fsl_fast import StoppedError, train
+    >>> try:
+    ...     train("proto", "glyphs", stop=lambda: True)
+    ... except StoppedError:
+    ...     print("stopped")
+    stopped
+    """
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
@@ -69,4 +85,8 @@ def check_fraction(name: str, value: float | None) -> None:
 
 
 def listed(names: Sequence[str], limit: int = 10, separator: str = ", ") -> str:
-    return separator.join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
+    """Join the first `limit` names for a message, and say how many more there are."""
+    text = separator.join(names[:limit])
+    if len(names) > limit:
+        text += f" and {len(names) - limit:,} more"
+    return text

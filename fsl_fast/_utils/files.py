@@ -11,8 +11,8 @@ from typing import BinaryIO
 
 from fsl_fast._utils.errors import InputError
 
-PARTIAL = ".fslfast-partial"
-ABANDONED_AFTER = 24 * 3600  # seconds
+PARTIAL = ".fslfast-partial"  # the suffix of the hidden folder in which a file is written
+ABANDONED_AFTER = 24 * 3600  # seconds, after which such a folder is taken to be a killed process's
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -22,19 +22,20 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 @contextmanager
 def writing_atomically(path: Path) -> Iterator[BinaryIO]:
+    """Yield a file to write, which then takes the place of `path`."""
     with replacing(path) as partial, partial.open("wb") as file:
         yield file
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write, which then takes the place of `path`."""
+    """Yield a path to write, which then takes the place of `path`."""
     prefix = f".{path.name[:50]}."
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         remove_partials(path.parent, prefix, older_than=ABANDONED_AFTER)
         # A folder, so that whatever temporary files a library makes beside its target are in it too.
-        with tempfile.TemporaryDirectory(PARTIAL, prefix, path.parent, ignore_cleanup_errors=True) as folder:
+        with _partial_folder(path.parent, prefix) as folder:
             partial = Path(folder) / "content"
             partial.touch()
             mode = partial.stat().st_mode
@@ -46,31 +47,48 @@ def replacing(path: Path) -> Iterator[Path]:
             partial.replace(path)
     except OSError as error:
         if error.errno and (error.filename is None or PARTIAL in str(error.filename)):
-            error.filename, error.filename2 = str(path), None
+            _name_in_error(error, path)
         raise
 
 
 def write_new(folder: Path, names: Iterator[str], content: bytes) -> None:
-    """Under the first of the `names` that is free. It replaces nothing."""
+    """Write a file under the first of the `names` that is free. Nothing is replaced."""
     path = folder / next(names)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(PARTIAL, ".", folder, ignore_cleanup_errors=True) as hidden:
-            (partial := Path(hidden, "content")).write_bytes(content)
-            while True:
-                try:
-                    return os.link(partial, path)
-                except OSError:  # the name is taken, or this file system has no links
-                    if not os.path.lexists(path):
-                        return os.rename(partial, path)  # noqa: PTH104
+        with _partial_folder(folder, prefix=".") as hidden:
+            partial = Path(hidden, "content")
+            partial.write_bytes(content)
+            while not _claim_name(partial, path):
                 path = folder / next(names)
     except OSError as error:
-        error.filename, error.filename2 = str(path), None
+        _name_in_error(error, path)
         raise
 
 
+def _claim_name(partial: Path, path: Path) -> bool:
+    """Give a finished file that name unless it is taken, and return whether it was free."""
+    try:
+        os.link(partial, path)  # unlike a rename, this never replaces a file
+    except OSError:  # the name is taken, or this file system has no links
+        if os.path.lexists(path):
+            return False
+        os.rename(partial, path)  # noqa: PTH104
+    return True
+
+
+def _partial_folder(parent: Path, prefix: str) -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(suffix=PARTIAL, prefix=prefix, dir=parent, ignore_cleanup_errors=True)
+
+
+def _name_in_error(error: OSError, path: Path) -> None:
+    """Make the error name the file that the user asked for, and not the hidden one."""
+    error.filename = str(path)
+    error.filename2 = None
+
+
 def remove_partials(folder: Path, prefix: str = ".", older_than: float = 0) -> None:
-    """Those that killed processes have left."""
+    """Delete the unfinished files that killed processes have left. `older_than` is in seconds."""
     for partial in folder.glob(f".*{PARTIAL}"):
         with suppress(OSError):
             if partial.name.startswith(prefix) and time.time() - partial.stat().st_mtime >= older_than:
@@ -78,7 +96,7 @@ def remove_partials(folder: Path, prefix: str = ".", older_than: float = 0) -> N
 
 
 def check_destination(path: Path | None, flag: str, suffixes: Collection[str] = (), *, overwrite: bool) -> None:
-    """Refuses, before the work begins, what could not be written after it."""
+    """Refuse, before the work begins, a file that could not be written after it."""
     if path is None:
         return
     if suffixes and path.suffix.lower() not in suffixes:
@@ -91,6 +109,7 @@ def check_destination(path: Path | None, flag: str, suffixes: Collection[str] = 
 
 
 def check_writable(folder: Path) -> None:
+    """Refuse a folder that can be neither written to nor made."""
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise InputError(f"{existing} is not a folder that can be written to. Choose another.")

@@ -8,7 +8,8 @@ from typing import TypeVar
 
 import torch
 
-MAX_THREADS_BESIDE_CPU = 16
+MAX_THREADS_BESIDE_CPU = 16  # that decode while the encoder runs on the CPU too
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -20,14 +21,16 @@ def decoding_threads(device: torch.device) -> int:
     from joblib import cpu_count  # it knows of a container's limits, but is slow to import
 
     # PyTorch's own count would not do: torchrun sets it to 1.
-    return max(cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1)
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return max(cpu_count() // processes, 1)
 
 
 def ahead(
     load: Callable[[Item], Result], items: Iterable[Item], lead: int, threads: int
 ) -> Generator[Future[Result], None, None]:
     """Yield a future for each item in order, by which time `lead` further items have been given to the threads."""
-    pool, futures = ThreadPoolExecutor(threads), deque[Future[Result]]()
+    pool = ThreadPoolExecutor(threads)
+    futures: deque[Future[Result]] = deque()
     try:
         for item in items:
             futures.append(pool.submit(load, item))

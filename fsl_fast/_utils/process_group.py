@@ -17,6 +17,8 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class ProcessGroup:
+    """This process's place in its job, and the exchanges with the others. Every process must make each exchange."""
+
     rank: int = 0
     size: int = 1
     cpu_group: Any = None  # gloo: agreeing through it does not wait for a GPU, and it notices a death at once
@@ -35,14 +37,18 @@ class ProcessGroup:
         return self.rank == 0
 
     def shard(self, items: Sequence[Item]) -> Sequence[Item]:
-        """This process's part. In the order of the ranks, the parts make up the whole."""
-        return items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size]
+        """Return this process's part of the items. In the order of the ranks, the parts make up the whole."""
+        start = len(items) * self.rank // self.size
+        stop = len(items) * (self.rank + 1) // self.size
+        return items[start:stop]
 
     def map_shards(self, function: Callable[[Sequence[Item]], Iterable[Result]], items: Sequence[Item]) -> list[Result]:
-        """Each process applies `function` to its shard, and gets every result. Tensors must be on the CPU."""
-        return [result for part in self.gather(list(function(self.shard(items)))) for result in part]
+        """Apply `function` to this process's shard, and return every process's results. Tensors must be on the CPU."""
+        local_results = list(function(self.shard(items)))
+        return [result for results in self.gather(local_results) for result in results]
 
     def gather(self, value: Result) -> list[Result]:
+        """Return every process's value, in the order of the ranks."""
         values = [value] * self.size
         if self.size > 1:
             with _contact():
@@ -50,7 +56,7 @@ class ProcessGroup:
         return values
 
     def any(self, *flags: bool) -> Sequence[bool]:
-        """For each flag, whether any process has it set."""
+        """Return for each flag whether any process has it set."""
         if self.size == 1:
             return flags
         votes = torch.tensor(flags, dtype=torch.int32)
@@ -60,19 +66,24 @@ class ProcessGroup:
 
     @torch.no_grad()
     def average_(self, tensors: Sequence[Tensor]) -> None:
+        """Replace each tensor, in place, by its mean over the processes."""
         flat = torch.cat([tensor.flatten() for tensor in tensors])
         with _contact():
             distributed.all_reduce(flat)
-        for tensor, mean in zip(tensors, flat.div_(self.size).split([x.numel() for x in tensors]), strict=True):
+        means = flat.div_(self.size).split([tensor.numel() for tensor in tensors])
+        for tensor, mean in zip(tensors, means, strict=True):
             tensor.copy_(mean.view(tensor.shape))
 
     @torch.no_grad()
     def broadcast_(self, module: torch.nn.Module) -> None:
-        for tensor in [*module.parameters(), *module.buffers()] if self.size > 1 else []:
-            first = tensor.detach().contiguous()
+        """Replace the module's weights and buffers, in place, by those of the main process."""
+        if self.size == 1:
+            return
+        for tensor in [*module.parameters(), *module.buffers()]:
+            received = tensor.detach().contiguous()
             with _contact():
-                distributed.broadcast(first, 0)
-            tensor.copy_(first)
+                distributed.broadcast(received, 0)
+            tensor.copy_(received)
 
 
 SINGLE_PROCESS = ProcessGroup()
@@ -80,11 +91,13 @@ SINGLE_PROCESS = ProcessGroup()
 
 @lru_cache(maxsize=1)
 def _cpu_group(world: Any) -> Any:
+    """Return a gloo group of all the processes. `world` is only the cache's key, so that each job makes one."""
     return distributed.new_group(backend="gloo")
 
 
 @contextmanager
 def _contact() -> Iterator[None]:
+    """Turn a failed exchange with the other processes into a `ProcessGroupError`."""
     try:
         yield
     except torch.OutOfMemoryError:

@@ -14,12 +14,13 @@ from fsl_kernels import custom_ops
 in_float32 = custom_ops.without_autocast
 
 
+# The module of the innermost `evaluating`.
 _evaluated: ContextVar[nn.Module | None] = ContextVar("evaluated", default=None)
 
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Evaluation mode, without gradients or TF32."""
+    """Put the module in evaluation mode, and turn off gradients and TF32."""
     if _evaluated.get() is module and not torch.is_grad_enabled():  # going over its parts again would cost each batch
         yield
         return
@@ -34,7 +35,7 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def in_evaluation_mode(module: nn.Module) -> Iterator[None]:
-    """Afterwards each part is in the mode that it was in."""
+    """Put the module in evaluation mode, and afterwards give each of its parts the mode that it had."""
     in_training = [part for part in module.modules() if part.training]
     if in_training:
         module.eval()
@@ -46,21 +47,23 @@ def in_evaluation_mode(module: nn.Module) -> Iterator[None]:
 
 
 def own_tensors(module: nn.Module, other: nn.Module | None) -> dict[str, Tensor]:
-    """The weights and buffers of `module` that are not also those of `other`."""
-    shared = {id(x) for x in other.state_dict(keep_vars=True).values()} if other else set()
+    """Return the weights and buffers of `module` that are not also those of `other`."""
+    shared_ids = set()
+    if other:
+        shared_ids = {id(tensor) for tensor in other.state_dict(keep_vars=True).values()}
     state = module.state_dict(keep_vars=True)
-    return {key: x for key, x in state.items() if isinstance(x, Tensor) and id(x) not in shared}
+    return {key: value for key, value in state.items() if isinstance(value, Tensor) and id(value) not in shared_ids}
 
 
 def set_tensors(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
-    """As `load_state_dict`, but the shapes may differ, and a name that the module lacks is passed over."""
+    """Load tensors as `load_state_dict` does, but let the shapes differ, and pass over names that the module lacks."""
     for key, tensor in module.state_dict(keep_vars=True).items():
         if key in tensors:
             tensor.data = tensors[key].to(tensor.device)
 
 
 def ranks_in_class(labels: Tensor) -> Tensor:
-    """How many of the same label come before each."""
+    """Return for each label how many equal labels come before it."""
     in_order, order = labels.sort(stable=True)
     ranks = torch.arange(len(labels), device=labels.device) - torch.searchsorted(in_order, in_order)
     return torch.empty_like(order).scatter(0, order, ranks)

@@ -18,59 +18,76 @@ if sys.platform != "win32":  # where a mapped file cannot be deleted anyway
 
 CACHE_VERSION = 2  # raise it whenever the same files would decode to other pixels
 DEFAULT_LIMIT = "20GB"
-LIMITED, KEPT = ("embeddings", "decoded"), ("downloads", "native", "kernel-checks", "tunings")
+LIMITED = ("embeddings", "decoded")  # the folders that count towards the limit
+KEPT = ("downloads", "native", "kernel-checks", "tunings")  # the folders from which nothing is deleted
 # Nothing of another name is counted or deleted. Earlier releases wrote .npy and .safetensors.
 OWN_FILE = re.compile(r"([0-9a-f-]{16,33}|[a-z-]+-\d+px)-v\d+\.(sqlite|bin|npy|safetensors)")
 ABANDONED_AFTER = 600  # seconds without a write to an unfinished file
 
 
 def cache_limit() -> int:
-    """In bytes; 0 turns the caches off. Of our dependencies only transformers parses sizes, and reads 20gb as bits."""
+    """Return the limit that FSLFAST_CACHE_LIMIT sets, in bytes. 0 turns the caches off."""
     text = os.environ.get("FSLFAST_CACHE_LIMIT", "").strip() or DEFAULT_LIMIT
-    if match := re.fullmatch(r"(\d+\.?\d*) *([KMGT])(I?)B?", text.upper()):
-        return round(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2]))
-    if text != "0":
+    if text == "0":
+        return 0
+    # Of our dependencies only transformers parses sizes, and it reads 20gb as bits.
+    match = re.fullmatch(r"(\d+\.?\d*) *([KMGT])(I?)B?", text.upper())
+    if match is None:
         raise InputError(f"FSLFAST_CACHE_LIMIT must be a size such as 500MB or 20GB, or 0 for no caches, not {text!r}.")
-    return 0
+    number, prefix, binary = match.groups()
+    base = 1024 if binary else 1000
+    power = "KMGT".index(prefix) + 1
+    return round(float(number) * base**power)
 
 
 def cache_usage() -> dict[str, Any]:
-    """`size` is what counts towards the `limit`."""
+    """Return the `limit`, the `size` that counts towards it, and the folder and size of each of the `parts`."""
     parts: dict[str, dict[str, Any]] = {}
     for name in (*LIMITED, *KEPT):
-        size = sum(status.st_size for status in _files(name).values())
+        size = sum(status.st_size for status in _cached_files(name).values())
         parts[name] = {"folder": str(cache_dir() / name), "size": size, "limited": name in LIMITED}
     return {"limit": cache_limit(), "size": sum(parts[name]["size"] for name in LIMITED), "parts": parts}
 
 
 def clear_caches() -> int:
-    """Gives the bytes freed."""
-    return sum(status.st_size for path, status in _files(*LIMITED).items() if remove_unless_held(path))
+    """Delete the files that count towards the limit and are not in use, and return the bytes freed."""
+    freed = 0
+    for path, status in _cached_files(*LIMITED).items():
+        if remove_unless_held(path):
+            freed += status.st_size
+    return freed
 
 
 def enforce_limit(limit: int) -> None:
-    files = _files(*LIMITED)
+    """Delete what was used least recently, until the caches take at most `limit` bytes."""
+    files = _cached_files(*LIMITED)
     excess = sum(status.st_size for status in files.values()) - limit
-    for path, status in sorted(files.items(), key=lambda item: item[1].st_mtime_ns):
-        if excess <= 0 or (path.suffix == ".sqlite" and _shrink(path, status, status.st_size - excess)):
+    for path in sorted(files, key=lambda path: files[path].st_mtime_ns):
+        if excess <= 0:
             return
-        excess -= status.st_size if remove_unless_held(path) else 0
+        status = files[path]
+        if path.suffix == ".sqlite" and _shrink(path, status, size=status.st_size - excess):
+            return
+        if remove_unless_held(path):
+            excess -= status.st_size
 
 
 def record_use(path: Path, limit: int) -> None:
+    """Mark a file as just used, and then enforce the limit."""
     with suppress(OSError):
         os.utime(path)
     enforce_limit(limit)
 
 
 def hold(file: IO[bytes]) -> None:
-    """Keeps it in the cache while it is open or mapped. On a network drive, deleting it would crash its reader."""
+    """Keep a file in the cache while it is open or mapped. On a network drive, deleting it would crash its reader."""
     if sys.platform != "win32":
         with suppress(OSError):
             fcntl.flock(file, fcntl.LOCK_SH)
 
 
 def remove_unless_held(path: Path) -> bool:
+    """Delete a file unless it is in use, and return whether it is gone."""
     try:
         if _is_held(path):
             return False
@@ -78,11 +95,15 @@ def remove_unless_held(path: Path) -> bool:
     except OSError:
         return False
     with suppress(OSError):
-        path.parent.rmdir() if path.parent.name.endswith(PARTIAL) else Path(f"{path}-journal").unlink()
+        if path.parent.name.endswith(PARTIAL):
+            path.parent.rmdir()
+        else:
+            Path(f"{path}-journal").unlink()  # SQLite's
     return True
 
 
 def _is_held(path: Path) -> bool:
+    """Return whether a file is still being written, or a process has called `hold` on it."""
     if path.parent.name.endswith(PARTIAL):
         return time.time() - path.stat().st_mtime < ABANDONED_AFTER
     if sys.platform != "win32" and path.suffix != ".sqlite":
@@ -95,25 +116,29 @@ def _is_held(path: Path) -> bool:
 
 
 def _shrink(path: Path, status: os.stat_result, size: int) -> bool:
-    """Deletes an embedding cache's oldest rows. False if that cannot bring it down to `size`."""
-    oldest = "DELETE FROM rows WHERE rowid IN (SELECT rowid FROM rows ORDER BY used LIMIT ?)"
+    """Delete an embedding cache's oldest rows, and return whether that has brought it down to `size` bytes."""
     if size <= 0:
         return False
+    delete_oldest = "DELETE FROM rows WHERE rowid IN (SELECT rowid FROM rows ORDER BY used LIMIT ?)"
     try:
-        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", 30, isolation_level=None, uri=True)) as db:
-            db.execute("PRAGMA synchronous = OFF")
+        uri = f"{path.absolute().as_uri()}?mode=rw"
+        with closing(sqlite3.connect(uri, timeout=30, isolation_level=None, uri=True)) as database:
+            database.execute("PRAGMA synchronous = OFF")
             while (excess := path.stat().st_size - size) > 0:
                 # Few enough not to overshoot with wide rows, nor to keep other processes waiting.
-                if not db.execute(oldest, (min(10_000, 1 + excess // 16_384),)).rowcount:
+                row_count = min(10_000, 1 + excess // 16_384)
+                deleted = database.execute(delete_oldest, (row_count,)).rowcount
+                if not deleted:
                     return False
     except (sqlite3.Error, OSError, UnicodeDecodeError):
         return False
     with suppress(OSError):
-        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))  # this was no use of it
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))  # shrinking is no use of it
     return True
 
 
-def _files(*parts: str) -> dict[Path, os.stat_result]:
+def _cached_files(*parts: str) -> dict[Path, os.stat_result]:
+    """Return the files in these folders of the cache, each with its status."""
     paths: list[Path] = []
     for part in parts:
         folder = cache_dir() / part
@@ -123,8 +148,8 @@ def _files(*parts: str) -> dict[Path, os.stat_result]:
                 paths += folder.glob(f".*{PARTIAL}/*")
             else:
                 paths += filter(Path.is_file, folder.rglob("*"))
-    found = {}
+    statuses = {}
     for path in paths:
         with suppress(OSError):  # another process has just deleted it
-            found[path] = path.lstat()
-    return found
+            statuses[path] = path.lstat()
+    return statuses
