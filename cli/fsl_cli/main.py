@@ -2,13 +2,14 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
 from fsl_cli import bench, torchrun
 from fsl_cli.cache import cache
 from fsl_cli.compare import compare
-from fsl_cli.console import explain, notice, showing_notices, stderr
+from fsl_cli.console import explain, notice, say, showing_notices, stderr
 from fsl_cli.doctor import doctor
 from fsl_cli.embed import embed
 from fsl_cli.eval import evaluate
@@ -33,18 +34,39 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (label, suggest, predict, fit, embed, export, serve, train, evaluate, compare, reproduce, doctor, cache):
-    app.command("eval" if command is evaluate else None)(with_groups(command))
+    name = "eval" if command is evaluate else command.__name__
+    app.command(name)(with_groups(command))
 app.add_typer(bench.app, name="bench")
 
 
+def _print_version(is_asked: bool) -> None:
+    if not is_asked:
+        return
+    from importlib import metadata  # slow to import
+
+    try:
+        version = metadata.version("fslfast")
+    except metadata.PackageNotFoundError:
+        version = "(not installed, so its version is unknown)"
+    say(f"fslfast {version}")
+    raise typer.Exit
+
+
 @app.callback()
-def _before_any_command(context: typer.Context) -> None:
+def _before_any_command(
+    context: typer.Context,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
     if context.invoked_subcommand not in torchrun.COMMANDS:
         torchrun.refuse_if_distributed(str(context.invoked_subcommand))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    """Run a command line. A failure that the user can mend is shown as one line, without a traceback."""
+    if arguments is None:
+        arguments = sys.argv[1:]
     with torchrun.joining() as is_first_error:
         try:
             with showing_notices():
