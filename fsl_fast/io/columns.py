@@ -3,179 +3,271 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fsl_fast._utils.errors import InputError, NoClassesError, listed
 from fsl_fast.io.image_files import is_image_name, spread_sample
 from fsl_fast.io.load_options import LoadOptions
-from fsl_fast.io.tables import Table, as_typed, cell_at
+from fsl_fast.io.tables import Table, as_typed, cell_at, count_filled
 
-# The values decide. These only settle a tie.
+# A column is chosen by its values. These headings only settle a tie.
 PATH_HEADERS = ("path", "filepath", "imagepath", "filename", "file", "image", "imagefile", "photo", "img")
 LABEL_HEADERS = ("label", "labels", "labelname", "classname", "class", "category", "target", "choice")
-ROW_NUMBERS = ("", "index", "unnamed0")  # as pandas heads them
-SPELLINGS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
-SPLIT_WORDS = {word: split for split, words in SPELLINGS.items() for word in words}
-ONE, ZERO = ("1", "1.0", "1,0", "true"), ("0", "0.0", "0,0", "false", "")
-MEASURE = re.compile(r"[-+]?\d*[.,]\d+(?:[eE][-+]?\d+)?|\d{4}-\d\d-\d\d.*")  # or a date
-SAMPLED = 200  # rows
+ROW_NUMBER_HEADERS = ("", "index", "unnamed0")  # as pandas writes them
+SPLIT_SPELLINGS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
+SPLIT_WORDS = {word: split for split, words in SPLIT_SPELLINGS.items() for word in words}
+# The cells of a one-hot column.
+ONES = ("1", "1.0", "1,0", "true")
+ZEROS = ("0", "0.0", "0,0", "false", "")
+MEASUREMENT = re.compile(r"[-+]?\d*[.,]\d+(?:[eE][-+]?\d+)?|\d{4}-\d\d-\d\d.*")  # a decimal number or a date
+SAMPLED_ROWS = 200  # from which the path column is found
+
+
+class Labels(NamedTuple):
+    """The labels of a table."""
+
+    values: list[str]  # one for each row, which is empty if the row has none
+    source: str  # the columns that they are from, in words
+    is_explicit: bool  # the table or the user says that they are labels
 
 
 @dataclass(frozen=True)
 class Columns:
-    name: str  # the table's
+    """A table whose header and path column have been found."""
+
+    name: str  # of the table
     header: list[str]  # empty if it has none
     rows: Table
-    path: int
+    path_column: int
 
     @classmethod
     def of(cls, table: Table, name: str, exists: Callable[[str], bool], load_options: LoadOptions) -> "Columns":
-        """The path column is the one whose values name images. Titles and the header stand above the first of those."""
-        width = max(map(len, table.values()), default=0)
+        """Find the path column and the header. `exists` tells whether a cell names an image that is there."""
+        rows = list(table.values())
+        width = max(map(len, rows), default=0)
         if load_options.path_column is None:
-            path = _path_column(list(table.values()), width, name, exists)
+            path_column = _find_path_column(rows, width, name, exists)
         else:
-            path = _asked(load_options.path_column, list(table.values())[:SAMPLED], "--path-column", name)
-        lines = list(table)
-        first = next(
-            (n for n, line in enumerate(lines) if _names_image(as_typed(cell_at(table[line], path)), exists)),
-            len(lines),
-        )
-        # An id with digits just above is that of an image which is missing, and no header.
-        while (
-            first > 1
-            and re.search(r"\d", cell_at(table[lines[first - 1]], path))
-            and sum(map(bool, table[lines[first - 2]])) > 1
-        ):
-            first -= 1
-        above = [table[line] for line in lines[:first] if sum(map(bool, table[line])) > 1 or width == 1]
-        header = next(
-            (row for row in reversed(above) if column_of(row, PATH_HEADERS + LABEL_HEADERS) is not None),
-            above[-1] if above else [],
-        )
-        if column_of(header, PATH_HEADERS + LABEL_HEADERS) is not None and header is not above[-1]:
-            first = next(n for n, line in enumerate(lines) if table[line] is above[above.index(header) + 1])
-        rows = {line: table[line] for line in lines[first:] if table[line] != header}
-        if not rows:
+            path_column = _requested_column(load_options.path_column, rows[:SAMPLED_ROWS], "--path-column", name)
+
+        first_image = _first_image_row(rows, path_column, exists)
+        header, start = _find_header(rows[:first_image], width)
+        body = {line: row for line, row in list(table.items())[start:] if row != header}
+        if not body:
             raise NoClassesError(f"{name} has no rows below its header.")
-        return cls(name, header, rows, path)
+        return cls(name, header, body, path_column)
 
     def paths(self) -> list[str]:
-        if empty := [line for line, row in self.rows.items() if not cell_at(row, self.path)]:
-            raise InputError(f"Line {empty[0]} of {self.name} has no path.")
-        return self.cells(self.path)
+        for line, row in self.rows.items():
+            if not cell_at(row, self.path_column):
+                raise InputError(f"Line {line} of {self.name} has no path.")
+        return self.cells(self.path_column)
 
     def cells(self, column: int) -> list[str]:
         return [as_typed(cell_at(row, column)) for row in self.rows.values()]
 
     def title(self, column: int) -> str:
-        return repr(cell_at(self.header, column)) if cell_at(self.header, column) else f"column {column + 1}"
+        """Return how a message names the column: by its heading, or else by its number."""
+        heading = cell_at(self.header, column)
+        return repr(heading) if heading else f"column {column + 1}"
 
-    def labels(self, load_options: LoadOptions) -> tuple[list[str], str, bool]:
-        """A label or nothing for each row; where they are from; and whether the table itself calls them labels."""
-        if long := [line for line, row in self.rows.items() if self.header and any(row[len(self.header) :])]:
-            raise InputError(
-                f"Line {long[0]} of {self.name} has more cells than its header. Put quotes round such a name."
-            )
-        column, width = column_of(self.header, LABEL_HEADERS), max(map(len, self.rows.values()))
-        others = {x: cells for x in range(width) if x != self.path and any(cells := self.cells(x))}
-        flags = {x: cells for x, cells in others.items() if all(cell.lower() in ONE + ZERO for cell in cells)}
-        ones = [sum(cell.lower() in ONE for cell in row) for row in zip(*flags.values(), strict=True)]
-        if column in flags and len(others) == len(flags) > 1 and ones.count(1) >= 0.9 * len(ones):
-            column = None  # one of the classes is called that
+    def labels(self, load_options: LoadOptions) -> Labels:
+        """Return the labels of the column that is asked for or headed so, or else of the only one that can be it."""
+        self._check_row_lengths()
+        candidates = self._other_columns()
+        flags = {column: cells for column, cells in candidates.items() if _are_flags(cells)}
+
+        label_column = find_column(self.header, LABEL_HEADERS)
+        if label_column in flags and len(candidates) == len(flags) > 1 and _are_one_hot(list(flags.values())):
+            label_column = None  # one of the classes is called "label", or the like
         if load_options.label_column is not None:
-            column = _asked(load_options.label_column, [self.header], "--label-column", self.name)
-        if column is not None and column != self.path:
-            return self.cells(column), self.title(column), True
-        if not others:
+            label_column = _requested_column(load_options.label_column, [self.header], "--label-column", self.name)
+        if label_column is not None and label_column != self.path_column:
+            return Labels(self.cells(label_column), self.title(label_column), is_explicit=True)
+
+        if not candidates:
             raise NoClassesError(f"{self.name} has no labels. Give it a column headed 'label'.")
-        if self.header and len(flags) > 1 and not any(_could_label(others[x]) for x in others.keys() - flags.keys()):
-            return self._of_one_hot(flags), f"the {len(flags)} one-hot columns", True
-        likely = [
-            x for x, cells in others.items() if (len(others) == 1 and not _is_measured(cells)) or _could_label(cells)
-        ]
+        not_flags = [cells for column, cells in candidates.items() if column not in flags]
+        if self.header and len(flags) > 1 and not any(map(_could_be_labels, not_flags)):
+            return Labels(self._one_hot_labels(flags), f"the {len(flags)} one-hot columns", is_explicit=True)
+        label_column = self._only_likely_column(candidates)
+        return Labels(candidates[label_column], self.title(label_column), is_explicit=False)
+
+    def _check_row_lengths(self) -> None:
+        if not self.header:
+            return
+        for line, row in self.rows.items():
+            if any(row[len(self.header) :]):
+                raise InputError(
+                    f"Line {line} of {self.name} has more cells than its header. Put quotes round such a name."
+                )
+
+    def _other_columns(self) -> dict[int, list[str]]:
+        """Return the cells of each column that is neither the path column nor empty."""
+        width = max(map(len, self.rows.values()))
+        columns = {column: self.cells(column) for column in range(width) if column != self.path_column}
+        return {column: cells for column, cells in columns.items() if any(cells)}
+
+    def _only_likely_column(self, candidates: dict[int, list[str]]) -> int:
+        """Return the one candidate whose values can be labels, and refuse the table if there is not exactly one."""
+        likely = []
+        for column, cells in candidates.items():
+            is_only_choice = len(candidates) == 1 and not _are_measurements(cells)
+            if is_only_choice or _could_be_labels(cells):
+                likely.append(column)
         if len(likely) != 1:
-            choices = listed([self.title(x) for x in likely or others])
+            choices = listed([self.title(column) for column in likely or candidates])
             raise InputError(
                 f"It is unclear which columns of {self.name} to read. Give --label-column one of: {choices}."
             )
-        return others[likely[0]], self.title(likely[0]), False
+        return likely[0]
 
-    def _of_one_hot(self, flags: dict[int, list[str]]) -> list[str]:
+    def _one_hot_labels(self, flags: dict[int, list[str]]) -> list[str]:
+        """Return for each row the heading of the column that has its 1."""
         labels = []
-        for number, line in enumerate(self.rows):
-            ones = [cell_at(self.header, x) for x, cells in flags.items() if cells[number].lower() in ONE]
-            if len(ones) > 1:
+        for index, line in enumerate(self.rows):
+            classes = [cell_at(self.header, column) for column, cells in flags.items() if cells[index].lower() in ONES]
+            if len(classes) > 1:
                 raise InputError(
-                    f"Line {line} of {self.name} has several classes: {listed(ones)}. A photo can have one. "
+                    f"Line {line} of {self.name} has several classes: {listed(classes)}. A photo can have one. "
                     "Keep one, delete the row, or give --label-column to tell one class from the rest."
                 )
-            labels.append("".join(ones))
+            labels.append(classes[0] if classes else "")
         return labels
 
 
-def _path_column(rows: list[list[str]], width: int, name: str, exists: Callable[[str], bool]) -> int:
-    sample, top = spread_sample(rows, SAMPLED), next((row for row in rows if len(row) == width), [])
-    cells = [[as_typed(cell_at(row, column)) for row in sample] for column in range(width)]
-    found = [{cell for cell in set(own) if cell and exists(cell)} for own in cells]
-    merits = [(len(found[x]), sum(map(is_image_name, set(cells[x])))) for x in range(width)]
-    named = next((x for row in rows[:SAMPLED] if (x := column_of(row, PATH_HEADERS)) is not None), None)
-    if not any(map(any, merits)):
-        fault = "has no rows below its header" if named is not None and len(rows) == 1 else None
-        raise NoClassesError(f"{name} {fault or 'lists no image files that are there'}.")
-    best = named if named is not None and found[named] else max(range(width), key=merits.__getitem__)
-    if merits[best][1]:
-        rivals = [x for x in range(width) if merits[x] == merits[best]]
-    else:  # where files are numbered, so are rows
-        rivals = [x for x in range(width) if len(found[x]) >= 0.9 * len(found[best]) and named in (x, None)] or [best]
-        rivals = [x for x in rivals if _plain(cell_at(top, x)) not in (*ROW_NUMBERS, *LABEL_HEADERS)] or rivals
-        best = best if best in rivals else rivals[0]
-    if any(
-        a != b and a in found[x] and b in found[best]
-        for x in rivals
-        for a, b in zip(cells[x], cells[best], strict=True)
-    ):
-        raise InputError(f"Several columns of {name} name images. Choose one with --path-column.")
-    return best
+def find_column(row: list[str], headers: Sequence[str]) -> int | None:
+    """Return the column that has the first of the `headers` to be in the row, whatever its case and punctuation."""
+    headings = [_plain_heading(cell) for cell in row]
+    for header in headers:
+        if header in headings:
+            return headings.index(header)
+    return None
 
 
-def column_of(row: list[str], headers: Sequence[str]) -> int | None:
-    words = list(map(_plain, row))
-    return next((words.index(header) for header in headers if header in words), None)
-
-
-def _plain(cell: str) -> str:
+def _plain_heading(cell: str) -> str:
     return re.sub(r"[\W_]", "", cell.casefold())
 
 
-def _names_image(cell: str, exists: Callable[[str], bool]) -> bool:
-    return bool(cell) and (is_image_name(cell) or exists(cell))
+def _find_path_column(rows: list[list[str]], width: int, name: str, exists: Callable[[str], bool]) -> int:
+    """Return the column whose values name images, and refuse the table if none does or several do."""
+    sample = spread_sample(rows, SAMPLED_ROWS)
+    columns = range(width)
+    cells = [[as_typed(cell_at(row, column)) for row in sample] for column in columns]
+    existing = [{cell for cell in set(cells[column]) if cell and exists(cell)} for column in columns]
+    image_name_counts = [sum(map(is_image_name, set(cells[column]))) for column in columns]
+    merits = [(len(existing[column]), image_name_counts[column]) for column in columns]
+    headed = _column_headed_as_paths(rows[:SAMPLED_ROWS])
+
+    if not any(existing) and not any(image_name_counts):
+        if headed is not None and len(rows) == 1:
+            raise NoClassesError(f"{name} has no rows below its header.")
+        raise NoClassesError(f"{name} lists no image files that are there.")
+
+    best = max(columns, key=lambda column: merits[column])
+    if headed is not None and existing[headed]:
+        best = headed
+    if image_name_counts[best]:
+        rivals = [column for column in columns if merits[column] == merits[best]]
+    else:
+        # The cells have no extension. Where files are numbered, row numbers and numbered labels seem to name them too.
+        eligible = columns if headed is None else [headed]
+        rivals = [column for column in eligible if len(existing[column]) >= 0.9 * len(existing[best])]
+        top_row = next(row for row in rows if len(row) == width)
+        rivals = _without_row_numbers_and_labels(rivals or [best], top_row)
+        if best not in rivals:
+            best = rivals[0]
+
+    for rival in rivals:
+        for rival_cell, best_cell in zip(cells[rival], cells[best], strict=True):
+            if rival_cell != best_cell and rival_cell in existing[rival] and best_cell in existing[best]:
+                raise InputError(f"Several columns of {name} name images. Choose one with --path-column.")
+    return best
 
 
-def _asked(column: str | int, rows: list[list[str]], flag: str, name: str) -> int:
-    """By its heading, or by its number from 1."""
-    for row in rows if isinstance(column, str) else []:
-        if (found := row.index(column) if column in row else column_of(row, [_plain(str(column))])) is not None and (
-            row is rows[0] or not str(column).isdecimal()
-        ):
-            return found
-    if str(column).isdecimal() and int(column) >= 1:
-        return int(column) - 1
-    headings = max(rows[:3], key=lambda row: sum(map(bool, row)), default=[])
-    raise InputError(f"{name} has no column {column!r}. Give {flag} a number from 1, or one of: {listed(headings)}.")
+def _column_headed_as_paths(rows: list[list[str]]) -> int | None:
+    for row in rows:
+        column = find_column(row, PATH_HEADERS)
+        if column is not None:
+            return column
+    return None
 
 
-def _is_measured(cells: list[str]) -> bool:
-    """A few may be missing, or mistyped."""
-    return len(set(cells)) > 3 and 3 * sum(bool(MEASURE.fullmatch(cell)) for cell in cells) > 2 * len(cells)
+def _without_row_numbers_and_labels(columns: list[int], header: list[str]) -> list[int]:
+    """Drop the columns that are headed as row numbers or as labels, unless none would be left."""
+    unwanted = ROW_NUMBER_HEADERS + LABEL_HEADERS
+    kept = [column for column in columns if _plain_heading(cell_at(header, column)) not in unwanted]
+    return kept or columns
 
 
-def _could_label(cells: list[str]) -> bool:
-    """Classes repeat and differ. Ids, measurements, dates and splits are none."""
-    values = set(filled := list(filter(None, cells)))
-    is_other = (
-        _is_measured(filled)
-        or all(map(MEASURE.fullmatch, values))
-        or all(value.lower() in SPLIT_WORDS for value in values)
-    )
-    is_id = len(values) == len(filled) and (len(filled) > 10 or all(value.isdecimal() for value in values))
-    return len(values) > 1 and not (is_other or is_id)
+def _first_image_row(rows: list[list[str]], path_column: int, exists: Callable[[str], bool]) -> int:
+    """Return the index of the first row that names an image. Titles and the header stand above it."""
+    first = len(rows)
+    for index, row in enumerate(rows):
+        cell = as_typed(cell_at(row, path_column))
+        if cell and (is_image_name(cell) or exists(cell)):
+            first = index
+            break
+    # An id with digits just above is that of an image which is missing, and no header.
+    while first > 1 and re.search(r"\d", cell_at(rows[first - 1], path_column)) and count_filled(rows[first - 2]) > 1:
+        first -= 1
+    return first
+
+
+def _find_header(top_rows: list[list[str]], width: int) -> tuple[list[str], int]:
+    """Return the header among the rows above the first image, and the index of the row where the data start."""
+    # A row with one cell is a title.
+    candidates = [index for index, row in enumerate(top_rows) if count_filled(row) > 1 or width == 1]
+    if not candidates:
+        return [], len(top_rows)
+    known = [index for index in candidates if find_column(top_rows[index], PATH_HEADERS + LABEL_HEADERS) is not None]
+    if not known or known[-1] == candidates[-1]:
+        return top_rows[candidates[-1]], len(top_rows)
+    # The rows between a known header and the first image are data whose images are missing.
+    header = top_rows[known[-1]]
+    header_index = top_rows.index(header)  # it may be repeated
+    return header, next(index for index in candidates if index > header_index)
+
+
+def _requested_column(requested: str | int, rows: list[list[str]], flag: str, name: str) -> int:
+    """Return the column that the user has asked for, by its heading or by its number from 1."""
+    is_number = str(requested).isdecimal()
+    if isinstance(requested, str):
+        # Below the first row, a number is a value and no heading.
+        for row in rows[:1] if is_number else rows:
+            column = row.index(requested) if requested in row else find_column(row, [_plain_heading(requested)])
+            if column is not None:
+                return column
+    if is_number and int(requested) >= 1:
+        return int(requested) - 1
+    headings = max(rows[:3], key=count_filled, default=[])
+    raise InputError(f"{name} has no column {requested!r}. Give {flag} a number from 1, or one of: {listed(headings)}.")
+
+
+def _are_flags(cells: list[str]) -> bool:
+    return all(cell.lower() in ONES + ZEROS for cell in cells)
+
+
+def _are_one_hot(columns: list[list[str]]) -> bool:
+    """Return whether nearly every row has exactly one 1 in these columns."""
+    ones_per_row = [sum(cell.lower() in ONES for cell in row) for row in zip(*columns, strict=True)]
+    return ones_per_row.count(1) >= 0.9 * len(ones_per_row)
+
+
+def _are_measurements(cells: list[str]) -> bool:
+    """Return whether most cells are decimal numbers or dates. A few may be missing, or mistyped."""
+    return len(set(cells)) > 3 and 3 * sum(bool(MEASUREMENT.fullmatch(cell)) for cell in cells) > 2 * len(cells)
+
+
+def _could_be_labels(cells: list[str]) -> bool:
+    """Return whether the cells repeat and differ, as classes do, and are no ids, measurements, dates or splits."""
+    filled = [cell for cell in cells if cell]
+    values = set(filled)
+    if len(values) < 2:
+        return False
+    if _are_measurements(filled) or all(MEASUREMENT.fullmatch(value) for value in values):
+        return False
+    if all(value.lower() in SPLIT_WORDS for value in values):
+        return False
+    are_ids = len(values) == len(filled) and (len(filled) > 10 or all(value.isdecimal() for value in values))
+    return not are_ids

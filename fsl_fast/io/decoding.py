@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from statistics import mean, median
 from typing import Any, NamedTuple, Self
 
@@ -14,14 +14,17 @@ from fsl_fast.io.image_files import ImageFile, sample_sizes
 from fsl_fast.io.load_options import ValueMapping
 from fsl_fast.io.opening import LOSS, is_blank, open_image
 
-DRAWING_SIZE, PHOTO_SIZE = 28, 84  # Omniglot's and miniImageNet's
-THUMBNAIL = 64
-MAX_SIZE = 4096
+DRAWING_SIZE = 28  # pixels a side, as for Omniglot
+PHOTO_SIZE = 84  # as for miniImageNet
+THUMBNAIL_SIZE = 64  # at which drawings are told from photos
+MAX_SIZE = 4096  # of --image-size
 MUCH_LEFT_OUT = 0.4  # of a photo; the usual crop leaves out 0.23 of a square one, and 0.43 at 4:3
 MAX_ASPECT_RATIO = 16  # of an image's sides; a longer one is cut before it is enlarged
 
 
 class Decoded(NamedTuple):
+    """The pixels of one image, ready for an encoder."""
+
     pixels: np.ndarray  # uint8, [channels, height, width]
     loss: str | None  # what has been lost of the file, if that is much
     size: tuple[int, int] = (0, 0)  # the photo's own height and width, which only patches need
@@ -49,19 +52,26 @@ class Decoding:
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> Self:
-        return cls(
-            **{key: x for key, x in stored.items() if key not in vars(ValueMapping())},
-            value_mapping=ValueMapping.of(stored),
-        )
+        """Rebuild a decoding from what `as_json` returned."""
+        mapping_keys = {mapping_field.name for mapping_field in fields(ValueMapping)}
+        settings = {key: value for key, value in stored.items() if key not in mapping_keys}
+        return cls(**settings, value_mapping=ValueMapping.of(stored))
 
     def as_json(self) -> dict[str, Any]:
-        return self.shaping() | self.value_mapping.as_json() | ({"floor": True} if self.floor else {})
+        stored = self.shaping() | self.value_mapping.as_json()
+        if self.floor:
+            stored["floor"] = True
+        return stored
 
     def shaping(self) -> dict[str, Any]:
-        """What tells one encoder from another. Two cameras may need two levels, and a pixel's shift is nothing."""
-        return {key: x for key, x in asdict(self).items() if key not in ("value_mapping", "floor")}
+        """Return the settings that tell one encoder from another.
+
+        The value mapping is not among them, since two cameras may need two. Nor is `floor`, which shifts by a pixel.
+        """
+        return {key: value for key, value in asdict(self).items() if key not in ("value_mapping", "floor")}
 
     def with_value_mapping(self, value_mapping: ValueMapping) -> Self:
+        """Return a copy in which what `value_mapping` sets replaces this decoding's own."""
         return replace(self, value_mapping=value_mapping | self.value_mapping)
 
     @property
@@ -69,54 +79,79 @@ class Decoding:
         return self.channels, self.size, self.size
 
     def __str__(self) -> str:
-        kind = "drawings, ink made 1" if self.ink else "colour" if self.channels == 3 else "greyscale"
-        return f"{self.size} px, {kind}" + f", {self.value_mapping}" * bool(self.value_mapping)
+        if self.ink:
+            kind = "drawings, ink made 1"
+        elif self.channels == 3:
+            kind = "colour"
+        else:
+            kind = "greyscale"
+        description = f"{self.size} px, {kind}"
+        if self.value_mapping:
+            description += f", {self.value_mapping}"
+        return description
 
     def read(
         self, file: ImageFile, content: bytes | None = None, min_size: int | None = None
     ) -> tuple[np.ndarray, str | None]:
-        """Its pixels, and what has been lost of the file if that is much."""
-        image = open_image(file.content() if content is None else content, file.path, min_size, self.value_mapping)
-        pixels, loss = self.pixels(image), image.info.get(LOSS)
-        if not loss and is_blank(pixels.transpose(1, 2, 0)) and not is_blank(np.asarray(image), 32):
+        """Return the file's pixels, and a message if much of the file has been lost in them."""
+        if content is None:
+            content = file.content()
+        image = open_image(content, file.path, min_size, self.value_mapping)
+        pixels = self.pixels(image)
+        loss = image.info.get(LOSS)
+        if not loss and is_blank(pixels.transpose(1, 2, 0)) and not is_blank(np.asarray(image), tolerance=32):
             loss = f"{file.path} is blank as the encoder sees it, though its file is not. Try --pad or --image-size."
         return pixels, loss
 
     def pixels(self, image: Image.Image) -> np.ndarray:
-        """uint8, from what `upright` gives."""
-        image = self._in_mode(image)
-        resample, square = Image.Resampling[self.interpolation.upper()], (self.size, self.size)
+        """Return uint8 `[channels, size, size]`, for an image such as `upright` returns."""
+        image = self._convert(image)
+        if self.fit == "pad":
+            image = _middle(image, self.size * min(image.size))
+            return _channels_first(ImageOps.pad(image, (self.size, self.size), self._resampling))
+
+        shorter_side = int(self.size / self.crop + 1e-6)
         if self.fit == "crop":
             image = _middle(image, MAX_ASPECT_RATIO * min(image.size))
-            shorter = int(self.size / self.crop + 1e-6)
-            width, height = (shorter * side // min(image.size) for side in image.size)
-            left, top = self._margin(width), self._margin(height)
-            image = image.resize((width, height), resample).crop((left, top, left + self.size, top + self.size))
-        elif self.fit == "pad":
-            image = ImageOps.pad(_middle(image, self.size * min(image.size)), square, resample)
+            width = shorter_side * image.width // min(image.size)
+            height = shorter_side * image.height // min(image.size)
         else:
-            side = int(self.size / self.crop + 1e-6)
-            start = self._margin(side)
-            image = image.resize((side, side), resample).crop((start, start, start + self.size, start + self.size))
-        return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+            width = height = shorter_side
+        left, top = self._margin(width), self._margin(height)
+        image = image.resize((width, height), self._resampling)
+        return _channels_first(image.crop((left, top, left + self.size, top + self.size)))
 
     def stretched(self, image: Image.Image, height: int, width: int) -> np.ndarray:
-        """As `pixels`, but the whole image at that size."""
-        image = self._in_mode(image).resize((width, height), Image.Resampling[self.interpolation.upper()])
-        return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+        """Return the whole image, with nothing cropped, as uint8 `[channels, height, width]`."""
+        return _channels_first(self._convert(image).resize((width, height), self._resampling))
 
     def left_out(self, files: Sequence[ImageFile]) -> float:
-        """The share of these photos that the crop cuts off, by a sample."""
-        sizes = sample_sizes(files) if self.fit == "crop" or self.crop < 1 else []
-        shown = [min(self.crop, 1) ** 2 * (min(size) / max(size) if self.fit == "crop" else 1) for size in sizes]
-        return 1 - mean(shown or [1])
+        """Return the share of each photo that the crop cuts off, on average over a sample of the files."""
+        if self.fit != "crop" and self.crop >= 1:
+            return 0
+        shares_shown = []
+        for size in sample_sizes(files):
+            share = min(self.crop, 1) ** 2
+            if self.fit == "crop":
+                share *= min(size) / max(size)
+            shares_shown.append(share)
+        return 1 - mean(shares_shown) if shares_shown else 0
 
-    def _in_mode(self, image: Image.Image) -> Image.Image:
+    @property
+    def _resampling(self) -> Image.Resampling:
+        return Image.Resampling[self.interpolation.upper()]
+
+    def _convert(self, image: Image.Image) -> Image.Image:
+        """Return the image in grey or RGB. A drawing on a light page is inverted."""
         image = image.convert("L" if self.channels == 1 else "RGB")
-        return ImageOps.invert(image) if self.ink and np.median(np.asarray(image)) > 127 else image
+        if self.ink and np.median(np.asarray(image)) > 127:
+            return ImageOps.invert(image)
+        return image
 
     def _margin(self, side: int) -> int:
-        return (side - self.size) // 2 if self.floor else round((side - self.size) / 2)
+        """Return where a centred crop starts, along a side of that length."""
+        excess = side - self.size
+        return excess // 2 if self.floor else round(excess / 2)
 
 
 def check_image_size(size: int | None) -> None:
@@ -127,11 +162,12 @@ def check_image_size(size: int | None) -> None:
 
 
 def warn_of_crop(left_out: float, fix: str = "use --method patches") -> bool:
-    """Whether it has warned."""
-    if left_out > MUCH_LEFT_OUT:
+    """Warn if the crop leaves out much of each photo, and return whether it does."""
+    is_much = left_out > MUCH_LEFT_OUT
+    if is_much:
         message = f"The encoder sees only the middle of these photos, and leaves out {left_out:.0%} of each."
         warnings.warn(f"{message} If something there matters, {fix}.", stacklevel=3)
-    return left_out > MUCH_LEFT_OUT
+    return is_much
 
 
 def drawing_decoding(size: int | None = None) -> Decoding:
@@ -139,36 +175,58 @@ def drawing_decoding(size: int | None = None) -> Decoding:
 
 
 def sample_of(image: Image.Image) -> Image.Image:
-    """All that `suited_decoding` looks at. A few dozen whole photos would take gigabytes."""
+    """Shrink an image to what `suited_decoding` looks at. A few dozen whole photos would take gigabytes."""
     # The thumbnail of this is the thumbnail of the whole, since an odd factor keeps the middles of its pixels.
-    return image if min(image.size) <= 3 * THUMBNAIL else _resized(image, 3 * THUMBNAIL)
+    side = 3 * THUMBNAIL_SIZE
+    return image if min(image.size) <= side else _resize_nearest(image, side)
 
 
 def suited_decoding(samples: Sequence[Image.Image], size: int | None = None) -> Decoding:
-    """For a backbone with no preprocessing of its own, from a look at some of the images."""
-    is_grey = all((np.ptp(_thumbnail(image, "RGB"), axis=2) > 16).mean() < 0.01 for image in samples)
-    if is_grey and are_drawings(samples):
+    """Choose a decoding from a sample of the images, for a backbone with no preprocessing of its own."""
+    are_grey = all(_is_grey(image) for image in samples)
+    if are_grey and are_drawings(samples):
         return drawing_decoding(size)
-    return Decoding(size or min(PHOTO_SIZE, int(median(min(image.size) for image in samples))), 1 if is_grey else 3)
+    if not size:
+        usual_side = int(median(min(image.size) for image in samples))
+        size = min(PHOTO_SIZE, usual_side)
+    return Decoding(size, channels=1 if are_grey else 3)
 
 
 def are_drawings(samples: Sequence[Image.Image]) -> bool:
-    """Whether most are a white or a black page with few middle tones, in ink of any colour."""
+    """Return whether most of the images are drawings."""
+    return 2 * sum(_is_drawing(image) for image in samples) > len(samples)
 
-    def is_drawing(grey: np.ndarray) -> bool:
-        return bool(max((grey > 220).mean(), (grey < 35).mean()) > 0.65 and ((grey > 70) & (grey < 185)).mean() < 0.1)
 
-    return 2 * sum(is_drawing(_thumbnail(image, "L")) for image in samples) > len(samples)
+def _is_drawing(image: Image.Image) -> bool:
+    """Return whether it is a white or a black page with few middle tones, in ink of any colour."""
+    grey = _thumbnail(image, "L")
+    white_share = (grey > 220).mean()
+    black_share = (grey < 35).mean()
+    middle_share = ((grey > 70) & (grey < 185)).mean()
+    return bool(max(white_share, black_share) > 0.65 and middle_share < 0.1)
+
+
+def _is_grey(image: Image.Image) -> bool:
+    is_coloured = np.ptp(_thumbnail(image, "RGB"), axis=2) > 16
+    return bool(is_coloured.mean() < 0.01)
 
 
 def _middle(image: Image.Image, longest: int) -> Image.Image:
-    left, top = (max(side - longest, 0) // 2 for side in image.size)
-    return image.crop((left, top, image.width - left, image.height - top)) if left or top else image
+    """Cut off both ends of a side that has more than `longest` pixels."""
+    left = max(image.width - longest, 0) // 2
+    top = max(image.height - longest, 0) // 2
+    if not left and not top:
+        return image
+    return image.crop((left, top, image.width - left, image.height - top))
+
+
+def _channels_first(image: Image.Image) -> np.ndarray:
+    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
 
 def _thumbnail(image: Image.Image, mode: str) -> np.ndarray:
-    return np.asarray(_resized(image, THUMBNAIL).convert(mode))
+    return np.asarray(_resize_nearest(image, THUMBNAIL_SIZE).convert(mode))
 
 
-def _resized(image: Image.Image, side: int) -> Image.Image:
+def _resize_nearest(image: Image.Image, side: int) -> Image.Image:
     return image.resize((side, side), Image.Resampling.NEAREST)

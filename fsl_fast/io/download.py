@@ -13,10 +13,12 @@ logger = logging.getLogger(__name__)
 
 
 def is_offline() -> bool:
+    """Return whether FSLFAST_OFFLINE forbids downloading data sets."""
     return os.environ.get("FSLFAST_OFFLINE", "") not in ("", "0")
 
 
 def download(url: str) -> bytes:
+    """Return what is at the URL. The message of a failure is a clause, for the caller to put in a sentence."""
     if is_offline():
         raise DataUnavailableError("FSLFAST_OFFLINE forbids downloads")
     logger.info("Downloading %s", url)

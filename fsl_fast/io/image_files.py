@@ -2,8 +2,9 @@
 
 import io
 import logging
+import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -15,14 +16,14 @@ from PIL import Image
 from torch import Tensor
 
 from fsl_fast._utils.errors import InputError, UnreadableImageError, listed
-from fsl_fast.io.deep_images import Values, find_value_mapping, values_of
+from fsl_fast.io.deep_images import RawImage, find_value_mapping, values_of
 from fsl_fast.io.load_options import ValueMapping
-from fsl_fast.io.opening import NO_MAPPING, SUFFIXES, deep_values, open_image, stored_size, upright
+from fsl_fast.io.opening import NO_MAPPING, SUFFIXES, open_image, open_raw_image, stored_size, upright
 from fsl_fast.io.trees import Tree
 
-SAMPLES = 48  # images that are looked at to choose a decoding
-SIZE_SAMPLES = 8
-MAPPING_SAMPLES = 512  # and to choose a value range
+DECODING_SAMPLES = 48  # images that are looked at to choose a decoding
+SIZE_SAMPLES = 8  # to learn how large they are
+MAPPING_SAMPLES = 512  # to choose a value range
 ALWAYS_8_BITS = (".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".gif", ".avif", ".heic", ".heif")
 
 Item = TypeVar("Item")
@@ -32,9 +33,11 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ImageFile:
+    """An image's name, and a function that returns the bytes of its file."""
+
     path: str  # as the user would type it; a zip counts as a folder
     read: Callable[[], bytes]
-    is_file: bool = True
+    is_file: bool = True  # False for an image that was given in memory
 
     @classmethod
     def of_file(cls, path: Path) -> "ImageFile":
@@ -42,11 +45,11 @@ class ImageFile:
             return cls(str(path), path.read_bytes)
         if is_image_name(path.name):  # nobody may ever write to it, unlike to /dev/stdin
             return cls.unreadable(str(path), f"{path} is a pipe, and no image file.")
-        return cls(str(path), cache(path.read_bytes))
+        return cls(str(path), cache(path.read_bytes))  # a pipe can be read only once
 
     @classmethod
     def unreadable(cls, path: str, message: str) -> "ImageFile":
-        """It fails when it is read, like a broken one, which --skip-broken can then leave out."""
+        """Return a file that fails when it is read, like a broken one, so that --skip-broken can leave it out."""
         return cls(path, partial(_refuse, message))
 
     @classmethod
@@ -55,10 +58,11 @@ class ImageFile:
 
     @classmethod
     def in_memory(cls, name: str, image: Any) -> "ImageFile":
-        """From a PIL image, an array or a tensor."""
-        return cls(name, partial(_as_file, image, name), is_file=False)
+        """Wrap a PIL image, an array or a tensor."""
+        return cls(name, partial(_encode, image, name), is_file=False)
 
     def content(self) -> bytes:
+        """Return the file's bytes, or raise `UnreadableImageError`."""
         try:
             return self.read()
         except OSError as error:
@@ -78,45 +82,52 @@ def warn_of_skipped(reasons: Sequence[str]) -> None:
 
 
 def warn_of_losses(losses: Sequence[str]) -> None:
-    if losses:
-        more = f" Likewise for {len(losses) - 1:,} more images." * (len(losses) > 1)
-        warnings.warn(losses[0] + more, stacklevel=3)
+    """Warn with the first of these messages, and count the others."""
+    if not losses:
+        return
+    message = losses[0]
+    if len(losses) > 1:
+        message += f" Likewise for {len(losses) - 1:,} more images."
+    warnings.warn(message, stacklevel=3)
 
 
 def value_mapping_of(files: Sequence[ImageFile], given: ValueMapping) -> ValueMapping:
-    """Those that suit this set, as far as they are not `given`. It says what it has found."""
-
-    def read(file: ImageFile) -> Values | None:
-        with suppress(UnreadableImageError):  # it is named when it is embedded
-            return deep_values(file.content(), file.path)
-        return None
-
-    files = [file for file in files if not file.path.lower().endswith(ALWAYS_8_BITS)]
-    sample = spread_sample(files, MAPPING_SAMPLES)
-    value_mapping, bands = find_value_mapping(((values, file.path) for file in sample if (values := read(file))), given)
+    """Choose the range and the bands that suit these files, as far as they are not `given`, and log the choice."""
+    maybe_deep = [file for file in files if not file.path.lower().endswith(ALWAYS_8_BITS)]
+    sample = spread_sample(maybe_deep, MAPPING_SAMPLES)
+    value_mapping, most_bands = find_value_mapping(_raw_images(sample), given)
     if value_mapping.value_range and not given.value_range:
-        logger.info(
-            "The images have over 8 bits. Black is %.8g and white %.8g; --value-range sets that",
-            *value_mapping.value_range,
-        )
+        black, white = value_mapping.value_range
+        logger.info("The images have over 8 bits. Black is %.8g and white %.8g; --value-range sets that", black, white)
     if value_mapping.bands and not given.bands:
-        logger.info(
-            "The images have %s bands or pages. %s are used; --bands sets that",
-            bands,
-            ",".join(map(str, value_mapping.bands)),
-        )
+        used = ",".join(map(str, value_mapping.bands))
+        logger.info("The images have %s bands or pages. %s are used; --bands sets that", most_bands, used)
     return value_mapping
+
+
+def _raw_images(files: Sequence[ImageFile]) -> Iterator[tuple[RawImage, str]]:
+    """Yield the values and the path of each file that is no ordinary 8-bit image."""
+    for file in files:
+        try:
+            raw = open_raw_image(file.content(), file.path)
+        except UnreadableImageError:  # it is named when it is embedded
+            continue
+        if raw is not None:
+            yield raw, file.path
 
 
 def _refuse(message: str) -> bytes:
     raise UnreadableImageError(message)
 
 
-def _as_file(image: Any, name: str) -> bytes:
-    file, image = io.BytesIO(), image if isinstance(image, Image.Image) else _from_array(image, name)
-    if isinstance(image, Image.Image) and not values_of(image):
+def _encode(image: Any, name: str) -> bytes:
+    """Return an image that is in memory as the bytes of a file, with nothing lost."""
+    if not isinstance(image, Image.Image):
+        image = _from_array(image, name)
+    file = io.BytesIO()
+    if isinstance(image, Image.Image) and values_of(image) is None:
         upright(image).save(file, "PPM")
-    else:  # its range is the whole set's
+    else:  # a deep image keeps its values, since its range is the whole set's
         import tifffile
 
         values = np.asarray(image)
@@ -131,27 +142,39 @@ def _as_file(image: Any, name: str) -> bytes:
 
 
 def _from_array(image: Any, name: str) -> Image.Image | np.ndarray:
-    """An array if it has more than 8 bits a value."""
-    image = image.float() if isinstance(image, Tensor) and image.is_floating_point() else image
-    pixels = image.detach().cpu().numpy() if isinstance(image, Tensor) else np.asarray(image)
-    if pixels.ndim == 3 and len(pixels) <= 4 < pixels.shape[2]:
-        pixels = pixels.transpose(1, 2, 0)
-    if pixels.ndim not in (2, 3) or not pixels.size or np.atleast_3d(pixels).shape[2] > 4:
-        raise InputError(f"{name} has shape {pixels.shape}. An image is [H, W], [H, W, C] or [C, H, W].")
-    is_float = pixels.dtype.kind in "fb"
-    pixels, peak = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels, 1 if is_float else 255
-    if pixels.dtype in (np.uint16, np.int16) and (
-        pixels.dtype == np.uint16 or not 0 <= pixels.min() <= pixels.max() <= peak
-    ):
+    """Turn an array or a tensor into a PIL image, or into an array if it has more than 8 bits a value."""
+    pixels = _channels_last(image, name)
+    if pixels.dtype == np.uint16:
         return pixels
-    if pixels.dtype.kind not in "fbiu" or not 0 <= pixels.min() <= pixels.max() <= peak:
+    white = 1 if pixels.dtype.kind in "fb" else 255
+    is_in_range = pixels.dtype.kind in "fbiu" and 0 <= pixels.min() <= pixels.max() <= white
+    if not is_in_range:
+        if pixels.dtype == np.int16:
+            return pixels
         raise InputError(f"{name} must hold floats from 0 to 1, or whole numbers from 0 to 255, not normalised ones.")
-    pixels = pixels if pixels.dtype == np.uint8 else (pixels * (255 / peak)).round().astype(np.uint8)
+    if pixels.dtype != np.uint8:
+        pixels = (pixels * (255 / white)).round().astype(np.uint8)
     return Image.fromarray(pixels)
 
 
+def _channels_last(image: Any, name: str) -> np.ndarray:
+    """Return an array or a tensor as `[H, W]`, or as `[H, W, C]` with two to four channels."""
+    if isinstance(image, Tensor):
+        if image.is_floating_point():
+            image = image.float()  # NumPy has no bfloat16
+        image = image.detach().cpu().numpy()
+    pixels = np.asarray(image)
+    if pixels.ndim == 3 and pixels.shape[0] <= 4 < pixels.shape[2]:
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.ndim not in (2, 3) or not pixels.size or np.atleast_3d(pixels).shape[2] > 4:
+        raise InputError(f"{name} has shape {pixels.shape}. An image is [H, W], [H, W, C] or [C, H, W].")
+    if pixels.shape[2:] == (1,):
+        return pixels[..., 0]
+    return pixels
+
+
 def open_tree(path: Path) -> Tree:
-    """A folder that holds one zip, and no subfolders or images, stands for that zip."""
+    """Open a folder or a zip. A folder that holds one zip, and no subfolders or images, stands for that zip."""
     tree = Tree(path)
     archives = [name for name in tree.names if name.lower().endswith(".zip")]
     if path.is_dir() and len(archives) == 1 and not any("/" in name or is_image_name(name) for name in tree.names):
@@ -159,13 +182,14 @@ def open_tree(path: Path) -> Tree:
     return tree
 
 
-def spread_sample(items: Sequence[Item], count: int = SAMPLES) -> Sequence[Item]:
-    """At most `count`, at even steps."""
-    return items[:: -(-len(items) // count) or 1]
+def spread_sample(items: Sequence[Item], count: int = DECODING_SAMPLES) -> Sequence[Item]:
+    """Return at most `count` of the items, at even steps."""
+    step = max(math.ceil(len(items) / count), 1)
+    return items[::step]
 
 
 def sample_sizes(files: Sequence[ImageFile]) -> list[tuple[int, int]]:
-    """The two sides of a few of them."""
+    """Return the two sides of a few of the images."""
     sizes = []
     for file in spread_sample(files, SIZE_SAMPLES):
         with suppress(UnreadableImageError):  # it is named when it is embedded

@@ -18,42 +18,60 @@ NEGATIONS = {"no", "not", "non", "without"}
 
 
 def is_good(label: object) -> bool:
-    """By its words, such as `good`, `OK parts`, `no defect` or `crack-free`."""
+    """Return whether a label's words call a part good, as `good`, `OK parts`, `no defect` and `crack-free` do."""
     words = _words(label)
-    if NEGATIONS.intersection(words):
-        return bool(BAD_WORDS.intersection(words))
-    return words[-1:] == ["free"] or bool(GOOD_WORDS.intersection(words) and not BAD_WORDS.intersection(words))
+    has_bad_word = not BAD_WORDS.isdisjoint(words)
+    if not NEGATIONS.isdisjoint(words):
+        return has_bad_word
+    if words[-1:] == ["free"]:
+        return True
+    return not GOOD_WORDS.isdisjoint(words) and not has_bad_word
 
 
 def is_bad(label: object) -> bool:
+    """Return whether a label's words call a part bad, as `broken` and `not OK` do. A label may be neither."""
+    if is_good(label):
+        return False
     words = set(_words(label))
-    return not is_good(label) and bool(words & BAD_WORDS or (words & NEGATIONS and words & GOOD_WORDS))
+    denies_good = bool(words & NEGATIONS and words & GOOD_WORDS)
+    return denies_good or bool(words & BAD_WORDS)
 
 
 def good_among(labels: Collection[object], known: Collection[object] = ()) -> set[object]:
-    """Those of the `known` names, and those that say so. Beside a plain `good`, no other word counts."""
-    names = {str(name).casefold() for name in known}
-    plain = {label for label in labels if _words(label) == [GOOD]}
-    return (plain or set(filter(is_good, labels))) | {x for x in labels if str(x).casefold() in names and not is_bad(x)}
+    """Return the labels that mean good parts: those with one of the `known` names, and those whose words say so.
+
+    Beside a plain `good`, no other words count.
+    """
+    by_words = {label for label in labels if _words(label) == [GOOD]}
+    if not by_words:
+        by_words = {label for label in labels if is_good(label)}
+    known_names = {str(name).casefold() for name in known}
+    by_name = {label for label in labels if str(label).casefold() in known_names and not is_bad(label)}
+    return by_words | by_name
 
 
 def _words(label: object) -> list[str]:
+    """Return the runs of letters in a label, in lower case."""
     return re.findall(r"[^\W\d_]+", str(label).casefold())
 
 
 def part_of_category(path: Path, part: str) -> Path:
-    """`part` of a category of MVTec AD or of a set like it. Any other path stays as it is."""
+    """Return the subfolder `part` of a category of MVTec AD, or of a set like it. Return any other path as it is."""
     is_category = (path / "train" / GOOD).is_dir() and (path / "test").is_dir()
     return path / part if is_category else path
 
 
 def mask_of(path: str, side: int) -> np.ndarray | None:
-    """For `test/KIND/NAME.png`, from `ground_truth/KIND/NAME_mask.png`: `[side, side]`, true on the defect."""
+    """Return a photo's mask as `[side, side]`, true on the defect, or None if it has none.
+
+    The mask of `test/KIND/NAME.png` is `ground_truth/KIND/NAME_mask.png`.
+    """
     photo = Path(path).absolute()
     folder = photo.parent.parent.parent / "ground_truth" / photo.parent.name
     for name in (f"{photo.stem}_mask.png", f"{photo.stem}.png"):
         if (folder / name).is_file():
             grey = np.asarray(ImageFile.of_file(folder / name).open().convert("L"))
-            is_set = Image.fromarray(((grey > grey.max() // 2) * 255).astype(np.uint8))  # masks of 0 and 1 too
-            return np.asarray(is_set.resize((side, side), Image.Resampling.BOX)) > 127
+            is_defect = grey > grey.max() // 2  # a mask may hold 0 and 1, or 0 and 255
+            mask = Image.fromarray((is_defect * 255).astype(np.uint8))
+            return np.asarray(mask.resize((side, side), Image.Resampling.BOX)) > 127
     return None

@@ -7,175 +7,272 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from functools import cache, cached_property
-from itertools import takewhile
-from operator import eq
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from fsl_fast._utils.errors import InputError, NoClassesError, listed
-from fsl_fast.io.columns import SAMPLED, SPLIT_WORDS, Columns, column_of
+from fsl_fast.io.columns import SAMPLED_ROWS, SPLIT_WORDS, Columns, Labels, find_column
 from fsl_fast.io.image_files import ImageFile, is_image_name, spread_sample
 from fsl_fast.io.load_options import AS_FOUND, LoadOptions
 from fsl_fast.io.opening import SUFFIXES as IMAGE_SUFFIXES
-from fsl_fast.io.tables import Table, read_table, read_text
+from fsl_fast.io.tables import Table, cell_at, parse_csv, read_table, read_text
 from fsl_fast.io.trees import walk
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".jsonl")
-DEPTH = 3  # of the folders beside a table in which its images are sought by name
-UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # Label Studio's
-SEVERAL_LABELS = re.compile(r"""(\{"choices": *)?\[["'].*["'], *["'].*["']\]\}?""")
-SPACED = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})) +([^,;|\t ].*)", re.IGNORECASE)
+SEARCH_DEPTH = 3  # of the folders beside a table in which its images are sought by name
+UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # which Label Studio puts before a file's name
+SEVERAL_LABELS = re.compile(r"""(\{"choices": *)?\[["'].*["'], *["'].*["']\]\}?""")  # a list, in Python or JSON
+# An image's path, spaces, and a label.
+SPACED_ROW = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})) +([^,;|\t ].*)", re.IGNORECASE)
 
 logger = logging.getLogger(__name__)
 
 
+class Entry(NamedTuple):
+    """One row of a table."""
+
+    line: int
+    cell: str  # how the table names the image
+    path: str | None  # of the image, if it is there
+    label: str  # empty if it has none
+
+
 class Listing(NamedTuple):
-    entries: list[tuple[int, str, str | None, str]]  # each row's line, its cell, the image's path if found, its label
-    paths_from: str  # these two in words
-    labels_from: str
-    is_explicit: bool  # the table itself says that they are labels
+    """The rows of a table, and how they were read."""
+
+    entries: list[Entry]
+    paths_from: str  # the path column, in words
+    labels_from: str  # the label column, in words
+    is_explicit: bool  # the table or the user says that they are labels
     header: list[str]
 
 
-class Finder:
-    """Finds the image that a cell names: by its path, or else by the end of it, which may lack the extension."""
+class ImageFinder:
+    """Finds the image that a cell names: by its path, or else by the end of it, which may lack the extension.
 
-    def __init__(self, direct: Callable[[str], str | None], images: Callable[[], Iterable[str]]) -> None:
-        self._direct, self._images = cache(direct), images
+    `resolve` returns the image at a path, if there is one. `list_images` returns those that are searched by name.
+    """
 
-    def direct(self, cell: str) -> str | None:
-        return self._direct(cell) or ("\\" in cell and self._direct(cell.replace("\\", "/"))) or None
+    def __init__(self, resolve: Callable[[str], str | None], list_images: Callable[[], Iterable[str]]) -> None:
+        self._resolve = cache(resolve)
+        self._list_images = list_images
+
+    def by_path(self, cell: str) -> str | None:
+        path = self._resolve(cell)
+        if path is None and "\\" in cell:
+            path = self._resolve(cell.replace("\\", "/"))
+        return path
 
     def by_name(self, cell: str) -> list[str]:
-        """Those whose paths end most like it."""
+        """Return the images of that name whose folders end most like the cell's."""
         for text in (cell, unquote(cell)):
-            *folders, name = re.split(r"[/\\=]" if "?d=" in text else r"[/\\]", text)
+            # Label Studio gives a local file as /data/local-files/?d=PATH.
+            separators = r"[/\\=]" if "?d=" in text else r"[/\\]"
+            *folders, name = re.split(separators, text)
             for key in (name, UPLOAD_PREFIX.sub("", name)):
-                if found := self._index.get(key.casefold()):
-                    shared = [sum(takewhile(bool, map(eq, folders[::-1], path.split("/")[-2::-1]))) for path in found]
-                    return [path for path, length in zip(found, shared, strict=True) if length == max(shared)]
+                paths = self._paths_by_name.get(key.casefold())
+                if paths:
+                    lengths = [_common_ending(folders, path.split("/")[:-1]) for path in paths]
+                    longest = max(lengths)
+                    return [path for path, length in zip(paths, lengths, strict=True) if length == longest]
         return []
 
     @cached_property
-    def _index(self) -> dict[str, list[str]]:
+    def _paths_by_name(self) -> dict[str, list[str]]:
         index = defaultdict(list)
-        for path in self._images():
+        for path in self._list_images():
             name = PurePosixPath(path).name.casefold()
-            for key in {name, stem := name.rpartition(".")[0], name.replace(" ", "_"), stem.lstrip("0") or "0"}:
-                index[key].append(path)  # an upload's spaces become _, and a spreadsheet drops leading zeros
+            stem = name.rpartition(".")[0]
+            as_uploaded = name.replace(" ", "_")
+            as_number = stem.lstrip("0") or "0"  # a spreadsheet drops leading zeros
+            for key in {name, stem, as_uploaded, as_number}:
+                index[key].append(path)
         return index
 
 
 def read_listing(
     path: Path, load_options: LoadOptions = AS_FOUND, *, labelled: bool = True
 ) -> list[tuple[ImageFile, str]]:
-    def direct(cell: str) -> str | None:
-        candidates = (folder / os.path.expanduser(cell) for folder in (path.parent, path.parent / "images", Path()))  # noqa: PTH111
-        return next((str(candidate) for candidate in candidates if os.path.isfile(candidate)), None)  # noqa: PTH113
+    """Return the images that a table lists, each with its label. Unless `labelled`, the labels are empty."""
 
-    def images() -> Iterable[str]:
-        return ((path.parent / name).as_posix() for name in walk(path.parent, DEPTH) if is_image_name(name))
+    def resolve(cell: str) -> str | None:
+        # Unlike pathlib, os.path raises neither for an unknown ~user nor for a name that is too long.
+        for folder in (path.parent, path.parent / "images", Path()):
+            candidate = folder / os.path.expanduser(cell)  # noqa: PTH111
+            if os.path.isfile(candidate):  # noqa: PTH113
+                return str(candidate)
+        return None
 
-    listing = parse_listing(path.read_bytes(), str(path), Finder(direct, images), load_options, labelled=labelled)
-    entries = announced(listing, str(path)) if labelled else listing.entries
-    return [
-        (ImageFile.of_file(Path(found)) if found else missing_file(line, cell, str(path)), label)
-        for line, cell, found, label in entries
-    ]
+    def list_images() -> Iterable[str]:
+        return ((path.parent / name).as_posix() for name in walk(path.parent, SEARCH_DEPTH) if is_image_name(name))
+
+    finder = ImageFinder(resolve, list_images)
+    listing = parse_listing(path.read_bytes(), str(path), finder, load_options, labelled=labelled)
+    entries = labelled_entries(listing, str(path)) if labelled else listing.entries
+    examples = []
+    for entry in entries:
+        file = ImageFile.of_file(Path(entry.path)) if entry.path else missing_file(entry, str(path))
+        examples.append((file, entry.label))
+    return examples
 
 
 def parse_listing(
-    content: bytes, name: str, finder: Finder, load_options: LoadOptions, *, labelled: bool = True
+    content: bytes, name: str, finder: ImageFinder, load_options: LoadOptions, *, labelled: bool = True
 ) -> Listing:
-    table = _table(content, name, load_options.encoding)
+    """Read a table, choose its columns, and find the image of each row."""
+    table = _read_rows(content, name, load_options.encoding)
     # A path that is wrong must not be taken for another file of its name, so names count only where no path does.
-    cells = (cell for row in spread_sample(list(table.values()), SAMPLED) for cell in row)
-    has_paths = any(finder.direct(cell) for cell in cells if is_image_name(cell))
-    columns = Columns.of(
-        table, name, lambda x: bool(finder.direct(x) if has_paths else finder.by_name(x)), load_options
-    )
-    paths = columns.paths()
-    found = list(map(finder.direct, paths)) if has_paths else _by_name(paths, finder, name)
-    labels, source, is_explicit = columns.labels(load_options) if labelled else ([""] * len(paths), "", False)
-    status = column_of(columns.header, ["status"]) if labelled else None
-    if unsure := [str(line) for line, row in columns.rows.items() if status and row[status : status + 1] == ["review"]]:
-        message = f"These lines of {name} are marked for review, and are taken as they are: {listed(unsure)}."
-        warnings.warn(message, stacklevel=3)
-    entries = list(zip(columns.rows, paths, found, labels, strict=True))
-    folders = {path.rpartition("/")[0] for path in found if path and not has_paths} - {""}
-    place = columns.title(columns.path) + f" (found in {listed(sorted(folders), 3)})" * bool(folders)
-    return Listing(entries, place, source, is_explicit, columns.header)
+    sampled_cells = (cell for row in spread_sample(list(table.values()), SAMPLED_ROWS) for cell in row)
+    has_paths = any(finder.by_path(cell) for cell in sampled_cells if is_image_name(cell))
+
+    def exists(cell: str) -> bool:
+        return bool(finder.by_path(cell) if has_paths else finder.by_name(cell))
+
+    columns = Columns.of(table, name, exists, load_options)
+    cells = columns.paths()
+    paths_from = columns.title(columns.path_column)
+    if has_paths:
+        paths = [finder.by_path(cell) for cell in cells]
+    else:
+        paths = _find_by_name(cells, finder, name)
+        folders = {_folder_of(path) for path in paths if path} - {""}
+        if folders:
+            paths_from += f" (found in {listed(sorted(folders), 3)})"
+
+    if labelled:
+        labels = columns.labels(load_options)
+        _warn_of_rows_for_review(columns)
+    else:
+        labels = Labels([""] * len(cells), source="", is_explicit=False)
+    entries = list(map(Entry, columns.rows, cells, paths, labels.values))
+    return Listing(entries, paths_from, labels.source, labels.is_explicit, columns.header)
 
 
-def announced(listing: Listing, name: str) -> list[tuple[int, str, str | None, str]]:
-    """The entries that have a label. It says how they were read."""
-    if not any(label for *_, label in listing.entries):
+def labelled_entries(listing: Listing, name: str) -> list[Entry]:
+    """Return the entries that have a label. Log how they were read, and warn of the others."""
+    if not any(entry.label for entry in listing.entries):
         raise NoClassesError(f"No row of {name} has a label.")
-    for line, *_, label in listing.entries:
-        if SEVERAL_LABELS.fullmatch(label):
-            raise InputError(f"Line {line} of {name} has several classes: {label}. Keep one, or delete the row.")
+    for entry in listing.entries:
+        if SEVERAL_LABELS.fullmatch(entry.label):
+            raise InputError(
+                f"Line {entry.line} of {name} has several classes: {entry.label}. Keep one, or delete the row."
+            )
     logger.info("%s: paths from %s, labels from %s", name, listing.paths_from, listing.labels_from)
-    if unlabelled := [str(line) for line, *_, label in listing.entries if not label]:
+    unlabelled = [str(entry.line) for entry in listing.entries if not entry.label]
+    if unlabelled:
         message = f"These lines of {name} have no label, and are left out: {listed(unlabelled)}. Label or delete them."
         warnings.warn(message, stacklevel=3)
-    return [entry for entry in listing.entries if entry[-1]]
+    return [entry for entry in listing.entries if entry.label]
 
 
-def missing_file(line: int, cell: str, name: str) -> ImageFile:
+def missing_file(entry: Entry, name: str) -> ImageFile:
+    """Return a stand-in for an image that the table `name` lists in vain. Reading it raises an error that says so."""
     message = (
-        f"Line {line} of {name} lists {cell}, which is not there: neither beside that file nor in the current folder."
+        f"Line {entry.line} of {name} lists {entry.cell}, which is not there: "
+        "neither beside that file nor in the current folder."
     )
-    return ImageFile.unreadable(cell, message)
+    return ImageFile.unreadable(entry.cell, message)
 
 
 def path_from(folder: Path, path: str) -> str:
-    """As a list in that folder gives it: relative if it lies below, so that the two can move together."""
-    whole, folder = Path(os.path.abspath(path)), Path(os.path.abspath(folder))  # noqa: PTH100  # links stay links
-    return whole.relative_to(folder).as_posix() if whole.is_relative_to(folder) else str(whole)
+    """Return `path` as a table in `folder` gives it: relative if it lies below, so that the two can move together."""
+    # Unlike Path.resolve, abspath leaves links as they are.
+    absolute_path = Path(os.path.abspath(path))  # noqa: PTH100
+    absolute_folder = Path(os.path.abspath(folder))  # noqa: PTH100
+    if absolute_path.is_relative_to(absolute_folder):
+        return absolute_path.relative_to(absolute_folder).as_posix()
+    return str(absolute_path)
 
 
-def _table(content: bytes, name: str, encoding: str | None) -> Table:
-    """A text file may have only spaces between a path and its label, either of which may hold more."""
+def _read_rows(content: bytes, name: str, encoding: str | None) -> Table:
+    """Read a table. A .txt file may have only spaces between a path and its label, either of which may hold more."""
     if not name.lower().endswith(".txt"):
-        return read_table(content, name, encoding)
-    text = read_text(content, name, encoding)
+        return read_table(content, name, encoding, has_flag=True)
+
+    text = read_text(content, name, encoding, has_flag=True)
     lines = {number: line.strip() for number, line in enumerate(text.splitlines(), 1) if line.strip()}
-    matches = {number: SPACED.fullmatch(line) for number, line in lines.items()}
-    if 2 * sum(map(bool, matches.values())) >= len(lines) > 0 or not any(
-        re.search(r"[,;|\t]", x) or is_image_name(x) for x in lines.values()
-    ):
-        return {number: list(x.groups()) if x else lines[number].split(None, 1) for number, x in matches.items()}
-    return read_table(text.encode(), name, "utf-8")
+    matches = {number: SPACED_ROW.fullmatch(line) for number, line in lines.items()}
+    is_mostly_spaced = 2 * sum(map(bool, matches.values())) >= len(lines)
+    if not is_mostly_spaced and any(re.search(r"[,;|\t]", line) or is_image_name(line) for line in lines.values()):
+        return parse_csv(text, name)
+
+    table = {}
+    for number, match in matches.items():
+        table[number] = list(match.groups()) if match else lines[number].split(maxsplit=1)
+    return table
 
 
-def _by_name(cells: list[str], finder: Finder, name: str) -> list[str | None]:
-    """Two folders may have the same names, as train/ and test/ do. Then only the table's own counts."""
-    found = [[x for x in finder.by_name(cell) if _suits(x, cell, name)] for cell in cells]
-    counts = Counter(folder for paths in found for folder in {path.rpartition("/")[0] for path in paths})
-    full, stem = [x for x, count in counts.items() if 2 * count > len(cells)], _words(PurePosixPath(name).stem)[0]
-    if len(full) > 1 and len(own := [x for x in full if stem and stem in _words(_below(x, name))]) == 1:
-        found = [[x for x in paths if x.rpartition("/")[0] == own[0]] for paths in found]
-    elif len(full) == 1:
-        rivals = {x.rpartition("/")[0] for paths in found if len(paths) > 1 for x in paths} - set(full)
-        found = [[x for x in paths if x.rpartition("/")[0] not in rivals] for paths in found]
-    for cell, paths in zip(cells, found, strict=True):
+def _warn_of_rows_for_review(columns: Columns) -> None:
+    """Warn if the table is one of our predictions, and still has rows that it was unsure of."""
+    status_column = find_column(columns.header, ["status"])
+    if not status_column:  # ours never have it first
+        return
+    unsure = [str(line) for line, row in columns.rows.items() if cell_at(row, status_column) == "review"]
+    if unsure:
+        message = f"These lines of {columns.name} are marked for review, and are taken as they are: {listed(unsure)}."
+        warnings.warn(message, stacklevel=4)
+
+
+def _find_by_name(cells: list[str], finder: ImageFinder, name: str) -> list[str | None]:
+    """Return the image that each cell names, and refuse a name that fits several."""
+    matches = []
+    for cell in cells:
+        matches.append([path for path in finder.by_name(cell) if _agree_on_split(path, cell, name)])
+    matches = _in_folder_of_table(matches, name)
+    for cell, paths in zip(cells, matches, strict=True):
         if len(paths) > 1:
             choices = listed(sorted(paths), 3)
             raise InputError(f"{name} lists {cell}, which may be any of {choices}. Give it their paths.")
-    return [paths[0] if paths else None for paths in found]
+    return [paths[0] if paths else None for paths in matches]
 
 
-def _suits(path: str, cell: str, name: str) -> bool:
-    """A cell that says train/ does not name an image in test/."""
-    said, found = (
-        {SPLIT_WORDS[word] for word in _words(x.rpartition("/")[0]) if word in SPLIT_WORDS}
-        for x in (cell.replace("\\", "/"), _below(path, name))
-    )
-    return not (said and found) or bool(said & found)
+def _in_folder_of_table(matches: list[list[str]], name: str) -> list[list[str]]:
+    """Narrow each row's matches to the folder that the table is about. train/ and test/ may hold the same names."""
+    rows_per_folder: Counter[str] = Counter()
+    for paths in matches:
+        rows_per_folder.update({_folder_of(path) for path in paths})
+    main_folders = [folder for folder, count in rows_per_folder.items() if 2 * count > len(matches)]
+
+    rivals = set()
+    if len(main_folders) == 1:
+        ambiguous = [paths for paths in matches if len(paths) > 1]
+        rivals = {_folder_of(path) for paths in ambiguous for path in paths} - set(main_folders)
+    elif len(main_folders) > 1:
+        # train.csv is about train_images/.
+        first_word = _words(PurePosixPath(name).stem)[0]
+        namesakes = [folder for folder in main_folders if first_word in _words(_relative_to_table(folder, name))]
+        if first_word and len(namesakes) == 1:
+            rivals = set(rows_per_folder) - set(namesakes)
+    return [[path for path in paths if _folder_of(path) not in rivals] for paths in matches]
 
 
-def _below(path: str, table: str) -> str:
+def _agree_on_split(path: str, cell: str, table: str) -> bool:
+    """Return False if the folders of the two name different splits: a cell with train/ names no image in test/."""
+    of_cell = _splits_in_folders(cell.replace("\\", "/"))
+    of_path = _splits_in_folders(_relative_to_table(path, table))
+    return not of_cell or not of_path or bool(of_cell & of_path)
+
+
+def _splits_in_folders(path: str) -> set[str]:
+    return {SPLIT_WORDS[word] for word in _words(_folder_of(path)) if word in SPLIT_WORDS}
+
+
+def _common_ending(first: list[str], second: list[str]) -> int:
+    """Return how many items the two lists share at their ends."""
+    length = 0
+    for first_item, second_item in zip(reversed(first), reversed(second), strict=False):
+        if first_item != second_item:
+            break
+        length += 1
+    return length
+
+
+def _folder_of(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def _relative_to_table(path: str, table: str) -> str:
     return path.removeprefix(f"{PurePosixPath(table).parent}/")
 
 

@@ -1,13 +1,15 @@
-"""What the user has said about how to read their files. Whatever is None is found from the files."""
+"""What the user has said about how to read their files. Whatever is None is left to the files themselves."""
 
 import codecs
 import math
 import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from fsl_fast._utils.errors import InputError
+
+Number = TypeVar("Number", int, float)
 
 
 @dataclass(frozen=True)
@@ -21,16 +23,29 @@ class ValueMapping:
         return bool(self.value_range or self.bands)
 
     def __or__(self, other: "ValueMapping") -> "ValueMapping":
+        """Return this mapping, with whatever it leaves unset taken from the other."""
         return ValueMapping(self.value_range or other.value_range, self.bands or other.bands)
 
     def __str__(self) -> str:
-        values = ["values {:.8g} to {:.8g}".format(*self.value_range)] if self.value_range else []
-        return ", ".join(values + ([f"bands {','.join(map(str, self.bands))}"] if self.bands else []))
+        parts = []
+        if self.value_range:
+            low, high = self.value_range
+            parts.append(f"values {low:.8g} to {high:.8g}")
+        if self.bands:
+            parts.append(f"bands {','.join(map(str, self.bands))}")
+        return ", ".join(parts)
 
     @classmethod
     def of(cls, stored: dict[str, Any] | None) -> Self:
-        """From JSON that may hold other things too."""
-        return cls(*(tuple(x) if (x := (stored or {}).get(key)) else None for key in ("value_range", "bands")))
+        """Rebuild a mapping from JSON, which may hold other things too."""
+        if not stored:
+            return cls()
+        value_range = stored.get("value_range")
+        bands = stored.get("bands")
+        return cls(
+            value_range=tuple(value_range) if value_range else None,
+            bands=tuple(bands) if bands else None,
+        )
 
     def as_json(self) -> dict[str, Any]:
         return {key: list(value) for key, value in asdict(self).items() if value}
@@ -38,6 +53,8 @@ class ValueMapping:
 
 @dataclass(frozen=True)
 class LoadOptions:
+    """How to read images and tables. A column is given by its heading, or by its number from 1."""
+
     value_mapping: ValueMapping = ValueMapping()  # it is frozen
     path_column: str | int | None = None
     label_column: str | int | None = None
@@ -52,36 +69,56 @@ class LoadOptions:
         label_column: str | int | None = None,
         encoding: str | None = None,
     ) -> Self:
-        """From the flags or keywords of these names."""
-        ends, numbers = _numbers(value_range, float), _numbers(bands, int)
-        if ends is not None and not (len(ends) == 2 and -math.inf < ends[0] < ends[1] < math.inf):
-            raise InputError(
-                f"--value-range must be the lowest and the highest value, such as 0,4095, not {value_range!r}."
-            )
-        if numbers is not None and not (1 <= len(numbers) <= 3 and min(numbers) >= 1):
-            raise InputError(f"--bands must be one to three numbers, counted from 1, such as 4,3,2, not {bands!r}.")
-        try:
-            "".encode(codecs.lookup("utf-8" if encoding is None else encoding).name)
-        except (LookupError, TypeError):
-            raise InputError(f"Unknown encoding {encoding!r}. Give one such as utf-8, gbk or cp1250.") from None
-        return cls(ValueMapping(ends, numbers), path_column, label_column, encoding)
+        """Check the flags or keywords of these names, and return them as options."""
+        value_mapping = ValueMapping(_parse_value_range(value_range), _parse_bands(bands))
+        if encoding is not None:
+            _check_encoding(encoding)
+        return cls(value_mapping, path_column, label_column, encoding)
 
     def as_json(self) -> dict[str, Any]:
-        """As `of` takes it."""
-        return self.value_mapping.as_json() | {
-            key: x for key, x in vars(self).items() if key != "value_mapping" and x is not None
-        }
+        """Return the options that are set, as the keywords of `of`."""
+        of_tables = {"path_column": self.path_column, "label_column": self.label_column, "encoding": self.encoding}
+        return self.value_mapping.as_json() | {key: value for key, value in of_tables.items() if value is not None}
 
 
-KEYWORDS = ("value_range", "bands", "path_column", "label_column", "encoding")
+KEYWORDS = ("value_range", "bands", "path_column", "label_column", "encoding")  # of `LoadOptions.of`
 AS_FOUND = LoadOptions()
 
 
-def _numbers(given: Any, kind: type) -> Any:
+def _parse_value_range(given: Any) -> tuple[float, float] | None:
     if given is None:
         return None
-    parts = re.split(r"[,:;\s]+", given.strip()) if isinstance(given, str) else given
+    ends = _parse_numbers(given, float)
+    if len(ends) != 2 or not -math.inf < ends[0] < ends[1] < math.inf:
+        raise InputError(f"--value-range must be the lowest and the highest value, such as 0,4095, not {given!r}.")
+    return ends[0], ends[1]
+
+
+def _parse_bands(given: Any) -> tuple[int, ...] | None:
+    if given is None:
+        return None
+    bands = _parse_numbers(given, int)
+    if not 1 <= len(bands) <= 3 or min(bands) < 1:
+        raise InputError(f"--bands must be one to three numbers, counted from 1, such as 4,3,2, not {given!r}.")
+    return bands
+
+
+def _parse_numbers(given: Any, kind: type[Number]) -> tuple[Number, ...]:
+    """Return the numbers in text, in a sequence or in a single value. Return none if any part is no such number."""
+    if isinstance(given, str):
+        parts = re.split(r"[,:;\s]+", given.strip())
+    elif isinstance(given, Iterable):
+        parts = list(given)
+    else:
+        parts = [given]
     try:
-        return tuple(kind(str(part)) for part in (parts if isinstance(parts, Iterable) else [parts]))
+        return tuple(kind(str(part)) for part in parts)
     except ValueError:
         return ()
+
+
+def _check_encoding(encoding: str) -> None:
+    try:
+        "".encode(codecs.lookup(encoding).name)  # the lookup alone would accept a codec such as base64
+    except (LookupError, TypeError):
+        raise InputError(f"Unknown encoding {encoding!r}. Give one such as utf-8, gbk or cp1250.") from None

@@ -7,10 +7,12 @@ import numpy as np
 
 from fsl_fast._utils.errors import InputError
 
-XLSA_FEATURES, XLSA_SPLITS = "res101.mat", "att_splits.mat"
+XLSA_FEATURES = "res101.mat"
+XLSA_SPLITS = "att_splits.mat"
 
 
 def read_mat(path: Path, *keys: str) -> dict[str, Any]:
+    """Return the variables of these names, and refuse a file that lacks any."""
     from scipy.io import matlab  # slow to import
 
     with path.open("rb") as file:
@@ -18,7 +20,8 @@ def read_mat(path: Path, *keys: str) -> dict[str, Any]:
             stored = matlab.loadmat(file, variable_names=keys)
         except (matlab.MatReadError, NotImplementedError, ValueError, IndexError, TypeError, OSError) as error:
             raise InputError(f"{path} is not a whole MATLAB file of version 7 or older: {error}") from error
-    if missing := [key for key in keys if key not in stored]:
+    missing = [key for key in keys if key not in stored]
+    if missing:
         raise InputError(f"{path} lacks the variables {', '.join(missing)}, which xlsa17's files have.")
     return stored
 
@@ -28,18 +31,25 @@ def class_names(stored: dict[str, Any]) -> list[str]:
 
 
 def read_xlsa(path: Path) -> dict[str, Any]:
-    """Xian et al.'s features, with their proposed split. Indices there start at 1."""
-    path = path.with_name(XLSA_FEATURES) if path.name == XLSA_SPLITS else path
+    """Return the embeddings, labels and splits of Xian et al.'s proposed split. `path` is either of its two files."""
+    if path.name == XLSA_SPLITS:
+        path = path.with_name(XLSA_FEATURES)
     stored = read_mat(path, "features", "labels")
     lists = read_mat(path.with_name(XLSA_SPLITS), "allclasses_names", "trainval_loc", "val_loc", "test_unseen_loc")
     names = np.array(class_names(lists))
     try:
-        classes = stored["labels"].ravel().astype(np.int64) - 1
-        trainval, val, test = (
-            lists[f"{key}_loc"].ravel().astype(np.int64) - 1 for key in ("trainval", "val", "test_unseen")
-        )
-        splits = [*np.where(np.isin(classes[trainval], classes[val]), "val", "train"), *["test"] * len(test)]
-        rows = np.concatenate([trainval, test])
+        classes = _from_zero(stored["labels"])
+        trainval_rows = _from_zero(lists["trainval_loc"])
+        val_rows = _from_zero(lists["val_loc"])
+        test_rows = _from_zero(lists["test_unseen_loc"])
+        is_val = np.isin(classes[trainval_rows], classes[val_rows])
+        splits = np.where(is_val, "val", "train").tolist() + ["test"] * len(test_rows)
+        rows = np.concatenate([trainval_rows, test_rows])
         return {"embeddings": stored["features"].T[rows], "labels": names[classes[rows]], "splits": np.array(splits)}
     except IndexError as error:
         raise InputError(f"{path} and the {XLSA_SPLITS} beside it are not of one data set: {error}.") from error
+
+
+def _from_zero(indices: np.ndarray) -> np.ndarray:
+    """Return MATLAB's indices, which start at 1, as a vector of indices that start at 0."""
+    return indices.ravel().astype(np.int64) - 1

@@ -11,9 +11,14 @@ from fsl_fast._utils.errors import InputError
 
 PICKLE_NAME = re.compile(r"mini-imagenet-cache-(train|val|validation|test)\.pkl$")
 
-_ARRAY_PARTS = {("multiarray", "_reconstruct"), ("multiarray", "scalar"), ("numeric", "_frombuffer")}
+# All that a pickle may import. NumPy 2 calls its core `_core`.
 ALLOWED = {
-    *((f"numpy.{core}.{module}", name) for core in ("core", "_core") for module, name in _ARRAY_PARTS),
+    ("numpy.core.multiarray", "_reconstruct"),
+    ("numpy.core.multiarray", "scalar"),
+    ("numpy.core.numeric", "_frombuffer"),
+    ("numpy._core.multiarray", "_reconstruct"),
+    ("numpy._core.multiarray", "scalar"),
+    ("numpy._core.numeric", "_frombuffer"),
     ("numpy", "ndarray"),
     ("numpy", "dtype"),
     ("collections", "OrderedDict"),
@@ -22,6 +27,8 @@ ALLOWED = {
 
 
 class _ArraysOnly(pickle.Unpickler):
+    """An unpickler that builds only arrays and plain containers."""
+
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) not in ALLOWED:
             raise pickle.UnpicklingError(f"it asks for {module}.{name}, and may only hold arrays and plain containers")
@@ -29,7 +36,7 @@ class _ArraysOnly(pickle.Unpickler):
 
 
 def read_pickle(content: bytes, name: str) -> dict[str, list[np.ndarray]]:
-    """Each class's `[H, W, 3]` images."""
+    """Return each class's images, as uint8 `[H, W, 3]`."""
     try:
         stored = _ArraysOnly(io.BytesIO(content), encoding="latin1").load()  # they were written by Python 2
         stored = {_text(key): value for key, value in stored.items()}

@@ -1,5 +1,6 @@
 """Tables: read as people and programs save them, and written so that text stays text and reads back the same."""
 
+import codecs
 import csv
 import io
 import json
@@ -7,97 +8,138 @@ import logging
 import re
 import warnings
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any, TypeAlias
 
-from fsl_fast._utils.errors import InputError
+from fsl_fast._utils.errors import EncodingError, InputError
 
 Table: TypeAlias = dict[int, list[str]]  # the rows that are not empty, by line number
 
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
-# Among all of these at once, a few accents would pass for Chinese. So they are asked for only where no Western word
-# could look like the result: `¹·`, `êîøêà` or `AÀà`.
-OTHER_ENCODINGS = ["gb18030", "big5", "cp932", "cp949", "cp1251"]
-NOT_WESTERN = re.compile(
-    r"(?<![A-Za-z\x80-\uffff])(?!(.)\1)[\x80-\uffff]{2,}(?![A-Za-z\x80-\uffff])|(.)(?<=[\x80-\uffff])(?!\2)[\x80-\uffff]{3}"
-    r"|[A-Za-z0-9](?:[\xb0-\xba\xc0-\xde][\xe0-\xfe]|[\xb1-\xba\xbc-\xbf][\xb1-\xde])"
-)
-DIALECT_LINES = 40  # a million would take ten seconds
-OWN_HEADER = "path,label"
-FORMULA = re.compile(r"'*[=+\-@\t\r]")
+BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16, whose mark is the start of this one
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+# What Excel's plain "CSV" is in, by the language of Windows. A refusal suggests one of these.
+WINDOWS_ENCODINGS = "cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp1257 cp874 cp932 cp949 gb18030 big5"
+MAX_SHOWN = 40  # characters of a file that a message quotes
+DIALECT_LINES = 40  # from which the separator is found; a million would take ten seconds
+OWN_HEADER = "path,label"  # how the tables that fslfast writes begin
+FORMULA = re.compile(r"'*[=+\-@\t\r]")  # the start of a cell that a spreadsheet would run
 # A byte of a file's name that is not UTF-8 is written as the replacement character and two hex digits.
-RAW_BYTE, WRITTEN_BYTE = re.compile("[\udc80-\udcff]"), re.compile("\ufffd([89A-F][0-9A-F])")
+RAW_BYTE = re.compile("[\udc80-\udcff]")
+WRITTEN_BYTE = re.compile("\ufffd([89A-F][0-9A-F])")
 
 logger = logging.getLogger(__name__)
 
 
-def read_text(content: bytes, name: str, encoding: str | None = None) -> str:
-    if encoding is not None:
-        try:
-            return content.decode(encoding).removeprefix("\ufeff")
-        except UnicodeError as error:
-            raise InputError(f"{name} is not in {encoding}. Give another --encoding.") from error
-    encoding, text = _detected(content, ENCODINGS)
-    is_unicode = encoding.lower().startswith(("utf", "ascii"))
-    if not is_unicode and (text is None or NOT_WESTERN.search(text)):
-        encoding, text = _detected(content, OTHER_ENCODINGS)
-        if text is not None:
-            word = (re.findall(r"[^\0-\x7f]+", text) or [""])[0][:12]
-            message = f"{name} is not in Unicode. It is read as {encoding}, which gives {word}."
-            warnings.warn(f"{message} If that is wrong, give --encoding.", stacklevel=2)
-    elif not (is_unicode or content.isascii()):
-        word = (re.findall(r"\w{0,12}[^\0-\x7f]\w{0,12}", text or "") or [""])[0]
-        logger.info("%s is read as %s, which gives %s. If that is wrong, give --encoding", name, encoding, word)
-    if text is None:
-        raise InputError(f"{name} is not text. Save it as CSV in UTF-8, or give its --encoding.")
+def read_text(content: bytes, name: str, encoding: str | None = None, *, has_flag: bool = False) -> str:
+    """Decode a file by its byte order mark, or else as `encoding`, or else as UTF-8. Refuse it if that fails.
+
+    An encoding is never guessed, since a wrong guess would garble labels. `has_flag` says that `--encoding` applies
+    to this file, so that a refusal may offer it.
+    """
+    marked = next((codec for mark, codec in BYTE_ORDER_MARKS.items() if content.startswith(mark)), None)
+    codec = marked or encoding or "utf-8"
+    fix = 'Save it as UTF-8 (in Excel, "CSV UTF-8")'
+    if has_flag and not marked:
+        fix += ", or give its --encoding"
+
+    try:
+        text = content.decode(codec).removeprefix("\ufeff")
+    except UnicodeError as error:
+        if marked:
+            raise EncodingError(f"{name} starts as {codec}, but is cut short or mixes encodings. {fix}.") from error
+        if b"\0" in content:
+            raise InputError(f"{name} is not text in {codec}. {fix}.") from error
+        raise EncodingError(f"{name} is not in {codec}. {fix}.{_suggestion(content)}") from error
+    if "\0" in text:
+        raise InputError(f"{name} is not text in {codec}. {fix}.")
+    if encoding and not marked:
+        _warn_if_also_utf_8(content, text, name, encoding)
     return text
 
 
-def _detected(content: bytes, encodings: list[str]) -> tuple[str, str | None]:
-    import chardet  # it and clevercsv are imported late, as they would add a fifth of a second to every command
+def _suggestion(content: bytes) -> str:
+    """Return a sentence with the likely encoding and a sample to check it by, or nothing if none fits.
 
-    with warnings.catch_warnings(action="ignore"):  # that its own last resort is not among them
-        found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=encodings)["encoding"]
-    with suppress(UnicodeDecodeError):
-        if "\0" not in (text := content.decode(found or "ascii")):  # it names none for text with control codes
-            return found or "ascii", text
-    return found or "", None
+    On a table, chardet's answer is often wrong, and its confidence does not tell when. So it is only shown.
+    """
+    import chardet  # slow to import
+
+    words = content.replace(b",", b" ").replace(b";", b" ").replace(b"/", b" ").split()
+    sample = b" ".join(dict.fromkeys(word for word in words if not word.isascii()))
+    detected = chardet.detect(
+        sample, include_encodings=WINDOWS_ENCODINGS.split(), compat_names=False, no_match_encoding=None
+    )
+    if detected["encoding"] is None:
+        return ""
+    shown = sample.decode(detected["encoding"], "replace")[:MAX_SHOWN]
+    return f" It is likely {detected['encoding']}, if this reads right: {shown}"
 
 
-def read_table(content: bytes, name: str, encoding: str | None = None) -> Table:
-    """By the name's ending, a workbook's first sheet or lines of JSON. Otherwise CSV. Cells are trimmed."""
+def _warn_if_also_utf_8(content: bytes, text: str, name: str, encoding: str) -> None:
+    """Warn of a UTF-8 file that `--encoding` may have garbled, since that applies to every table of a command."""
+    as_utf_8 = content.decode("utf-8", "ignore")
+    if not content.isascii() and as_utf_8.encode() == content and as_utf_8 != text:
+        warnings.warn(
+            f"{name} is read as {encoding}, but it may be UTF-8, and its text would then be garbled. "
+            "If so, save every table as UTF-8, and leave out --encoding.",
+            stacklevel=3,
+        )
+
+
+def read_table(content: bytes, name: str, encoding: str | None = None, *, has_flag: bool = False) -> Table:
+    """Read a workbook, lines of JSON or CSV, as the ending of `name` says. Cells are trimmed.
+
+    `encoding` and `has_flag` are those of `read_text`.
+    """
     if name.lower().endswith(".xlsx"):
-        rows = _sheet(content, name)
-    elif name.lower().endswith(".jsonl"):
-        rows = _records(read_text(content, name, encoding), name)
-    else:
-        rows = _separated(read_text(content, name, encoding), name)
-    return {line: row for line, row in rows if any(row)}
+        return _parse_workbook(content, name)
+    text = read_text(content, name, encoding, has_flag=has_flag)
+    if name.lower().endswith(".jsonl"):
+        return _parse_json_lines(text, name)
+    return parse_csv(text, name)
 
 
-def _separated(text: str, name: str) -> list[tuple[int, list[str]]]:
-    import clevercsv
+def parse_csv(text: str, name: str) -> Table:
+    """Split text into cells at commas, semicolons, tabs or bars, whichever it uses."""
+    import clevercsv  # slow to import
 
     lines = io.StringIO(text, newline="").readlines()
-    # Ours are known by their header, since names such as a;b in every row would outvote it.
-    is_own = text.startswith(OWN_HEADER)
-    dialect = clevercsv.Detector().detect("".join(lines[: 1 if is_own else DIALECT_LINES]), delimiters=",;\t|")
+    # Our own tables are judged by their header alone, since names such as a;b in every row would outvote it.
+    is_own_table = text.startswith(OWN_HEADER)
+    sample = lines[:1] if is_own_table else lines[:DIALECT_LINES]
+    dialect = clevercsv.Detector().detect("".join(sample), delimiters=",;\t|")
     if dialect is None or not text.strip():
         raise InputError(f"{name} is empty, or its separator is unclear. Save it as CSV with commas.")
     # Detected quoting alone would take the apostrophes off 'Gala', or a path's backslashes.
-    quote = "'" if dialect.quotechar == "'" == lines[0][0] else '"'
+    quote = "'" if dialect.quotechar == "'" and text.startswith("'") else '"'
     reader = csv.reader(lines, delimiter=dialect.delimiter or "\t", quotechar=quote, skipinitialspace=True, strict=True)
-    rows, start = [], 0
+
+    table = {}
+    lines_read = 0
     try:
         for row in reader:
-            keeps_spaces = is_own and lines[start].startswith(f'"{row and row[0].replace(chr(34), 2 * chr(34))}","')
-            rows.append((start := reader.line_num, row if keeps_spaces else [cell.strip() for cell in row]))
+            keeps_spaces = is_own_table and _is_quoted_whole(row, lines[lines_read])
+            lines_read = reader.line_num
+            table[lines_read] = row if keeps_spaces else [cell.strip() for cell in row]
     except csv.Error as error:
         raise InputError(f"Check the quotation marks of {name}, up to line {reader.line_num}: {error}.") from error
-    return rows
+    return _without_empty_rows(table)
 
 
-def _sheet(content: bytes, name: str) -> list[tuple[int, list[str]]]:
+def _is_quoted_whole(row: list[str], line: str) -> bool:
+    """Return whether the line starts with two quoted cells, which is how `table_bytes` keeps a cell's spaces."""
+    if not row:
+        return False
+    first_cell = row[0].replace('"', '""')
+    return line.startswith(f'"{first_cell}","')
+
+
+def _parse_workbook(content: bytes, name: str) -> Table:
+    """Return the first sheet that is not empty."""
     import openpyxl
 
     try:
@@ -106,59 +148,87 @@ def _sheet(content: bytes, name: str) -> list[tuple[int, list[str]]]:
             for sheet in sheets:
                 sheet.reset_dimensions()  # some programs state them wrongly
                 rows = [list(map(_as_cell, row)) for row in sheet.iter_rows(values_only=True)]
-                if any(map(any, rows)):
+                if any(any(row) for row in rows):
                     break
-    except Exception as error:  # of zip, XML or its own
+    except Exception as error:  # of zip, XML or openpyxl itself
         raise InputError(f"{name} is not a whole .xlsx workbook. Save it again, or as CSV.") from error
     if len(sheets) > 1:
         logger.info("%s has %s sheets, and %s is read", name, len(sheets), sheet.title)
-    return list(enumerate(rows, 1))
+    return _without_empty_rows(dict(enumerate(rows, 1)))
 
 
-def _records(text: str, name: str) -> list[tuple[int, list[str]]]:
-    """The header is line 0."""
+def _parse_json_lines(text: str, name: str) -> Table:
+    """Return a row for each line's object. Their keys make a header, which is line 0."""
     records = {}
     for number, line in enumerate(text.split("\n"), 1):
-        with suppress(ValueError):
-            records[number] = json.loads(line.strip() or "{}")
-        if not isinstance(records.get(number), dict):
+        try:
+            record = json.loads(line.strip() or "{}")
+        except ValueError:
+            record = None
+        if not isinstance(record, dict):
             raise InputError(f"Line {number} of {name} is not a JSON object.")
-    header = list({key: None for record in records.values() for key in record})
-    return [(0, header), *((line, [_as_cell(record.get(key)) for key in header]) for line, record in records.items())]
+        records[number] = record
+
+    header = list(dict.fromkeys(key for record in records.values() for key in record))
+    table = {0: header}
+    for number, record in records.items():
+        table[number] = [_as_cell(record.get(key)) for key in header]
+    return _without_empty_rows(table)
 
 
 def _as_cell(value: Any) -> str:
-    value = value[0] if isinstance(value, list) and len(value) == 1 else value
-    return (
-        "" if value is None else str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
-    )
+    """Return a value of a sheet or of JSON as the text that a CSV would hold."""
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if value is None:
+        return ""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return str(value).strip()
+
+
+def _without_empty_rows(table: Table) -> Table:
+    return {line: row for line, row in table.items() if any(row)}
 
 
 def cell_at(row: list[str], column: int) -> str:
-    """A row may end early."""
+    """Return the cell in that column, which is empty if the row ends before it."""
     return row[column] if column < len(row) else ""
 
 
+def count_filled(row: list[str]) -> int:
+    """Return how many cells of the row are not empty."""
+    return sum(map(bool, row))
+
+
 def table_bytes(rows: Iterable[Iterable[object]]) -> bytes:
-    """In UTF-8, with the mark that Excel needs if there is any accent.
+    """Return the rows as CSV in UTF-8, with the byte order mark that Excel needs if there is any accent.
 
     Text that a spreadsheet would run as a formula gets an apostrophe before it. A row with spaces at the edge of a
     cell is quoted whole, which keeps them.
     """
-    text = io.StringIO()
-    plain, quoted = csv.writer(text), csv.writer(text, quoting=csv.QUOTE_ALL)
+    buffer = io.StringIO()
+    plain_writer = csv.writer(buffer)
+    quoting_writer = csv.writer(buffer, quoting=csv.QUOTE_ALL)
     for row in rows:
         cells = [_as_written(cell) if isinstance(cell, str) else cell for cell in row]
-        (quoted if any(isinstance(cell, str) and cell != cell.strip() for cell in cells) else plain).writerow(cells)
-    return text.getvalue().encode("utf-8" if text.getvalue().isascii() else "utf-8-sig", "replace")
+        if any(isinstance(cell, str) and cell != cell.strip() for cell in cells):
+            quoting_writer.writerow(cells)
+        else:
+            plain_writer.writerow(cells)
+    text = buffer.getvalue()
+    return text.encode("utf-8" if text.isascii() else "utf-8-sig", "replace")
 
 
 def _as_written(cell: str) -> str:
-    cell = cell if cell.isascii() else RAW_BYTE.sub(lambda match: f"\ufffd{ord(match[0]) - 0xDC00:02X}", cell)
+    """Escape a cell's raw bytes, and keep a spreadsheet from running it."""
+    if not cell.isascii():
+        cell = RAW_BYTE.sub(lambda match: f"\ufffd{ord(match[0]) - 0xDC00:02X}", cell)
     return f"'{cell}" if FORMULA.match(cell) else cell
 
 
 def as_typed(cell: str) -> str:
-    """What `table_bytes` was given."""
-    cell = cell if cell.isascii() else WRITTEN_BYTE.sub(lambda match: chr(0xDC00 + int(match[1], 16)), cell)
+    """Undo the escapes of `table_bytes`, and return the text that it was given."""
+    if not cell.isascii():
+        cell = WRITTEN_BYTE.sub(lambda match: chr(0xDC00 + int(match[1], 16)), cell)
     return cell.removeprefix("'") if FORMULA.match(cell) else cell

@@ -11,14 +11,18 @@ from pathlib import Path, PurePosixPath
 
 from fsl_fast._utils.errors import InputError, UnreadableImageError
 
-# What a zip may expand to, in bytes: one file of it, and the whole. Images barely compress, so a whole that is over
-# the first limit and many times its zip is no set of images.
-MAX_MEMBER_BYTES, MAX_ARCHIVE_BYTES, MAX_EXPANSION = 1 << 29, 1 << 38, 100
-UTF_8_FLAG = 0x800
+MAX_MEMBER_BYTES = 1 << 29  # that one file of a zip may expand to
+MAX_ARCHIVE_BYTES = 1 << 38  # that a whole zip may expand to
+# Images barely compress. So a zip that expands past MAX_MEMBER_BYTES, and to this many times its size, holds none.
+MAX_EXPANSION = 100
+UTF_8_FLAG = 0x800  # the bit by which a zip says that a name is in UTF-8
 
 
 class Tree:
-    """`names` are sorted paths below the root, with forward slashes, and without what systems and editors hide."""
+    """The files of a folder or a zip.
+
+    `names` are sorted paths below the root, with forward slashes, and without what systems and editors hide.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -45,11 +49,14 @@ class Tree:
             raise UnreadableImageError(f"{self.describe(name)} cannot be unpacked: {error}.") from error
 
     def describe(self, name: str) -> str:
+        """Return the path by which a message names that file."""
         return str(self.root / name)
 
     def files(self) -> list[Path]:
-        """Those on disk whose change would change the content."""
-        return [self.root] if self._archive else [self.root / name for name in self.names]
+        """Return the files on disk whose change would change the tree's content."""
+        if self._archive:
+            return [self.root]
+        return [self.root / name for name in self.names]
 
     def close(self) -> None:
         if self._archive:
@@ -57,7 +64,7 @@ class Tree:
 
 
 def check_expansion(archive: Path, members: Sequence[zipfile.ZipInfo]) -> None:
-    """By the sizes that the zip declares: zipfile reads no more than those."""
+    """Refuse a zip that would expand too far. The sizes that it declares will do, since zipfile reads no more."""
     for member in members:
         if member.file_size > MAX_MEMBER_BYTES:
             raise InputError(
@@ -65,7 +72,8 @@ def check_expansion(archive: Path, members: Sequence[zipfile.ZipInfo]) -> None:
                 "Unpack the archive yourself."
             )
     total = sum(member.file_size for member in members)
-    if total > min(MAX_ARCHIVE_BYTES, max(MAX_MEMBER_BYTES, MAX_EXPANSION * archive.stat().st_size)):
+    allowed = max(MAX_MEMBER_BYTES, MAX_EXPANSION * archive.stat().st_size)
+    if total > min(allowed, MAX_ARCHIVE_BYTES):
         raise InputError(
             f"{archive} expands to {total / 2**30:,.1f} GiB. The limit is {MAX_EXPANSION} times its size, "
             f"and {MAX_ARCHIVE_BYTES >> 30} GiB. Unpack it yourself."
@@ -73,6 +81,7 @@ def check_expansion(archive: Path, members: Sequence[zipfile.ZipInfo]) -> None:
 
 
 def _member_name(member: zipfile.ZipInfo) -> str:
+    """Return the path of a file in a zip, relative and with forward slashes."""
     name = member.filename
     if not member.flag_bits & UTF_8_FLAG:  # macOS and Info-ZIP write UTF-8 without saying so
         with suppress(UnicodeError):
@@ -81,17 +90,27 @@ def _member_name(member: zipfile.ZipInfo) -> str:
 
 
 def walk(folder: Path, depth: float = inf, above: frozenset[Path] = frozenset()) -> Iterator[str]:
-    """Follows symbolic links, but not round in a circle. With a `depth`, it is only a search, which nothing stops."""
-    real = folder.resolve()
-    if real in above or depth < 0 or (depth < inf and not os.access(folder, os.R_OK | os.X_OK)):
+    """Yield the paths of the files below a folder, relative to it.
+
+    Symbolic links are followed, but not back into one of the folders `above`. With a `depth`, the walk is only a
+    search, and passes in silence over what it cannot read.
+    """
+    is_search = depth < inf
+    resolved = folder.resolve()
+    if resolved in above or depth < 0:
+        return
+    if is_search and not os.access(folder, os.R_OK | os.X_OK):
         return
     with os.scandir(folder) as entries:
-        for entry in (entry for entry in entries if not _is_hidden(entry.name)):
+        for entry in entries:
+            if _is_hidden(entry.name):
+                continue
             if entry.is_dir():
-                yield from (f"{entry.name}/{name}" for name in walk(folder / entry.name, depth - 1, above | {real}))
+                for name in walk(folder / entry.name, depth - 1, above | {resolved}):
+                    yield f"{entry.name}/{name}"
             elif entry.is_file() or not Path(entry.path).exists():  # a broken link is named when it is read
                 yield entry.name
-            elif depth == inf:
+            elif not is_search:
                 warnings.warn(f"{entry.path} is a pipe or a device, and is left out.", stacklevel=2)
 
 

@@ -118,10 +118,32 @@ def test_a_layout_gives_the_labels_of_class_folders(fslfast, layout):
     with zipfile.ZipFile("set.zip", "w") as archive:
         for path in Path("set").rglob("*"):
             archive.write(path)
+    flags = "--encoding gbk" if layout == "gbk" else ""
     for source in filter(None, (own, "set", "set.zip")):
-        found, said = embedded(fslfast, source)
-        assert found == expected and "paths from" in said and ("GB18030" in said) == (layout == "gbk")
-    assert json.loads(fslfast("eval --data set --split all --backbone pixels --episodes 3 --json")[1])["way"] == 3
+        found, said = embedded(fslfast, f"{source} {flags}")
+        assert found == expected and "paths from" in said
+    line = f"eval --data set --split all --backbone pixels --episodes 3 --json {flags}"
+    assert json.loads(fslfast(line)[1])["way"] == 3
+
+
+@pytest.mark.parametrize("name", ["labels.csv", "train.txt", "test.csv"])
+@pytest.mark.parametrize(("encoding", "labels"), [("cp1250", ["gęś", "żółw"]), ("cp1254", ["ağaç", "ışık"])])
+def test_polish_and_turkish_labels_are_refused_and_then_read_as_typed(fslfast, name, encoding, labels):
+    photos = dict(zip(PHOTOS, labels * 2, strict=False))
+    write("set/photos", photos)
+    table(f"set/{name}", "file,label", "photos/{id}.png,{label}", photos, encoding)
+    for source in (f"set/{name}", "set"):
+        status, _, err = fslfast(f"fit {source} --backbone pixels --out x")
+        assert status == 1 and f"{name} is not in utf-8" in err and "--encoding" in err
+        assert [label for label, _ in embedded(fslfast, f"{source} --encoding {encoding}")[0]] == sorted(labels * 2)
+
+
+def test_a_note_in_another_encoding_is_named_and_stops_nothing(fslfast):
+    write("set")
+    table("set/labels.csv", "file,label", "{id}.png,{label}")
+    Path("set/notes.txt").write_bytes("Photos by Zoë\n".encode("cp1252"))
+    found, said = embedded(fslfast, "set")
+    assert {label for label, _ in found} == set(NAMES) and "passed over" in said and "notes.txt is not in utf-8" in said
 
 
 def test_doubt_is_named_and_settled_by_flags(fslfast):
@@ -236,7 +258,8 @@ def test_odd_labels_are_read_or_named(fslfast):
     table("set/_classes.csv", "filename,bottle,cap,label", "{id}.png,{hot}")
     assert {label for label, _ in embedded(fslfast, "set")[0]} == {"bottle", "cap", "label"}
     table("set/_classes.csv", "file,label", "{id}.png,A{x}A类", encoding="gbk")
-    assert "not in Unicode" in embedded(fslfast, "set")[1]
+    assert "not in utf-8" in fslfast("fit set --backbone pixels --out x")[2]
+    assert {label for label, _ in embedded(fslfast, "set --encoding gbk")[0]} == {"A0A类", "A1A类"}
     Path("set/_classes.csv").write_text('image,choice\n1000.png,a\n1007.png,"{""choices"": [""a"", ""b""]}"\n')
     assert "Line 3 of set/_classes.csv has several classes" in fslfast("fit set --backbone pixels --out x")[2]
 

@@ -1,11 +1,11 @@
 """Files as users bring them, through each command that reads them."""
 
 import json
+import shutil
 import zipfile
 from pathlib import Path
 
 import numpy as np
-import pillow_heif
 import pytest
 from PIL import Image
 
@@ -55,9 +55,13 @@ def test_a_cut_heic_and_a_huge_image_are_refused(fslfast, line):
     assert "huge.ppm has over" in fslfast(line)[2]
 
 
-def test_heic_is_read(fslfast):
-    pillow_heif.from_pillow(look_alike("猫", 9, size=(64, 64))).save("phone.heic")
-    answers = json.loads(fslfast("predict phone.heic --support photos --backbone pixels --json")[1])
+@pytest.mark.parametrize("name", ["phone.heic", "phone.avif"])
+def test_heic_and_avif_are_read(fslfast, name):
+    if name.endswith(".heic"):  # nothing that fslfast depends on can write one
+        shutil.copy(Path(__file__).with_name(name), name)
+    else:
+        look_alike("猫", 9, size=(64, 64)).save(name)
+    answers = json.loads(fslfast(f"predict {name} --support photos --backbone pixels --json")[1])
     assert answers["predictions"][0]["label"] == "猫"
 
 
@@ -113,10 +117,11 @@ def test_splits_are_kept_in_stored_embeddings(fslfast):
 def test_a_list_as_people_save_it(fslfast, top, row, encoding):
     entries = [(f"photos\\{name}\\{number}.png", name) for name in NAMES[:2] for number in range(3)]
     Path("list.csv").write_bytes((top + "".join(row.format(*entry) for entry in entries)).encode(encoding))
-    found = embedded(fslfast, "list.csv")
+    source = "list.csv --encoding cp1252" if encoding == "cp1252" else "list.csv"
+    found = embedded(fslfast, source)
     assert found["labels"].tolist() == [name for _, name in entries]
     np.testing.assert_array_equal(found["embeddings"], embedded(fslfast, "photos")["embeddings"][:6])
-    assert len(json.loads(fslfast("predict list.csv --support good --backbone pixels --json")[1])["predictions"]) == 6
+    assert len(json.loads(fslfast(f"predict {source} --support good --backbone pixels --json")[1])["predictions"]) == 6
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ NAMES = ["ant", "sea lion", "cät"]
     [
         ("names.txt", "ant\r\n\r\n sea lion \r\ncät\r\n".encode("utf-16")),
         ("names", "ant, sea lion, cät\n".encode("utf-8-sig")),
-        ("names.csv", "My classes;\n;\nid;Name\n1;ant\n2;sea lion\n3;cät\n".encode("cp1252")),
+        ("names.csv", "My classes;\n;\nid;Name\n1;ant\n2;sea lion\n3;cät\n".encode("utf-8-sig")),
         ("names.CSV", "ant\nsea lion\ncät\n".encode()),
         ("names.tsv", "ant\tsea lion\tcät".encode()),
     ],
@@ -36,6 +36,12 @@ NAMES = ["ant", "sea lion", "cät"]
 def test_names_are_read_as_people_save_them(tmp_path, file, content):
     (tmp_path / file).write_bytes(content)
     assert read_class_names(str(tmp_path / file)) == NAMES == read_class_names("ant,sea lion , cät, Sea_Lion,")
+
+
+@pytest.mark.parametrize("file", ["names.txt", "names.csv"])
+def test_names_are_read_in_the_encoding_that_is_given(tmp_path, file):
+    (tmp_path / file).write_bytes("\r\n".join(NAMES).encode("cp1252"))
+    assert read_class_names(tmp_path / file, "cp1252") == NAMES
 
 
 def test_unclear_names_are_refused(tmp_path):

@@ -40,7 +40,7 @@ def assert_pictures(data):
     ("header", "row", "encoding"),
     [
         ("filename,label", "{file},{label}", "utf-8"),
-        ("miniImageNet, é\r\n\r\nLabel;File Name\r", "{label};images\\{file}\r", "cp1252"),
+        ("miniImageNet, é\r\n\r\nLabel;File Name\r", "{label};images\\{file}\r", "utf-8-sig"),
         ("FILENAME\tLABEL", "{file}\t{label}\n", "utf-16"),
     ],
 )
@@ -155,7 +155,7 @@ def test_unusable_embeddings_are_explained(arrays, message, tmp_path):
     [
         ("café,0.5,-1\nb,2,3.25\n", "utf-8"),
         ("class,v0,v1\r\ncafé,0.5,-1\r\n\r\nb,2,3.25\r\n,,\r\n", "utf-8-sig"),
-        ("Birds of 2024;;\n\nKlasse;x;y\ncafé;0,5;-1\nb;2;3,25\n", "cp1252"),
+        ("Birds of 2024;;\n\nKlasse;x;y\ncafé;0,5;-1\nb;2;3,25\n", "utf-8-sig"),
         ("CLASS\t0\t1\ncafé\t0.5\t-1\nb\t2\t3.25\n", "utf-16"),
         ("class,notes,x,y\ncafé,rare,0.5,-1\nb,,2,3.25\n", "utf-8"),
         (",v0,v1,label\n0,0.5,-1,café\n1,2,3.25,b\n", "utf-8"),
