@@ -23,9 +23,10 @@ BACKBONES: dict[str, Callable[[Sequence[int]], nn.Module]] = {
     "pixels": Pixels,
     "linear": LinearMap,
 }
-RANDOM = ("conv4", "conv4-maps", "resnet9", "resnet12")  # of no use until trained
+RANDOM = ("conv4", "conv4-maps", "resnet9", "resnet12")  # these are of no use until trained
 LIBRARIES = ("torchvision", "timm", "hf")
-FETCHING = (
+# An error from one of these packages means that a download failed.
+DOWNLOAD_PACKAGES = (
     "http",
     "httpcore",
     "httpcore2",
@@ -35,11 +36,12 @@ FETCHING = (
     "requests",
     "safetensors",
     "urllib3",
-)  # by their errors
+)
 DEFAULT_ENCODER = "hf:facebook/dinov2-small"
 
 
 def build_backbone(backbone: str | nn.Module, image_shape: Sequence[int]) -> nn.Module:
+    """Return a new network of this name for images of this shape. A module is returned as it is."""
     if isinstance(backbone, nn.Module):
         return backbone
     check_choice("backbone", backbone, [*BACKBONES, "torchvision:NAME", "timm:NAME", "hf:REPO"])
@@ -49,14 +51,21 @@ def build_backbone(backbone: str | nn.Module, image_shape: Sequence[int]) -> nn.
 def from_library(
     backbone: str | nn.Module, *, pretrained: bool = True, config: dict[str, Any] | None = None
 ) -> str | nn.Module:
-    """A library's model in place of its name; anything else as it is. It says how to decode images, so comes first."""
-    library, colon, name = backbone.partition(":") if isinstance(backbone, str) else ("", "", "")
+    """Return a library's model in place of its name, and anything else as it is.
+
+    Such a model says how to decode images, so it is loaded before the data. With `pretrained=False`, a stored `config`
+    builds the same network again, for weights that the caller has.
+    """
+    if not isinstance(backbone, str):
+        return backbone
+    library, colon, name = backbone.partition(":")
     if not colon or library not in LIBRARIES:
         return backbone
     try:
         model = _load(library, name, pretrained, config)
     except Exception as error:
-        if not isinstance(error, OSError) and type(error).__module__.partition(".")[0] not in FETCHING:
+        package = type(error).__module__.partition(".")[0]
+        if not isinstance(error, OSError) and package not in DOWNLOAD_PACKAGES:
             raise
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"{backbone} cannot be fetched. Check its name and the network. {cause}") from error
@@ -65,10 +74,21 @@ def from_library(
 
 
 def _load(library: str, name: str, pretrained: bool, config: dict[str, Any] | None) -> LibraryModel:
-    if library == "hf" and (own := dinov2.load(name, pretrained, config)):
-        return own
-    model = import_module(f"fsl_fast.encoders.backbones.from_{library}").load(name, pretrained, config)
-    return (library == "hf" and dinov2.load(name, pretrained, config)) or model  # it may just have been downloaded
+    if library != "hf":
+        return _load_with(library, name, pretrained, config)
+    our_model = dinov2.load(name, pretrained, config)
+    if our_model is not None:
+        return our_model
+    their_model = _load_with(library, name, pretrained, config)
+    # transformers may just have downloaded the files, and the first use must be run as the later ones are.
+    our_model = dinov2.load(name, pretrained, config)
+    return their_model if our_model is None else our_model
+
+
+def _load_with(library: str, name: str, pretrained: bool, config: dict[str, Any] | None) -> LibraryModel:
+    """Import only the library that is asked for, since each takes seconds, and return its model."""
+    loader = import_module(f"fsl_fast.encoders.backbones.from_{library}")
+    return loader.load(name, pretrained, config)
 
 
 def warn_if_random(backbone: object) -> None:
@@ -77,8 +97,10 @@ def warn_if_random(backbone: object) -> None:
 
 
 def backbone_name(backbone: nn.Module) -> str:
-    """What `--backbone` calls it, or `custom:` and its class's name."""
+    """Return what `--backbone` calls this network, or else `custom:` and its class's name."""
     if isinstance(backbone, LibraryModel):
         return backbone.name
-    kind = type(backbone)
-    return next((name for name, known in BACKBONES.items() if known is kind), f"custom:{kind.__name__}")
+    for name, backbone_class in BACKBONES.items():
+        if type(backbone) is backbone_class:
+            return name
+    return f"custom:{type(backbone).__name__}"
