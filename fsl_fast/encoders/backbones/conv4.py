@@ -10,21 +10,27 @@ from torch import Tensor, nn
 from fsl_fast._utils.errors import InputError
 from fsl_fast.encoders.backbones.folded_norm import convolve_and_normalise, gains_from_folding
 
-WIDTH = 64
+WIDTH = 64  # the channels of each block
+DEPTH = 4  # the number of blocks
 
 
 class Conv4(nn.Module):
-    pools = 4
+    """Four blocks of a 3 × 3 convolution, batch norm, max pooling and ReLU."""
+
+    pools = 4  # the number of blocks that pool
 
     def __init__(self, image_shape: Sequence[int]) -> None:
         super().__init__()
         if len(image_shape) != 3:
             raise InputError(f"conv4 needs [channels, height, width] images, not shape {tuple(image_shape)}.")
-        channels, side = image_shape[0], min(image_shape[1:])
+        channels, height, width = image_shape
         # An image under 16 pixels runs out of rows to pool before the last block.
-        pools = min(self.pools, side.bit_length() - 1)
-        blocks = [_block(WIDTH if depth else channels, pool=depth < pools) for depth in range(4)]
-        self.map_shape = WIDTH, image_shape[1] >> pools, image_shape[2] >> pools
+        pools = min(self.pools, min(height, width).bit_length() - 1)
+        blocks = []
+        for index in range(DEPTH):
+            blocks.append(_block(channels, pool=index < pools))
+            channels = WIDTH
+        self.map_shape = (WIDTH, height >> pools, width >> pools)
         self.blocks = nn.Sequential(*blocks)
         self.to(memory_format=torch.channels_last)
 
@@ -33,18 +39,20 @@ class Conv4(nn.Module):
 
 
 class Conv4Maps(Conv4):
-    """As Relation Networks use it: only the first two blocks pool, which leaves 7 × 7 of a 28 × 28 image."""
+    """Conv-4 as Relation Networks use it: only the first two blocks pool, which leaves 7 × 7 of a 28 × 28 image."""
 
     pools = 2
 
 
 class _Block(nn.Sequential):
+    """A sequence of layers that runs its convolution and batch norm as one, where that is faster."""
+
     def forward(self, maps: Tensor) -> Tensor:
         if len(self) < 2 or not gains_from_folding(maps, self[0], self[1]):
             return super().forward(maps)
-        convolution, norm, *others = self
+        convolution, norm, *later_layers = self
         maps = convolve_and_normalise(maps, cast(nn.Conv2d, convolution), cast(nn.BatchNorm2d, norm))
-        for layer in others:
+        for layer in later_layers:
             maps = layer(maps)
         return maps
 

@@ -14,61 +14,81 @@ from fsl_fast.io.decoding import Decoding
 
 
 class LibraryModel(nn.Module):
-    """Takes images in [0, 1], with one channel or three, and normalises them as its network expects.
+    """A library's network. It takes images in [0, 1], with one channel or three, and normalises them for it.
 
-    `config` is JSON that builds the same network again with no download. Each library's loader takes it back.
+    `config` is JSON from which the library's loader builds the same network again, with no folder and no download.
+    Where more than one implementation could run the network, `config["implementation"]` says which one does.
     """
 
     mean: Tensor
     std: Tensor
-    num_features = 1  # that `pooled_layers` gives, each as wide as the embedding
+    num_features = 1  # how many features `pooled_layers` gives, each as wide as the embedding
 
     def __init__(self, name: str, network: nn.Module, config: dict[str, Any]) -> None:
         super().__init__()
-        self.name, self.network, self.config = name, network, config
+        self.name = name
+        self.network = network
+        self.config = config
         self.decoding = Decoding.of(config["decoding"])
-        for key in ("mean", "std"):
-            self.register_buffer(key, torch.tensor(config[key]).view(-1, 1, 1), persistent=False)
+        self.register_buffer("mean", torch.tensor(config["mean"]).view(-1, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(config["std"]).view(-1, 1, 1), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        images = images.flip(1) if self.config.get("bgr") else images
+        if self.config.get("bgr"):
+            images = images.flip(1)
         with faster_linear_layers(images):
             return self.features((images - self.mean) / self.std)
 
     def features(self, images: Tensor) -> Tensor:
+        """Return the embeddings of images that have been normalised."""
         return self.network(images)
 
     def pooled_layers(self, images: Tensor) -> Tensor:
-        """The embedding, and after it any further features."""
+        """Return a row for each image: its embedding, and after that any further features."""
         return self(images)
 
 
 def preprocessing(
     size: int, resized: float | None, interpolation: str, mean: Sequence[float], std: Sequence[float], fit: str = "crop"
 ) -> dict[str, Any]:
-    """`resized` is the shorter side before the crop, or None if the image is only squashed to a square."""
-    shaping = {"fit": "squash"} if resized is None else {"fit": fit, "crop": size / resized}
-    decoding = {"size": size, "channels": len(mean), "interpolation": interpolation.lower(), **shaping}
+    """Return the part of a `LibraryModel`'s config that says how to decode and normalise an image.
+
+    `resized` is the shorter side before the crop, or None if the image is only squashed to a square.
+    """
+    decoding: dict[str, Any] = {"size": size, "channels": len(mean), "interpolation": interpolation.lower()}
+    if resized is None:
+        decoding["fit"] = "squash"
+    else:
+        decoding["fit"] = fit
+        decoding["crop"] = size / resized
     return {"decoding": decoding, "mean": list(mean), "std": list(std)}
 
 
-def processor_steps(steps: dict[str, Any]) -> dict[str, Any]:
-    """`preprocessing`, from the settings of a Hugging Face image processor."""
-    shorter, crop_share = steps["size"].get("shortest_edge"), steps.get("crop_pct")
-    size = shorter or steps["size"]["height"]
-    if steps.get("do_center_crop"):
-        size, resized = steps["crop_size"]["height"], size
-    elif crop_share:  # ConvNeXt's processor, which ResNet shares, squashes from 384 pixels
-        resized = int(size / crop_share) if size < 384 else None
+def processor_steps(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the `preprocessing` that the settings of a Hugging Face image processor state."""
+    shorter_side = settings["size"].get("shortest_edge")
+    size = shorter_side or settings["size"]["height"]
+    if settings.get("do_center_crop"):
+        resized = size
+        size = settings["crop_size"]["height"]
+    elif settings.get("crop_pct"):  # ConvNeXt's processor, which ResNet shares, squashes from 384 pixels
+        resized = int(size / settings["crop_pct"]) if size < 384 else None
     else:
-        resized = shorter
-    mean, std = (steps["image_mean"], steps["image_std"]) if steps.get("do_normalize") else ([0.0] * 3, [1.0] * 3)
-    return preprocessing(size, resized, Image.Resampling(int(steps["resample"])).name, mean, std)
+        resized = shorter_side
+    if settings.get("do_normalize"):
+        mean, std = settings["image_mean"], settings["image_std"]
+    else:
+        mean, std = [0.0, 0.0, 0.0], [1.0, 1.0, 1.0]
+    interpolation = Image.Resampling(int(settings["resample"])).name
+    return preprocessing(size, resized, interpolation, mean, std)
 
 
 @contextmanager
 def naming_a_bad_size(backbone: nn.Module, images: Tensor) -> Iterator[None]:
-    """For a first call. Each library has its own way to fail on images of another size than its model's."""
+    """Turn a failure of a backbone's first call into a message about the images' size.
+
+    Each library has its own way to fail on images of another size than its model's.
+    """
     try:
         yield
     except (RuntimeError, AssertionError, ValueError) as error:

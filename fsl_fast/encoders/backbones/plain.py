@@ -8,18 +8,18 @@ from torch import Tensor, nn
 
 from fsl_fast._utils.errors import InputError
 
-MAX_WIDTH = 8192
+MAX_WIDTH = 8192  # of a row for `LinearMap`, whose matrix grows with the square of it
 
 
 class Pixels(nn.Flatten):
-    """An image's pixels, or a stored embedding, as they are."""
+    """A backbone that gives an image's pixels, or a stored embedding, as they are."""
 
     def __init__(self, image_shape: Sequence[int]) -> None:
         super().__init__()
 
 
 class LinearMap(nn.Module):
-    """Something to train on stored embeddings. It starts as the identity."""
+    """A square matrix to train on stored embeddings. It starts as the identity."""
 
     def __init__(self, image_shape: Sequence[int]) -> None:
         super().__init__()

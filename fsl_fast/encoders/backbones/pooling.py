@@ -26,30 +26,43 @@ PRIOR = {
 
 
 def pool(layers: Sequence[Tensor], rows: int, columns: int) -> Tensor:
-    """`[N, features · D]`, from `[N, 1 + patches, D]` tokens at the `DEPTHS`. The class token comes first, as it is."""
+    """Return `[N, features · D]` features, from the `[N, 1 + patches, D]` tokens at each of the `DEPTHS`.
+
+    The class token comes first, as it is. The other features are at unit length.
+    """
     with in_float32(layers[-1]):
+        class_token = layers[-1][:, 0].float()
         early, inner, last = (tokens[:, 1:].float() for tokens in layers)
-        channels = torch.arange(last.shape[2], device=last.device)
-        middle = _window(rows, columns, centre := torch.full((1,), 0.5, device=last.device), centre, 0.2)
+
+        centre = torch.full((1,), 0.5, device=last.device)
+        middle = _windows(rows, columns, centre, centre, deviation=0.2)
         # Each quadrant gets a quarter of the channels.
-        quadrants = _window(rows, columns, 0.3 + 0.4 * (channels // 2 % 2), 0.3 + 0.4 * (channels % 2), 0.15)
+        channels = torch.arange(last.shape[2], device=last.device)
+        quadrant_top = 0.3 + 0.4 * (channels // 2 % 2)
+        quadrant_left = 0.3 + 0.4 * (channels % 2)
+        quadrants = _windows(rows, columns, quadrant_top, quadrant_left, deviation=0.15)
+
         offsets = last - last.mean(1, keepdim=True)
         squares = offsets.square()
         distances = squares.sum(2, keepdim=True)
-        oddness = (distances / distances.amax(1, keepdim=True).clamp(min=1e-12)) ** 4
+        outlier_weights = (distances / distances.amax(1, keepdim=True).clamp(min=1e-12)) ** 4
+
         features = [
-            (last * middle).sum(1),
-            last.amax(1),
-            squares.mean(1).sqrt(),
-            (offsets * oddness).sum(1),
-            (inner * quadrants).sum(1),
-            (inner - inner.mean(1, keepdim=True)).square().mean(1).sqrt(),
-            early.mean(1),
+            (last * middle).sum(1),  # middle
+            last.amax(1),  # maximum
+            squares.mean(1).sqrt(),  # deviation
+            (offsets * outlier_weights).sum(1),  # outliers
+            (inner * quadrants).sum(1),  # inner quadrants
+            (inner - inner.mean(1, keepdim=True)).square().mean(1).sqrt(),  # inner deviation
+            early.mean(1),  # early mean
         ]
-        return torch.cat([layers[-1][:, 0].float(), *(functional.normalize(x, dim=1) for x in features)], 1)
+        unit_features = [functional.normalize(feature, dim=1) for feature in features]
+        return torch.cat([class_token, *unit_features], 1)
 
 
-def _window(rows: int, columns: int, top: Tensor, left: Tensor, deviation: float) -> Tensor:
-    """`[patches, windows]`: Gaussians about places that are given as shares of the image's sides."""
-    down, across = ((torch.arange(count, device=top.device)[:, None] + 0.5) / count for count in (rows, columns))
-    return (((down - top)[:, None] ** 2 + (across - left) ** 2) / (-2 * deviation**2)).exp().flatten(0, 1)
+def _windows(rows: int, columns: int, top: Tensor, left: Tensor, deviation: float) -> Tensor:
+    """Return `[patches, windows]` Gaussian weights about places that are given as shares of the image's sides."""
+    down = (torch.arange(rows, device=top.device)[:, None] + 0.5) / rows
+    across = (torch.arange(columns, device=top.device)[:, None] + 0.5) / columns
+    squared_distances = (down - top)[:, None] ** 2 + (across - left) ** 2
+    return (squared_distances / (-2 * deviation**2)).exp().flatten(0, 1)

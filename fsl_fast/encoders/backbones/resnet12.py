@@ -9,16 +9,19 @@ from torch.nn import functional
 
 from fsl_fast._utils.errors import InputError
 
-WIDTHS = (64, 160, 320, 640)
-SLOPE = 0.1
+WIDTHS = (64, 160, 320, 640)  # the channels of each block
+SLOPE = 0.1  # of the leaky ReLUs
 
 
 class ResNet12(nn.Module):
+    """Four residual blocks, and the mean of the last one's maps."""
+
     def __init__(self, image_shape: Sequence[int]) -> None:
         super().__init__()
         if len(image_shape) != 3:
             raise InputError(f"resnet12 needs [channels, height, width] images, not shape {tuple(image_shape)}.")
-        self.blocks = nn.Sequential(*(_Block(*widths) for widths in pairwise((image_shape[0], *WIDTHS))))
+        blocks = [_Block(channels, width) for channels, width in pairwise((image_shape[0], *WIDTHS))]
+        self.blocks = nn.Sequential(*blocks)
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -33,9 +36,12 @@ class _Block(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         first, second, third = self.layers
-        maps = functional.leaky_relu(second(functional.leaky_relu(first(images), SLOPE)), SLOPE)
+        maps = functional.leaky_relu(first(images), SLOPE)
+        maps = functional.leaky_relu(second(maps), SLOPE)
         maps = third(maps) + self.shortcut(images)
-        return functional.leaky_relu(functional.max_pool2d(maps, 2) if min(maps.shape[2:]) > 1 else maps, SLOPE)
+        if min(maps.shape[2:]) > 1:
+            maps = functional.max_pool2d(maps, 2)
+        return functional.leaky_relu(maps, SLOPE)
 
 
 def _convolution(channels: int, width: int, size: int) -> nn.Sequential:

@@ -1,5 +1,6 @@
 """A small residual network for `--recipe best`: 128 values, and little more work than Conv-4."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -8,20 +9,26 @@ from torch.nn import functional
 
 from fsl_fast._utils.errors import InputError
 
-WIDTH = 128
+WIDTH = 128  # the last stage's channels, and the values of an embedding
 LENGTH = 3.0  # of an embedding; it sets the softmax's temperature for a head that has no scale
 
 
 class ResNet9(nn.Module):
+    """A strided convolution, two residual stages and a linear layer."""
+
     def __init__(self, image_shape: Sequence[int]) -> None:
         super().__init__()
         if len(image_shape) != 3:
             raise InputError(f"resnet9 needs [channels, height, width] images, not shape {tuple(image_shape)}.")
         channels, height, width = image_shape
         # The stride spares the largest maps, on which Conv-4 spends most of its time.
-        stem = nn.Conv2d(channels, 32, 5, stride=2, padding=2, bias=False), nn.BatchNorm2d(32), nn.ReLU(inplace=True)
-        self.blocks = nn.Sequential(nn.Sequential(*stem), _Stage(32, 64), _Stage(64, WIDTH))
-        cells = -(-height // 8) * -(-width // 8)
+        stem = nn.Sequential(
+            nn.Conv2d(channels, 32, 5, stride=2, padding=2, bias=False),
+            nn.BatchNorm2d(32),
+            nn.ReLU(inplace=True),
+        )
+        self.blocks = nn.Sequential(stem, _Stage(32, 64), _Stage(64, WIDTH))
+        cells = math.ceil(height / 8) * math.ceil(width / 8)  # the maps are halved three times
         self.output = nn.Sequential(nn.Linear(cells * WIDTH, WIDTH, bias=False), nn.BatchNorm1d(WIDTH))
         self.to(memory_format=torch.channels_last)
 
@@ -31,7 +38,7 @@ class ResNet9(nn.Module):
 
 
 class _Stage(nn.Module):
-    """Halves the maps, and adds two more convolutions of them."""
+    """A stage that halves the maps, and adds two more convolutions of them to the result."""
 
     def __init__(self, channels: int, width: int) -> None:
         super().__init__()
