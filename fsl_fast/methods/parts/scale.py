@@ -12,14 +12,15 @@ INITIAL_SCALES = {"cosine": 10.0, "sqeuclidean": 1.0, "dot": 1.0}
 
 
 class Scale(nn.Module):
-    """Call it for the factor. Learning its logarithm keeps it positive."""
+    """A module that returns the factor when it is called. Learning its logarithm keeps it positive."""
 
     needs_training = False  # it starts at a usual value
 
     def __init__(self, metric: str, *, learned: bool) -> None:
         super().__init__()
         check_choice("metric", metric, INITIAL_SCALES)
-        self.metric, self.initial = metric, INITIAL_SCALES[metric]
+        self.metric = metric
+        self.initial = INITIAL_SCALES[metric]
         self.logarithm = nn.Parameter(torch.tensor(math.log(self.initial))) if learned else None
 
     def forward(self) -> float | Tensor:

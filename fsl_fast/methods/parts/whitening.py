@@ -16,44 +16,51 @@ MAX_IN_FLOAT64 = 512  # rows; beyond, it would double the time of a fit, and the
 
 
 def whitening_of_rows(support: Tensor, labels: Tensor, num_classes: int, backend: str = "auto") -> Head:
-    rows, width = support.shape[1:]
-    if rows <= num_classes:
-        return _along(support.new_empty(len(support), 0, width), support.new_empty(len(support), 0), 0)
+    """Return the whitening by the within-class covariance of `[E, S, D]` support rows."""
+    num_episodes = len(support)
+    num_rows, width = support.shape[1:]
+    if num_rows <= num_classes:
+        return _whitening_along(support.new_empty(num_episodes, 0, width), support.new_empty(num_episodes, 0), 0)
     with in_float32(support):
         means = ops.prototypes(support, labels, num_classes, backend=backend)
-        residuals = (support - means[torch.arange(len(support), device=support.device)[:, None], labels]).detach()
-        freedom: int | Tensor = rows - num_classes
+        episodes = torch.arange(num_episodes, device=support.device)[:, None]
+        residuals = (support - means[episodes, labels]).detach()
+        degrees_of_freedom: int | Tensor = num_rows - num_classes
         if labels.ndim == 2:  # with padding
-            residuals, freedom = residuals * (labels >= 0)[..., None], (labels >= 0).sum(1, keepdim=True) - num_classes
-        if rows > width:
-            return whitening_of_scatter(residuals.mT @ residuals, freedom)
+            is_example = labels >= 0
+            residuals = residuals * is_example[..., None]
+            degrees_of_freedom = is_example.sum(1, keepdim=True) - num_classes
+        if num_rows > width:
+            return whitening_of_scatter(residuals.mT @ residuals, degrees_of_freedom)
         # With fewer rows than dimensions, Sw has only that many directions. The others need no matrix.
         # They come from the rows' Gram matrix, many times faster than from an SVD.
-        exact = residuals.double() if rows <= MAX_IN_FLOAT64 else residuals
-        variances, mixtures = torch.linalg.eigh(exact @ exact.mT)
+        precise = residuals.double() if num_rows <= MAX_IN_FLOAT64 else residuals
+        variances, mixtures = torch.linalg.eigh(precise @ precise.mT)
         directions = functional.normalize(mixtures.mT.to(residuals.dtype) @ residuals, dim=-1)
-    return _along(directions, variances.clamp(min=0).to(residuals.dtype), freedom)
+    return _whitening_along(directions, variances.clamp(min=0).to(residuals.dtype), degrees_of_freedom)
 
 
-def whitening_of_scatter(scatter: Tensor, freedom: int | Tensor) -> Head:
-    """From `[E, D, D]` sums of the residuals' outer products, and the number of rows less that of classes."""
+def whitening_of_scatter(scatter: Tensor, degrees_of_freedom: int | Tensor) -> Head:
+    """Return the whitening for `[E, D, D]` sums of the residuals' outer products.
+
+    `degrees_of_freedom` is the number of rows less that of classes.
+    """
     variances, directions = torch.linalg.eigh(scatter.double())
-    return _along(directions.mT.float(), variances.clamp(min=0).float(), freedom)
+    return _whitening_along(directions.mT.float(), variances.clamp(min=0).float(), degrees_of_freedom)
 
 
-def _along(directions: Tensor, variances: Tensor, freedom: int | Tensor) -> Head:
+def _whitening_along(directions: Tensor, variances: Tensor, degrees_of_freedom: int | Tensor) -> Head:
+    """Return the whitening for an Sw with these `[E, N, D]` eigenvectors and `[E, N]` eigenvalues."""
     width = directions.shape[-1]
-    strength = freedom / width
+    strength = degrees_of_freedom / width  # λ
     mean_variance = (variances.sum(1, keepdim=True) / width).clamp(min=torch.finfo(variances.dtype).tiny)
     changes = ((1 + strength * variances / mean_variance).rsqrt() - 1)[:, None]
-    return Head(
-        _whiten,
-        directions=directions,
-        changes=changes,
-        gain=(torch.ones_like(mean_variance) + strength).sqrt()[:, None],
-    )
+    gain = (torch.ones_like(mean_variance) + strength).sqrt()[:, None]
+    return Head(_whiten, directions=directions, changes=changes, gain=gain)
 
 
 def _whiten(rows: Tensor, directions: Tensor, changes: Tensor, gain: Tensor) -> Tensor:
+    if directions.shape[1] == 0:
+        return rows
     with in_float32(rows):
-        return (rows + (rows @ directions.mT * changes) @ directions) * gain if directions.shape[1] else rows
+        return (rows + (rows @ directions.mT * changes) @ directions) * gain
