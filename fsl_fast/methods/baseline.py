@@ -16,11 +16,18 @@ from fsl_fast.methods.parts.fused import Attention
 from fsl_fast.methods.parts.head import Classifier, Head, linear, one_hot
 from fsl_fast.methods.parts.scale import Scale
 
-FITTING_STEPS = 30
+FITTING_STEPS = 30  # of gradient descent, for the softmax layer
 
 
 class Baseline(Method):
-    """New classes are told by cosine attention over the support rows, or by a softmax layer fitted to them."""
+    """Train an ordinary classifier of the training classes, and tell new classes apart by its embeddings.
+
+    Parameters
+    ----------
+    head : {"cosine", "softmax"}, default="cosine"
+        How new classes are told apart: by cosine attention over the support rows, or by a softmax layer that is fitted
+        to them.
+    """
 
     episodic = False
     recipe: ClassVar[Mapping[str, Any]] = {"way": 64, "query": 1, "episodes": 1500, "lr": 0.01, "mirror": False}
@@ -48,24 +55,33 @@ class Baseline(Method):
         return Head(linear, weights=weights, biases=biases)
 
     def copy_for_episode(self, support: Tensor, labels: Tensor, num_classes: int) -> "Baseline":
-        """Fine-tuning goes on training the classifier, with a last layer for the episode's classes."""
+        """Return a copy whose classifier, which fine-tuning goes on training, is for the episode's classes."""
         weights, biases = fit_softmax(self.embed(support, "support")[None], labels, num_classes)
         layer = nn.Linear(self.info.width, num_classes, device="meta")
-        layer.weight, layer.bias = nn.Parameter(weights[0]), nn.Parameter(biases[0])
-        tuned = copy.deepcopy(self, {id(self.classifier): layer})
+        layer.weight = nn.Parameter(weights[0])
+        layer.bias = nn.Parameter(biases[0])
+        tuned = copy.deepcopy(self, memo={id(self.classifier): layer})  # the layer takes the classifier's place
         tuned.knows_the_episode = True
         return tuned
 
 
 @torch.no_grad()
 def fit_softmax(support: Tensor, labels: Tensor, num_classes: int) -> tuple[Tensor, Tensor]:
-    """Weights `[E, C, D]` and biases `[E, C]`, by gradient descent from zero on centred rows of length 1 on average."""
+    """Return the weights `[E, C, D]` and biases `[E, C]` of a softmax layer that is fitted to the support set.
+
+    Gradient descent starts from zero, on rows that are centred and have length 1 on average.
+    """
     with in_float32(support):
         mean = support.mean(1, keepdim=True)
-        size = (support - mean).square().sum(2, keepdim=True).mean(1, keepdim=True).sqrt().clamp(min=1e-12)
-        rows, truth = (support - mean) / size, one_hot(labels, num_classes)
+        centred = support - mean
+        usual_length = centred.square().sum(2, keepdim=True).mean(1, keepdim=True).sqrt().clamp(min=1e-12)
+        rows = centred / usual_length
+        members = one_hot(labels, num_classes)
         weights = rows.new_zeros(len(rows), num_classes, rows.shape[2])
+        step_size = num_classes / len(labels)
         for _ in range(FITTING_STEPS):
-            weights -= ((rows @ weights.mT).softmax(-1) - truth).mT @ rows * (num_classes / len(labels))
-        weights /= size
-        return weights, -(weights * mean).sum(-1)
+            errors = (rows @ weights.mT).softmax(-1) - members
+            weights -= errors.mT @ rows * step_size
+        weights /= usual_length
+        biases = -(weights * mean).sum(-1)
+        return weights, biases

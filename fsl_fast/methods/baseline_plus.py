@@ -18,6 +18,21 @@ from fsl_kernels import ops
 
 
 class BaselinePlus(FeatureHead):
+    """Classify by the cosine to a learned vector for each class.
+
+    Training learns a vector for each training class. For new classes, the vectors start at the class means, and Adam
+    fits them to the support set.
+
+    Parameters
+    ----------
+    steps : int, default=50
+        The number of Adam's steps on each support set.
+    lr : float, default=0.001
+        The learning rate of those steps.
+    scale : float, default=10.0
+        The factor on the cosines before the softmax.
+    """
+
     metric = "cosine"
     episodic = False
     recipe: ClassVar[Mapping[str, Any]] = {"way": 64, "query": 1, "episodes": 3000, "lr": 0.01, "mirror": False}
@@ -26,7 +41,8 @@ class BaselinePlus(FeatureHead):
         super().__init__(backbone, info, scale)
         check_count("steps", steps, minimum=0)
         check_rate("lr", lr)
-        self.steps, self.lr = steps, lr
+        self.steps = steps
+        self.lr = lr
         self.classifier = nn.Linear(info.width, max(info.num_classes, 1), bias=False)
         vars(self.classifier)["needs_training"] = False  # it serves only the training
 
@@ -38,9 +54,10 @@ class BaselinePlus(FeatureHead):
         return ops.matching_loss(rows, weights, labels, targets, scale=self.scale, backend=self.backend)
 
     def copy_for_episode(self, support: Tensor, labels: Tensor, num_classes: int) -> Method:
-        """Fine-tuning goes on training the classifier, with the episode's classes in place of the data set's."""
+        """Return a copy whose classifier, which fine-tuning goes on training, is for the episode's classes."""
         model = copy.deepcopy(self)
-        model.classifier.weight = nn.Parameter(self.means(self.embed(support, "support"), labels, num_classes))
+        means = self.means(self.embed(support, "support"), labels, num_classes)
+        model.classifier.weight = nn.Parameter(means)
         return model
 
     def condition(self, support: Tensor, labels: Tensor, num_classes: int) -> Head:
@@ -50,6 +67,6 @@ class BaselinePlus(FeatureHead):
             return cross_entropy(cosine_log_probs(rows, prototypes, self.scale), members)
 
         rows = functional.normalize(support, dim=-1)
-        return Head(
-            self.log_probs, prototypes=tuned(self.means(rows, labels, num_classes), rows, losses, self.steps, self.lr)
-        )
+        means = self.means(rows, labels, num_classes)
+        prototypes = tuned(means, rows, losses, self.steps, self.lr)
+        return Head(self.log_probs, prototypes=prototypes)

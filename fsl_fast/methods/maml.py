@@ -22,10 +22,26 @@ from fsl_fast.methods.base import Info, Method
 from fsl_fast.methods.parts.head import Head, one_hot
 
 Weights = dict[str, Tensor]  # of one episode: the backbone's, by their position, and `last`
-LAST_RATE = 5.0  # for each class, at the start of a training
+LAST_RATE = 5.0  # the last layer's rate for each class, at the start of a training
 
 
 class MAML(Method):
+    """Adapt a copy of the network to each support set by gradient steps, and classify with that copy.
+
+    Training differentiates through those steps, and so finds weights that adapt well.
+
+    Parameters
+    ----------
+    steps : int, default=2
+        The number of gradient steps on each support set.
+    lr : float, default=0.02
+        The size of those steps for the backbone. The last layer learns a rate of its own.
+    first_order : bool, default=False
+        Whether training drops the second derivatives.
+    anil : bool, default=False
+        Whether only the last layer adapts (Raghu et al., 2020), which is much faster.
+    """
+
     copies_support = True
     recipe: ClassVar[Mapping[str, Any]] = {"way": 20, "query": 2, "episodes": 1500, "weight_decay": 0.0}
 
@@ -38,13 +54,15 @@ class MAML(Method):
         first_order: bool = False,
         anil: bool = False,
     ) -> None:
-        """`first_order` drops the second derivatives, and `anil` (Raghu et al., 2020) adapts only the last layer."""
         super().__init__(backbone, info)
         check_count("steps", steps)
         check_positive("lr", lr)
         check_flag("first_order", first_order)
         check_flag("anil", anil)
-        self.steps, self.lr, self.first_order, self.anil = steps, lr, first_order, anil
+        self.steps = steps
+        self.lr = lr
+        self.first_order = first_order
+        self.anil = anil
         self.log_scale = nn.Parameter(torch.zeros(()))  # of the last layer's rate
 
     @property
@@ -52,7 +70,7 @@ class MAML(Method):
         return True
 
     def embed(self, images: Tensor, role: Role) -> Tensor:
-        """Each episode has a network of its own, so the images themselves go to `condition`."""
+        """Return the images themselves unless `anil` is set, since each episode has a network of its own."""
         return super().embed(images, role) if self.anil else images
 
     def loss(self, episodes: Episodes) -> Tensor | Mapping[str, Tensor]:
@@ -62,66 +80,81 @@ class MAML(Method):
         return super().loss(episodes)
 
     def condition(self, support: Tensor, labels: Tensor, num_classes: int) -> Head:
-        truth = one_hot(labels, num_classes)
+        members = one_hot(labels, num_classes)
         with in_float32(support):
-            return Head(self._answer, support=support, **_each(lambda rows: self._adapted(rows, truth), support))
+            weights = _for_each_episode(lambda rows: self._adapt(rows, members), support)
+            return Head(self._answer, support=support, **weights)
 
     def _answer(self, query: Tensor, support: Tensor, **weights: Tensor) -> Tensor:
         with in_float32(query):
-            return _each(self._log_probs, weights, support, query)
+            return _for_each_episode(self._log_probs, weights, support, query)
 
-    def _adapted(self, support: Tensor, truth: Tensor) -> Weights:
-        weights = {"last": support.new_zeros(truth.shape[1], self.info.width)}
-        weights |= {} if self.anil else {f"weight_{n}": x for n, x in enumerate(self.backbone.parameters())}
+    def _adapt(self, support: Tensor, members: Tensor) -> Weights:
+        """Return the weights after the gradient steps on one episode's support set, whose labels are one-hot."""
+        num_classes = members.shape[1]
+        weights = {"last": support.new_zeros(num_classes, self.info.width)}
+        if not self.anil:
+            for index, parameter in enumerate(self.backbone.parameters()):
+                weights[f"weight_{index}"] = parameter
         # A class's row gets 1 / way of the mean loss, so the last layer's rate grows with the way.
-        last_rate = LAST_RATE * truth.shape[1] * self.log_scale.exp()
+        last_rate = LAST_RATE * num_classes * self.log_scale.exp()
 
         def loss(moving: Weights) -> Tensor:
-            return -(self._log_probs(weights | moving, support) * truth).sum(1).mean()
+            return -(self._log_probs(weights | moving, support) * members).sum(1).mean()
 
-        for step in range(self.steps):  # behind a last layer of zeros, the backbone has no gradient
-            gradients = grad(loss)(weights if step else {"last": weights["last"]})
-            for key, gradient in gradients.items():
+        for step in range(self.steps):
+            # Behind a last layer of zeros, the backbone has no gradient.
+            moving = {"last": weights["last"]} if step == 0 else weights
+            for key, gradient in grad(loss)(moving).items():
                 rate = last_rate if key == "last" else self.lr
-                weights[key] = weights[key] - rate * (gradient.detach() if self.first_order else gradient)
+                if self.first_order:
+                    gradient = gradient.detach()
+                weights[key] = weights[key] - rate * gradient
         return weights
 
     def _log_probs(self, weights: Weights, support: Tensor, query: Tensor | None = None) -> Tensor:
-        """Of the queries, or with none, of the support set."""
-        count, rows = len(support), support if query is None else torch.cat([support, query])
+        """Return the log-probabilities of one episode's queries, or with none, of its support set."""
+        num_support = len(support)
+        rows = support if query is None else torch.cat([support, query])
         if not self.anil:
-            named = {name: weights[f"weight_{n}"] for n, (name, _) in enumerate(self.backbone.named_parameters())}
-            with in_evaluation_mode(self.backbone), _SupportStatistics(count):
-                rows = functional_call(self.backbone, named, (rows,)).flatten(1)
-        rows = rows - rows[:count].mean(0)
-        rows = rows * (rows[:count].square().sum(1).mean() + 1e-12).rsqrt()
-        return (rows[0 if query is None else count :] @ weights["last"].T).log_softmax(-1)
+            names = [name for name, _ in self.backbone.named_parameters()]
+            parameters = {name: weights[f"weight_{index}"] for index, name in enumerate(names)}
+            with in_evaluation_mode(self.backbone), _SupportStatistics(num_support):
+                rows = functional_call(self.backbone, parameters, (rows,)).flatten(1)
+        rows = rows - rows[:num_support].mean(0)
+        rows = rows * (rows[:num_support].square().sum(1).mean() + 1e-12).rsqrt()
+        if query is not None:
+            rows = rows[num_support:]
+        return (rows @ weights["last"].T).log_softmax(-1)
 
 
-def _each(function: Callable, *arguments: Any) -> Any:
-    """For each episode. One alone goes without vmap, which is slower and would fix an ONNX graph's batch size."""
+def _for_each_episode(function: Callable, *arguments: Any) -> Any:
+    """Apply a function of one episode along the first axis of its arguments."""
     if len(arguments[-1]) > 1:
         return vmap(function)(*arguments)
-    return tree_map(lambda x: x[None], function(*tree_map(lambda x: x[0], arguments)))
+    # One episode alone goes without vmap, which is slower and would fix an ONNX graph's batch size.
+    result = function(*tree_map(lambda tensor: tensor[0], arguments))
+    return tree_map(lambda tensor: tensor[None], result)
 
 
 class _SupportStatistics(TorchFunctionMode):
-    """Makes any backbone's batch norm go by the first `count` images."""
+    """A mode in which any backbone's batch norm goes by the statistics of the first `num_support` images."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, num_support: int) -> None:
         super().__init__()
-        self.count = count
+        self.num_support = num_support
 
     def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         if function is Tensor.contiguous:  # vmap knows no memory formats
             return args[0]
-        if function is not functional.batch_norm:
-            return function(*args, **(kwargs or {}))
-        maps, axes = args[0], [0, *range(2, args[0].ndim)]
-        variance, mean = torch.var_mean(maps[: self.count], axes, correction=0, keepdim=True)
-        gain, bias = (
-            default if kwargs[key] is None else kwargs[key].view(mean.shape)
-            for key, default in (("weight", 1), ("bias", 0))
-        )
-        gain = gain * (variance + kwargs["eps"]).rsqrt()
-        return maps * gain + (bias - mean * gain)
+        if function is functional.batch_norm:
+            return self._batch_norm(args[0], kwargs["weight"], kwargs["bias"], kwargs["eps"])
+        return function(*args, **(kwargs or {}))
+
+    def _batch_norm(self, maps: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+        axes = [0, *range(2, maps.ndim)]
+        variance, mean = torch.var_mean(maps[: self.num_support], axes, correction=0, keepdim=True)
+        factor = 1 if weight is None else weight.view(mean.shape)
+        offset = 0 if bias is None else bias.view(mean.shape)
+        gain = factor * (variance + eps).rsqrt()
+        return maps * gain + (offset - mean * gain)

@@ -17,25 +17,44 @@ from fsl_fast.datasets.episodes import Episodes, episode_labels
 from fsl_fast.methods.base import Info, Method
 from fsl_fast.methods.parts.head import Classifier, Head
 
-UNITS, SLOTS, SLOT_WIDTH, HEADS = 200, 128, 40, 4
-USAGE_DECAY = 0.95
-IMAGE_UNITS, IMAGE_WIDTH = 92, 32  # at the start, the units and the part of a slot that hold one image
+UNITS = 200  # of the LSTM
+SLOTS = 128  # of the memory
+SLOT_WIDTH = 40
+HEADS = 4  # each of which reads and writes
+USAGE_DECAY = 0.95  # the share of a slot's usage that is left after a step
+IMAGE_UNITS = 92  # the units that hold one image at the start of a training
+IMAGE_WIDTH = 32  # the part of a slot that does
 
 
 class State(NamedTuple):
+    """What the network carries from one step to the next, for a batch of B sequences."""
+
     hidden: Tensor  # [B, UNITS]
-    cell: Tensor
-    memory: Tensor  # [B, slots, SLOT_WIDTH]
-    usage: Tensor  # [B, slots]
-    read_weights: Tensor  # [B, HEADS, slots]
+    cell: Tensor  # [B, UNITS]
+    memory: Tensor  # [B, SLOTS, SLOT_WIDTH]
+    usage: Tensor  # [B, SLOTS]
+    read_weights: Tensor  # [B, HEADS, SLOTS]
     reads: Tensor  # [B, HEADS · SLOT_WIDTH]
 
 
 class MANN(Method):
+    """Read the support set into an LSTM with an external memory, and then read each query.
+
+    It must be trained, and it can tell apart only as many classes as a training episode had. This method has no
+    options.
+    """
+
     copies_support = True
     recipe: ClassVar[Mapping[str, Any]] = {
-        **{"way": 5, "query": 5, "episodes": 3000, "batch": 16, "lr": 0.003, "weight_decay": 0.0},
-        **{"backbone": "pixels", "backbone_on_embeddings": "pixels", "image_size": 20},
+        "way": 5,
+        "query": 5,
+        "episodes": 3000,
+        "batch": 16,
+        "lr": 0.003,
+        "weight_decay": 0.0,
+        "backbone": "pixels",
+        "backbone_on_embeddings": "pixels",
+        "image_size": 20,
     }
 
     def __init__(self, backbone: nn.Module, info: Info) -> None:
@@ -51,29 +70,40 @@ class MANN(Method):
 
     @torch.no_grad()
     def _initialise(self) -> None:
-        """The memory must store an image with the label that comes a step later. Plain random weights take most of
-        a training to find that out, so some units start with the image, as many with the one before, and the rest
-        with its label. A head reads by the first, and writes the other two to a free slot."""
-        image, previous, label = slice(IMAGE_UNITS), slice(IMAGE_UNITS, 2 * IMAGE_UNITS), slice(2 * IMAGE_UNITS, None)
-        gains, biases = (x.view(4, UNITS) for x in self.images[1].parameters())  # admit, keep, emit and the input
+        """Set weights that already store an image with the label that comes a step later, roughly.
+
+        Plain random weights take most of a training to find that out. So some units start with the image, as many with
+        the one before, and the rest with its label. A head reads by the first, and writes the other two to a free slot.
+        """
+        image = slice(IMAGE_UNITS)
+        previous = slice(IMAGE_UNITS, 2 * IMAGE_UNITS)
+        label = slice(2 * IMAGE_UNITS, None)
+
+        # Four rows feed the LSTM: its input, forget and output gates, and the candidate for its cell.
+        gains, biases = (parameter.view(4, UNITS) for parameter in self.images[1].parameters())
         biases[:3] = torch.tensor([[1.0], [-2.0], [1.0]])
-        gains[1] = gains[:, IMAGE_UNITS:] = 0.1
+        gains[1] = 0.1
+        gains[:, IMAGE_UNITS:] = 0.1
         self.labels.weight.view(-1, 4, UNITS)[..., : 2 * IMAGE_UNITS] *= 0.05
-        self.recurrent.weight.mul_(0.2).view(4, UNITS, -1)[3, previous, image] += 2 * torch.eye(IMAGE_UNITS)
-        keys, additions, _ = self.heads.weight.mul_(0.1).view(HEADS, -1, UNITS).split(SLOT_WIDTH, 1)
+        self.recurrent.weight.mul_(0.2)
+        self.recurrent.weight.view(4, UNITS, -1)[3, previous, image] += 2 * torch.eye(IMAGE_UNITS)
+
+        self.heads.weight.mul_(0.1)
+        keys, additions, _ = self.heads.weight.view(HEADS, -1, UNITS).split(SLOT_WIDTH, 1)
         projection = 0.2 * torch.randn(HEADS, IMAGE_WIDTH, IMAGE_UNITS)
         keys[:, :IMAGE_WIDTH, image] += projection
         additions[:, :IMAGE_WIDTH, previous] += projection
         additions[:, IMAGE_WIDTH:, label] += 0.4 * torch.randn_like(additions[:, IMAGE_WIDTH:, label])
-        self.heads.bias.view(HEADS, -1)[:, -1] = -3
+        self.heads.bias.view(HEADS, -1)[:, -1] = -3  # the write gate favours a least used slot
 
     def loss(self, episodes: Episodes) -> Tensor:
-        """Every image of the episode is a query, in a random order, and is then given its label."""
+        """Return the loss of a sequence in which every image is a query, in a random order, and then gets its label."""
         rows = self.embed(episodes.images.flatten(0, 2), "query").unflatten(0, (len(episodes.seeds), -1))
         order = shuffled(rows.shape[1], episodes.seeds)
         labels = episode_labels(episodes.way, episodes.images.shape[2], rows.device)[order]
         with in_float32(rows):
-            logits = self._logits(self._read(rows.gather(1, order[..., None].expand_as(rows)), labels), episodes.way)
+            sequences = rows.gather(1, order[..., None].expand_as(rows))
+            logits = self._logits(self._read(sequences, labels), episodes.way)
         return functional.cross_entropy(logits.flatten(0, 1), labels.T.flatten())
 
     def condition(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
@@ -85,45 +115,58 @@ class MANN(Method):
         return Head(self._answer, last_label=labels[order[-1:]], num_classes=num_classes, **state._asdict())
 
     def _answer(self, query: Tensor, last_label: Tensor, num_classes: int, **state: Tensor) -> Tensor:
-        """Each query is read into its own copy of the state."""
-        own = State(
-            **{key: x[:, None].expand(-1, query.shape[1], *x.shape[1:]).flatten(0, 1) for key, x in state.items()}
-        )
+        """Read each query into its own copy of the state, and return the log-probabilities."""
+        copies = {}
+        for name, tensor in state.items():
+            copies[name] = tensor[:, None].expand(-1, query.shape[1], *tensor.shape[1:]).flatten(0, 1)
         with in_float32(query):
             inputs = self.images(query.flatten(0, 1)) + self.labels(last_label)
-            logits = self._logits([self._step(own, inputs)], num_classes)
+            logits = self._logits([self._step(State(**copies), inputs)], num_classes)
         return logits.log_softmax(-1).view(*query.shape[:2], num_classes)
 
     def _read(self, rows: Tensor, labels: Tensor) -> list[State]:
-        """The state after each row."""
-        count, length, _ = rows.shape
+        """Read `[B, length, D]` sequences, each label one step after its row, and return the state after each row."""
+        batch, length, _ = rows.shape
         late_labels = functional.pad(labels[:, :-1], (1, 0), value=self.info.way)
-        inputs = self.images(rows.flatten(0, 1)).view(count, length, -1) + self.labels(late_labels)
-        sizes = ((UNITS,), (UNITS,), (SLOTS, SLOT_WIDTH), (SLOTS,), (HEADS, SLOTS), (HEADS * SLOT_WIDTH,))
-        states = [State(*(rows.new_zeros(count, *size) for size in sizes))]
+        inputs = self.images(rows.flatten(0, 1)).view(batch, length, -1) + self.labels(late_labels)
+        state = State(
+            hidden=rows.new_zeros(batch, UNITS),
+            cell=rows.new_zeros(batch, UNITS),
+            memory=rows.new_zeros(batch, SLOTS, SLOT_WIDTH),
+            usage=rows.new_zeros(batch, SLOTS),
+            read_weights=rows.new_zeros(batch, HEADS, SLOTS),
+            reads=rows.new_zeros(batch, HEADS * SLOT_WIDTH),
+        )
+        states = []
         for step_inputs in inputs.unbind(1):
-            states.append(self._step(states[-1], step_inputs))
-        return states[1:]
+            state = self._step(state, step_inputs)
+            states.append(state)
+        return states
 
     def _step(self, state: State, inputs: Tensor) -> State:
+        """Run the LSTM for one step, write to the memory, read from it, and return the new state."""
         gates = inputs + self.recurrent(torch.cat([state.hidden, state.reads], 1))
-        admit, keep, emit = gates[:, : 3 * UNITS].sigmoid().chunk(3, 1)
-        cell = keep * state.cell + admit * gates[:, 3 * UNITS :].tanh()
-        hidden = emit * cell.tanh()
+        input_gate, forget_gate, output_gate = gates[:, : 3 * UNITS].sigmoid().chunk(3, 1)
+        cell = forget_gate * state.cell + input_gate * gates[:, 3 * UNITS :].tanh()
+        hidden = output_gate * cell.tanh()
         heads = self.heads(hidden).unflatten(1, (HEADS, -1))
         keys, additions = heads[..., :-1].tanh().chunk(2, -1)
+        write_gate = heads[..., -1:].sigmoid()
 
         least_used = torch.zeros_like(state.read_weights)
         least_used.scatter_(2, state.usage.argsort(stable=True)[:, :HEADS, None], 1.0)
-        write_weights = least_used.lerp(state.read_weights, heads[..., -1:].sigmoid())
-        memory = torch.baddbmm(state.memory * (1 - least_used[:, 0, :, None]), write_weights.mT, additions)
+        write_weights = least_used.lerp(state.read_weights, write_gate)
+        erased = state.memory * (1 - least_used[:, 0, :, None])
+        memory = torch.baddbmm(erased, write_weights.mT, additions)
 
         lengths = torch.linalg.vector_norm(memory, dim=2)[:, None] + 1e-3
         cosines = functional.normalize(keys, dim=2) @ memory.mT / lengths
         read_weights = (cosines * self.log_sharpness.exp()).softmax(2)
         usage = USAGE_DECAY * state.usage + (read_weights + write_weights).detach().sum(1)
-        return State(hidden, cell, memory, usage, read_weights, (read_weights @ memory).flatten(1))
+        reads = (read_weights @ memory).flatten(1)
+        return State(hidden, cell, memory, usage, read_weights, reads)
 
     def _logits(self, states: list[State], num_classes: int) -> Tensor:
-        logits = self.output(torch.stack([torch.cat([state.hidden, state.reads], 1) for state in states]))
-        return logits[..., :num_classes]
+        """Return the `[states, B, num_classes]` logits."""
+        outputs = torch.stack([torch.cat([state.hidden, state.reads], 1) for state in states])
+        return self.output(outputs)[..., :num_classes]

@@ -12,7 +12,16 @@ from fsl_kernels import ops
 
 
 class NCA(Proto):
-    """Trained on every pair, and tested with prototypes."""
+    """Train on every pair of images in a batch, and classify by the nearest class mean.
+
+    Parameters
+    ----------
+    metric : {"sqeuclidean", "cosine", "dot", "mahalanobis"}, default="sqeuclidean"
+        How embeddings are compared. "mahalanobis" whitens by the support set's within-class covariance at test time,
+        and trains as "sqeuclidean".
+    prototypes : int, default=1
+        The number of centres that k-means finds in each class. It acts only at test time.
+    """
 
     recipe: ClassVar[Mapping[str, Any]] = {"way": 128, "query": 1, "episodes": 3900, "lr": 0.01, "train_on": "trainval"}
 
@@ -20,5 +29,6 @@ class NCA(Proto):
         super().__init__(backbone, info, metric, prototypes)
 
     def fused_loss(self, query: Tensor, support: Tensor, labels: Tensor, targets: Tensor, num_classes: int) -> Tensor:
-        embeddings, labels = torch.cat([support, query], dim=1), torch.cat([labels, targets])
+        embeddings = torch.cat([support, query], dim=1)
+        labels = torch.cat([labels, targets])
         return ops.nca_loss(embeddings, labels, metric=self.scale.metric, scale=self.scale(), backend=self.backend)

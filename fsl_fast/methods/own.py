@@ -8,6 +8,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from fsl_fast._utils.errors import InputError, listed
 from fsl_fast.methods.base import Method
@@ -16,55 +17,73 @@ ENTRY_POINTS = "fslfast.methods"
 
 
 def entry_points() -> metadata.EntryPoints:
+    """Return the methods that installed packages offer."""
     return metadata.entry_points(group=ENTRY_POINTS)
 
 
 def own_method(name: str) -> type[Method]:
-    place, colon, attribute = name.rpartition(":")
+    """Import the class that this name stands for, and return it."""
     if name.endswith(".py"):
         raise InputError(f"Name the class too, as in {name}:MyMethod.")
-    if not colon:
-        found = entry_points()[name].load()
-    else:
-        module = _file(Path(place).expanduser()) if place.endswith(".py") else _module(place)
-        if (found := getattr(module, attribute, None)) is None:
-            methods = [key for key, x in vars(module).items() if _is_method(x) and x.__module__ == module.__name__]
-            raise InputError(f"{place} has no {attribute}. Its methods are: {listed(methods) or 'none'}.")
-    if not _is_method(found):
+    place, colon, class_name = name.rpartition(":")
+    method = _import_class(place, class_name) if colon else entry_points()[name].load()
+    if not _is_method(method):
         raise InputError(f"{name} is no subclass of fsl_fast.Method.")
-    return found
+    return method
 
 
-def _is_method(thing: object) -> bool:
-    return isinstance(thing, type) and issubclass(thing, Method)
+def _import_class(place: str, class_name: str) -> Any:
+    """Return what has this name in a file or a module."""
+    module = _import_file(Path(place).expanduser()) if place.endswith(".py") else _import_module(place)
+    method = getattr(module, class_name, None)
+    if method is None:
+        raise InputError(f"{place} has no {class_name}. Its methods are: {listed(_methods_in(module)) or 'none'}.")
+    return method
 
 
-def _module(name: str) -> ModuleType:
+def _methods_in(module: ModuleType) -> list[str]:
+    """Return the names of the methods that a module defines, and not of those that it imports."""
+    return [name for name, value in vars(module).items() if _is_method(value) and value.__module__ == module.__name__]
+
+
+def _is_method(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, Method)
+
+
+def _import_module(name: str) -> ModuleType:
+    message = f"There is no module {name!r}. Give a file as FILE.py:Class."
     try:
         return importlib.import_module(name)
-    except (ModuleNotFoundError, ValueError, TypeError) as error:
-        if isinstance(error, ModuleNotFoundError) and not f"{name}.".startswith(f"{error.name}."):
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
             raise  # the module is there, and lacks another
-        if not isinstance(error, ModuleNotFoundError) and name[:1].isidentifier():
-            raise
-        raise InputError(f"There is no module {name!r}. Give a file as FILE.py:Class.") from error
+        raise InputError(message) from error
+    except (ValueError, TypeError) as error:
+        if name[:1].isidentifier():
+            raise  # the name is neither empty nor relative, so the error is the module's own
+        raise InputError(message) from error
 
 
-def _file(path: Path) -> ModuleType:
-    """Run once for each content. While it runs, it can import the files beside it."""
+def _import_file(path: Path) -> ModuleType:
+    """Return the file as a module. It is run once for each content, and can then import the files beside it."""
     if not path.is_file():
         raise InputError(f"{path} does not exist.")
-    name = f"fslfast_method_{hashlib.sha256(os.fsencode(path.resolve()) + path.read_bytes()).hexdigest()[:16]}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path.resolve())
-        assert spec is not None and spec.loader is not None
-        sys.modules[name] = module = importlib.util.module_from_spec(spec)
-        sys.path.append(folder := str(path.resolve().parent))
-        try:
-            spec.loader.exec_module(module)
-        except BaseException:
-            del sys.modules[name]
-            raise
-        finally:
-            sys.path.remove(folder)
+    path = path.resolve()
+    digest = hashlib.sha256(os.fsencode(path) + path.read_bytes()).hexdigest()
+    name = f"fslfast_method_{digest[:16]}"
+    if name in sys.modules:
+        return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
+    folder = str(path.parent)
+    sys.path.append(folder)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    finally:
+        sys.path.remove(folder)
     return sys.modules[name]

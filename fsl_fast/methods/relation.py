@@ -11,28 +11,43 @@ from fsl_fast.methods.base import Info, Method
 from fsl_fast.methods.parts.head import Head
 from fsl_kernels import ops
 
-CHANNELS, HIDDEN = 64, 64
+CHANNELS = 64  # of the relation module's convolutions
+HIDDEN = 64  # the units of its hidden linear layer
 
 
 class Relation(Method):
-    """It compares feature maps where the backbone has a `map_shape`, and otherwise takes a vector for a 1 × 1 map."""
+    """Score each pair of a query and a class mean by a small convolutional network, which must be trained.
 
-    copies_support = takes_padding = True
+    It compares feature maps where the backbone has a `map_shape`, and otherwise takes a vector for a 1 × 1 map. This
+    method has no options.
+    """
+
+    copies_support = True
+    takes_padding = True
     recipe: ClassVar[Mapping[str, Any]] = {"way": 10, "query": 4, "episodes": 4000, "backbone": "conv4-maps"}
 
     def __init__(self, backbone: nn.Module, info: Info) -> None:
         super().__init__(backbone, info)
-        self.shape = channels, height, width = getattr(backbone, "map_shape", (info.width, 1, 1))
-        size = 3 if height * width > 1 else 1
-        self.pairs = nn.Conv2d(2 * channels, CHANNELS, size, padding="same", bias=False)
-        layers: list[nn.Module] = []
-        for is_last in (False, True):
-            pool = min(height, width, 2)
-            height, width = height // pool, width // pool
-            layers += [nn.BatchNorm2d(CHANNELS), nn.MaxPool2d(pool), nn.ReLU()]
-            layers += [nn.Flatten() if is_last else nn.Conv2d(CHANNELS, CHANNELS, size, padding="same", bias=False)]
+        self.shape = getattr(backbone, "map_shape", (info.width, 1, 1))
+        channels, height, width = self.shape
+        kernel_size = 3 if height * width > 1 else 1
+        first_pool = min(height, width, 2)
+        height, width = height // first_pool, width // first_pool
+        second_pool = min(height, width, 2)
+        height, width = height // second_pool, width // second_pool
+        self.pairs = nn.Conv2d(2 * channels, CHANNELS, kernel_size, padding="same", bias=False)
         self.compare = nn.Sequential(
-            *layers, nn.Linear(CHANNELS * height * width, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, 1)
+            nn.BatchNorm2d(CHANNELS),
+            nn.MaxPool2d(first_pool),
+            nn.ReLU(),
+            nn.Conv2d(CHANNELS, CHANNELS, kernel_size, padding="same", bias=False),
+            nn.BatchNorm2d(CHANNELS),
+            nn.MaxPool2d(second_pool),
+            nn.ReLU(),
+            nn.Flatten(),
+            nn.Linear(CHANNELS * height * width, HIDDEN),
+            nn.ReLU(),
+            nn.Linear(HIDDEN, 1),
         )
         self.compare.to(memory_format=torch.channels_last)
 
@@ -42,10 +57,15 @@ class Relation(Method):
 
     def _answer(self, query: Tensor, classes: Tensor) -> Tensor:
         pairs = self._half_of_pair(query, 1)[:, :, None] + classes[:, None]
-        return self.compare(pairs.flatten(0, 2).permute(0, 3, 1, 2)).float().view(pairs.shape[:3]).log_softmax(-1)
+        maps = pairs.flatten(0, 2).permute(0, 3, 1, 2)
+        scores = self.compare(maps).float().view(pairs.shape[:3])
+        return scores.log_softmax(-1)
 
     def _half_of_pair(self, rows: Tensor, half: int) -> Tensor:
-        """`[E, N, H, W, CHANNELS]`. The first layer is linear, so each image passes it once, and not once a pair."""
+        """Return the `[E, N, H, W, CHANNELS]` part of the first layer's output that the classes (0) or queries (1) add.
+
+        That layer is linear, so each image passes it once, and not once a pair.
+        """
         maps = rows.flatten(0, 1).unflatten(1, self.shape).contiguous(memory_format=torch.channels_last)
         maps = functional.conv2d(maps, self.pairs.weight.chunk(2, 1)[half], padding="same")
         return maps.permute(0, 2, 3, 1).unflatten(0, rows.shape[:2])

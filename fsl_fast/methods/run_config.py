@@ -64,16 +64,23 @@ class RunConfig:
 
     @property
     def pretrained(self) -> bool | None:
+        """Whether a library's model started from its published weights. It is None for any other backbone."""
         return (self.backbone_config or {}).get("pretrained")
 
     def image_decoding(self) -> Decoding | None:
-        """For a run on a Dataset's own tensors, one that gives their shape."""
+        """Return how to decode files for this run, or None if it takes no images.
+
+        For a run on a Dataset's own tensors, that is a decoding which gives their shape.
+        """
         if self.decoding:
             return Decoding.of(self.decoding)
         shape = self.image_shape
-        return Decoding(shape[-1], shape[0]) if len(shape) == 3 and shape[0] in (1, 3) else None
+        if len(shape) == 3 and shape[0] in (1, 3):
+            return Decoding(size=shape[-1], channels=shape[0])
+        return None
 
     def data_source(self) -> str | Path:
+        """Return the name or the path by which the training's data can be loaded again."""
         if self.dataset_identity in BUILT_IN:
             return self.dataset_identity
         if self.class_splits is None:
@@ -85,11 +92,17 @@ class RunConfig:
         raise InputError(f"The run's data is no longer at {self.dataset_identity}. Say where it is with --data.")
 
     def seen_classes(self) -> set[str]:
-        """Those that its encoder was trained on, here or before `--init`, as far as they have names."""
-        own = (name for split in SPLITS[self.trained_on] for name in (self.class_splits or {}).get(split, []))
-        return {*own, *(self.init_classes or [])}
+        """Return the classes that the encoder was trained on, here or before `--init`, as far as they have names."""
+        classes = set(self.init_classes or [])
+        if self.class_splits:
+            for split in SPLITS[self.trained_on]:
+                classes.update(self.class_splits.get(split, []))
+        return classes
 
     def checksums(self) -> dict[str, int]:
-        """The weights keep these, so that an edit which changes their meaning is noticed."""
+        """Return a checksum of each field that bears on the weights.
+
+        The weights' file keeps these, so that an edit which changes their meaning is noticed.
+        """
         values = {key: value for key, value in asdict(self).items() if key not in ENVIRONMENT_KEYS}
         return {key: zlib.crc32(json.dumps(value, sort_keys=True).encode()) for key, value in values.items()}

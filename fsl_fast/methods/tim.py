@@ -13,7 +13,25 @@ from fsl_fast.methods.parts.tuning import cosine_log_probs, cross_entropy, entro
 
 
 class TIM(TransductiveHead):
-    """The loss is the support set's cross-entropy, plus the queries' entropy, less that of their mean prediction."""
+    """Tune the prototypes so that they fit the support set, answers are sure, and the classes are of equal size.
+
+    The loss is the support set's cross-entropy, plus the queries' entropy, less that of their mean prediction.
+
+    Parameters
+    ----------
+    steps : int, default=50
+        The number of Adam's steps on each episode.
+    lr : float, default=0.001
+        The learning rate of those steps.
+    scale : float, default=10.0
+        The factor on the cosines before the softmax.
+    support_weight : float, default=1.0
+        The weight of the support set's cross-entropy.
+    marginal_weight : float, default=1.0
+        The weight of the mean prediction's entropy, which evens out the classes.
+    conditional_weight : float, default=0.1
+        The weight of each query's own entropy, which makes answers surer.
+    """
 
     metric = "cosine"
 
@@ -31,18 +49,25 @@ class TIM(TransductiveHead):
     ) -> None:
         super().__init__(backbone, info, scale)
         check_count("steps", steps, minimum=0)
+        check_rate("lr", lr)
+        check_rate("support_weight", support_weight)
+        check_rate("marginal_weight", marginal_weight)
+        check_rate("conditional_weight", conditional_weight)
+        self.steps = steps
+        self.lr = lr
         self.weights = {"support": support_weight, "marginal": marginal_weight, "conditional": conditional_weight}
-        for name, value in {"lr": lr, **{f"{key}_weight": x for key, x in self.weights.items()}}.items():
-            check_rate(name, value)
-        self.steps, self.lr = steps, lr
 
     def infer(self, query: Tensor, support: Tensor, members: Tensor) -> Tensor:
+        num_support = members.shape[1]
+        num_queries = query.shape[1]
+
         def losses(rows: Tensor, prototypes: Tensor) -> Tensor:
-            of_support, of_queries = self.class_log_probs(rows, prototypes).split([members.shape[1], query.shape[1]], 2)
-            marginal = of_queries.logsumexp(2) - math.log(query.shape[1])
+            log_probs = self.class_log_probs(rows, prototypes)
+            support_log_probs, query_log_probs = log_probs.split([num_support, num_queries], 2)
+            marginal = query_log_probs.logsumexp(2) - math.log(num_queries)
             return (
-                self.weights["support"] * cross_entropy(of_support, members)
-                + self.weights["conditional"] * self.entropy(of_queries).mean(1)
+                self.weights["support"] * cross_entropy(support_log_probs, members)
+                + self.weights["conditional"] * self.entropy(query_log_probs).mean(1)
                 - self.weights["marginal"] * self.entropy(marginal)
             )
 
@@ -51,8 +76,9 @@ class TIM(TransductiveHead):
         return self.class_log_probs(query, prototypes).mT.contiguous()
 
     def class_log_probs(self, rows: Tensor, prototypes: Tensor) -> Tensor:
-        """`[E, classes, rows]`."""
+        """Return the rows' log-probabilities as `[E, classes, rows]`."""
         return cosine_log_probs(rows, prototypes, self.scale)
 
     def entropy(self, log_probs: Tensor) -> Tensor:
+        """Return the entropy over the classes, which are the second axis."""
         return entropy(log_probs)

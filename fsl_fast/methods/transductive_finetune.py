@@ -8,7 +8,21 @@ from fsl_fast.methods.tim import TIM
 
 
 class TransductiveFinetune(TIM):
-    """The loss is TIM's without the term that evens out the classes."""
+    """Tune the prototypes so that they fit the support set and the queries' answers are sure.
+
+    The loss is TIM's without the term that evens out the classes. The encoder is not tuned.
+
+    Parameters
+    ----------
+    steps : int, default=25
+        The number of Adam's steps on each episode.
+    lr : float, default=0.001
+        The learning rate of those steps.
+    scale : float, default=10.0
+        The factor on the scores before the softmax.
+    metric : {"cosine", "euclidean"}, default="cosine"
+        How a row is compared with a prototype.
+    """
 
     def __init__(
         self,
@@ -26,5 +40,7 @@ class TransductiveFinetune(TIM):
     def class_log_probs(self, rows: Tensor, prototypes: Tensor) -> Tensor:
         if self.metric == "cosine":
             return super().class_log_probs(rows, prototypes)
-        squares = 1 + prototypes.square().sum(-1, keepdim=True) - 2 * (prototypes @ rows.mT)  # the rows have length 1
-        return (-self.scale * squares.clamp(min=1e-12).sqrt()).log_softmax(1)
+        # The rows have length 1.
+        squared_distances = 1 + prototypes.square().sum(-1, keepdim=True) - 2 * (prototypes @ rows.mT)
+        distances = squared_distances.clamp(min=1e-12).sqrt()
+        return (-self.scale * distances).log_softmax(1)

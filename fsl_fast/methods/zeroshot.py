@@ -16,15 +16,31 @@ from fsl_fast.methods.parts.head import Classifier
 from fsl_fast.methods.parts.scale import Scale
 from fsl_kernels import ops
 
-WIDTH = 1024
+WIDTH = 1024  # of the space that metadata and images share
 
 
 class ZeroShot(Method):
+    """Classify by the nearest prototype, where each is made from a vector that describes its class.
+
+    Training learns two linear layers, which map those vectors and the images' features into one space. This method has
+    no options.
+    """
+
     zero_shot = True
     recipe: ClassVar[Mapping[str, Any]] = {
-        **{"way": 50, "shot": 0, "query": 10, "episodes": 300, "augment": False, "rotations": False, "freeze": True},
-        **{"optimizer": "adam", "lr": 1e-4, "weight_decay": 1e-5, "schedule": "constant"},
-        **{"backbone": "timm:resnet18.a1_in1k", "backbone_on_embeddings": "pixels"},
+        "way": 50,
+        "shot": 0,
+        "query": 10,
+        "episodes": 300,
+        "augment": False,
+        "rotations": False,
+        "freeze": True,
+        "optimizer": "adam",
+        "lr": 1e-4,
+        "weight_decay": 1e-5,
+        "schedule": "constant",
+        "backbone": "timm:resnet18.a1_in1k",
+        "backbone_on_embeddings": "pixels",
     }
 
     def __init__(self, backbone: nn.Module, info: Info) -> None:
@@ -35,16 +51,20 @@ class ZeroShot(Method):
         self.from_features = nn.Linear(info.width, WIDTH)
 
     def embed(self, images: Tensor, role: Role) -> Tensor:
-        """The support rows are metadata, and only they are scaled to unit length."""
-        rows = images if role == "support" else super().embed(images, role)
-        with in_float32(rows):
-            return functional.normalize(self.from_metadata(rows)) if role == "support" else self.from_features(rows)
+        """Map rows into the shared space. The support rows are metadata, and only they are scaled to unit length."""
+        if role == "support":
+            with in_float32(images):
+                return functional.normalize(self.from_metadata(images))
+        features = super().embed(images, role)
+        with in_float32(features):
+            return self.from_features(features)
 
     def embed_episodes(self, episodes: Episodes) -> tuple[Tensor, Tensor]:
         assert episodes.metadata is not None
-        count = (len(episodes.seeds), -1)
-        support, query = self.embed(episodes.metadata.flatten(0, 1), "support"), episodes.images.flatten(0, 2)
-        return support.unflatten(0, count), self.embed(query, "query").unflatten(0, count)
+        support = self.embed(episodes.metadata.flatten(0, 1), "support")
+        query = self.embed(episodes.images.flatten(0, 2), "query")
+        by_episode = (len(episodes.seeds), -1)
+        return support.unflatten(0, by_episode), query.unflatten(0, by_episode)
 
     def condition(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
         return NearestMean(support, labels, num_classes, Scale("sqeuclidean", learned=False), self.backend)
