@@ -1,1 +1,1 @@
-"""The step, the loop and the recipes."""
+"""Training: its arguments and plan, the step, the loop, the recipes and the run folder."""

@@ -8,9 +8,12 @@ from typing import Any
 
 from fsl_fast._utils.errors import InputError
 
+TENSORBOARD_FOLDER = "tensorboard"
+TENSORBOARD_SCALARS = ("loss", "accuracy", "val_accuracy", "lr")
+
 
 def plot_curves(metrics: Sequence[dict[str, Any]], title: str) -> bytes:
-    """A PNG of the lines of metrics.jsonl."""
+    """Plot the lines of metrics.jsonl, and return the picture as the bytes of a PNG file."""
     from matplotlib.figure import Figure  # slow to import
 
     def series(key: str, factor: float = 1) -> tuple[list[int], list[float]]:
@@ -21,8 +24,9 @@ def plot_curves(metrics: Sequence[dict[str, Any]], title: str) -> bytes:
     losses, accuracies = figure.subplots(1, 2, gridspec_kw={"left": 0.08, "right": 0.98, "bottom": 0.14, "top": 0.88})
     losses.plot(*series("loss"), ".-", markersize=3)
     accuracies.plot(*series("accuracy", 100), ".-", markersize=3, alpha=0.6, label="one training episode")
-    if shapes := [line for line in metrics if line.get("val_accuracy") is not None]:
-        label = "validation, {val_way}-way {val_shot}-shot".format(**shapes[0])
+    validations = [line for line in metrics if line.get("val_accuracy") is not None]
+    if validations:
+        label = f"validation, {validations[0]['val_way']}-way {validations[0]['val_shot']}-shot"
         accuracies.plot(*series("val_accuracy", 100), "o-", label=label)
     accuracies.legend(loc="lower right", frameon=False)
     for panel, name in ((losses, "loss"), (accuracies, "accuracy, %")):
@@ -34,31 +38,28 @@ def plot_curves(metrics: Sequence[dict[str, Any]], title: str) -> bytes:
     return file.getvalue()
 
 
-FOLDER = "tensorboard"
-SCALARS = ("loss", "accuracy", "val_accuracy", "lr")
-
-
 def check_tensorboard() -> None:
     if find_spec("tensorboard") is None:
         raise InputError("--tensorboard needs a package that is not installed: pip install tensorboard")
 
 
-class Events:
-    """Written anew from the `earlier` lines, so that a resumed or replaced run has one curve."""
+class TensorBoardEvents:
+    """A run's event file. It is written anew from the `earlier` reports, so a resumed or replaced run has one curve."""
 
     def __init__(self, run: Path, earlier: list[dict[str, Any]]) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        for old in (run / FOLDER).glob("events.out.tfevents.*"):
-            old.unlink()
-        self._writer = SummaryWriter(str(run / FOLDER))
+        folder = run / TENSORBOARD_FOLDER
+        for old_file in folder.glob("events.out.tfevents.*"):
+            old_file.unlink()
+        self._writer = SummaryWriter(str(folder))
         for metrics in earlier:
             self.write(metrics)
 
     def write(self, metrics: Mapping[str, Any]) -> None:
-        values = {key: metrics[key] for key in SCALARS} | {
-            f"loss/{key}": x for key, x in metrics.get("parts", {}).items()
-        }
+        values = {key: metrics[key] for key in TENSORBOARD_SCALARS}
+        for name, value in metrics.get("parts", {}).items():
+            values[f"loss/{name}"] = value
         for key, value in values.items():
             if value is not None:
                 self._writer.add_scalar(key, value, metrics["step"])

@@ -12,7 +12,7 @@ WARM_UP_STEPS = 3
 
 
 def graphed(step: Step) -> Callable[[], Tensor]:
-    """A callable that does what `step` does. On a GPU its result is one tensor, which the next call overwrites."""
+    """Return a function that does what `step` does. On a GPU each call overwrites the tensor that the last returned."""
     # Images in a memory-mapped file are gathered by the host, which a graph cannot do.
     if step.device.type != "cuda" or not isinstance(step.sampler.data.images, Tensor):
         return step

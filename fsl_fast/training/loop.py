@@ -23,29 +23,68 @@ REPORT_EVERY = 25  # steps; only then does the host wait for the device
 VALIDATE_EVERY = 1000  # steps, and after the last
 VALIDATE_FROZEN_EVERY = 100  # a small head overfits sooner
 VALIDATION_EPISODES = 500
-MIN_PAUSE, PAUSE_PER_SAVE = 5.0, 50  # between checkpoints: in seconds, and in times that one takes
+MIN_PAUSE = 5.0  # seconds between checkpoints
+PAUSE_PER_SAVE = 50  # the pause is also at least this many times as long as the last save took
 
 
 @dataclass(frozen=True)
 class Progress:
-    """One line of metrics.jsonl."""
+    """A report on a training, as `train` gives it to `progress`. It is also one line of metrics.jsonl.
+
+    Attributes
+    ----------
+    step : int
+        The number of steps that have been taken.
+    episodes : int
+        The number of steps of the whole training.
+    images : int
+        The number of images that all the processes have trained on so far.
+    seconds : float
+        The time spent training so far, including that before a resumption.
+    lr : float
+        The learning rate of the latest step.
+    loss : float
+        The mean loss since the last report.
+    accuracy : float
+        The accuracy on one episode of the training classes, from 0 to 1.
+    val_accuracy : float or None
+        The accuracy on episodes of the validation classes, if they were scored at this step.
+    val_way : int or None
+        The number of classes in a validation episode. It is None if the training has no validation.
+    val_shot : int or None
+        The number of support images of each class in a validation episode, likewise.
+    resumed_from : int or None
+        The step from which this call resumed the run, if it did.
+    parts : dict of str to float
+        If the method's loss has named parts, the mean of each since the last report.
+
+    Examples
+    --------
+    >>> from fsl_fast import train
+    >>> reports = []
+    >>> model = train("proto", "glyphs", way=5, episodes=30, progress=reports.append)
+    >>> [report.step for report in reports]
+    [25, 30]
+    """
 
     step: int
     episodes: int
     images: int
     seconds: float
     lr: float
-    loss: float  # the mean since the last report
-    accuracy: float  # on one episode of the training classes
-    val_accuracy: float | None  # on one-shot episodes of the validation classes
+    loss: float
+    accuracy: float
+    val_accuracy: float | None
     val_way: int | None
     val_shot: int | None = None
     resumed_from: int | None = None
-    parts: dict[str, float] = field(default_factory=dict)  # of a loss that names them, as means likewise
+    parts: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass
 class Loop:
+    """It repeats the step, and between steps it reports, validates, saves checkpoints and stops on request."""
+
     step: Step
     first_weights: dict[str, Tensor]  # for those of a frozen encoder, which the step's model may lack
     validation: EvaluationSampler | None
@@ -55,22 +94,24 @@ class Loop:
     stop: Callable[[], bool] | None
 
     def __post_init__(self) -> None:
-        self._done, self._seconds = 0, 0.0
+        self._done = 0  # steps
+        self._seconds = 0.0  # that were spent before the run was resumed
         self._losses = torch.zeros((), device=self.step.device)  # summed since the last report
         self._resumed_from: int | None = None
         self._next_save = 0.0
         self.reports: list[dict[str, Any]] = []
 
     def restore(self, tensors: dict[str, Tensor], position: dict[str, Any]) -> None:
-        """Episodes, the schedule and random numbers all follow from the step's number."""
+        """Go to a checkpoint's step. Episodes, the schedule and random numbers all follow from its number."""
         self._done = self._resumed_from = position["step"]
         self._seconds = position["seconds"]
         self._losses.fill_(position["losses"])
         self.step.restore(self._done, tensors)
 
     def run(self, *, cuda_graph: bool) -> Progress:
-        """Up to the last step, whose report it returns."""
-        step, started = self.step, time.perf_counter() - self._seconds
+        """Take all the steps that are left, and return the report of the last."""
+        step = self.step
+        started = time.perf_counter() - self._seconds
         with self._seeded():
             advance = graphed(step) if cuda_graph else step
         while True:
@@ -78,53 +119,66 @@ class Loop:
                 self._losses += advance()
                 self._done += 1
                 is_last = self._done == step.recipe.episodes
-                report = self._report(started) if is_last or self._done % REPORT_EVERY == 0 else None
+                is_time_to_report = is_last or self._done % REPORT_EVERY == 0
+                report = self._report(started) if is_time_to_report else None
             if report:
-                self.reports.append(asdict(report))
-                if self.writer:
-                    self.writer.report(asdict(report))
-                if self.progress:
-                    self.progress(report)
+                self._publish(report)
                 if is_last:
                     return report
-            stops, saves = step.group.any(bool(self.stop and self.stop()), self._is_time_to_save())
-            if stops or saves:
+            is_asked_to_stop = self.stop is not None and bool(self.stop())
+            must_stop, must_save = step.group.any(is_asked_to_stop, self._is_time_to_save())
+            if must_stop or must_save:
                 with self._seeded():
                     self._save(time.perf_counter() - started)
-            if stops:
+            if must_stop:
                 step.group.any(False)  # nobody leaves before the main process has saved
                 raise StoppedError(f"Stopped at step {self._done} of {step.recipe.episodes}.")
 
     def _seeded(self) -> AbstractContextManager:
-        """For one step, so that other threads get their turn at PyTorch's generators."""
+        """Seed PyTorch's generators for one step only, so that other threads get their turn at them."""
         return seeded_torch(self.step.sampler.seed, self.step.device, f"step {self._done}", self.step.group.rank)
 
     def _report(self, started: float) -> Progress:
-        step, recipe, validation = self.step, self.step.recipe, self.validation
-        loss = self._checked_losses() / ((self._done - 1) % REPORT_EVERY + 1)
+        """Measure the training, and start new sums of the loss."""
+        step = self.step
+        steps_since_report = (self._done - 1) % REPORT_EVERY + 1
+        loss = self._checked_losses() / steps_since_report
         self._losses.zero_()
-        parts = {name: float(own[0] / own[1]) for name, own in step.parts.items() if own[1]}
-        for own in step.parts.values():
-            own.zero_()
-        val_accuracy = None
-        every = VALIDATE_FROZEN_EVERY if recipe.freeze else VALIDATE_EVERY
-        if validation and (self._done % every == 0 or self._done == recipe.episodes):
-            episodes = EmbeddedEpisodes.of(step.model, validation, step.group)
-            val_accuracy = episodes.accuracies(VALIDATION_EPISODES, step.group).mean().item()
+        parts = {name: float(total / count) for name, (total, count) in step.parts.items() if count}
+        for total_and_count in step.parts.values():
+            total_and_count.zero_()
+        val_accuracy = self._validate()
         return Progress(
             step=self._done,
-            episodes=recipe.episodes,
-            images=self._done * recipe.images_a_step * step.group.size,
+            episodes=step.recipe.episodes,
+            images=self._done * step.recipe.images_a_step * step.group.size,
             seconds=time.perf_counter() - started,
             lr=step.lr.item(),
             loss=loss,
             accuracy=step.accuracy(),
             val_accuracy=val_accuracy,
-            val_way=validation.way if validation else None,
-            val_shot=validation.shot if validation else None,
+            val_way=self.validation.way if self.validation else None,
+            val_shot=self.validation.shot if self.validation else None,
             resumed_from=self._resumed_from,
             parts=parts,
         )
+
+    def _validate(self) -> float | None:
+        """Return the accuracy on the validation classes, if there are any and it is time to score them."""
+        step = self.step
+        interval = VALIDATE_FROZEN_EVERY if step.recipe.freeze else VALIDATE_EVERY
+        is_due = self._done % interval == 0 or self._done == step.recipe.episodes
+        if self.validation is None or not is_due:
+            return None
+        episodes = EmbeddedEpisodes.of(step.model, self.validation, step.group)
+        return episodes.accuracies(VALIDATION_EPISODES, step.group).mean().item()
+
+    def _publish(self, report: Progress) -> None:
+        self.reports.append(asdict(report))
+        if self.writer:
+            self.writer.report(asdict(report))
+        if self.progress:
+            self.progress(report)
 
     def _is_time_to_save(self) -> bool:
         if self.writer is None:
@@ -134,20 +188,27 @@ class Loop:
         return self._done >= REPORT_EVERY and time.perf_counter() >= self._next_save
 
     def _save(self, seconds: float) -> None:
-        began, losses = time.perf_counter(), self._checked_losses()
+        """Save a checkpoint, unless the model has diverged. Every process checks that, and the main one writes."""
+        began = time.perf_counter()
+        losses = self._checked_losses()
         if not self.step.is_sound():  # the loss is from before the last update
             raise self._diverged("The model was no longer finite")
         if self.writer:
             position = {"step": self._done, "seconds": seconds, "losses": losses}
             weights = self.first_weights | stored_weights(self.step.model)
             self.writer.checkpoint(weights | self.step.optimizer_tensors(), position)
-        self._next_save = time.perf_counter() + max(MIN_PAUSE, PAUSE_PER_SAVE * (time.perf_counter() - began))
+        ended = time.perf_counter()
+        self._next_save = ended + max(MIN_PAUSE, PAUSE_PER_SAVE * (ended - began))
 
     def _checked_losses(self) -> float:
-        if not math.isfinite(losses := self._losses.item()):
+        """Return the sum of the losses since the last report, which must be finite."""
+        losses = self._losses.item()
+        if not math.isfinite(losses):
             raise self._diverged(f"The loss became {losses}")
         return losses
 
-    def _diverged(self, what: str) -> DivergedError:
-        kept = " The last good checkpoint is kept, for --init." if self.writer and self.writer.has_checkpoint else ""
-        return DivergedError(f"{what} by step {self._done}. Try a lower --lr than {self.step.recipe.lr:g}.{kept}")
+    def _diverged(self, symptom: str) -> DivergedError:
+        message = f"{symptom} by step {self._done}. Try a lower --lr than {self.step.recipe.lr:g}."
+        if self.writer and self.writer.has_checkpoint:
+            message += " The last good checkpoint is kept, for --init."
+        return DivergedError(message)

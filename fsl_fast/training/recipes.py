@@ -16,15 +16,18 @@ from fsl_fast.datasets.sources import DataSource, is_built_in
 from fsl_fast.methods import MethodSource, method_class
 from fsl_fast.methods.base import Method
 
+DEFAULT_RECIPE = "fast"
 WARM_UP = 0.15  # the share of a run over which the one-cycle rate rises
 
 
 def one_cycle(step: Tensor, steps: int) -> Tensor:
+    """Rise linearly during the warm-up, and then fall linearly to zero."""
     progress = (step + 0.5) / steps
     return torch.minimum(progress / WARM_UP, (1 - progress) / (1 - WARM_UP)).clamp(min=0)
 
 
 def halving(step: Tensor, steps: int) -> Tensor:
+    """Halve the rate after each tenth of the steps."""
     return torch.exp2(-(step * 10 // steps).float())
 
 
@@ -44,6 +47,8 @@ OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
 
 @dataclass(frozen=True)
 class Recipe:
+    """The settings of a training. The defaults are those of the fast recipe."""
+
     way: int = 60
     shot: int = 1
     query: int = 3
@@ -53,7 +58,7 @@ class Recipe:
     weight_decay: float = 0.05
     schedule: str = "one-cycle"
     augment: bool = True
-    mirror: bool = True
+    mirror: bool = True  # count mirrored drawings as further classes
     rotations: bool = True
     train_on: str = "train"
     batch: int = 1  # episodes in a step
@@ -90,30 +95,37 @@ PAPER = Recipe(
     mirror=False,
     train_on="trainval",
 )
-PAPER_PHOTO_WAYS, PAPER_PHOTO_QUERY = (30, 20), 15  # for miniImageNet, at one shot and at more
-PRETRAINED: dict[str, Any] = {"way": 10, "episodes": 500, "lr": 1e-4}  # such an encoder needs little change
+# Their episodes for miniImageNet.
+PAPER_PHOTO_WAY_AT_ONE_SHOT = 30
+PAPER_PHOTO_WAY_AT_MORE_SHOTS = 20
+PAPER_PHOTO_QUERY = 15
+
+# A pretrained encoder needs little change.
+PRETRAINED: dict[str, Any] = {"way": 10, "episodes": 500, "lr": 1e-4}
 # A method's `recipe` may hold these too. They are needed before the data is read.
 ENCODER_DEFAULTS: dict[str, Any] = {"backbone": "conv4", "backbone_on_embeddings": "linear", "image_size": None}
-# A method's own recipe goes over these.
+# How the best recipe differs from the fast one. A method's own `recipe` replaces these in turn.
 BEST = {"way": 128, "query": 1, "episodes": 3900, "lr": 0.01, "train_on": "trainval", "backbone": "resnet9"}
 BEST_DRAWING_SIZE = 40  # for the built-in data sets; others keep their own size
 
 
 def default_settings(name: str, kind: type[Method], source: DataSource | None = None) -> dict[str, Any]:
-    """The encoder's, and those in which the method departs from `Recipe`."""
+    """Return the encoder's settings, and those in which the recipe and the method depart from `Recipe`'s defaults."""
     check_choice("recipe", name, ("fast", "best", "paper"))
+    known_settings = [*ENCODER_DEFAULTS, *(setting.name for setting in fields(Recipe))]
     for key in kind.recipe:
-        check_choice(f"setting in {kind.__name__}.recipe:", key, [*ENCODER_DEFAULTS, *(x.name for x in fields(Recipe))])
+        check_choice(f"setting in {kind.__name__}.recipe:", key, known_settings)
     if name != "best" or kind.zero_shot:
         return {**ENCODER_DEFAULTS, **kind.recipe}
-    size = BEST_DRAWING_SIZE if source is None or is_built_in(source) else None
-    return {**ENCODER_DEFAULTS, **BEST, "image_size": size, **kind.recipe}
+    image_size = BEST_DRAWING_SIZE if source is None or is_built_in(source) else None
+    return {**ENCODER_DEFAULTS, **BEST, "image_size": image_size, **kind.recipe}
 
 
 def choose_recipe(name: str, method: MethodSource, data: Data, *, pretrained: bool = False, **given: Any) -> Recipe:
-    """The named recipe, suited to the data. Each given setting that is not None replaces the recipe's."""
+    """Return the named recipe, suited to the data. Each given setting that is not None replaces the recipe's."""
     given = {key: value for key, value in given.items() if value is not None}
-    recipe = _suited(_named(name, method_class(method), data, given.get("shot", 1)), data)
+    recipe = _named_recipe(name, method_class(method), data, given.get("shot", 1))
+    recipe = _suited_to_data(recipe, data)
     if given.get("freeze", recipe.freeze):
         recipe = replace(recipe, augment=False)  # so that each image is embedded once
     elif pretrained and name != "paper":
@@ -125,25 +137,31 @@ def choose_recipe(name: str, method: MethodSource, data: Data, *, pretrained: bo
     if recipe.augment and len(data.images.shape) != 3:
         raise InputError(f"Augmentation needs [channels, height, width] images, not shape {data.images.shape}.")
 
+    # A default query or way shrinks to what the data has.
     counts = [data.images.counts[index] for index in data.classes_in(recipe.train_on)] or [0]
     if "query" not in given:
-        recipe = replace(recipe, query=max(1, min(recipe.query, median_low(counts) - recipe.shot)))
+        spare_images = median_low(counts) - recipe.shot
+        recipe = replace(recipe, query=max(1, min(recipe.query, spare_images)))
     if "way" not in given:
-        counts = counts if recipe.train_on == "train" else list(data.split(recipe.train_on, rotations=False).counts)
-        way = fitting_way(counts * (4 if recipe.rotations else 1), recipe.way, recipe.shot + recipe.query)
-        recipe = replace(recipe, way=way)
+        if recipe.train_on != "train":  # a class that two splits hold counts once
+            counts = list(data.split(recipe.train_on, rotations=False).counts)
+        if recipe.rotations:
+            counts = counts * 4
+        recipe = replace(recipe, way=fitting_way(counts, recipe.way, recipe.shot + recipe.query))
     return recipe
 
 
-def _named(name: str, kind: type[Method], data: Data, shot: int) -> Recipe:
+def _named_recipe(name: str, kind: type[Method], data: Data, shot: int) -> Recipe:
     if name != "paper" or kind.zero_shot:
-        return Recipe(
-            **{key: value for key, value in default_settings(name, kind).items() if key not in ENCODER_DEFAULTS}
-        )
-    return PAPER if data.drawings else replace(PAPER, way=PAPER_PHOTO_WAYS[shot > 1], query=PAPER_PHOTO_QUERY)
+        settings = default_settings(name, kind)
+        return Recipe(**{key: value for key, value in settings.items() if key not in ENCODER_DEFAULTS})
+    if data.drawings:
+        return PAPER
+    way = PAPER_PHOTO_WAY_AT_MORE_SHOTS if shot > 1 else PAPER_PHOTO_WAY_AT_ONE_SHOT
+    return replace(PAPER, way=way, query=PAPER_PHOTO_QUERY)
 
 
-def _suited(recipe: Recipe, data: Data) -> Recipe:
+def _suited_to_data(recipe: Recipe, data: Data) -> Recipe:
     if data.name != "omniglot":  # only there were the settings chosen beforehand, which frees the validation classes
         recipe = replace(recipe, train_on="train" if data.class_splits else "all")
     return replace(

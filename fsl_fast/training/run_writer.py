@@ -18,7 +18,7 @@ from fsl_fast.io.tensor_files import write_tensors
 from fsl_fast.methods.base import Method
 from fsl_fast.methods.models import stored_weights
 from fsl_fast.methods.run_config import RunConfig
-from fsl_fast.training.curves import Events, plot_curves
+from fsl_fast.training.curves import TensorBoardEvents, plot_curves
 from fsl_fast.training.runs import (
     CHECKPOINT,
     CONFIG,
@@ -46,15 +46,19 @@ def check_free(folder: Path, *, overwrite: bool = False, resume: bool = False) -
     check_writable(folder)
     for run in (folder, folder / REPLACEMENT):
         taken = [name for name in FILES if (run / name).exists()]
-        if taken and not is_run(run if (run / CONFIG).exists() else folder):
+        if not taken:
+            continue
+        # A replacement that is being moved in has lost its config to the outer folder.
+        folder_with_config = run if (run / CONFIG).exists() else folder
+        if not is_run(folder_with_config):
             raise InputError(f"{run} holds a {taken[0]} that is damaged or not an fslfast run's. Choose another --out.")
-        if taken and not (overwrite or resume):
+        if not (overwrite or resume):
             raise InputError(f"{folder} already holds a run. Choose another --out, or pass --resume or --overwrite.")
 
 
 @contextmanager
 def claiming(folder: Path, *, overwrite: bool, resume: bool) -> Iterator[None]:
-    """Keeps other trainings out. The system drops the lock if this process dies."""
+    """Lock the folder against other trainings. The system drops the lock if this process dies."""
     check_free(folder, overwrite=overwrite, resume=resume)
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
@@ -70,26 +74,36 @@ def claiming(folder: Path, *, overwrite: bool, resume: bool) -> Iterator[None]:
             _move_in(folder)
             yield
     finally:
-        if is_new and {path.name for path in folder.iterdir()} <= {LOCK}:
+        if is_new and _is_unused(folder):
             shutil.rmtree(folder, ignore_errors=True)
 
 
 class RunWriter:
-    """Starts a run in `out`, which has been claimed, or goes on from a checkpoint there."""
+    """The writer of one training's files. It starts a run in `out`, or goes on from a checkpoint there.
+
+    The caller must have claimed `out`. If that holds a run already, the new one is written to a subfolder, and takes
+    the place of the old one only when it has finished.
+    """
 
     def __init__(
         self, out: Path, config: RunConfig, checkpoint: Checkpoint | None, *, tensorboard: bool = False
     ) -> None:
-        self.out, self.config = out, config
+        self.out = out
+        self.config = config
         self._header = FORMAT.stamp() | {"config": config.checksums()}
         if checkpoint:
-            self.folder, step = checkpoint.folder, checkpoint.header.get("step", 0)
+            self.folder = checkpoint.folder
+            steps_done = checkpoint.header.get("step", 0)
         else:
             _remove_run(out / REPLACEMENT)
-            self.folder, step = out / REPLACEMENT if is_run(out) else out, 0
-        write_atomically(self.folder / CONFIG, (json.dumps(FORMAT.stamp() | asdict(config), indent=2) + "\n").encode())
-        write_atomically(self.folder / METRICS, _as_lines([x for x in read_metrics(self.folder) if x["step"] <= step]))
-        self._events = Events(out, read_metrics(self.folder)) if tensorboard else None
+            self.folder = out / REPLACEMENT if is_run(out) else out
+            steps_done = 0
+        config_text = json.dumps(FORMAT.stamp() | asdict(config), indent=2) + "\n"
+        write_atomically(self.folder / CONFIG, config_text.encode())
+        # The steps after the checkpoint will be taken, and reported, again.
+        reports = [report for report in read_metrics(self.folder) if report["step"] <= steps_done]
+        write_atomically(self.folder / METRICS, _as_lines(reports))
+        self._events = TensorBoardEvents(out, reports) if tensorboard else None
 
     def close(self) -> None:
         if self._events:
@@ -100,6 +114,7 @@ class RunWriter:
         return (self.folder / CHECKPOINT).exists()
 
     def report(self, metrics: dict[str, Any]) -> None:
+        """Add a line to metrics.jsonl."""
         try:
             with (self.folder / METRICS).open("ab") as file:
                 file.write(_as_lines([metrics]))
@@ -110,9 +125,11 @@ class RunWriter:
             self._events.write(metrics)
 
     def checkpoint(self, tensors: dict[str, Tensor], position: dict[str, Any]) -> None:
+        """Save the weights and the optimiser's state, with the loop's `position` in the header."""
         write_tensors(self.folder / CHECKPOINT, tensors, self._header | position)
 
     def finish(self, weights: dict[str, Tensor], last_report: dict[str, Any] | None) -> None:
+        """Save the final weights in place of the checkpoint, and plot the curves."""
         write_tensors(self.folder / WEIGHTS, weights, self._header | {"last_report": last_report})
         (self.folder / CHECKPOINT).unlink(missing_ok=True)
         title = f"{self.config.method} on {self.config.dataset}"
@@ -132,26 +149,33 @@ def new_run_folder(parent: Path, name: str) -> Iterator[Path]:
     try:
         yield folder
     finally:
-        if {path.name for path in folder.iterdir()} <= {LOCK}:
+        if _is_unused(folder):
             shutil.rmtree(folder)
 
 
+def _is_unused(folder: Path) -> bool:
+    return all(path.name == LOCK for path in folder.iterdir())
+
+
 def _move_in(folder: Path) -> None:
-    """A finished replacement is moved over the old run. Until its weights move, last of all, readers take it there."""
-    new = folder / REPLACEMENT
-    if not (new / WEIGHTS).exists():
+    """Move a finished replacement over the old run.
+
+    Its weights move last. Until then readers take the run from the subfolder, so a kill at any point leaves it whole.
+    """
+    replacement = folder / REPLACEMENT
+    if not (replacement / WEIGHTS).exists():
         return
-    if (new / CONFIG).exists():
+    if (replacement / CONFIG).exists():
         (folder / CHECKPOINT).unlink(missing_ok=True)
         for name in (CONFIG, METRICS, CURVES):
-            if (new / name).exists():
-                write_atomically(folder / name, (new / name).read_bytes())
+            if (replacement / name).exists():
+                write_atomically(folder / name, (replacement / name).read_bytes())
             else:
                 (folder / name).unlink(missing_ok=True)
     for name in (CONFIG, METRICS, CURVES, CHECKPOINT):
-        (new / name).unlink(missing_ok=True)
-    (new / WEIGHTS).replace(folder / WEIGHTS)
-    _remove_run(new)
+        (replacement / name).unlink(missing_ok=True)
+    (replacement / WEIGHTS).replace(folder / WEIGHTS)
+    _remove_run(replacement)
 
 
 def _remove_run(folder: Path) -> None:
@@ -167,11 +191,28 @@ def _as_lines(metrics: Sequence[dict[str, Any]]) -> bytes:
 
 
 def save_run(model: Method, out: str | Path, *, overwrite: bool = False) -> None:
-    """Writes a run folder for a model that `train` or `load_run` returned, with the weights that it has now."""
+    """Write a run folder for a trained model, with its current weights.
+
+    Parameters
+    ----------
+    model : Method
+        What `train` or `load_run` returned.
+    out : str or Path
+        The folder to write. It is made if it does not exist.
+    overwrite : bool, default=False
+        Whether to replace a run that `out` already holds.
+
+    Examples
+    --------
+    >>> from fsl_fast import save_run, train
+    >>> model = train("proto", "glyphs", way=5, episodes=20)
+    >>> save_run(model, "saved")
+    """
     if not isinstance(model, Method) or model.run_config is None:
         raise InputError("model must be what train or load_run returns.")
     reports = vars(model).get(REPORTS, [])
-    with claiming(folder := Path(out).expanduser(), overwrite=overwrite, resume=False):
+    folder = Path(out).expanduser()
+    with claiming(folder, overwrite=overwrite, resume=False):
         writer = RunWriter(folder, model.run_config, None)
         for report in reports:
             writer.report(report)

@@ -45,25 +45,28 @@ class Step(Update):
         return self.learn(episodes)
 
     def check_head(self) -> None:
-        """Before the first step, that a user's own `condition` gives log-probabilities."""
-        if not type(self.model).__module__.startswith("fsl_fast."):
-            episodes = self._episodes()
-            with evaluating(self.model):
-                log_probs = self.model.classify(episodes)
-            queries = episodes.targets.expand(len(episodes.seeds), -1)
-            check_log_probs(self.model, log_probs, queries, episodes.way)
+        """Check, before the first step, that the head of a user's own method gives log-probabilities."""
+        if type(self.model).__module__.startswith("fsl_fast."):
+            return
+        episodes = self._episodes()
+        with evaluating(self.model):
+            log_probs = self.model.classify(episodes)
+        queries = episodes.targets.expand(len(episodes.seeds), -1)
+        check_log_probs(self.model, log_probs, queries, episodes.way)
 
     def accuracy(self) -> float:
-        """On the episode that comes next. It is measured apart, so that a method's loss need not supply it."""
+        """Return the accuracy on the next episodes. It is measured apart, so that a loss need not supply it."""
         episodes = self._episodes()
         with evaluating(self.model), self._autocast():
             return (self.model.classify(episodes).argmax(-1) == episodes.targets).float().mean().item()
 
     def is_sound(self) -> bool:
-        """Whether the weights, and the embeddings of a few images, are finite."""
+        """Return whether the weights, and the embeddings of a few images, are finite."""
+        images = next(iter(self.sampler.data.images.split(4)))
         with evaluating(self.model):
-            rows = self.model.embed(as_float(next(iter(self.sampler.data.images.split(4)))), "query")
-        return all(tensor.isfinite().all() for tensor in (rows, *self.model.parameters()))
+            embeddings = self.model.embed(as_float(images), "query")
+        return all(tensor.isfinite().all() for tensor in (embeddings, *self.model.parameters()))
 
     def _episodes(self) -> Episodes:
+        """Draw the episodes of the next step."""
         return self.sampler.sample(self.number * self.recipe.batch + self._in_batch)

@@ -1,48 +1,44 @@
-"""`train`: plans a training, and starts or resumes it."""
+"""`train`, which plans a training and then starts or resumes it."""
 
-import inspect
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from fsl_fast._utils.arguments import check_types
 from fsl_fast._utils.devices import choose_device
-from fsl_fast._utils.errors import InputError, check_count
+from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.process_group import ProcessGroup
 from fsl_fast._utils.randomness import seeded_torch
 from fsl_fast.datasets.evaluation_sampler import EvaluationSampler
+from fsl_fast.datasets.images import ImageSet
 from fsl_fast.datasets.sources import DataSource
 from fsl_fast.encoders.network import embed_images
-from fsl_fast.io.load_options import KEYWORDS, LoadOptions
-from fsl_fast.methods import MethodSource, merged_options, method_class, method_name, own_keywords, stored_method
+from fsl_fast.methods import MethodSource, merged_options, method_class
 from fsl_fast.methods.base import Method
-from fsl_fast.methods.models import load_weights, stored_weights
-from fsl_fast.methods.run_config import RunConfig
-from fsl_fast.training.config_files import arguments_of_run, read_arguments
-from fsl_fast.training.curves import check_tensorboard
-from fsl_fast.training.freezing import freezing
+from fsl_fast.methods.models import stored_weights
+from fsl_fast.training.arguments import (
+    DataArguments,
+    ModelArguments,
+    OutputArguments,
+    RecipeArguments,
+    RuntimeArguments,
+    TrainingArguments,
+    with_config,
+    with_resumed_run,
+)
+from fsl_fast.training.frozen_encoder import freezing
 from fsl_fast.training.loop import Loop, Progress
-from fsl_fast.training.plan import log_plan, make_plan
-from fsl_fast.training.recipes import Recipe
-from fsl_fast.training.request import Request, check_same_training
+from fsl_fast.training.plan import Plan, make_plan, resume_plan
 from fsl_fast.training.run_writer import RunWriter, claiming
 from fsl_fast.training.runs import CONFIG, REPLACEMENT, REPORTS, Checkpoint, read_checkpoint, read_config, read_metrics
 from fsl_fast.training.step import Step
 from fsl_kernels import dispatch
 
-# `train`'s arguments: those of the request, those that replace the recipe's, and those on how it runs.
-REQUESTED = ["data", "backbone", "pretrained", "init", "metadata", "image_size", "skip_broken", "recipe", "seed"]
-SETTINGS = ["way", "shot", "query", "episodes", "train_on", "lr", "optimizer", "weight_decay", "augment", "rotations"]
-SETTINGS += ["freeze"]
-RUNNING = ["overwrite", "resume", "checkpoint_every", "tensorboard", "backend", "precision", "cuda_graph"]
-RUNNING += ["distributed", "stop", "progress"]
 VALIDATION_WAY = 20  # 5-way episodes are too easy to tell good models apart
 
 logger = logging.getLogger(__name__)
@@ -93,151 +89,198 @@ def train(
     method_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Method:
-    """Train a method and return it in evaluation mode; with `out`, also write a run folder.
+    """Train a method on random episodes, and return it in evaluation mode.
 
-    Settings left at None come from the `config` file, from the recipe, or from the run that is resumed. Further
-    keywords, such as `metric`, are short forms of `method_options`.
+    An argument that is left out is taken from `config`, then from the run that is resumed, and then from the recipe.
+
+    Parameters
+    ----------
+    method : str, subclass of Method, or Method
+        A name such as "proto", your own as "FILE.py:Class" or as a class, or an instance, which is trained further in
+        place. It may be left out if `config` names one.
+    data : str, Path or Dataset, default="omniglot"
+        A data set's name, a folder, a zip, a file of embeddings, or a Dataset of (image, label) pairs.
+    backbone : str or nn.Module, optional
+        The encoder's network, such as "conv4", "resnet12" or "timm:NAME". A module of your own maps a batch of images
+        to a batch of embeddings, and is trained in place. The recipe gives the default.
+    pretrained : bool, default=True
+        Whether a backbone from a library starts from its published weights.
+    init : str or Path, optional
+        A run folder whose encoder is the starting point.
+    freeze : bool, optional
+        Whether to train the head alone.
+    metadata : str or Path, optional
+        For "zeroshot", a CSV or .mat file with a vector for each class.
+    recipe : {"fast", "best", "paper"}, default="fast"
+        The set of defaults for `freeze` and for the settings from `way` to `rotations`.
+    way : int, optional
+        The number of classes in a training episode.
+    shot : int, optional
+        The number of support images of each class.
+    query : int, optional
+        The number of queries of each class.
+    episodes : int, optional
+        The number of optimiser steps. The schedule of the learning rate scales to it.
+    train_on : {"train", "trainval", "all"}, optional
+        The split to train on. Only "train" leaves classes for validation.
+    lr : float, optional
+        The peak learning rate.
+    optimizer : {"adamw", "adam", "sgd"}, optional
+        The optimiser.
+    weight_decay : float, optional
+        The decay of weight matrices and filters.
+    augment : bool, optional
+        Whether to warp drawings, or crop, flip and recolour photos, at random.
+    rotations : bool, optional
+        Whether to add the quarter turns of each class as further classes.
+    image_size : int, optional
+        An image's side in pixels. The default suits the data and the backbone.
+    skip_broken : bool, default=False
+        Whether to leave out images that cannot be read, with a warning. Otherwise they are an error.
+    test_classes : str or sequence of str, optional
+        The classes of your own data to keep for the test, as a list or as "a,b,c".
+    value_range : pair of float or str, optional
+        The values that become black and white, in images of more than 8 bits a value.
+    bands : sequence of int or str, optional
+        Up to three of an image's bands or pages, counted from 1.
+    path_column : str or int, optional
+        The column of a table of labels that holds the paths, by its heading or its number.
+    label_column : str or int, optional
+        The column that holds the labels, likewise.
+    encoding : str, optional
+        The encoding of that table, such as "gbk".
+    config : str or Path, optional
+        A TOML, YAML or JSON file of these arguments, or a run folder to repeat.
+    tensorboard : bool, default=False
+        Whether to write the curves for TensorBoard too. It needs `out`.
+    out : str or Path, optional
+        The run folder. Without it, nothing is written until you call `save_run`.
+    overwrite : bool, default=False
+        Whether to replace a run that `out` already holds.
+    resume : bool, default=False
+        Whether to go on with the run in `out`. If there is none, one is started.
+    checkpoint_every : int, optional
+        The number of steps between checkpoints. By default one is saved every few seconds. It needs `out`.
+    seed : int, default=0
+        It decides the first weights, the episodes and every other random choice.
+    device : str or torch.device, default="auto"
+        "cpu", "cuda" or "cuda:N". "auto" takes a GPU if there is one.
+    backend : str, default="auto"
+        The implementation of the head's kernels. "auto" is "triton" on a GPU and "native" on a CPU.
+    precision : {"auto", "float32", "bfloat16"}, default="auto"
+        The precision of the encoder. "auto" is bfloat16 where the hardware has it.
+    cuda_graph : bool, default=True
+        Whether a GPU replays the step as one CUDA graph.
+    distributed : bool, default=False
+        Whether to share the job with the other processes of `torch.distributed`, which must be initialised.
+    stop : callable, optional
+        It is called after each step. If it returns true, a checkpoint is saved and `StoppedError` is raised.
+    progress : callable, optional
+        It is called with a `Progress` every 25 steps, and after the last.
+    method_options : dict, optional
+        The method's options, as JSON values. An option that has the name of one of the arguments above must go here.
+    **options
+        Short forms of `method_options`, such as `metric="cosine"`.
+
+    Returns
+    -------
+    Method
+        The trained model. Its `run_config` records how it was trained.
+
+    Examples
+    --------
+    >>> from fsl_fast import train
+    >>> model = train("proto", "glyphs", way=5, episodes=20, metric="cosine")
+    >>> model.run_config.settings["way"]
+    5
     """
-    given = _with_config({key: value for key, value in locals().items() if key != "options"}, options)
-    method, folder = given["method"], None if given["out"] is None else Path(given["out"])
-    device = choose_device(given["device"])
-    dispatch.resolve(given["backend"], device)
-    if folder is None and (given["resume"] or given["tensorboard"] or given["checkpoint_every"] is not None):
-        raise InputError("--tensorboard, --resume and --checkpoint-every need the run's folder. Give it as --out.")
-    if given["checkpoint_every"] is not None:
-        check_count("checkpoint_every", given["checkpoint_every"])
-    if given["tensorboard"]:
-        check_tensorboard()
-    tested = given["test_classes"]
-    if not (tested is None or isinstance(tested, Iterable)):
-        raise InputError(f"test_classes must be names, such as ['a', 'b'], not {tested!r}.")
-    request = Request(
-        method,
-        given["method_options"],
-        **{key: given[key] for key in REQUESTED},
-        settings=given["settings"] | {key: given[key] for key in SETTINGS if given[key] is not None},
-        reading=LoadOptions.of(*(given[key] for key in KEYWORDS)).as_json(),
-        test_classes=None
-        if tested is None
-        else [str(x).strip() for x in (tested.split(",") if isinstance(tested, str) else tested)],
+    arguments = TrainingArguments(
+        model=ModelArguments(
+            method=method,
+            method_options=merged_options(options, method_options),
+            backbone=backbone,
+            pretrained=pretrained,
+            init=init,
+        ),
+        data=DataArguments(
+            data=data,
+            metadata=metadata,
+            image_size=image_size,
+            skip_broken=skip_broken,
+            test_classes=test_classes,
+            value_range=value_range,
+            bands=bands,
+            path_column=path_column,
+            label_column=label_column,
+            encoding=encoding,
+        ),
+        recipe=RecipeArguments(
+            recipe=recipe,
+            seed=seed,
+            way=way,
+            shot=shot,
+            query=query,
+            episodes=episodes,
+            train_on=train_on,
+            lr=lr,
+            optimizer=optimizer,
+            weight_decay=weight_decay,
+            augment=augment,
+            rotations=rotations,
+            freeze=freeze,
+        ),
+        output=OutputArguments(
+            out=out, overwrite=overwrite, resume=resume, checkpoint_every=checkpoint_every, tensorboard=tensorboard
+        ),
+        runtime=RuntimeArguments(
+            device=device,
+            backend=backend,
+            precision=precision,
+            cuda_graph=cuda_graph,
+            distributed=distributed,
+            stop=stop,
+            progress=progress,
+        ),
+        config=config,
     )
-    return _train(request, folder, device, **{key: given[key] for key in RUNNING})
+    arguments.check_types()
+    return _train(with_config(arguments))
 
 
-def _with_config(given: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
-    """All of `train`'s arguments, and as `settings` those of a run that is repeated."""
-    defaults = {key: x.default for key, x in inspect.signature(train).parameters.items() if key != "options"}
-    options = options | own_keywords(given["method"], given, (*KEYWORDS, "config", "tensorboard", "test_classes"))
-    check_types(train, given)
-    typed = {
-        key: x for key, x in given.items() if x is not defaults[key] and not (isinstance(x, str) and x == defaults[key])
-    }
-    stored: Any = read_arguments(Path(typed["config"]).expanduser(), defaults) if "config" in typed else {}
-    settings = {}
-    if isinstance(stored, dict) and stored.pop("seeds", None) is not None and "seed" not in typed:
-        raise InputError(f"{typed['config']} has seeds, which is for the command. In Python, give each as seed=.")
-    if isinstance(run := stored, RunConfig):
-        is_same = "method" not in typed or method_name(typed["method"]) == run.method
-        if "method" not in typed and run.method.startswith("custom:"):
-            raise InputError(f"That run has a method of its own. Name it: train FILE.py:{run.method[7:]} --config …")
-        typed["method"] = typed.get("method") or stored_method(run.method, None, typed["config"])
-        stored, settings = arguments_of_run(run, typed) | ({} if is_same else {"method_options": {}}), run.settings
-        if "data" in typed or "recipe" in typed:  # which these follow from
-            settings = {} if "recipe" in typed else {key: x for key, x in settings.items() if key in SETTINGS}
-    given = defaults | {key: x for key, x in stored.items() if key in defaults} | typed
-    check_types(train, given)
-    if given["method"] is None:
-        raise InputError("Say which method to train, such as proto, or give a --config that does.")
-    method_class(given["method"])
-    in_file = merged_options({key: x for key, x in stored.items() if key not in defaults}, stored.get("method_options"))
-    return given | {
-        "method_options": in_file | merged_options(options, typed.get("method_options")),
-        "settings": settings,
-    }
+def _train(arguments: TrainingArguments) -> Method:
+    # Bad arguments are refused before a folder is made or any data is read.
+    method_class(arguments.model.required_method())
+    device = choose_device(arguments.runtime.device)
+    dispatch.resolve(arguments.runtime.backend, device)
+    arguments.output.check()
+    arguments = replace(arguments, data=arguments.data.parsed())
 
-
-def _train(
-    request: Request,
-    folder: Path | None,
-    device: torch.device,
-    *,
-    overwrite: bool,
-    resume: bool,
-    checkpoint_every: int | None,
-    tensorboard: bool | None,
-    backend: str,
-    precision: str,
-    cuda_graph: bool,
-    distributed: bool,
-    stop: Callable[[], bool] | None,
-    progress: Callable[[Progress], None] | None,
-) -> Method:
-    group = ProcessGroup.of(distributed)
+    group = ProcessGroup.of(arguments.runtime.distributed)
     with ExitStack() as stack:
-        checkpoint = None
-        if folder and group.is_main:  # the others may be on machines that do not see it
-            stack.enter_context(claiming(folder, overwrite=overwrite, resume=resume))
-            checkpoint = _latest_checkpoint(folder) if resume else None
-        if checkpoint := group.gather(checkpoint)[0]:
-            request.inherit(checkpoint)
-            precision = checkpoint.config.precision if precision == "auto" else precision
-        seeded = partial(seeded_torch, request.seed or 0, device)
-        with seeded():
-            model, dataset, images, config = make_plan(request, device, backend, precision, group.size)
-        chosen = Recipe(**config.settings)
-        if len(set(group.gather(config.data_checksum))) > 1:
-            raise InputError(f"The processes see different images as {config.dataset}. Give each machine the same.")
+        checkpoint = _claim_folder(arguments.output, group, stack)
         if checkpoint:
-            run = checkpoint.config
-            if isinstance(request.method, Method):  # the first release did not record all of an instance's options
-                config = replace(config, options={key: x for key, x in model.options.items() if key in run.options})
-            check_same_training(run, config, checkpoint.folder)
-            config = replace(config, **{key: getattr(run, key) for key in run.checksums()})
-            if checkpoint.file:
-                load_weights(model, checkpoint.tensors, checkpoint.folder)
-        model.run_config = config
-        if checkpoint and (last := checkpoint.header.get("last_report")):
-            logger.info("%s has finished already", folder)
-            if progress:
-                progress(Progress(**last | {"resumed_from": last["step"]}))
-            return model.eval()
+            arguments = with_resumed_run(arguments, checkpoint)
+        plan = _agreed_plan(arguments, checkpoint, device, group)
+        plan.model.run_config = plan.config
+        if checkpoint and checkpoint.header.get("last_report"):
+            _report_finished_run(arguments, checkpoint)
+        else:
+            _run_plan(plan, arguments, checkpoint, device, group)
+    return plan.model.eval()
 
-        group.broadcast_(model)
-        weights = stored_weights(model)
-        with freezing(model, chosen, group) as as_inputs:
-            with seeded():
-                step = Step(model, as_inputs(images), chosen, seed=config.seed, group=group, precision=config.precision)
-                validation = None
-                if (
-                    chosen.train_on == "train"
-                    and sum(dataset.images.counts[x] > 1 for x in dataset.classes_in("val")) > 1
-                ):
-                    default_way = min(VALIDATION_WAY, model.max_way or VALIDATION_WAY)
-                    validation = EvaluationSampler(as_inputs(dataset.split("val").to(device)), default_way=default_way)
-                step.check_head()
-            writer = None
-            if folder and group.is_main:
-                writer = stack.enter_context(
-                    closing(RunWriter(folder, config, checkpoint, tensorboard=bool(tensorboard)))
-                )
-            loop = Loop(step, weights, validation, writer, checkpoint_every, progress, stop)
-            log_plan(config, chosen, dataset, folder)
-            if checkpoint and checkpoint.file:
-                logger.info("Resuming from step %d", checkpoint.header["step"])
-                loop.restore(checkpoint.tensors, checkpoint.header)
-            report = loop.run(cuda_graph=cuda_graph and group.size == 1)
-        group.broadcast_(model)  # for buffers of the user's own, which no step averages
-        with seeded():
-            embed_images(model, next(iter(images.images.split(16))), "query")  # raises if the last step diverged
-        if writer:
-            writer.finish(stored_weights(model), asdict(report))
-        vars(model)[REPORTS] = read_metrics(folder) if folder and writer else loop.reports
-    model.zero_grad()
-    return model.eval()
+
+def _claim_folder(output: OutputArguments, group: ProcessGroup, stack: ExitStack) -> Checkpoint | None:
+    """Lock the run folder until `stack` closes, and give every process the checkpoint to resume from, if any."""
+    checkpoint = None
+    if output.folder and group.is_main:  # the others may be on machines that do not see it
+        stack.enter_context(claiming(output.folder, overwrite=output.overwrite, resume=output.resume))
+        if output.resume:
+            checkpoint = _latest_checkpoint(output.folder)
+    return group.gather(checkpoint)[0]
 
 
 def _latest_checkpoint(out: Path) -> Checkpoint | None:
-    """Of the training that was begun last."""
+    """Return the state of the training that was begun last in this folder."""
     folder = out / REPLACEMENT if (out / REPLACEMENT / CONFIG).exists() else out
     if not (folder / CONFIG).exists():
         logger.info("%s holds no run to resume, so one is started", out)
@@ -247,3 +290,84 @@ def _latest_checkpoint(out: Path) -> Checkpoint | None:
         return read_checkpoint(folder, config)
     except InputError as error:
         raise InputError(f"{error} --overwrite starts the run again.") from error
+
+
+def _agreed_plan(
+    arguments: TrainingArguments, checkpoint: Checkpoint | None, device: torch.device, group: ProcessGroup
+) -> Plan:
+    """Make the plan, and check it against those of the other processes and of the run that is resumed."""
+    with seeded_torch(arguments.recipe.seed or 0, device):
+        plan = make_plan(arguments, checkpoint, device, group.size)
+    if len(set(group.gather(plan.config.data_checksum))) > 1:
+        raise InputError(f"The processes see different images as {plan.config.dataset}. Give each machine the same.")
+    if checkpoint:
+        return resume_plan(plan, checkpoint, is_instance=isinstance(arguments.model.method, Method))
+    return plan
+
+
+def _report_finished_run(arguments: TrainingArguments, checkpoint: Checkpoint) -> None:
+    logger.info("%s has finished already", arguments.output.folder)
+    if arguments.runtime.progress:
+        report = Progress(**checkpoint.header["last_report"])
+        arguments.runtime.progress(replace(report, resumed_from=report.step))
+
+
+def _run_plan(
+    plan: Plan, arguments: TrainingArguments, checkpoint: Checkpoint | None, device: torch.device, group: ProcessGroup
+) -> None:
+    """Take all the steps that are left, and write the run."""
+    model, config = plan.model, plan.config
+    output, runtime = arguments.output, arguments.runtime
+    group.broadcast_(model)
+    first_weights = stored_weights(model)
+    with ExitStack() as stack:
+        with freezing(model, plan.recipe, group) as as_inputs:
+            with seeded_torch(config.seed, device):
+                inputs = as_inputs(plan.images)
+                step = Step(model, inputs, plan.recipe, seed=config.seed, group=group, precision=config.precision)
+                validation = _validation_sampler(plan, as_inputs, device)
+                step.check_head()
+            writer = None
+            if output.folder and group.is_main:
+                writer = RunWriter(output.folder, config, checkpoint, tensorboard=bool(output.tensorboard))
+                stack.enter_context(closing(writer))
+            loop = Loop(
+                step=step,
+                first_weights=first_weights,
+                validation=validation,
+                writer=writer,
+                checkpoint_every=output.checkpoint_every,
+                progress=runtime.progress,
+                stop=runtime.stop,
+            )
+            plan.log(output.folder)
+            if checkpoint and checkpoint.file:
+                logger.info("Resuming from step %d", checkpoint.header["step"])
+                loop.restore(checkpoint.tensors, checkpoint.header)
+            last_report = loop.run(cuda_graph=runtime.cuda_graph and group.size == 1)
+
+        group.broadcast_(model)  # for buffers of the user's own, which no step averages
+        _check_last_step(plan, device)
+        if writer:
+            writer.finish(stored_weights(model), asdict(last_report))
+        # The folder also has the reports from before a resumption.
+        vars(model)[REPORTS] = read_metrics(writer.out) if writer else loop.reports
+    model.zero_grad()
+
+
+def _validation_sampler(
+    plan: Plan, as_inputs: Callable[[ImageSet], ImageSet], device: torch.device
+) -> EvaluationSampler | None:
+    """Return a sampler of the validation classes, unless they are trained on or are too few for an episode."""
+    data = plan.data
+    usable_classes = [index for index in data.classes_in("val") if data.images.counts[index] > 1]
+    if plan.recipe.train_on != "train" or len(usable_classes) < 2:
+        return None
+    default_way = min(VALIDATION_WAY, plan.model.max_way or VALIDATION_WAY)
+    return EvaluationSampler(as_inputs(data.split("val").to(device)), default_way=default_way)
+
+
+def _check_last_step(plan: Plan, device: torch.device) -> None:
+    """Embed a few images, which raises an error if the last update has made the model diverge."""
+    with seeded_torch(plan.config.seed, device):
+        embed_images(plan.model, next(iter(plan.images.images.split(16))), "query")

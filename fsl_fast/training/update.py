@@ -16,24 +16,29 @@ from fsl_fast.training.recipes import OPTIMIZERS, SCHEDULES, Recipe
 
 
 class Update:
-    """Shapes are static and nothing is read back to the host. All that changes between calls lives in device tensors,
-    so a CUDA graph of one call replays as the following ones."""
+    """A model with its optimiser and the schedule of its learning rate.
+
+    Shapes are static and nothing is read back to the host. All that changes between updates lives in device tensors,
+    so a CUDA graph of one update replays as the following ones.
+    """
 
     def __init__(
         self, model: Method, recipe: Recipe, device: torch.device, precision: str, group: ProcessGroup = SINGLE_PROCESS
     ) -> None:
-        self.device, self.recipe, self.group = device, recipe, group
+        self.device = device
+        self.recipe = recipe
+        self.group = group
         self.precision = choose_precision(precision, device)
         self.model = model.to(device).train()
         if recipe.freeze:
             model.backbone.eval()
-        self.number = torch.zeros((), dtype=torch.int64, device=device)
+        self.number = torch.zeros((), dtype=torch.int64, device=device)  # of the updates so far
         self.lr = torch.tensor(recipe.lr, dtype=torch.float32, device=device)
-        self.parts: dict[str, Tensor] = {}  # of the loss: the sum and the number of each since they were last zeroed
+        self.parts: dict[str, Tensor] = {}  # for each named part of the loss, [sum, count] since it was last zeroed
         self.optimizer = self._build_optimizer()
 
     def learn(self, episodes: Episodes) -> Tensor:
-        """Returns the loss."""
+        """Update the weights once from these episodes, and return the loss."""
         self.optimizer.zero_grad()
         with without_tf32(self.device):  # in bfloat16 too, where a head's LSTM stays in float32
             with self._autocast():
@@ -48,7 +53,10 @@ class Update:
         return loss
 
     def _total(self, loss: Any) -> Tensor:
-        """Named parts are summed, unless one is called `loss`: then that counts, and the others are only logged."""
+        """Return the number to minimise, from what a method's `loss` returned.
+
+        Named parts are summed, unless one is called "loss": then that counts, and the others are only logged.
+        """
         parts = loss if isinstance(loss, Mapping) else {"loss": loss}
         for name, part in parts.items():
             if not isinstance(name, str) or not isinstance(part, Tensor) or part.numel() != 1:
@@ -59,7 +67,7 @@ class Update:
                     self.parts[name] = torch.zeros(2, device=self.device)
                 self.parts[name][0].add_(part.detach().reshape(()))
                 self.parts[name][1].add_(1)
-        total: Any = parts["loss"] if "loss" in parts else sum(x.reshape(()) for x in parts.values())
+        total: Any = parts["loss"] if "loss" in parts else sum(part.reshape(()) for part in parts.values())
         if not getattr(total, "requires_grad", False):
             raise InputError(
                 "The loss has no gradient. Compute it from the model's weights, with no .item() or .detach()."
@@ -67,10 +75,15 @@ class Update:
         return total.reshape(())
 
     def optimizer_tensors(self) -> dict[str, Tensor]:
-        state = self.optimizer.state_dict()["state"]
-        return {f"optimizer.{index}.{name}": x for index, own in state.items() for name, x in own.items()}
+        """Return the optimiser's state, under the names that a checkpoint gives it."""
+        tensors = {}
+        for index, state in self.optimizer.state_dict()["state"].items():
+            for name, tensor in state.items():
+                tensors[f"optimizer.{index}.{name}"] = tensor
+        return tensors
 
     def restore(self, number: int, tensors: dict[str, Tensor]) -> None:
+        """Set the number of updates, and the optimiser's state from a checkpoint's tensors."""
         weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
         for key, tensor in tensors.items():
             if key.startswith("optimizer."):
@@ -83,7 +96,7 @@ class Update:
 
     @contextmanager
     def rehearsal(self) -> Iterator[None]:
-        """Steps taken inside are undone, in place, so that every tensor keeps its address."""
+        """Undo the steps that are taken inside. That is done in place, so that every tensor keeps its address."""
         saved = {tensor: tensor.detach().clone() for tensor in self._state()}
         try:
             with torch.random.fork_rng([self.device] if self.device.type == "cuda" else [], device_type="cuda"):
@@ -96,24 +109,32 @@ class Update:
                     tensor.detach().zero_()
 
     def _differing_between_processes(self) -> list[Tensor]:
-        """Gradients, and batch norm's running statistics. A weight that only some processes used counts as 0."""
+        """Return the gradients and batch norm's running statistics.
+
+        A weight that only some processes used has a gradient of zero in the others.
+        """
         weights = [weight for weight in self.model.parameters() if weight.requires_grad]
-        gradients = []
-        for weight, is_used in zip(weights, self.group.any(*(x.grad is not None for x in weights)), strict=True):
+        used_anywhere = self.group.any(*(weight.grad is not None for weight in weights))
+        tensors = []
+        for weight, is_used in zip(weights, used_anywhere, strict=True):
             if is_used:
-                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-                gradients.append(weight.grad)
-        norms = [part for part in self.model.modules() if part.training and getattr(part, "track_running_stats", False)]
-        return gradients + [x for norm in norms for x in norm.buffers() if x.is_floating_point()]
+                if weight.grad is None:
+                    weight.grad = torch.zeros_like(weight)
+                tensors.append(weight.grad)
+        for module in self.model.modules():
+            if module.training and getattr(module, "track_running_stats", False):
+                tensors += [buffer for buffer in module.buffers() if buffer.is_floating_point()]
+        return tensors
 
     def _state(self) -> list[Tensor]:
+        """Return every tensor that an update changes."""
         moments = [tensor for state in self.optimizer.state.values() for tensor in state.values()]
         return [self.number, self.lr, *self.model.parameters(), *self.model.buffers(), *moments, *self.parts.values()]
 
     def _autocast(self) -> torch.autocast:
         # A cached cast of a weight would outlive a CUDA graph's capture.
-        kind = "cuda" if self.device.type == "cuda" else "cpu"
-        return torch.autocast(kind, torch.bfloat16, enabled=self.precision == "bfloat16", cache_enabled=False)
+        device_type = "cuda" if self.device.type == "cuda" else "cpu"
+        return torch.autocast(device_type, torch.bfloat16, enabled=self.precision == "bfloat16", cache_enabled=False)
 
     def _build_optimizer(self) -> torch.optim.Optimizer:
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]

@@ -80,7 +80,9 @@ def test_a_method_in_a_file_goes_through_every_command_and_to_a_table_of_seeds(f
         ("nothing:X", "no module"),
     ):
         assert message in fslfast(f"train {name}")[2]
-    assert train("mine.py:Mine", "photos", backbone="linear", episodes=1, bands=0.5).factor == 0.5
+    assert train("mine.py:Mine", "photos", backbone="linear", episodes=1, method_options={"bands": 0.5}).factor == 0.5
+    with pytest.raises(InputError, match="--bands must be"):  # the keyword is train's own
+        train("mine.py:Mine", "photos", backbone="linear", episodes=1, bands=0.5)
 
 
 def test_an_entry_point_names_a_method(fslfast, monkeypatch):

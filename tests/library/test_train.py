@@ -1,3 +1,6 @@
+import inspect
+from dataclasses import asdict
+
 import pytest
 import torch
 from torch import nn
@@ -7,6 +10,7 @@ from fsl_fast._utils.errors import InputError
 from fsl_fast.datasets.sources import load_data
 from fsl_fast.methods import method_class
 from fsl_fast.methods.base import Info
+from fsl_fast.training.arguments import DERIVED_SETTINGS, GROUPS
 from fsl_fast.training.recipes import Recipe, choose_recipe
 from tests.library.parts import Linear, NearestMean, blobs
 
@@ -33,6 +37,14 @@ def test_a_users_own_parts_train_and_load_again(tmp_path):
         load_run(tmp_path, method=NearestMean)
     with pytest.raises(InputError, match="does not fit"):
         load_run(tmp_path, method=NearestMean, backbone=Linear(width=4))
+
+
+def test_the_groups_of_arguments_have_the_names_and_defaults_of_train():
+    """Otherwise a config file or a resumed run could not tell what the caller has left out."""
+    in_groups = {name: default for group in GROUPS for name, default in asdict(group()).items()}
+    expected = {name: parameter.default for name, parameter in inspect.signature(train).parameters.items()}
+    del expected["config"], expected["options"]
+    assert in_groups == expected | dict.fromkeys(DERIVED_SETTINGS) | {"method_options": {}}
 
 
 def test_a_method_instance_is_trained_in_place():

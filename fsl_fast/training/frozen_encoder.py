@@ -19,13 +19,13 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def freezing(model: Method, recipe: Recipe, group: ProcessGroup) -> Iterator[Callable[[ImageSet], ImageSet]]:
-    """Yields what turns images into the model's inputs.
+    """Freeze the encoder if the recipe says so, and yield the function that turns images into the model's inputs.
 
     With no augmentation, a frozen encoder gives an image the same embedding each time. So each is embedded once, and
     meanwhile the model has no encoder.
     """
     if not recipe.freeze:
-        yield lambda images: images
+        yield _unchanged
         return
     if model.query_backbone is not None:
         raise InputError("Frozen, separate encoders would stay the same. Leave out --freeze or --separate-encoders.")
@@ -43,8 +43,12 @@ def freezing(model: Method, recipe: Recipe, group: ProcessGroup) -> Iterator[Cal
             raise InputError("With --freeze there is nothing to train: this head has no weights. Use fslfast eval.")
         if embeds_once:
             model.backbone = nn.Identity()
-        yield embedded if embeds_once else lambda images: images
+        yield embedded if embeds_once else _unchanged
     finally:
         model.backbone = encoder
         for weight in trainable:
             weight.requires_grad_()
+
+
+def _unchanged(images: ImageSet) -> ImageSet:
+    return images
