@@ -11,7 +11,6 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -34,14 +33,19 @@ logger = logging.getLogger(__name__)
 
 
 def cached(key: str, signature: str, compute: Callable[[], tuple[np.ndarray, Any]]) -> tuple[np.ndarray, Any]:
-    """The uint8 array and the metadata that `compute()` gives. It runs only if there is no whole copy of them."""
-    path, limit = _path(key, signature), cache_limit()
+    """Return the uint8 array and the metadata that `compute()` gives. It runs only if the cache has no whole copy.
+
+    `key` says what is computed, and `signature` from which version of the files.
+    """
+    path = _path(key, signature)
+    limit = cache_limit()
     with suppress(OSError, ValueError):
         if path.stat().st_size < limit:
             array, metadata = _read(path)
-            return np.array(array), metadata  # off the file's map
+            return np.array(array), metadata  # a copy, so that the file need not stay mapped
     array, metadata = compute()
-    if (size := array.size + len(json.dumps(metadata))) < limit:
+    size = array.size + len(json.dumps(metadata))
+    if size < limit:
         try:
             _write(path, array.shape, [array], metadata)
         except OSError as error:
@@ -55,8 +59,12 @@ def cached(key: str, signature: str, compute: Callable[[], tuple[np.ndarray, Any
 def cached_images(
     key: str, signature: str, shape: tuple[int, ...], batches: Iterable[np.ndarray]
 ) -> Tensor | MappedImages:
-    """As `cached`, for any size: if they are too many for memory, the `batches` go straight to disk and stay there."""
-    path, size = _path(key, signature), math.prod(shape)
+    """Return the images of `batches`, which are read only if the cache has no whole copy.
+
+    If they are too many for memory, they go straight to disk and stay there.
+    """
+    path = _path(key, signature)
+    size = math.prod(shape)
     if size <= MAX_IN_MEMORY:
         pixels, _ = cached(key, signature, lambda: (np.ascontiguousarray(np.concatenate(list(batches))), None))
         return torch.from_numpy(pixels)
@@ -66,21 +74,23 @@ def cached_images(
             f"{decimal(cache_limit())}. Set FSLFAST_CACHE_LIMIT to more than that size, or lower --image-size."
         )
     with suppress(OSError, ValueError):
-        return MappedImages.of(read_only(_read(path)[0]))
+        return _mapped(path)
     try:
         _write(path, shape, batches)
     except OSError as error:
         raise InputError(CANNOT_CACHE.format(error)) from error
     with suppress(OSError, ValueError):
-        return MappedImages.of(read_only(_read(path)[0]))
+        return _mapped(path)
     raise InputError(f"{path} was deleted or damaged as soon as it was written. Try again.")
 
 
 def file_signature(sources: Iterable[Path]) -> str:
+    """Return a digest of the files' paths, sizes and times, which changes when they do."""
     files = []
     for path in sources:
         with suppress(OSError):  # a broken link, which is named if it is read
-            files.append((str(path.absolute()), (status := path.stat()).st_size, status.st_mtime_ns))
+            status = path.stat()
+            files.append((str(path.absolute()), status.st_size, status.st_mtime_ns))
     return hashlib.sha256(json.dumps(sorted(files)).encode()).hexdigest()
 
 
@@ -89,28 +99,39 @@ def _path(key: str, signature: str) -> Path:
     return cache_dir() / "decoded" / f"{digest[:16]}-{signature[:16]}-v{CACHE_VERSION}.bin"
 
 
+def _mapped(path: Path) -> MappedImages:
+    pixels, _ = _read(path)
+    return MappedImages.of(read_only(pixels))
+
+
 def _read(path: Path) -> tuple[np.ndarray, Any]:
-    """Through a map, which keeps the file in the cache for as long as it lives."""
+    """Return a file's array and metadata. The array is a map, which keeps the file in the cache while it lives."""
     with path.open("rb") as file:
         hold(file)
         content = np.memmap(file, mode="r")
         if zlib.crc32(content[:-4].data).to_bytes(4) != content[-4:].tobytes():
             raise ValueError(f"{path} is damaged")
         file.seek(0)
-        shape, metadata = json.loads(header := file.readline())
+        header = file.readline()
+        shape, metadata = json.loads(header)
     record_use(path, cache_limit())
     return content[len(header) : -4].reshape(shape), metadata
 
 
 def _write(path: Path, shape: tuple[int, ...], batches: Iterable[np.ndarray], metadata: Any = None) -> None:
-    header, total = f"{json.dumps([shape, metadata])}\n".encode(), 0
-    for stale in path.parent.glob(f"{path.name.partition('-')[0]}-*"):
+    """Write a file, in place of those for other versions of the same data."""
+    header = f"{json.dumps([shape, metadata])}\n".encode()
+    key_digest = path.name.partition("-")[0]
+    for stale in path.parent.glob(f"{key_digest}-*"):
         if stale != path:
             remove_unless_held(stale)
     enforce_limit(cache_limit() - math.prod(shape))  # first, so that the disk need not hold both
     with writing_atomically(path) as file:
-        for content in chain([memoryview(header)], (batch.ravel().data for batch in batches)):
+        file.write(header)
+        checksum = zlib.crc32(header)
+        for batch in batches:
+            content = batch.ravel().data
             file.write(content)
-            total = zlib.crc32(content, total)
-        file.write(total.to_bytes(4))
+            checksum = zlib.crc32(content, checksum)
+        file.write(checksum.to_bytes(4))
     record_use(path, cache_limit())

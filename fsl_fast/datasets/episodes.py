@@ -12,18 +12,47 @@ from fsl_fast._utils.randomness import INCREMENT, draw, random_bits, stream_key,
 from fsl_fast.datasets.images import ImageSet, as_float
 from fsl_fast.datasets.sources import DataSource, load_data
 
-INSTEAD = "For a few images of your own, there are 'fslfast predict' and 'fslfast eval --support'."
+FEW_IMAGES_HINT = "For a few images of your own, there are 'fslfast predict' and 'fslfast eval --support'."
 
 
 @dataclass(frozen=True)
 class Episodes:
-    """A batch of episodes. The first `shot` images of a class are its support, and the rest its queries."""
+    """A batch of episodes, as `EpisodeSampler.sample` returns it and a method's `loss` takes it.
 
-    images: Tensor  # [episodes, way, shot + query, ...], float32
-    classes: Tensor  # [episodes, way], the data set's class ids
+    Attributes
+    ----------
+    images : Tensor of shape [episodes, way, shot + query, ...]
+        The images, in float32. The first `shot` of a class are its support, and the rest its queries.
+    classes : Tensor of shape [episodes, way]
+        The data set's id of each class.
+    shot : int
+        The number of support images of each class.
+    seeds : Tensor of shape [episodes]
+        An int64 for each episode, for a method's own random choices.
+    metadata : Tensor of shape [episodes, way, width], or None
+        At zero shots, the vector that is each class's one support row.
+    way : int
+        The number of classes in an episode.
+    labels : Tensor of shape [way * shot]
+        The class of each support row, from 0 to way − 1. It is the same for every episode.
+    targets : Tensor of shape [way * query]
+        The class of each query, likewise.
+
+    Examples
+    --------
+    >>> from fsl_fast import EpisodeSampler
+    >>> episodes = EpisodeSampler("glyphs", way=3, shot=1, query=2).sample(range(8))
+    >>> episodes.images.shape
+    torch.Size([8, 3, 3, 1, 28, 28])
+    >>> episodes.targets
+    tensor([0, 0, 1, 1, 2, 2])
+    """
+
+    images: Tensor
+    classes: Tensor
     shot: int
-    seeds: Tensor  # [episodes], int64: for a method's own random choices
-    metadata: Tensor | None = None  # [episodes, way, width]: at zero shots, each class's one support row
+    seeds: Tensor
+    metadata: Tensor | None = None
 
     @property
     def way(self) -> int:
@@ -31,20 +60,52 @@ class Episodes:
 
     @property
     def labels(self) -> Tensor:
-        """`[way · shot]`: the class within its episode of each support row."""
+        """The class of each support row within its episode, as `[way * shot]`."""
         return episode_labels(self.way, max(self.shot, 1), self.images.device)
 
     @property
     def targets(self) -> Tensor:
-        """`[way · query]`: the class within its episode of each query."""
+        """The class of each query within its episode, as `[way * query]`."""
         return episode_labels(self.way, self.images.shape[2] - self.shot, self.images.device)
 
 
 class EpisodeSampler:
-    """Draws `way` different classes, and `shot + query` different images of each, all equally likely.
+    """A source of random episodes, for a training loop of your own.
 
-    It has no state: episode number n depends on the data, the shape, `seed`, `rank` and n alone.
-    `data` is a data set's name or path (then `split` defaults to "train"), or a Dataset.
+    An episode has `way` different classes and `shot + query` different images of each, all equally likely. The sampler
+    has no state: episode number n depends on the data, the shape, `seed`, `rank` and n alone.
+
+    Parameters
+    ----------
+    data : str, Path or Dataset
+        A data set's name or path, or a Dataset of (image, label) pairs. Classes with too few images are left out, with
+        a warning.
+    way : int
+        The number of classes in an episode.
+    shot : int
+        The number of support images of each class.
+    query : int
+        The number of queries of each class.
+    split : {"train", "val", "test", "trainval", "all"}, optional
+        The classes to draw from. The default is "train", or "all" for a Dataset, which has no splits.
+    seed : int, default=0
+        It decides the sequence of episodes.
+    rank : int, default=0
+        The rank of this process. Each rank has its own sequence.
+    device : str or torch.device, optional
+        Where the images are kept and the episodes are drawn. The default is the CPU.
+
+    Attributes
+    ----------
+    data : ImageSet
+        The split's images, in `data.images`, and the names of its classes, in `data.names`.
+
+    Examples
+    --------
+    >>> from fsl_fast import EpisodeSampler
+    >>> sampler = EpisodeSampler("glyphs", way=5, shot=1, query=15)
+    >>> sampler.sample(range(32)).images.shape
+    torch.Size([32, 5, 16, 1, 28, 28])
     """
 
     def __init__(
@@ -60,64 +121,127 @@ class EpisodeSampler:
         device: str | torch.device | None = None,
     ) -> None:
         check_count("way", way, minimum=2)
-        check_count("shot", shot, minimum=0 if isinstance(data, ImageSet) and data.metadata is not None else 1)
+        is_zero_shot = isinstance(data, ImageSet) and data.metadata is not None
+        check_count("shot", shot, minimum=0 if is_zero_shot else 1)
         check_count("query", query)
         if not isinstance(data, ImageSet):
-            whole = load_data(data)
-            data = whole.split(split or ("train" if whole.class_splits else "all"))
+            dataset = load_data(data)
+            default_split = "train" if dataset.class_splits else "all"
+            data = dataset.split(split or default_split)
         usable = _usable_classes(data, way, shot + query)
         self.data = data if device is None else data.to(torch.device(device))
-        self.way, self.shot, self.query, self.seed, self.rank = way, shot, query, seed, rank
+        self.way = way
+        self.shot = shot
+        self.query = query
+        self.seed = seed
+        self.rank = rank
         self.device = self.data.images.device
         self._key = stream_key("episodes", seed, rank)
         self._seeds_key = stream_key("methods", seed, rank)
-        self._largest = max(data.counts)
+        self._largest_count = max(data.counts)
         # An episode's random numbers: one for each class, and then as many for each class chosen as the largest has.
-        self._skips = (len(usable) + torch.arange(way, device=self.device) * self._largest) * INCREMENT
-        self._usable = torch.tensor(len(usable), device=self.device)
+        self._skips = (len(usable) + torch.arange(way, device=self.device) * self._largest_count) * INCREMENT
+        self._num_classes = torch.tensor(len(usable), device=self.device)
         self._classes = torch.tensor(usable, device=self.device)
         self._starts = torch.tensor(data.starts, device=self.device)
         self._counts = torch.tensor(data.counts, device=self.device)
 
     def sample(self, numbers: int | range | Tensor) -> Episodes:
-        """The episodes with these numbers. Given a tensor on the device, it never waits for the host."""
+        """Return the episodes with these numbers.
+
+        Parameters
+        ----------
+        numbers : int, range or Tensor
+            The numbers of the episodes. Given a tensor on the sampler's device, the call never waits for the host.
+
+        Returns
+        -------
+        Episodes
+            One episode for each number. The same number always gives the same episode.
+
+        Examples
+        --------
+        >>> from fsl_fast import EpisodeSampler
+        >>> sampler = EpisodeSampler("glyphs", way=5, shot=1, query=15)
+        >>> sampler.sample(7).classes.shape
+        torch.Size([1, 5])
+        """
         numbers = torch.as_tensor(numbers, dtype=torch.int64, device=self.device).reshape(-1)
         rows, classes = self.indices(numbers)
         images = self.data.images.index_select(0, rows.flatten()).unflatten(0, rows.shape)
         metadata = None if self.data.metadata is None else self.data.metadata[classes]
-        return Episodes(as_float(images), classes, self.shot, random_bits(self._seeds_key, numbers, 1)[:, 0], metadata)
+        return Episodes(
+            images=as_float(images),
+            classes=classes,
+            shot=self.shot,
+            seeds=random_bits(self._seeds_key, numbers, 1)[:, 0],
+            metadata=metadata,
+        )
 
     def indices(self, numbers: int | range | Tensor) -> tuple[Tensor, Tensor]:
-        """Rows of `data.images`, `[episodes, way, shot + query]`, and class ids, `[episodes, way]`."""
+        """Return which images and classes the episodes with these numbers hold, without gathering the images.
+
+        Parameters
+        ----------
+        numbers : int, range or Tensor
+            The numbers of the episodes, as for `sample`.
+
+        Returns
+        -------
+        rows : Tensor of shape [episodes, way, shot + query]
+            The index of each image in `data.images`.
+        classes : Tensor of shape [episodes, way]
+            The index of each class in `data.names`.
+
+        Examples
+        --------
+        >>> from fsl_fast import EpisodeSampler
+        >>> sampler = EpisodeSampler("glyphs", way=5, shot=1, query=15)
+        >>> rows, classes = sampler.indices(range(32))
+        >>> rows.shape, classes.shape
+        (torch.Size([32, 5, 16]), torch.Size([32, 5]))
+        """
         numbers = torch.as_tensor(numbers, dtype=torch.int64, device=self.device).reshape(-1)
         return self._draw(numbers, self.shot + self.query)
 
-    def _draw(self, numbers: Tensor, each: int) -> tuple[Tensor, Tensor]:
-        """A larger `each` adds rows at the end. Those beyond a class's size are not its own."""
-        starts, usable = stream_starts(self._key, numbers), len(self._classes)
-        classes = self._classes.take(draw(starts, self._usable, usable, self.way))
-        counts, may_lack = self._counts.take(classes), each > self.shot + self.query
-        members = draw(starts.unsqueeze(-1) + self._skips, counts, self._largest, each, may_lack=may_lack)
+    def _draw(self, numbers: Tensor, per_class: int) -> tuple[Tensor, Tensor]:
+        """Return rows and classes as `indices` does, with `per_class` rows of each class.
+
+        A larger `per_class` only adds rows at the end. Those beyond the size of a class are not its own.
+        """
+        streams = stream_starts(self._key, numbers)
+        classes = self._classes.take(draw(streams, self._num_classes, len(self._classes), self.way))
+        counts = self._counts.take(classes)
+        may_lack = per_class > self.shot + self.query
+        members = draw(streams.unsqueeze(-1) + self._skips, counts, self._largest_count, per_class, may_lack=may_lack)
         return members.add_(self._starts.take(classes).unsqueeze(-1)), classes
 
 
 def episode_labels(way: int, each: int, device: torch.device) -> Tensor:
+    """Return the labels of `way` classes with `each` rows, in the order of the classes."""
     return torch.arange(way * each, device=device) // each
 
 
 def fitting_way(counts: Sequence[int], way: int, each: int) -> int:
-    """A default `way`, shrunk to the classes that have `each` images."""
-    return max(2, min(way, sum(count >= each for count in counts)))
+    """Shrink a default `way` to the number of classes that have `each` images, but not below two."""
+    usable = sum(count >= each for count in counts)
+    return max(2, min(way, usable))
 
 
 def _usable_classes(images: ImageSet, way: int, each: int) -> list[int]:
+    """Return the classes that have `each` images, and warn of the others. Fewer than `way` are refused."""
     usable = [index for index, count in enumerate(images.counts) if count >= each]
     if len(usable) < 2 <= len(images.counts):
         limit = sorted(images.counts)[-2]
         fix = f"Keep --shot plus --query at {limit} or less." if limit > 1 else "An episode needs two images a class."
-        raise InputError(f"Fewer than two classes have the {each} images that shot + query asks for. {fix} {INSTEAD}")
+        raise InputError(
+            f"Fewer than two classes have the {each} images that shot + query asks for. {fix} {FEW_IMAGES_HINT}"
+        )
     if len(usable) < way:
-        fix = f"Use --way {len(usable)} or less." if len(usable) > 1 else f"An episode needs two classes. {INSTEAD}"
+        if len(usable) > 1:
+            fix = f"Use --way {len(usable)} or less."
+        else:
+            fix = f"An episode needs two classes. {FEW_IMAGES_HINT}"
         raise InputError(f"{way}-way episodes need {way} classes of {each} images, and there are {len(usable)}. {fix}")
     small = [f"{name} ({count})" for name, count in zip(images.names, images.counts, strict=True) if count < each]
     if small:

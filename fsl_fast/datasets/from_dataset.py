@@ -1,7 +1,9 @@
 """A user's `torch.utils.data.Dataset` of (image, label) pairs, read into memory."""
 
 import hashlib
+import math
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -28,53 +30,81 @@ def read_dataset(
     *,
     finds_value_mapping: bool = True,
 ) -> Data:
-    """`decoding` applies to PIL images. Tensors and arrays have been prepared by their owner, and are only resized."""
+    """Read every item of a Dataset, and group the images by their labels.
+
+    `decoding` applies to PIL images. Tensors and arrays have been prepared by their owner, and are only resized.
+    """
     name = type(dataset).__name__
-    items = dataset if isinstance(dataset, IterableDataset) else (dataset[i] for i in range(len(dataset)))  # type: ignore[arg-type]
-    value_mapping = value_mapping | decoding.value_mapping if decoding else value_mapping
+    items = _items(dataset)
+    if decoding:
+        value_mapping = value_mapping | decoding.value_mapping
     if finds_value_mapping and not isinstance(dataset, IterableDataset):
-        value_mapping = _levels(dataset, value_mapping)
-    decoding, losses = decoding and decoding.with_value_mapping(value_mapping), []
-    groups: dict[str, list[Tensor]] = defaultdict(list)
-    expected = decoded = None
+        value_mapping = _find_value_mapping(dataset, value_mapping)
+    if decoding:
+        decoding = decoding.with_value_mapping(value_mapping)
+
+    images_by_label: dict[str, list[Tensor]] = defaultdict(list)
+    losses = []
+    first_form = None
+    used_decoding = None
     for index, item in enumerate(items):
         where = f"Item {index} of {name}"
         if not isinstance(item, tuple | list) or len(item) != 2:
             raise InputError(f"{where} is not an (image, label) pair.")
-        picture = upright(item[0], value_mapping, where) if isinstance(item[0], Image.Image) else None
-        losses += [picture.info[LOSS]] if picture and LOSS in picture.info else []
-        if decoding and picture:
-            image, decoded = torch.from_numpy(decoding.pixels(picture).copy()), decoding
+        image, label = item
+        if isinstance(image, Image.Image):
+            image = upright(image, value_mapping, where)
+            if LOSS in image.info:
+                losses.append(image.info[LOSS])
+        if decoding and isinstance(image, Image.Image):
+            pixels = torch.from_numpy(decoding.pixels(image).copy())
+            used_decoding = decoding
         else:
-            image = _resize(_tensor(picture or item[0], where), image_size, where)
-        form = f"{image.dtype} of shape {tuple(image.shape)}"
-        expected = expected or form
-        if form != expected:
-            raise InputError(f"{where} is {form}, but item 0 is {expected}. Give image_size, or make them alike.")
-        groups[_label(item[1], where)].append(image)
-    if not groups:
+            pixels = _resize(_tensor(image, where), image_size, where)
+        form = f"{pixels.dtype} of shape {tuple(pixels.shape)}"
+        if first_form is None:
+            first_form = form
+        if form != first_form:
+            raise InputError(f"{where} is {form}, but item 0 is {first_form}. Give image_size, or make them alike.")
+        images_by_label[_label(label, where)].append(pixels)
+    if not images_by_label:
         raise InputError(f"{name} is empty.")
     warn_of_losses(losses)
-    names = sorted(groups)
-    images = torch.stack([image for label in names for image in groups[label]])
-    identity = hashlib.sha256(images.numpy().data).hexdigest()
-    whole = ImageSet(images, names, [len(groups[label]) for label in names])
-    return Data(name, identity, whole, None, drawings=False, decoding=decoded)
+
+    labels = sorted(images_by_label)
+    stacked = torch.stack([pixels for label in labels for pixels in images_by_label[label]])
+    identity = hashlib.sha256(stacked.numpy().data).hexdigest()
+    images = ImageSet(stacked, labels, [len(images_by_label[label]) for label in labels])
+    return Data(name, identity, images, class_splits=None, drawings=False, decoding=used_decoding)
 
 
-def _levels(dataset: Any, given: ValueMapping) -> ValueMapping:
-    """Reading an item may draw random numbers, so only a set that begins with a deep image is looked at further."""
+def _items(dataset: Any) -> Iterable[Any]:
+    if isinstance(dataset, IterableDataset):
+        return dataset
+    return (dataset[index] for index in range(len(dataset)))
+
+
+def _find_value_mapping(dataset: Any, given: ValueMapping) -> ValueMapping:
+    """Complete the `given` mapping from a sample of the images.
+
+    Reading an item may draw random numbers, so only a set that begins with a deep image is looked at further.
+    """
     with torch.random.fork_rng([]):
-        first = dataset[0] if len(dataset) else None
-        if not (
-            isinstance(first, tuple | list) and first and isinstance(first[0], Image.Image) and values_of(first[0])
-        ):
+        if not len(dataset) or not _holds_deep_image(dataset[0]):
             return given
-        numbers = range(0, len(dataset), -(-len(dataset) // MAPPING_SAMPLES))
-        return value_mapping_of([ImageFile.in_memory(f"item {x}", dataset[x][0]) for x in numbers], given)
+        stride = math.ceil(len(dataset) / MAPPING_SAMPLES)
+        sample = [ImageFile.in_memory(f"item {index}", dataset[index][0]) for index in range(0, len(dataset), stride)]
+        return value_mapping_of(sample, given)
+
+
+def _holds_deep_image(item: object) -> bool:
+    if not isinstance(item, tuple | list) or not item:
+        return False
+    return isinstance(item[0], Image.Image) and bool(values_of(item[0]))
 
 
 def _tensor(image: object, where: str) -> Tensor:
+    """Return an item's image as a tensor on the CPU, with its channels first. `where` names the item in a message."""
     if isinstance(image, Image.Image):
         pixels = np.array(image)
         return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1).contiguous()
@@ -84,7 +114,8 @@ def _tensor(image: object, where: str) -> Tensor:
         raise InputError(f"{where} must hold a PIL image, or a uint8 or floating-point tensor or array.")
     if not image.isfinite().all():
         raise InputError(f"{where} holds NaN or infinity.")
-    image = image.detach().to("cpu", torch.uint8 if image.dtype == torch.uint8 else torch.float32).contiguous()
+    dtype = torch.uint8 if image.dtype == torch.uint8 else torch.float32
+    image = image.detach().to("cpu", dtype).contiguous()
     return image.unsqueeze(0) if image.ndim == 2 else image
 
 

@@ -11,7 +11,6 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -26,12 +25,12 @@ from fsl_fast.io.columns import SPLIT_WORDS
 from fsl_fast.io.decoding import Decoding, are_drawings, sample_of, suited_decoding
 from fsl_fast.io.image_files import ImageFile, open_tree, spread_sample, value_mapping_of, warn_of_skipped
 from fsl_fast.io.layouts import Classes, find_classes
-from fsl_fast.io.load_options import AS_FOUND, LoadOptions
+from fsl_fast.io.load_options import AS_FOUND, LoadOptions, ValueMapping
 from fsl_fast.io.trees import Tree
 from fsl_fast.store.embedding_files import read_files
 from fsl_fast.store.embeddings import Embeddings, numbered
 
-DECODED_AT_ONCE = 256
+DECODED_AT_ONCE = 256  # images
 MAX_DECODED_AHEAD = 1 << 27  # bytes, of images that are read once
 
 logger = logging.getLogger(__name__)
@@ -48,7 +47,10 @@ def load_folder(
     load_options: LoadOptions = AS_FOUND,
     finds_value_mapping: bool = True,
 ) -> Data:
-    """With `read_once`, as for a test, a large set is not decoded ahead, and so only the split that is used ever is."""
+    """Load a folder or a zip of labelled images.
+
+    With `read_once`, as for a test, a large set is not decoded ahead, so only the split that is used ever is.
+    """
     with ExitStack() as stack:
         tree = stack.enter_context(closing(open_tree(path)))
         signature = file_signature(tree.files())
@@ -56,51 +58,58 @@ def load_folder(
         if skip_broken:
             classes = _readable(classes, tree, signature)
         files = [file for members in classes.values() for file in members]
-        value_mapping = load_options.value_mapping | decoding.value_mapping if decoding else load_options.value_mapping
-        value_mapping = value_mapping_of(files, value_mapping) if finds_value_mapping else value_mapping
-        samples = [sample_of(file.open(value_mapping=value_mapping)) for file in spread_sample(files)]
-        suited = suited_decoding(samples, image_size)
-        decoding = replace(decoding, ink=decoding.ink and are_drawings(samples)) if decoding else suited
-        decoding = decoding.with_value_mapping(value_mapping)
+        value_mapping = load_options.value_mapping
+        if decoding:
+            value_mapping = value_mapping | decoding.value_mapping
+        if finds_value_mapping:
+            value_mapping = value_mapping_of(files, value_mapping)
+        decoding, drawings = _choose_decoding(files, image_size, decoding, value_mapping)
         left_out = decoding.left_out(files)
-        del samples
         shape = (len(files), *decoding.shape)
         pixels: Tensor | MappedImages
         if read_once and math.prod(shape) > MAX_DECODED_AHEAD:
-            pixels = MappedImages.of(on_demand := DecodedOnDemand(files, decoding))
-            weakref.finalize(on_demand, stack.pop_all().close)
+            on_demand = DecodedOnDemand(files, decoding)
+            pixels = MappedImages.of(on_demand)
+            weakref.finalize(on_demand, stack.pop_all().close)  # a zip stays open while its images may be read
         else:
-            pixels = cached_images(
-                f"{tree.root.resolve()} {decoding!r} {load_options} {len(files)}",
-                signature,
-                shape,
-                _decoded(files, decoding),
-            )
+            key = f"{tree.root.resolve()} {decoding!r} {load_options} {len(files)}"
+            pixels = cached_images(key, signature, shape, _decoded_batches(files, decoding))
     images = ImageSet(pixels, [label for _, label in classes], [len(members) for members in classes.values()])
     data = _as_data(name, path, images, [split for split, _ in classes], signature)
-    whole = replace(decoding, fit="squash", crop=1.0)
-    how: Any = {
-        "skip_broken": skip_broken,
-        "read_once": read_once,
-        "load_options": load_options,
-        "finds_value_mapping": False,
-    }
-    again = (
-        partial(load_folder, path, name, None, whole, **how) if decoding.fit != "pad" and decoding != whole else None
+    data = replace(data, drawings=drawings, decoding=decoding, left_out=left_out)
+
+    uncropped = replace(decoding, fit="squash", crop=1.0)
+    if decoding.fit == "pad" or decoding == uncropped:
+        return data
+    load_uncropped = partial(
+        load_folder,
+        path,
+        name,
+        decoding=uncropped,
+        skip_broken=skip_broken,
+        read_once=read_once,
+        load_options=load_options,
+        finds_value_mapping=False,
     )
-    return replace(data, drawings=suited.ink or decoding.ink, decoding=decoding, left_out=left_out, whole=again)
+    return replace(data, whole=load_uncropped)
+
+
+def _choose_decoding(
+    files: list[ImageFile], image_size: int | None, wanted: Decoding | None, value_mapping: ValueMapping
+) -> tuple[Decoding, bool]:
+    """Return the decoding that is `wanted`, or else one that suits the images, and whether they are drawings."""
+    samples = [sample_of(file.open(value_mapping=value_mapping)) for file in spread_sample(files)]
+    suited = suited_decoding(samples, image_size)
+    decoding = replace(wanted, ink=wanted.ink and are_drawings(samples)) if wanted else suited
+    decoding = decoding.with_value_mapping(value_mapping)
+    return decoding, suited.ink or decoding.ink
 
 
 def load_embeddings(path: Path, files: list[Path], name: str) -> Data:
-    several, splits, _ = zip(*read_files(files, labelled=True), strict=True)
-    stored = Embeddings.joined(several)
-    if any(some is None for some in splits):
-        row_splits = [""] * len(stored)
-    else:
-        indices, words = numbered(np.concatenate([np.ravel(some) for some in splits]))
-        if unknown := [word for word in words if str(word).lower() not in SPLIT_WORDS]:
-            raise InputError(f"{path} has the split {unknown[0]!r}. Each must be train, val or test.")
-        row_splits = [SPLIT_WORDS[str(words[index]).lower()] for index in indices.tolist()]
+    """Load the `files` of labelled embeddings that `path` names, with the rows of each class together."""
+    parts, splits, _ = zip(*read_files(files, labelled=True), strict=True)
+    stored = Embeddings.joined(parts)
+    row_splits = _row_splits(path, splits, len(stored))
 
     members = defaultdict(list)
     for row, (label, split) in enumerate(zip(stored.labels.tolist(), row_splits, strict=True)):
@@ -113,18 +122,33 @@ def load_embeddings(path: Path, files: list[Path], name: str) -> Data:
     return replace(data, with_layers=partial(stored.take, order)) if stored.has_layers else data
 
 
+def _row_splits(path: Path, splits_of_files: Sequence[np.ndarray | None], num_rows: int) -> list[str]:
+    """Return the split of each row, or "" for all of them unless every file gives its splits."""
+    given = [np.ravel(splits) for splits in splits_of_files if splits is not None]
+    if len(given) < len(splits_of_files):
+        return [""] * num_rows
+    indices, words = numbered(np.concatenate(given))
+    unknown = [word for word in words if str(word).lower() not in SPLIT_WORDS]
+    if unknown:
+        raise InputError(f"{path} has the split {unknown[0]!r}. Each must be train, val or test.")
+    return [SPLIT_WORDS[str(words[index]).lower()] for index in indices.tolist()]
+
+
 def _as_data(name: str, path: Path, images: ImageSet, splits: Sequence[str | None], signature: str) -> Data:
-    """The files give each class a split, or none."""
+    """Return the data set. The files give a split either to every class or to none, and then splits are drawn."""
     given = [split for split in splits if split]
-    if shared := [label for label, count in Counter(images.names).items() if count > 1]:
+    shared = [label for label, count in Counter(images.names).items() if count > 1]
+    if shared:
         warnings.warn(
             f"The splits of {name} share classes, so this is not a few-shot test: {listed(shared)}.", stacklevel=3
         )
-    class_splits, identity = given or draw_splits(images.names), str(path.resolve())
+    class_splits = given or draw_splits(images.names)
+    identity = str(path.resolve())
     return Data(name, identity, images, class_splits, drawings=False, signature=signature, splits_drawn=not given)
 
 
 def _readable(classes: Classes, tree: Tree, signature: str) -> Classes:
+    """Leave out the images that cannot be read, with a warning. The result of the check is cached."""
     files = [file for members in classes.values() for file in members]
 
     def check() -> tuple[np.ndarray, list[str | None]]:
@@ -134,14 +158,15 @@ def _readable(classes: Classes, tree: Tree, signature: str) -> Classes:
 
     _, faults = cached(f"faults {tree.root} {[file.path for file in files]}", signature, check)
     warn_of_skipped([fault for fault in faults if fault])
-    whole = {file.path for file, fault in zip(files, faults, strict=True) if not fault}
-    if not whole:
+    readable = {file.path for file, fault in zip(files, faults, strict=True) if not fault}
+    if not readable:
         raise InputError(f"No image of {tree.root} can be read.")
-    classes = {key: [file for file in members if file.path in whole] for key, members in classes.items()}
+    classes = {key: [file for file in members if file.path in readable] for key, members in classes.items()}
     return {key: members for key, members in classes.items() if members}
 
 
 def _fault(file: ImageFile) -> str | None:
+    """Return why the image cannot be read, or None if it can."""
     try:
         file.open()
     except UnreadableImageError as error:
@@ -149,7 +174,7 @@ def _fault(file: ImageFile) -> str | None:
     return None
 
 
-def _decoded(files: Sequence[ImageFile], decoding: Decoding) -> Iterator[np.ndarray]:
+def _decoded_batches(files: Sequence[ImageFile], decoding: Decoding) -> Iterator[np.ndarray]:
     logger.info("Decoding %s images (%s)", f"{len(files):,}", decoding)
     images = DecodedOnDemand(files, decoding)
     for rows in torch.arange(len(files)).split(DECODED_AT_ONCE):

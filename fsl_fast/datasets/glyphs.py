@@ -8,22 +8,26 @@ from fsl_fast.datasets.images import Data, ImageSet
 from fsl_fast.io.decoding import drawing_decoding
 
 CLASSES = {"train": 600, "val": 50, "test": 100}
-DRAWINGS = 20
-STROKES = 3
+DRAWINGS = 20  # of each class
+STROKES = 3  # in a drawing
 POINTS = 48  # dabs of ink along a stroke
 PEN_WIDTH = 0.04  # on a page that runs from −1 to 1
 
 
 def load_glyphs(image_size: int | None = None) -> Data:
     splits = [split for split, count in CLASSES.items() for _ in range(count)]
-    images = torch.cat([_draw(_strokes(classes), image_size or 28) for classes in torch.arange(len(splits)).split(10)])
+    batches_of_classes = torch.arange(len(splits)).split(10)
+    pixels = torch.cat([_draw(_strokes(classes), image_size or 28) for classes in batches_of_classes])
     names = [f"glyph{index:03d}" for index in range(len(splits))]
-    whole = ImageSet(images, names, [DRAWINGS] * len(splits))
-    return Data("glyphs", "glyphs", whole, splits, drawings=True, decoding=drawing_decoding(image_size))
+    images = ImageSet(pixels, names, [DRAWINGS] * len(splits))
+    return Data("glyphs", "glyphs", images, splits, drawings=True, decoding=drawing_decoding(image_size))
 
 
 def _strokes(classes: Tensor) -> Tensor:
-    """Control points `[drawings, STROKES, 4, 2]`: a class is a few cubic curves, and each drawing wobbles them."""
+    """Return the control points of these classes' drawings, as `[drawings, STROKES, 4, 2]`.
+
+    A class is a few cubic curves, and each drawing wobbles them.
+    """
 
     def noise(purpose: str, *shape: int) -> Tensor:
         return random_uniform(stream_key(purpose, 0), classes, torch.Size(shape).numel()).view(-1, *shape)
@@ -34,6 +38,7 @@ def _strokes(classes: Tensor) -> Tensor:
 
 
 def _draw(controls: Tensor, size: int) -> Tensor:
+    """Draw the curves with these control points, as `[drawings, 1, size, size]` uint8 images."""
     time = torch.linspace(0, 1, POINTS + 1)
     bezier = torch.stack([(1 - time) ** 3, 3 * (1 - time) ** 2 * time, 3 * (1 - time) * time**2, time**3], dim=1)
     curves = bezier @ controls

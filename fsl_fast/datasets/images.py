@@ -22,8 +22,9 @@ SPLITS = {
 
 @dataclass(frozen=True)
 class ImageSet:
-    """`images` holds `counts[0]` rows of class `names[0]`, then `counts[1]` of the next class, and so on.
+    """Images that are grouped by class.
 
+    `images` holds `counts[0]` rows of class `names[0]`, then `counts[1]` of the next class, and so on.
     Rows are uint8 `[channels, height, width]` images, or floats of any shape, such as stored embeddings.
     """
 
@@ -34,10 +35,12 @@ class ImageSet:
 
     @property
     def starts(self) -> list[int]:
+        """The first row of each class."""
         return list(accumulate(self.counts, initial=0))[:-1]
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of one image."""
         return tuple(self.images.shape[1:])
 
     def to(self, device: torch.device) -> "ImageSet":
@@ -45,18 +48,18 @@ class ImageSet:
         return replace(self, images=self.images.to(device), metadata=metadata)
 
     def select(self, classes: Sequence[int]) -> "ImageSet":
-        """Those that share a name, as when two splits hold one class, become one."""
+        """Return these classes alone. Those that share a name, as when two splits hold one class, become one."""
         by_name: dict[str, list[int]] = {}
         for index in classes:
             by_name.setdefault(self.names[index], []).append(index)
-        groups = torch.arange(sum(self.counts)).split(list(self.counts))
-        rows = torch.cat([groups[index] for same in by_name.values() for index in same])
-        return ImageSet(
-            self.images[rows],
-            list(by_name),
-            [sum(self.counts[index] for index in same) for same in by_name.values()],
-            None if self.metadata is None else self.metadata[[same[0] for same in by_name.values()]],
-        )
+        namesakes = list(by_name.values())
+        rows_of_class = torch.arange(sum(self.counts)).split(list(self.counts))
+        rows = torch.cat([rows_of_class[index] for indices in namesakes for index in indices])
+        counts = [sum(self.counts[index] for index in indices) for indices in namesakes]
+        metadata = None
+        if self.metadata is not None:
+            metadata = self.metadata[[indices[0] for indices in namesakes]]
+        return ImageSet(self.images[rows], list(by_name), counts, metadata)
 
     def with_rotations(self) -> "ImageSet":
         """Add each class's three quarter turns as further classes."""
@@ -64,7 +67,8 @@ class ImageSet:
             raise InputError(f"Rotations need square images, not shape {self.shape}. Give --image-size.")
         if self.metadata is not None:
             raise InputError("A turned class has no metadata. Use --no-rotations.")
-        names, counts = [f"{name}/rot{90 * turns:03d}" for turns in range(4) for name in self.names], [*self.counts] * 4
+        names = [f"{name}/rot{90 * turns:03d}" for turns in range(4) for name in self.names]
+        counts = list(self.counts) * 4
         if isinstance(self.images, MappedImages):
             return ImageSet(self.images.with_rotations(), names, counts)
         return ImageSet(torch.cat([self.images.rot90(turns, (2, 3)) for turns in range(4)]), names, counts)
@@ -89,6 +93,7 @@ class Data:
 
     @property
     def is_path(self) -> bool:
+        """Whether it was read from a path, and is neither built in nor a Dataset."""
         return self.signature is not None
 
     @property
@@ -98,26 +103,35 @@ class Data:
 
     @property
     def photos(self) -> bool:
+        """Whether it is image files that are not drawings."""
         return self.is_path and self.decoding is not None and not self.drawings
 
     def classes_in(self, split: str) -> list[int]:
+        """Return the ids of the classes in a split."""
         check_choice("split", split, SPLITS)
         if self.class_splits is None:
             return list(range(len(self.images.names))) if split == "all" else []
-        return [index for index, own in enumerate(self.class_splits) if own in SPLITS[split]]
+        return [index for index, class_split in enumerate(self.class_splits) if class_split in SPLITS[split]]
 
     def split(self, name: str, *, rotations: bool | None = None) -> ImageSet:
+        """Return the images of a split. By default, they have `rotations` if the data set's protocol does."""
         classes = self.classes_in(name)
         if not classes:
-            reason = "has too few classes to hold any out" if self.splits_drawn else "is used whole"
-            reason = "has other splits" if self.class_splits and not self.splits_drawn else reason
+            if self.splits_drawn:
+                reason = "has too few classes to hold any out"
+            elif self.class_splits:
+                reason = "has other splits"
+            else:
+                reason = "is used whole"
             raise InputError(
                 f"{self.name} {reason}, and has no {name!r} split. Use 'all', or 'fslfast eval --support' or 'predict'."
             )
         images = self.images.select(classes)
-        return images.with_rotations() if (self.rotations if rotations is None else rotations) else images
+        if rotations is None:
+            rotations = self.rotations
+        return images.with_rotations() if rotations else images
 
 
 def as_float(images: Tensor) -> Tensor:
-    """What a backbone takes: uint8 scaled to [0, 1], and floats as they are."""
+    """Return images as a backbone takes them, in float32: uint8 is scaled to [0, 1], and floats keep their values."""
     return images.float().div_(255) if images.dtype == torch.uint8 else images.float()

@@ -17,6 +17,8 @@ CPU = torch.device("cpu")
 
 @dataclass(frozen=True, eq=False)
 class DecodedOnDemand:
+    """Image files that are decoded each time that they are asked for."""
+
     files: Sequence[ImageFile]
     decoding: Decoding
 
@@ -25,24 +27,27 @@ class DecodedOnDemand:
         return torch.Size([len(self.files), *self.decoding.shape])
 
     def decode(self, rows: Tensor, threads: int) -> Tensor:
+        files = [self.files[row] for row in rows.tolist()]
         with ThreadPoolExecutor(threads) as pool:
-            pixels, losses = zip(*pool.map(lambda row: self.decoding.read(self.files[row]), rows.tolist()), strict=True)
+            pixels, losses = zip(*pool.map(self.decoding.read, files), strict=True)
         warn_of_losses([loss for loss in losses if loss])
         return torch.from_numpy(np.ascontiguousarray(np.stack(pixels)))
 
 
 @dataclass(frozen=True)
 class MappedImages:
-    """Stands in for an `[N, C, H, W]` tensor, with those of its methods that sampling and embedding use."""
+    """A stand-in for an `[N, C, H, W]` tensor, with those of its methods that sampling and embedding use."""
 
     stored: Tensor | DecodedOnDemand
-    rows: Tensor  # [N]: each image's index there
-    turns: Tensor  # [N]: and its quarter turns
+    rows: Tensor  # [N]: each image's index in `stored`
+    turns: Tensor  # [N]: each image's number of quarter turns
     device: torch.device = CPU  # where images go once they have been read
 
     @classmethod
     def of(cls, stored: Tensor | DecodedOnDemand) -> "MappedImages":
-        return cls(stored, torch.arange(stored.shape[0]), torch.zeros(stored.shape[0], dtype=torch.int64))
+        """Return all the stored images, in their order and not turned."""
+        count = stored.shape[0]
+        return cls(stored, rows=torch.arange(count), turns=torch.zeros(count, dtype=torch.int64))
 
     @property
     def shape(self) -> torch.Size:
@@ -71,7 +76,8 @@ class MappedImages:
         else:
             images = self.stored.index_select(0, chosen.rows)
         for turns in set(chosen.turns.tolist()) - {0}:
-            images[chosen.turns == turns] = images[chosen.turns == turns].rot90(turns, (2, 3))
+            is_turned = chosen.turns == turns
+            images[is_turned] = images[is_turned].rot90(turns, (2, 3))
         return images
 
     def split(self, size: int) -> Iterator[Tensor]:

@@ -12,11 +12,16 @@ from fsl_fast.io.metadata import plain_name, read_metadata
 
 
 def with_metadata(data: Data, path: Path) -> Data:
-    """Joined by name: exactly, or else whatever the letter case, and with `_` and `-` as spaces."""
-    vectors = read_metadata(path)
-    exact, alike = dict(vectors), Counter(plain_name(name) for name, _ in vectors)
-    loose = {plain_name(name): vector for name, vector in vectors if alike[plain_name(name)] == 1}
-    found = [exact.get(name) or loose.get(plain_name(name)) for name in data.images.names]
-    if missing := [name for name, vector in zip(data.images.names, found, strict=True) if vector is None]:
+    """Give each class its vector from a file.
+
+    Names match exactly, or else whatever the letter case and with `_` and `-` as spaces, if only one row then matches.
+    """
+    rows = read_metadata(path)
+    by_name = dict(rows)
+    plain_name_counts = Counter(plain_name(name) for name, _ in rows)
+    by_plain_name = {plain_name(name): vector for name, vector in rows if plain_name_counts[plain_name(name)] == 1}
+    vectors = [by_name.get(name) or by_plain_name.get(plain_name(name)) for name in data.images.names]
+    missing = [name for name, vector in zip(data.images.names, vectors, strict=True) if vector is None]
+    if missing:
         raise InputError(f"{path} has no row for these classes of {data.name}: {listed(missing)}.")
-    return replace(data, images=replace(data.images, metadata=torch.tensor(found)))
+    return replace(data, images=replace(data.images, metadata=torch.tensor(vectors)))

@@ -22,8 +22,8 @@ from fsl_fast.io.trees import Tree
 from fsl_kernels.cache import cache_dir
 
 URL = "https://raw.githubusercontent.com/brendenlake/omniglot/master/python"
-CHARACTERS = {"images_background": 964, "images_evaluation": 659}
-DRAWINGS = 20
+CHARACTERS = {"images_background": 964, "images_evaluation": 659}  # in each of the two parts
+DRAWINGS = 20  # of each character
 DRAWING_PATH = re.compile(r"(?:^|/)([^/]+/character\d+)/(\d+_\d+\.png)$")
 
 VALIDATION_ALPHABETS = {"Armenian", "Bengali", "Early_Aramaic", "Hebrew", "Mkhedruli_(Georgian)"}
@@ -46,9 +46,12 @@ logger = logging.getLogger(__name__)
 
 
 def load_omniglot(image_size: int | None = None) -> Data:
+    """Load Omniglot, and download any part of it that this machine lacks."""
     size = image_size or 28
     sources = {part: find_part(part) or _download_part(part) for part in CHARACTERS}
-    files = [file for source in sources.values() for file in (Tree(source).files() if source.is_dir() else [source])]
+    files: list[Path] = []
+    for source in sources.values():
+        files += Tree(source).files() if source.is_dir() else [source]
     pixels, counts = cached(f"omniglot {size}", file_signature(files), lambda: _decode(sources, size))
     images = ImageSet(torch.from_numpy(pixels).unsqueeze(1), list(counts), list(counts.values()))
     splits = [split_of(name) for name in images.names]
@@ -56,7 +59,7 @@ def load_omniglot(image_size: int | None = None) -> Data:
 
 
 def split_of(character: str) -> str:
-    """The split of a character named `Alphabet/characterNN`."""
+    """Return the split of a character named `Alphabet/characterNN`."""
     alphabet, number = character.split("/character")
     if alphabet in TEST_ALPHABETS or (alphabet == "Gurmukhi" and int(number) >= 42):
         return "test"
@@ -64,7 +67,7 @@ def split_of(character: str) -> str:
 
 
 def search_folders() -> list[Path]:
-    """Where Omniglot is looked for, in order. The last is where a download goes."""
+    """Return the folders in which Omniglot is looked for, in order. The last is where a download goes."""
     downloads = cache_dir() / "downloads" / "omniglot"
     if not os.environ.get("FSLFAST_DATA"):
         return [downloads]
@@ -73,19 +76,23 @@ def search_folders() -> list[Path]:
 
 
 def find_part(part: str) -> Path | None:
-    """The zip or the folder that holds one of the two parts, if this machine has it."""
-    candidates = (folder / name for folder in search_folders() for name in (f"{part}.zip", part))
-    return next((path for path in candidates if path.exists()), None)
+    """Return the zip or the folder that holds one of the two parts, if this machine has it."""
+    for folder in search_folders():
+        for path in (folder / f"{part}.zip", folder / part):
+            if path.exists():
+                return path
+    return None
 
 
 def _download_part(part: str) -> Path:
-    url, folders = f"{URL}/{part}.zip", search_folders()
+    url = f"{URL}/{part}.zip"
+    folders = search_folders()
     path = folders[-1] / f"{part}.zip"
     try:
         archive = download(url)
         with replacing(path) as partial:
             partial.write_bytes(archive)
-            _read_part(part, partial, "the download")
+            _read_part(part, partial, "the download")  # so that only a whole archive is kept
     except (InputError, OSError) as error:
         wanted = " and ".join(f"{name}.zip" for name in CHARACTERS)
         raise DataUnavailableError(
@@ -95,7 +102,7 @@ def _download_part(part: str) -> Path:
 
 
 def _decode(sources: dict[str, Path], size: int) -> tuple[np.ndarray, dict[str, int]]:
-    """The drawings, and how many each character has."""
+    """Return the drawings, and how many of them each character has."""
     logger.info("Decoding Omniglot")
     drawings: dict[tuple[str, str], np.ndarray] = {}
     for part, source in sources.items():
@@ -109,10 +116,18 @@ def _decode(sources: dict[str, Path], size: int) -> tuple[np.ndarray, dict[str, 
 
 
 def _read_part(part: str, source: Path, label: str) -> dict[tuple[str, str], bytes]:
-    """Each drawing's file by (character, file name). Re-zipped copies are common, so content is checked, not a hash."""
+    """Return the content of each drawing's file, by its character and its file name.
+
+    Copies that were zipped again are common, so the drawings are counted and no hash is checked.
+    """
+    files = {}
     try:
         with closing(Tree(source)) as tree:
-            files = {(path[1], path[2]): tree.read(name) for name in tree.names if (path := DRAWING_PATH.search(name))}
+            for name in tree.names:
+                match = DRAWING_PATH.search(name)
+                if match:
+                    character, file_name = match.groups()
+                    files[character, file_name] = tree.read(name)
     except InputError as error:
         raise InputError(f"{label} is not a whole zip archive") from error
     counts = Counter(character for character, _ in files)
@@ -125,6 +140,7 @@ def _read_part(part: str, source: Path, label: str) -> dict[tuple[str, str], byt
 
 
 def _pixels(content: bytes, size: int, label: str) -> np.ndarray:
+    """Decode one drawing, as white ink on black."""
     try:
         # Greyscale first: Pillow resizes 1-bit images by nearest neighbour, whatever is asked for.
         image = Image.open(io.BytesIO(content)).convert("L")

@@ -1,4 +1,4 @@
-"""From what the user names to a data set."""
+"""The data sets that have a name, and `load_data`, which loads any source of data."""
 
 import os
 import warnings
@@ -44,13 +44,14 @@ def load_data(
     load_options: LoadOptions = AS_FOUND,
     finds_value_mapping: bool = True,
 ) -> Data:
-    """With no `source`: Omniglot, or with a warning the generated glyphs if Omniglot cannot be had.
+    """Load a data set by its name, from a path or from a Dataset.
 
+    With no `source` it is Omniglot. If that cannot be had, it is the generated glyphs, with a warning.
     `decoding` is what a trained or pretrained backbone asks for, and `image_size` replaces its size.
     """
     check_image_size(image_size)
-    if image_size is not None:
-        decoding = decoding and replace(decoding, size=image_size)
+    if decoding and image_size is not None:
+        decoding = replace(decoding, size=image_size)
     if isinstance(source, Dataset):
         return read_dataset(
             source, image_size, decoding, load_options.value_mapping, finds_value_mapping=finds_value_mapping
@@ -64,10 +65,12 @@ def load_data(
     if not isinstance(source, str | Path):
         raise InputError(f"Unknown data set of type {type(source).__name__}. Give a name, a path or a Dataset.")
     if is_built_in(source):
-        size, channels = (decoding.size, decoding.channels) if decoding else (image_size, 1)
-        return _built_in(str(source).lower(), size, channels)
+        size = decoding.size if decoding else image_size
+        channels = decoding.channels if decoding else 1
+        return _load_built_in(str(source).lower(), size, channels)
     name, path = _locate(source)
-    if files := embedding_files(path):
+    files = embedding_files(path)
+    if files:
         return load_embeddings(path, files, name)
     if path.is_file() and path.suffix.lower() != ".zip":
         raise InputError(f"{path} is no folder, zip or file of embeddings. Give --data the folder that holds the data.")
@@ -88,23 +91,27 @@ def is_built_in(source: DataSource) -> bool:
 
 
 def stores_embeddings(source: DataSource | None) -> bool:
+    """Return whether the source is files of embeddings, and not images."""
     if not isinstance(source, str | Path) or is_built_in(source):
         return False
-    return bool(embedding_files(_locate(source)[1]))
+    _, path = _locate(source)
+    return bool(embedding_files(path))
 
 
 def _locate(source: str | Path) -> tuple[str, Path]:
-    word = source.lower() if isinstance(source, str) else ""
-    name = next((name for name, spellings in PUBLISHED.items() if word in map(str.lower, spellings)), None)
+    """Return the name and the path of a data set that is not built in."""
+    name = _published_name(source)
     path = _published_folder(name, Path(source)) if name else Path(source).expanduser()
     if not (path.exists() or embedding_files(path)) or source == "":
         choices = ", ".join([*BUILT_IN, *PUBLISHED])
         raise InputError(f"Unknown data set {str(source)!r}. Choose from: {choices}; or give a path that exists.")
     features = path / XLSA_FEATURES
-    return name or str(source), features if features.is_file() else path
+    if features.is_file():
+        path = features
+    return name or str(source), path
 
 
-def _built_in(name: str, size: int | None, channels: int) -> Data:
+def _load_built_in(name: str, size: int | None, channels: int) -> Data:
     if size is not None and size > MAX_BUILT_IN_SIZE:
         raise InputError(f"Images of {size} px would not fit in memory. Use --image-size {MAX_BUILT_IN_SIZE} or less.")
     data = BUILT_IN[name](size)
@@ -112,17 +119,26 @@ def _built_in(name: str, size: int | None, channels: int) -> Data:
     assert isinstance(pixels, Tensor) and data.decoding is not None
     pixels = pixels.expand(-1, channels, -1, -1)
     # As a view, a large size is never copied for its channels, splits or rotations.
-    images = replace(data.images, images=MappedImages.of(pixels) if 4 * pixels.numel() > MAX_IN_MEMORY else pixels)
+    is_large = 4 * pixels.numel() > MAX_IN_MEMORY  # with its four rotations
+    images = replace(data.images, images=MappedImages.of(pixels) if is_large else pixels)
     return replace(data, images=images, decoding=replace(data.decoding, channels=channels))
 
 
-def _published_folder(name: str, typed: Path) -> Path:
+def _published_name(source: str | Path) -> str | None:
+    """Return the name of the published data set of which `source` is a spelling, if any."""
+    if isinstance(source, str):
+        for name, spellings in PUBLISHED.items():
+            if source.lower() in map(str.lower, spellings):
+                return name
+    return None
+
+
+def _published_folder(name: str, as_given: Path) -> Path:
+    """Find a published data set in $FSLFAST_DATA, or else at the path that the user's spelling of it names."""
     root = os.environ.get("FSLFAST_DATA")
     candidates = [Path(root).expanduser() / spelling for spelling in PUBLISHED[name]] if root else []
-    folder = next((path for path in (*candidates, typed) if path.exists()), None)
-    if folder is None:
-        expected = candidates[0] if candidates else f"$FSLFAST_DATA/{name}, and set that variable"
-        raise InputError(
-            f"{name} was not found, and fslfast does not download it. Put it in {expected}; or give its path."
-        )
-    return folder
+    for folder in (*candidates, as_given):
+        if folder.exists():
+            return folder
+    expected = candidates[0] if candidates else f"$FSLFAST_DATA/{name}, and set that variable"
+    raise InputError(f"{name} was not found, and fslfast does not download it. Put it in {expected}; or give its path.")
