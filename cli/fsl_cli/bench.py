@@ -3,9 +3,9 @@
 import json
 import os
 import sys
-from functools import partial
+from itertools import product
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Context, Option, Typer
 
@@ -13,6 +13,9 @@ from fsl_cli.bench_tables import describe, hardware, print_case, print_jobs, pri
 from fsl_cli.console import stderr
 from fsl_cli.options import DATA_HELP, Computing, Json, with_groups
 from fsl_cli.process import tune_process
+
+if TYPE_CHECKING:
+    from fsl_fast.bench.cases import Case
 
 app = Typer()
 
@@ -81,38 +84,76 @@ def operations(
 
     from fsl_fast._utils.devices import choose_device
     from fsl_fast.bench.cases import Case, both_passes, default_dtype, named_cases
-    from fsl_fast.bench.contenders import backend_for, contenders, timed_backends
+    from fsl_fast.bench.contenders import timed_backends
+
+    device = choose_device(computing.device)
+    timed_backends(device, computing.backend.value)  # refuses Triton's interpreter
+    dtype = dtype or default_dtype(device)
+    cases = []
+    if case:
+        for group in case:
+            cases += named_cases(group, dtype)
+    else:
+        default_ops = ["matching_log_probs"] if prepared else ["matching_loss", "proto_loss"]
+        for name, size in product(op or default_ops, support_size or [500]):
+            cases += both_passes(
+                Case(
+                    name,
+                    size,
+                    query_size=query_size,
+                    dim=dim,
+                    way=way,
+                    episodes=episodes,
+                    dtype=dtype,
+                    prepared=prepared,
+                )
+            )
+    _time_cases(cases, computing, seconds=seconds, slow_peers=slow_peers, full=full, plot=plot, as_json=as_json)
+
+
+def _time_cases(
+    cases: "list[Case]",
+    computing: Computing,
+    *,
+    seconds: float | None,
+    slow_peers: bool,
+    full: bool,
+    plot: Path | None,
+    as_json: bool,
+) -> None:
+    """Run the cases and print their results. Exit with an error if one of fslfast's backends was wrong."""
+    from fsl_fast._utils.devices import choose_device
+    from fsl_fast.bench.contenders import backend_for, contenders
     from fsl_fast.bench.machine import describe_machine
     from fsl_fast.bench.operations import run_case
 
-    where = choose_device(computing.device)
-    timed_backends(where, computing.backend.value)
-    dtype = dtype or default_dtype(where)
-    names = op or (["matching_log_probs"] if prepared else ["matching_loss", "proto_loss"])
-    shape = partial(Case, query_size=query_size, dim=dim, way=way, episodes=episodes, dtype=dtype, prepared=prepared)
-    if case:
-        cases = [found for group in case for found in named_cases(group, dtype)]
-    else:
-        cases = [found for name in names for size in support_size or [500] for found in both_passes(shape(name, size))]
     if plot:
         from fsl_fast._utils.files import check_destination
         from fsl_fast.bench.plot import SUFFIXES, plot_sweep
 
         check_destination(plot, "--plot", SUFFIXES, overwrite=True)
     tune_process()  # for every contender alike
-    machine, results, is_brief = describe_machine(where), [], not (full or as_json)
-    seconds = seconds or (0.2 if is_brief else 0.5)
-    if full and not as_json:
+    device = choose_device(computing.device)
+    backend = computing.backend.value
+    machine = describe_machine(device)
+    is_brief = not (full or as_json)
+    prints_each_case = full and not as_json
+    if seconds is None:
+        seconds = 0.2 if is_brief else 0.5
+
+    if prints_each_case:
         print(describe(machine))
-    for number, current in enumerate(cases, 1):
-        with stderr.status(f"{number}/{len(cases)}: {current.title}, {current.pass_name}"):
-            entrants = contenders(current, where, computing.backend.value, slow_peers=slow_peers)
+    results = []
+    for number, case in enumerate(cases, 1):
+        with stderr.status(f"{number}/{len(cases)}: {case.title}, {case.pass_name}"):
+            entrants = contenders(case, device, backend, slow_peers=slow_peers)
             if is_brief:
-                ours = backend_for(current, where, computing.backend.value)
+                ours = backend_for(case, device, backend)
                 entrants = [entrant for entrant in entrants if entrant.name == ours or entrant.kind == "peer"]
-            results.append(run_case(current, entrants, where, seconds=seconds, seed=computing.seed or 0))
-        if full and not as_json:
+            results.append(run_case(case, entrants, device, seconds=seconds, seed=computing.seed or 0))
+        if prints_each_case:
             print_case(results[-1])
+
     rows = [row for result in results for row in result]
     if as_json:
         print(json.dumps(machine | {"rows": [row.as_json() for row in rows]}))
@@ -146,8 +187,10 @@ def train(
     from fsl_fast.bench.jobs import bench_training
 
     tune_process()
-    settings: dict[str, Any] = {"way": way, "shot": shot, "query": query, "precision": precision}
-    print_jobs(bench_training(method, data, seconds, **settings, **computing.given()), as_json)
+    result = bench_training(
+        method, data, seconds, way=way, shot=shot, query=query, precision=precision, **computing.given()
+    )
+    print_jobs(result, as_json)
 
 
 @app.command("eval")
@@ -192,7 +235,7 @@ def _tune(device_name: str, as_json: bool) -> None:
 
 
 def _refuse(context: Context, names: tuple[str, ...], fix: str) -> None:
-    """A flag that would be ignored is an error."""
+    """Raise an error if any of these parameters is on the command line, since it would be ignored."""
     for parameter in context.command.params:
         source = context.get_parameter_source(parameter.name or "")
         if parameter.name in names and source and source.name == "COMMANDLINE":

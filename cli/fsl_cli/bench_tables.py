@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 
 def print_summary(cases: "list[list[Row]]", machine: dict[str, Any]) -> None:
-    """A line for each case: fslfast, which is its first row, beside the best peer. On a GPU, also as a CUDA graph."""
+    """Print a line for each case, with fslfast, which is its first row, beside the best peer.
+
+    On a GPU, a second line has the same as a CUDA graph.
+    """
     for shape, group in groupby(cases, lambda rows: rows[0].case.shape):
         table = _table("ms", "best peer", "its ms", "ratio", "memory", "peer's")
         last_op = None
@@ -33,15 +36,17 @@ def print_summary(cases: "list[list[Row]]", machine: dict[str, Any]) -> None:
         Console(highlight=False).print(table)
         print()
     for rows in cases:
-        _print_untimed([row for row in rows if row.kind == "fslfast"], f"{rows[0].case.op}, {rows[0].case.pass_name}, ")
+        case = rows[0].case
+        _print_untimed([row for row in rows if row.kind == "fslfast"], prefix=f"{case.op}, {case.pass_name}, ")
     if any(row.graphed for rows in cases for row in rows):
         print("A graph is the call replayed as a CUDA graph, beside the peers in either form.")
     names = list(dict.fromkeys(rows[0].impl for rows in cases))
-    print(f"{describe(machine)}; {' and '.join(names)} backend{'s' * (len(names) > 1)}")
+    noun = "backends" if len(names) > 1 else "backend"
+    print(f"{describe(machine)}; {' and '.join(names)} {noun}")
 
 
 def _beside_best_peer(ours: "Row", rows: "list[Row]") -> list[str]:
-    """A CUDA graph is set against the peers in either form."""
+    """Return the cells of a line of the summary. A CUDA graph is set against the peers in either form."""
     peers = [row for row in rows if row.kind == "peer" and (ours.graphed or not row.graphed)]
     times = [(row.timing.seconds, row) for row in peers if row.timing]
     best = min(times, key=lambda pair: pair[0])[1] if times else None
@@ -65,13 +70,14 @@ def print_tuning(outcome: "Outcome", machine: dict[str, Any], as_json: bool) -> 
 
 
 def _print_tiles(findings: "list[Finding[Tile]]") -> None:
-    """Only the new tiles are listed, since the others change nothing."""
+    """Print the new tiles. The others are left out, since they change nothing."""
     timed = sum(finding.note is None for finding in findings)
     table = _table("tile", "warps", "stages", "fill", "speed", first="kernel, precision, size, width")
     for finding in findings:
-        if tile := finding.winner:
+        tile = finding.winner
+        if tile:
             sides = f"{tile.queries} × {tile.rows}"
-            table.add_row(finding.title, sides, *map(str, (tile.warps, tile.stages, tile.fill)), _gain(finding.gain))
+            table.add_row(finding.title, sides, str(tile.warps), str(tile.stages), str(tile.fill), _gain(finding.gain))
     if timed:
         print(f"A new tile replaces the built-in one for {table.row_count} of the {timed} kernels timed.")
     if table.row_count:
@@ -109,6 +115,7 @@ def _gain(gain: float | None) -> str:
 
 
 def print_case(rows: "list[Row]") -> None:
+    """Print every contender's result on one case."""
     table = _table("ms", "queries/s", "peak memory", "× eager", "× best peer")
     for row in sorted(rows, key=lambda row: row.graphed):
         if row.timing:
@@ -117,7 +124,7 @@ def print_case(rows: "list[Row]") -> None:
             table.add_row(_name(row), *cells, style={"fslfast": "bold", "limit": "dim"}.get(row.kind))
     print(f"\n{rows[0].case.title}: {rows[0].case.pass_name}")
     Console(highlight=False).print(table)
-    _print_untimed(rows, " ")
+    _print_untimed(rows, prefix=" ")
 
 
 def print_jobs(result: dict[str, Any], as_json: bool) -> None:
@@ -135,8 +142,11 @@ def print_jobs(result: dict[str, Any], as_json: bool) -> None:
 
 
 def hardware(machine: dict[str, Any]) -> str:
-    threads = f", {machine['threads']} thread{'s' * (machine['threads'] > 1)}"
-    return machine["device"] + (threads if machine["device_type"] == "cpu" else "")
+    """Name the device, with the number of threads if it is a CPU."""
+    if machine["device_type"] != "cpu":
+        return machine["device"]
+    noun = "threads" if machine["threads"] > 1 else "thread"
+    return f"{machine['device']}, {machine['threads']} {noun}"
 
 
 def describe(machine: dict[str, Any]) -> str:
@@ -150,6 +160,7 @@ def _print_untimed(rows: "list[Row]", prefix: str) -> None:
 
 
 def _table(*figures: str, first: str = "") -> Table:
+    """Return an empty table with a column of names, headed `first`, and columns of figures."""
     columns = [Column(name, justify="right", no_wrap=True) for name in figures]
     return Table(
         Column(first, overflow="fold"),
@@ -162,7 +173,8 @@ def _table(*figures: str, first: str = "") -> Table:
 
 
 def _name(row: "Row") -> str:
-    return ("fslfast " if row.kind == "fslfast" else "") + row.impl + (", graphed" if row.graphed else "")
+    name = f"fslfast {row.impl}" if row.kind == "fslfast" else row.impl
+    return f"{name}, graphed" if row.graphed else name
 
 
 def _time(row: "Row | None") -> str:
@@ -176,4 +188,5 @@ def _memory(row: "Row | None") -> str:
 
 
 def _number(value: float) -> str:
+    """Format a number with at least three significant digits."""
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"

@@ -24,8 +24,10 @@ def cache(clear: Clear = False, as_json: Json = False) -> None:
         left = f" {decimal(usage['size'])} is left: it is in use, or cannot be deleted." if usage["size"] else ""
         say(f"Freed {decimal(freed)}.{left}")
     else:
-        parts = usage["parts"].items()
-        rows = [(name, decimal(x["size"]), "yes" if x["limited"] else "no", x["folder"]) for name, x in parts]
+        rows = [
+            (name, decimal(part["size"]), "yes" if part["limited"] else "no", part["folder"])
+            for name, part in usage["parts"].items()
+        ]
         print_table(("part", "size", "limited", "folder"), rows, right=1)
         limit = f"{decimal(usage['size'])} of {decimal(usage['limit'])} used" if usage["limit"] else "Caching is off"
         say(f"{limit}. FSLFAST_CACHE_LIMIT sets the limit.")

@@ -14,8 +14,11 @@ from rich.console import Console
 # Messages quote the user's paths and labels, which must not be read as markup or broken across lines.
 stderr = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
+# Control characters, those that change the direction of text, and lone surrogates.
 CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-FOR_EMBEDDINGS = "Use fewer rows, or an uncompressed file with the default head, which reads it in blocks."
+
+# What to do when memory runs out.
+FOR_EMBEDDINGS = "Use fewer rows, or an uncompressed file with the default method, which reads it in blocks."
 FOR_IMAGES = "Lower --image-size, or use a smaller --backbone or fewer examples."
 FOR_A_GPU = "It is the GPU's memory, so you can also free some of that, or use --device cpu."
 TO_LOWER = {
@@ -27,27 +30,33 @@ TO_LOWER = {
 
 
 def as_text(text: str) -> str:
-    """A label or a path may hold what a terminal would obey, or what its encoding lacks."""
-    text, encoding = CONTROL.sub(lambda match: ascii(match[0])[1:-1], text), sys.stdout.encoding or "utf-8"
+    """Escape the characters that a terminal would obey or that its encoding lacks. A label or a path may hold them."""
+    text = CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def say(*lines: str) -> None:
+    """Print lines of a result on stdout."""
     for line in lines:
         print(as_text(line))
 
 
 def notice(message: str, style: str | None = None) -> None:
+    """Print a message on stderr."""
     stderr.print("\n".join(map(as_text, message.split("\n"))), style=style)
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], *, right: int) -> None:
-    """Nothing is cut or wrapped, so that it can be searched. The column `right` is aligned to the right."""
+    """Print a table, with the column `right` aligned to the right. Nothing is cut or wrapped, so it can be searched."""
     table = [list(map(as_text, row)) for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
     for row in table:
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
-        print("  ".join(gaps[at] + cell if at == right else cell + gaps[at] for at, cell in enumerate(row)).rstrip())
+        cells = []
+        for column, cell in enumerate(row):
+            padding = " " * (widths[column] - cell_len(cell))
+            cells.append(padding + cell if column == right else cell + padding)
+        print("  ".join(cells).rstrip())
 
 
 class _NoticeHandler(logging.Handler):
@@ -58,7 +67,8 @@ class _NoticeHandler(logging.Handler):
 @contextmanager
 def showing_notices() -> Iterator[None]:
     """Show the library's log messages and warnings as plain lines."""
-    logger, handler = logging.getLogger("fsl_fast"), _NoticeHandler()
+    logger = logging.getLogger("fsl_fast")
+    handler = _NoticeHandler()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
@@ -70,7 +80,7 @@ def showing_notices() -> Iterator[None]:
 
 
 def explain(error: Exception, arguments: Sequence[str]) -> str | None:
-    """The message for a failure that the user can mend; None for a bug, which keeps its traceback."""
+    """Return the message for a failure that the user can mend, or None for a bug, which keeps its traceback."""
     import torch
 
     from fsl_fast._utils.batches import GpuMemoryError
@@ -83,9 +93,18 @@ def explain(error: Exception, arguments: Sequence[str]) -> str | None:
         return f"{error.filename}: {error.strerror}." if error.filename else str(error)
     # PyTorch has no class of its own for a failed allocation on the CPU.
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
-        inputs = [x for before, x in pairwise(arguments) if before != "--out" and not x.startswith("--out=")]
-        of_gpu = f" {FOR_A_GPU}" if "CUDA" in str(error) else ""
-        if any(x.lower().endswith((".npy", ".npz", ".safetensors", ".mat")) for x in inputs):
-            return f"Out of memory for the stored embeddings. {FOR_EMBEDDINGS}{of_gpu}"
-        return f"Out of memory. {TO_LOWER.get(arguments[0], FOR_IMAGES)}{of_gpu}"
+        if _reads_embeddings(arguments):
+            message = f"Out of memory for the stored embeddings. {FOR_EMBEDDINGS}"
+        else:
+            message = f"Out of memory. {TO_LOWER.get(arguments[0], FOR_IMAGES)}"
+        return f"{message} {FOR_A_GPU}" if "CUDA" in str(error) else message
     return None
+
+
+def _reads_embeddings(arguments: Sequence[str]) -> bool:
+    """Return whether a command line names a file of embeddings as anything but its output."""
+    for previous, argument in pairwise(arguments):
+        is_output = previous == "--out" or argument.startswith("--out=")
+        if not is_output and argument.lower().endswith((".npy", ".npz", ".safetensors", ".mat")):
+            return True
+    return False

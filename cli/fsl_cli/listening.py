@@ -1,4 +1,4 @@
-"""What `serve` and `label` share."""
+"""The socket and the web server that `serve` and `label` share."""
 
 import socket
 from typing import Any
@@ -14,10 +14,15 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def address(host: str, listener: socket.socket) -> str:
-    return f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+    """Return the server's URL, with the port that the system gave it."""
+    port = listener.getsockname()[1]
+    if ":" in host:  # IPv6
+        return f"http://[{host}]:{port}"
+    return f"http://{host}:{port}"
 
 
 def run(app: Any, listener: socket.socket) -> None:
+    """Serve an ASGI application on the socket until the process is interrupted."""
     import uvicorn
 
     # Otherwise each answer's body waits some 40 ms behind its headers.

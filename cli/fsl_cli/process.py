@@ -4,10 +4,13 @@ import ctypes
 import gc
 import platform
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+# Parameters of `mallopt`, from glibc's malloc.h.
+M_TRIM_THRESHOLD = -1
+M_MMAP_MAX = -4
 
 
 def tune_process() -> None:
+    """Import the library, and set the garbage collector, cuDNN and malloc for speed."""
     # Importing makes a million objects that never die. Going over them costs half a second, then and at the exit.
     gc.disable()
     import torch

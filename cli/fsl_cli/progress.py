@@ -19,7 +19,10 @@ QUIET_SECONDS = 5  # between plain lines about other work, at first
 
 
 def train_with_progress(*arguments: Any, how_to_go_on: str, **settings: Any) -> tuple["Method", "Report"]:
-    """`fsl_fast.train`, which a signal stops gently. Returns the last report too."""
+    """Call `fsl_fast.train` and show its progress. Return the model and the last report.
+
+    A signal stops it with a checkpoint, and then `how_to_go_on` is shown.
+    """
     import fsl_fast
 
     bar = Progress(BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}"), console=stderr)
@@ -27,14 +30,15 @@ def train_with_progress(*arguments: Any, how_to_go_on: str, **settings: Any) -> 
     reports: list[Report] = []
 
     def show(report: "Report") -> None:
-        previous = reports[-1].step if reports else 0
+        previous_step = reports[-1].step if reports else 0
+        has_passed_a_tenth = 10 * report.step // report.episodes > 10 * previous_step // report.episodes
         reports.append(report)
         left = timedelta(seconds=round(report.seconds * (report.episodes / report.step - 1)))
         status = f"loss {report.loss:.3f}  accuracy {report.accuracy:.1%}  {left} left"
         if stderr.is_interactive:
             bar.update(task, total=report.episodes, completed=report.step, description=status)
             bar.start()  # not before now, so that a run that is refused shows no bar
-        elif previous == 0 or 10 * report.step // report.episodes > 10 * previous // report.episodes:
+        elif previous_step == 0 or has_passed_a_tenth:
             stderr.print(f"episode {report.step}/{report.episodes}  {status}")
         if report.val_accuracy is not None:
             shape = f"{report.val_way}-way {report.val_shot}-shot"
@@ -42,24 +46,28 @@ def train_with_progress(*arguments: Any, how_to_go_on: str, **settings: Any) -> 
 
     with stopping_gently(how_to_go_on) as stop:
         try:
-            return fsl_fast.train(*arguments, stop=stop, progress=show, **settings), reports[-1]
+            model = fsl_fast.train(*arguments, stop=stop, progress=show, **settings)
+            return model, reports[-1]
         finally:
             bar.live.stop()
 
 
 @contextmanager
 def work_display() -> Iterator[Callable[[str, int, int], None]]:
-    """Yields a function of what is being done, how much, and of how much."""
+    """Yield a function that shows the progress of any work, called as `show(what, done, total)`."""
     columns = (TextColumn("{task.description}"), BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn())
     bar = Progress(*columns, console=stderr, transient=True, refresh_per_second=4)
-    task, started, last_line = bar.add_task(""), 0.0, 0.0
+    task = bar.add_task("")
+    started = 0.0
+    last_line = 0.0  # when the last plain line was printed
 
     def show(what: str, done: int, total: int) -> None:
         nonlocal started, last_line
         if not started:  # only now, since loading an encoder takes long too
             started = last_line = time.monotonic()
         if not stderr.is_interactive:
-            if time.monotonic() - last_line > max(QUIET_SECONDS, (last_line - started) / 4):
+            pause = max(QUIET_SECONDS, (last_line - started) / 4)  # it grows, so that long work prints few lines
+            if time.monotonic() - last_line > pause:
                 stderr.print(f"{what} {done:,}/{total:,}")
                 last_line = time.monotonic()
         elif done == total:

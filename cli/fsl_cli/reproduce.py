@@ -40,7 +40,8 @@ def reproduce(
     runner = Runner(data, out, recipe, quick, finetune_episodes, trainer=trainer, **runtime.given())
     results = {}
     for name in names:
-        results[name], text, stem = runner.table(name)
+        result, text, stem = runner.table(name)
+        results[name] = result
         if not as_json:
             say(*text.split("\n"))
         notice(f"Wrote {stem}.md, .json and .png")

@@ -12,7 +12,7 @@ from fsl_cli.console import notice
 
 @contextmanager
 def stopping_gently(how_to_go_on: str) -> Iterator[Callable[[], bool]]:
-    """Yields `train`'s `stop`."""
+    """Handle the two signals, and yield the function for `train`'s `stop`, which is true once one has come."""
     from fsl_fast._utils.errors import StoppedError
 
     received: list[int] = []
@@ -29,15 +29,18 @@ def stopping_gently(how_to_go_on: str) -> Iterator[Callable[[], bool]]:
             sys.exit(128 + number)
         received.append(number)
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, receive) for number in numbers}
+    previous_handlers = {}
+    if threading.current_thread() is threading.main_thread():  # no other thread may set a handler
+        for number in (signal.SIGINT, signal.SIGTERM):
+            previous_handlers[number] = signal.signal(number, receive)
     try:
         yield stop
     except StoppedError as error:
         notice(f"{error} A checkpoint is saved. {how_to_go_on}")
-        sys.exit(128 + (received or [signal.SIGTERM])[0])
+        cause = received[0] if received else signal.SIGTERM  # the signal may have gone to another process
+        sys.exit(128 + cause)
     finally:
-        for number, handler in previous.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)
     if received:  # during the last step, which has ended with the run saved
         sys.exit(128 + received[0])

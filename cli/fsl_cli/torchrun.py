@@ -21,7 +21,7 @@ def is_main() -> bool:
 
 @contextmanager
 def joining() -> Iterator[Callable[[], bool]]:
-    """Yields a function that tells whether this process is the first to have an error to report."""
+    """Join the job, if there is one. Yield a function that tells whether this process has the first error to report."""
     if not is_distributed():
         yield lambda: True
         return
@@ -49,7 +49,7 @@ def joining() -> Iterator[Callable[[], bool]]:
 
 
 def own_device(device: str) -> str:
-    """Each process takes the GPU of its local rank."""
+    """Return this process's device. Under torchrun, a GPU is that of its local rank."""
     import torch
 
     from fsl_fast._utils.devices import choose_device
@@ -59,7 +59,8 @@ def own_device(device: str) -> str:
         return device
     if ":" in device:
         raise InputError("Under torchrun each process takes its own GPU. Use --device cuda, and CUDA_VISIBLE_DEVICES.")
-    if int(os.environ["LOCAL_RANK"]) >= (gpus := torch.cuda.device_count()):
+    gpus = torch.cuda.device_count()
+    if int(os.environ["LOCAL_RANK"]) >= gpus:
         raise InputError(
             f"Under torchrun each process takes its own GPU, and PyTorch sees {gpus}. "
             "Lower --nproc-per-node, or use --device cpu."

@@ -12,11 +12,13 @@ DTYPES = ("float32", "bfloat16", "float16")
 GROUPS = ("episode", "heads", "batch", "large", "million", "memory", "others")
 
 COSINE_SCALE = 8.0  # bare cosines are too flat for a softmax to have peaks
-NEIGHBOURS = 5
+NEIGHBOURS = 5  # that `nearest` returns
 
 
 @dataclass(frozen=True)
 class Case:
+    """One operation at one shape, with or without its backward pass."""
+
     op: str
     support_size: int
     query_size: int = 100
@@ -55,11 +57,12 @@ class Case:
 
     @property
     def queries(self) -> int:
-        """In one episode. NCA's queries are its support rows."""
+        """The number of queries in one episode. NCA's queries are its support rows."""
         return self.support_size if self.op == "nca_loss" else self.query_size
 
     @property
     def scores(self) -> int:
+        """The number of scores in one call: one for each query and each support row or prototype."""
         return self.episodes * self.queries * (self.way if self.is_proto else self.support_size)
 
     @property
@@ -88,28 +91,34 @@ def default_dtype(device: torch.device) -> str:
 
 
 def both_passes(case: Case) -> list[Case]:
-    """The forward pass, and forward + backward with every gradient that the operation has."""
+    """Return the forward pass, and forward + backward with every gradient that the operation has."""
     if case.op == "nearest":
         return [case]
     if case.op == "nca_loss":
         return [case, replace(case, gradients=("support",))]
-    return [case, replace(case, gradients=("query",) if case.prepared else ("query", "support"))]
+    if case.prepared:
+        return [case, replace(case, gradients=("query",))]
+    return [case, replace(case, gradients=("query", "support"))]
 
 
 def named_cases(group: str, dtype: str) -> list[Case]:
+    """Return the cases of one of the `GROUPS`."""
     check_choice("case", group, GROUPS)
     losses = ("matching_loss", "proto_loss")
     large = Case("matching_log_probs", 65_536, 1024, way=100, dtype=dtype, prepared=True)
     million = replace(large, support_size=1_000_000, query_size=1, dim=128)
     if group in ("episode", "heads"):
         operations = losses if group == "episode" else ("matching_log_probs", "proto_log_probs", "nca_loss")
-        shapes = product(operations, (64, 1600), (100, 500))
-        return [case for op, dim, size in shapes for case in both_passes(Case(op, size, dim=dim, dtype=dtype))]
+        cases = []
+        for op, dim, support_size in product(operations, (64, 1600), (100, 500)):
+            cases += both_passes(Case(op, support_size, dim=dim, dtype=dtype))
+        return cases
     if group == "batch":
         return [case for op in losses for case in both_passes(Case(op, 100, episodes=1000, dtype=dtype))]
     if group == "large":
-        shapes_forward = [replace(large, dim=dim, way=way) for dim, way in product((64, 512), (100, 1000))]
-        return shapes_forward + [replace(large, dim=dim, gradients=("query",)) for dim in (64, 512)]
+        forward = [replace(large, dim=dim, way=way) for dim, way in product((64, 512), (100, 1000))]
+        with_backward = [replace(large, dim=dim, gradients=("query",)) for dim in (64, 512)]
+        return forward + with_backward
     if group == "million":
         return both_passes(million)
     if group == "memory":

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
@@ -17,58 +17,85 @@ from fsl_kernels.blocked import blocks, products
 
 @dataclass(frozen=True)
 class Contender:
+    """One implementation of a case. A limit does only a part of the work, and so bounds the speed of the others."""
+
     name: str
     kind: Literal["fslfast", "peer", "limit"]
     build: Callable[[Inputs], Operation]
     needed_bytes: int  # an estimate from above, of what it keeps and what a call takes
-    why_not: str | None = None
+    why_not: str | None = None  # why it cannot run here
     in_pytorch: bool = True  # so that its memory can be measured, and its launches captured
 
 
 def contenders(case: Case, device: torch.device, backend: str = "auto", *, slow_peers: bool = False) -> list[Contender]:
-    copies, lean = 2 if case.gradients else 1, lean_bytes(case)
-    matrix, table = 4 * copies * case.scores, 4 * case.support_size * case.way
-    found = [own_contender(case, name) for name in timed_backends(device, backend)]
+    """Return all that run a case: fslfast's backends, then the peers, then the limits."""
+    entrants = [backend_contender(case, name) for name in timed_backends(device, backend)]
+    entrants += _quick_peers(case, device)
+    if slow_peers:
+        entrants += _slow_peers(case, device)
+    if case.is_cosine and not case.gradients:
+        entrants += _limits(case, device)
+    return entrants
 
-    def peer(name: str, build: Callable[[Inputs], Operation], needed: int, **options: Any) -> None:
-        found.append(Contender(name, "peer", build, lean + needed, **options))
 
-    peer("eager", peers.eager, 3 * matrix)
-    peer("broadcast", peers.broadcast, 3 * matrix * (case.dim + 1))
+def backend_contender(case: Case, backend: str) -> Contender:
+    """Return one of fslfast's backends as a contender."""
+    matrix = _matrix_bytes(case)
+    score_bytes = 12 * matrix if backends.TABLE[backend].is_reference else min(8 * matrix, 2**29)
+    return Contender(backend, "fslfast", partial(fslfast, backend=backend), lean_bytes(case) + score_bytes)
+
+
+def _quick_peers(case: Case, device: torch.device) -> list[Contender]:
+    """Return the peers in plain PyTorch."""
+    lean = lean_bytes(case)
+    matrix = _matrix_bytes(case)
+    table = _table_bytes(case)
+    entrants = [
+        Contender("eager", "peer", peers.eager, lean + 3 * matrix),
+        Contender("broadcast", "peer", peers.broadcast, lean + 3 * matrix * (case.dim + 1)),
+    ]
     if case.op != "nearest":
-        peer("one-hot", peers.one_hot, 3 * matrix + 3 * table)
+        entrants.append(Contender("one-hot", "peer", peers.one_hot, lean + 3 * matrix + 3 * table))
     if case.op not in ("nearest", "nca_loss"):  # attention has no top-k, and its fast kernels cannot skip a diagonal
         # On a CPU, values of another width than the keys take the unfused path.
-        peer("sdpa", peers.attention, 3 * table + (4 * matrix if device.type == "cpu" or case.is_proto else 0))
+        score_bytes = 4 * matrix if device.type == "cpu" or case.is_proto else 0
+        entrants.append(Contender("sdpa", "peer", peers.attention, lean + 3 * table + score_bytes))
     if case.op.startswith("matching"):
         padded = 4 * case.episodes * (case.queries + case.support_size) * (max(case.way, case.dim) + 8)
-        peer("sdpa-padded", partial(peers.attention, padded=True), 2 * copies * padded + min(4 * matrix, 2**27))
-    if slow_peers:
-        peer("compile", peers.compiled, 3 * matrix)
-        if case.op in ("matching_loss", "nca_loss"):
-            peer("compile-masked", peers.compiled_masked, 3 * matrix)
-        if case.op != "nca_loss":
-            why_not = optional_peers.why_not_keops(case)
-            peer("keops", optional_peers.keops, 2 * case.episodes * table, why_not=why_not, in_pytorch=False)
-        if case.op == "nearest":
-            why_not = optional_peers.why_not_faiss(case, device)
-            peer("faiss", optional_peers.faiss_index, 0, why_not=why_not, in_pytorch=False)
-    if case.is_cosine and not case.gradients:
-        found.append(Contender("matmul", "limit", _product, matrix))
-        found.append(Contender("matmul-transposed", "limit", partial(_product, transposed=True), matrix))
-        like, dtype = torch.empty(0, device=device), getattr(torch, case.dtype)
-        if case.episodes == 1 and products.suits_onednn(like, dtype, case.scores * case.dim):
-            found.append(Contender("matmul-onednn", "limit", _onednn_product, matrix))
-        found.append(Contender("copy", "limit", _copy, 4 * case.episodes * case.support_size * case.dim))
-        found.append(Contender("read", "limit", lambda _: lambda _, support: support.sum(), lean))
-    return found
+        needed = lean + 2 * _passes(case) * padded + min(4 * matrix, 2**27)
+        entrants.append(Contender("sdpa-padded", "peer", partial(peers.attention, padded=True), needed))
+    return entrants
 
 
-def own_contender(case: Case, backend: str) -> Contender:
-    """Enter one of fslfast's backends."""
-    matrix = 4 * (2 if case.gradients else 1) * case.scores
-    for_scores = 12 * matrix if backends.TABLE[backend].is_reference else min(8 * matrix, 2**29)
-    return Contender(backend, "fslfast", partial(fslfast, backend=backend), lean_bytes(case) + for_scores)
+def _slow_peers(case: Case, device: torch.device) -> list[Contender]:
+    """Return the peers that are slow to start."""
+    lean = lean_bytes(case)
+    matrix = _matrix_bytes(case)
+    entrants = [Contender("compile", "peer", peers.compiled, lean + 3 * matrix)]
+    if case.op in ("matching_loss", "nca_loss"):
+        entrants.append(Contender("compile-masked", "peer", peers.compiled_masked, lean + 3 * matrix))
+    if case.op != "nca_loss":
+        needed = lean + 2 * case.episodes * _table_bytes(case)
+        why_not = optional_peers.why_not_keops(case)
+        entrants.append(Contender("keops", "peer", optional_peers.keops, needed, why_not, in_pytorch=False))
+    if case.op == "nearest":
+        why_not = optional_peers.why_not_faiss(case, device)
+        entrants.append(Contender("faiss", "peer", optional_peers.faiss_index, lean, why_not, in_pytorch=False))
+    return entrants
+
+
+def _limits(case: Case, device: torch.device) -> list[Contender]:
+    matrix = _matrix_bytes(case)
+    entrants = [
+        Contender("matmul", "limit", _product, matrix),
+        Contender("matmul-transposed", "limit", partial(_product, transposed=True), matrix),
+    ]
+    on_device = torch.empty(0, device=device)
+    if case.episodes == 1 and products.suits_onednn(on_device, getattr(torch, case.dtype), case.scores * case.dim):
+        entrants.append(Contender("matmul-onednn", "limit", _onednn_product, matrix))
+    entrants.append(Contender("copy", "limit", _copy, 4 * case.episodes * case.support_size * case.dim))
+    entrants.append(Contender("read", "limit", _read, lean_bytes(case)))
+    return entrants
 
 
 def backend_for(case: Case, device: torch.device, backend: str) -> str:
@@ -80,13 +107,30 @@ def backend_for(case: Case, device: torch.device, backend: str) -> str:
 
 
 def lean_bytes(case: Case) -> int:
-    """A bound on the memory of a contender that stores no scores."""
+    """Return a bound on the memory of a contender that stores no scores."""
     rows = 4 * case.episodes * (4 * (case.queries + case.support_size) * case.dim + 8 * case.queries * case.way)
-    return (2 if case.gradients else 1) * (rows + 64 * case.episodes * case.support_size)
+    return _passes(case) * (rows + 64 * case.episodes * case.support_size)
+
+
+def _matrix_bytes(case: Case) -> int:
+    """Return the size of all the scores in float32, and of their gradient if the case has one."""
+    return 4 * _passes(case) * case.scores
+
+
+def _table_bytes(case: Case) -> int:
+    """Return the size of the labels as a one-hot table in float32."""
+    return 4 * case.support_size * case.way
+
+
+def _passes(case: Case) -> int:
+    return 2 if case.gradients else 1
 
 
 def timed_backends(device: torch.device, backend: str) -> list[str]:
-    """With "auto", all that really run on the device, starting with the one that it chooses."""
+    """Return the backends to time, and refuse Triton's interpreter.
+
+    For "auto" they are all that really run on the device, starting with the one that it chooses.
+    """
     chosen = dispatch.resolve(backend, device)
     if chosen == "triton" and backends.is_interpreted():
         raise InputError(
@@ -97,8 +141,10 @@ def timed_backends(device: torch.device, backend: str) -> list[str]:
 
 
 def fslfast(inputs: Inputs, backend: str) -> Operation:
-    """The public operations, as a user calls them."""
-    case, labels, targets, way = inputs.case, inputs.labels, inputs.targets, inputs.case.way
+    """Return the case's public operation, called as a user calls it."""
+    case = inputs.case
+    way = case.way
+    labels, targets = inputs.labels, inputs.targets
     if case.prepared:
         prepared = ops.prepare(inputs.support, labels, way, backend=backend)
         if case.op == "nearest":
@@ -120,15 +166,17 @@ def fslfast(inputs: Inputs, backend: str) -> Operation:
 
 
 def _product(inputs: Inputs, *, transposed: bool = False) -> Operation:
-    """Either layout may be the faster one, and the limit is the faster."""
+    """Return the bare matrix product. Either layout may be the faster one, and the limit is the faster."""
     left, right = (inputs.support, inputs.query) if transposed else (inputs.query, inputs.support)
     out = left.new_empty(*left.shape[:-1], right.shape[-2])
     return lambda *_: torch.matmul(left, right.mT, out=out)
 
 
 def _onednn_product(inputs: Inputs) -> Operation:
-    """Where the blocked backend has a faster product than `torch.matmul`, its limit is that one, block by block."""
-    query, parts = inputs.query.T, inputs.support.split(max(blocks.CPU_BLOCK // inputs.case.queries, 1))
+    """Return oneDNN's product, block by block. It is the blocked backend's limit where it beats `torch.matmul`."""
+    query = inputs.query.T
+    rows_per_block = max(blocks.CPU_BLOCK // inputs.case.queries, 1)
+    parts = inputs.support.split(rows_per_block)
 
     def operation(*_: torch.Tensor) -> torch.Tensor:
         for part in parts:
@@ -141,3 +189,7 @@ def _onednn_product(inputs: Inputs) -> Operation:
 def _copy(inputs: Inputs) -> Operation:
     out = torch.empty_like(inputs.support)
     return lambda _, support: out.copy_(support)
+
+
+def _read(inputs: Inputs) -> Operation:
+    return lambda _, support: support.sum()

@@ -18,6 +18,7 @@ WITHOUT_NATIVE = "an episode takes about ten times as long, and a large support 
 
 
 def diagnose(device: torch.device, backend: str = "auto") -> dict[str, Any]:
+    """Describe the machine and check its backend. The result is what `fslfast doctor --json` prints."""
     machine = describe_machine(device)
     machine["versions"] |= {name: metadata.version(name) for name in ("torchvision", "numpy")}
     kernel_failure = _check_kernels_again(device) if backend in ("auto", "triton") else None
@@ -25,19 +26,27 @@ def diagnose(device: torch.device, backend: str = "auto") -> dict[str, Any]:
     return machine | {
         "precision": choose_precision("auto", device),
         "backend": chosen,
-        "backend_reason": kernel_failure or _reason(device, backend, chosen),
+        "backend_reason": kernel_failure or _backend_reason(device, backend, chosen),
         "kernel_failure": kernel_failure,
         "parity_failure": parity.disagreement(chosen, device),
         "data_variable": os.environ.get("FSLFAST_DATA") or None,
         "data_folders": [str(folder) for folder in omniglot.search_folders()],
-        "omniglot": {part: (path := omniglot.find_part(part)) and str(path) for part in omniglot.CHARACTERS},
+        "omniglot": {part: _omniglot_path(part) for part in omniglot.CHARACTERS},
         "offline": is_offline(),
         "cache": str(cache_dir()),
     }
 
 
+def _omniglot_path(part: str) -> str | None:
+    path = omniglot.find_part(part)
+    return str(path) if path else None
+
+
 def _check_kernels_again(device: torch.device) -> str | None:
-    """A remembered failure may have been mended since, by installing a C compiler for instance."""
+    """Return why the Triton kernels fail on this GPU, if they do.
+
+    A remembered failure is not trusted, since it may have been mended, by installing a C compiler for instance.
+    """
     if device.type != "cuda" or backends.why_not_triton(device):
         return None
     from fsl_kernels import first_use  # imports Triton, which may be absent
@@ -45,14 +54,15 @@ def _check_kernels_again(device: torch.device) -> str | None:
     return first_use.check(device)
 
 
-def _reason(device: torch.device, asked: str, chosen: str) -> str:
+def _backend_reason(device: torch.device, asked: str, chosen: str) -> str:
     if asked != "auto":
         return "--backend asked for it"
     if chosen == "triton":
         return "the kernels passed their check on this GPU"
     if device.type == "cuda":
         return str(backends.why_not_triton(device))
-    if failure := library.failure():
+    failure = library.failure()
+    if failure:
         cpu = f"the compiled backend is missing, since {failure}. Results are as exact, but {WITHOUT_NATIVE}"
     else:
         cpu = f"compiled for {library.instruction_sets()[0]}"

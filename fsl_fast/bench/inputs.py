@@ -25,7 +25,7 @@ class Inputs:
 
 
 def make_inputs(case: Case, device: torch.device, seed: int = 0) -> Inputs:
-    """Overlapping clusters in random order, so that the softmax has peaks and yet no gradient vanishes."""
+    """Draw overlapping clusters in random order, so that the softmax has peaks and yet no gradient vanishes."""
     generator = torch.Generator(device).manual_seed(stream_key("bench", seed))
     batch = (case.episodes,) if case.episodes > 1 else ()
 
@@ -44,11 +44,13 @@ def make_inputs(case: Case, device: torch.device, seed: int = 0) -> Inputs:
     labels = classes(case.support_size)
     targets = labels if case.op == "nca_loss" else classes(case.queries)
     upstream = normal(case.queries, case.way) if case.op.endswith("log_probs") else None
-    return Inputs(case, rows(targets), rows(labels), labels, targets.expand(*batch, -1).contiguous(), upstream)
+    query = rows(targets)
+    support = rows(labels)
+    return Inputs(case, query, support, labels, targets.expand(*batch, -1).contiguous(), upstream)
 
 
 def bind(operation: Operation, inputs: Inputs) -> Call:
-    """The case's pass through `operation`."""
+    """Return a function that makes the case's pass through `operation`."""
     wanted = inputs.case.gradients
     query = inputs.query.detach().requires_grad_("query" in wanted)
     support = inputs.support.detach().requires_grad_("support" in wanted)

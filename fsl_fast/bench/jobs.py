@@ -20,7 +20,7 @@ from fsl_fast.evaluation.episodes import Evaluator
 from fsl_fast.inference.episodes import EmbeddedEpisodes
 from fsl_fast.methods.models import build_model
 from fsl_fast.training.graph import graphed
-from fsl_fast.training.recipes import choose_recipe
+from fsl_fast.training.recipes import DEFAULT_RECIPE, choose_recipe
 from fsl_fast.training.step import Step
 
 WARM_UP_STEPS = 5
@@ -28,15 +28,23 @@ WARM_UP_STEPS = 5
 
 @dataclass(frozen=True)
 class Job:
+    """A call to time, with what its row of results says about it."""
+
     name: str
     call: Callable[[], Any]
     episodes: int  # that one call works through
     details: dict[str, Any]
 
     def as_json(self, timing: Timing) -> dict[str, Any]:
-        rates = {"median_ms": timing.seconds * 1000, "episodes_per_second": self.episodes / timing.seconds}
-        counts = {"episodes": self.episodes, "spread": timing.spread, "samples": timing.samples}
-        return {"impl": self.name, **self.details, **rates, **counts}
+        return {
+            "impl": self.name,
+            **self.details,
+            "median_ms": timing.seconds * 1000,
+            "episodes_per_second": self.episodes / timing.seconds,
+            "episodes": self.episodes,
+            "spread": timing.spread,
+            "samples": timing.samples,
+        }
 
 
 def training_step(
@@ -49,9 +57,9 @@ def training_step(
     seed: int = 0,
     **settings: Any,
 ) -> Step:
-    """The step of `train` with its default recipe; `settings` such as `way` replace the recipe's."""
-    timed_backends(device, backend)
-    recipe = choose_recipe("fast", method, data, **settings)
+    """Return the step of `train` with its default recipe. `settings` such as `way` replace the recipe's."""
+    timed_backends(device, backend)  # refuses Triton's interpreter
+    recipe = choose_recipe(DEFAULT_RECIPE, method, data, **settings)
     images = data.split(recipe.train_on, rotations=recipe.rotations).to(device)
     model = build_model(method, images, seed=seed, way=recipe.way)
     model.backend = backend
@@ -59,7 +67,7 @@ def training_step(
 
 
 def training_job(step: Step, *, cuda_graph: bool = True) -> Job:
-    """Warmed up. A call samples, augments, goes forward and backward, and moves the weights."""
+    """Return the step as a warmed-up job. A call samples, augments, goes forward and backward, and updates."""
     advance: Callable[[], Tensor] = graphed(step) if cuda_graph else step
     for _ in range(WARM_UP_STEPS):
         loss = advance()
@@ -71,23 +79,29 @@ def training_job(step: Step, *, cuda_graph: bool = True) -> Job:
 
 
 def bench_training(method: str, data: str | None, seconds: float, *, device: str, **settings: Any) -> dict[str, Any]:
-    where, whole = choose_device(device), load_data(data)
-    step = training_step(method, whole, where, **settings)
+    """Time a method's training step, and on a GPU its CUDA graph too. `settings` are those of `training_step`."""
+    chosen_device = choose_device(device)
+    dataset = load_data(data)
+    step = training_step(method, dataset, chosen_device, **settings)
     jobs = [training_job(step, cuda_graph=False)]
-    if where.type == "cuda":
-        jobs.append(training_job(training_step(method, whole, where, **settings)))
+    if chosen_device.type == "cuda":
+        jobs.append(training_job(training_step(method, dataset, chosen_device, **settings)))
     timings = time_interleaved([job.call for job in jobs], step.device, seconds)
     rows = [job.as_json(timing) for job, timing in zip(jobs, timings, strict=True)]
-    rows = [row | {"images_per_second": step.recipe.images_a_step * row["episodes_per_second"]} for row in rows]
-    return describe_machine(where) | {"method": method, "dataset": whole.name, "rows": rows}
+    for row in rows:
+        row["images_per_second"] = step.recipe.images_a_step * row["episodes_per_second"]
+    return describe_machine(chosen_device) | {"method": method, "dataset": dataset.name, "rows": rows}
 
 
 def bench_evaluation(
     method: str, data: str | None, episodes: int, repeats: int, *, device: str, **settings: Any
 ) -> dict[str, Any]:
-    where, whole = choose_device(device), load_data(data)
-    rows = time_jobs(Testing(method, whole, where, **settings).jobs(episodes), where, repeats)
-    return describe_machine(where) | {"method": method, "dataset": whole.name, "rows": rows}
+    """Time whole evaluations of the test split. `settings` are those of `Testing`."""
+    chosen_device = choose_device(device)
+    dataset = load_data(data)
+    jobs = Testing(method, dataset, chosen_device, **settings).jobs(episodes)
+    rows = time_jobs(jobs, chosen_device, repeats)
+    return describe_machine(chosen_device) | {"method": method, "dataset": dataset.name, "rows": rows}
 
 
 class Testing:
@@ -96,24 +110,23 @@ class Testing:
     def __init__(
         self, method: str, data: Data, device: torch.device, *, backend: str = "auto", seed: int = 0, **shape: Any
     ) -> None:
-        timed_backends(device, backend)
-        self.device, self.images = device, data.split("test").to(device)
+        timed_backends(device, backend)  # refuses Triton's interpreter
+        self.device = device
+        self.images = data.split("test").to(device)
         self.sampler = EvaluationSampler(self.images, seed=seed, **shape)
         self.model = build_model(method, self.images, seed=seed, way=self.sampler.way).eval()
         self.model.backend = backend
         self.features = embed_images(self.model, self.images.images)
 
     def jobs(self, episodes: int) -> list[Job]:
-        """Warmed up. A call from images embeds the whole split anew."""
+        """Return the warmed-up jobs. The one from images embeds the whole split anew in each call."""
         check_count("episodes", episodes)
         sampler = self.sampler
         details = {"way": sampler.way, "shot": sampler.shot, "query": sampler.query, "precision": "float32"}
-        jobs = [
-            Job("from images", lambda: self.accuracies(episodes, embed_again=True), episodes, details),
-            Job("from features", lambda: self.accuracies(episodes), episodes, details),
-        ]
-        jobs[1].call()
-        return jobs
+        from_images = Job("from images", lambda: self.accuracies(episodes, embed_again=True), episodes, details)
+        from_features = Job("from features", lambda: self.accuracies(episodes), episodes, details)
+        from_features.call()
+        return [from_images, from_features]
 
     def accuracies(self, episodes: int, *, embed_again: bool = False) -> Tensor:
         features = embed_images(self.model, self.images.images) if embed_again else self.features
@@ -121,7 +134,10 @@ class Testing:
 
 
 def time_jobs(jobs: list[Job], device: torch.device, rounds: int) -> list[dict[str, Any]]:
-    """For long calls: one of each in every round."""
+    """Time long jobs, with one call of each in every round, and return their rows of results."""
     check_count("repeats", rounds)
-    samples = [[time_calls(job.call, 1, device) for job in jobs] for _ in range(rounds)]
-    return [job.as_json(Timing.of(taken)) for job, taken in zip(jobs, zip(*samples, strict=True), strict=True)]
+    samples: list[list[float]] = [[] for _ in jobs]
+    for _ in range(rounds):
+        for job, times in zip(jobs, samples, strict=True):
+            times.append(time_calls(job.call, 1, device))
+    return [job.as_json(Timing.of(times)) for job, times in zip(jobs, samples, strict=True)]

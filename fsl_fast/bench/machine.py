@@ -13,10 +13,12 @@ import torch
 
 def describe_machine(device: torch.device) -> dict[str, Any]:
     on_gpu = device.type == "cuda"
-    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    versions: dict[str, str | None] = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for package in ("fslfast", "triton", "pykeops", "faiss-cpu", "easyfsl"):
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
+    if on_gpu:
+        versions["cuda"] = torch.version.cuda
     return {
         "device": torch.cuda.get_device_name(device) if on_gpu else _processor(),
         "device_type": device.type,
@@ -24,14 +26,15 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "driver": _driver() if on_gpu else None,
         "tf32": torch.backends.cuda.matmul.fp32_precision == "tf32" if on_gpu else None,
-        "versions": versions | ({"cuda": torch.version.cuda} if on_gpu else {}),
+        "versions": versions,
     }
 
 
 def _processor() -> str:
     name = platform.processor() or platform.machine()
     with suppress(OSError):
-        if match := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+        match = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+        if match:
             name = match[1]
     return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
 
@@ -39,5 +42,6 @@ def _processor() -> str:
 def _driver() -> str | None:
     command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
     with suppress(OSError, subprocess.SubprocessError):
-        return subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout.partition("\n")[0]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True)
+        return result.stdout.partition("\n")[0]
     return None

@@ -13,12 +13,16 @@ import torch
 
 from fsl_kernels.native import library
 
-ASSUMED_FREE = 2**31  # where the system does not say
+ASSUMED_FREE = 2**31  # bytes, where the system does not say
+# The files with a container's limit and its use, in each version of cgroups.
 CONTAINER_FILES = [("memory.max", "memory.current"), ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes")]
 
 
 def peak_bytes(call: Callable[[], object], device: torch.device) -> int | None:
-    """The most that PyTorch and the native backend hold during a call, beyond what they held before. Results count."""
+    """Return the most that PyTorch and the native backend hold during a call, beyond what they held before.
+
+    The call's results count too.
+    """
     if device.type == "cuda":
         before = torch.cuda.memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)
@@ -53,13 +57,16 @@ def free_bytes(device: torch.device) -> int:
 
 
 def format_bytes(count: float) -> str:
-    unit, size = next(pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 0)) if count >= pair[1])
-    return f"{count / size:,.1f} {unit}" if size else f"{count:.0f} B"
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:,.1f} {unit}"
+    return f"{count:.0f} B"
 
 
 def _system_free_bytes() -> int:
     with suppress(OSError):
-        if match := re.search(r"MemAvailable:\s+(\d+) kB", Path("/proc/meminfo").read_text()):
+        match = re.search(r"MemAvailable:\s+(\d+) kB", Path("/proc/meminfo").read_text())
+        if match:
             return int(match[1]) * 1024
     with suppress(AttributeError, ValueError, OSError):
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4

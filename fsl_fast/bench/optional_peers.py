@@ -18,21 +18,27 @@ MAX_VALUES = 256  # a pair's values live in registers; far beyond this, compilin
 def why_not_keops(case: Case) -> str | None:
     if find_spec("pykeops") is None:
         return "not installed: pip install pykeops"
-    if case.dim + (case.way if case.op.endswith("log_probs") else 0) > MAX_VALUES:
+    values_per_pair = case.dim + case.way if case.op.endswith("log_probs") else case.dim
+    if values_per_pair > MAX_VALUES:
         return f"rows too wide for it: over {MAX_VALUES} values"
     return None
 
 
 def keops(inputs: Inputs) -> Operation:
-    """Like fslfast, it never stores query × support. In float32, since KeOps has no bfloat16."""
+    """Return the operation in KeOps, which like fslfast never stores query × support.
+
+    It computes in float32, since KeOps has no bfloat16.
+    """
     with redirect_stdout(io.StringIO()):
         import pykeops
         from pykeops.torch import LazyTensor
 
         pykeops.set_verbose(False)
-    case, transform = inputs.case, peers.scored_rows(inputs)
+    case = inputs.case
+    transform = peers.scored_rows(inputs)
     rows_of = peers.once_if_prepared(inputs, lambda support: transform(support).float())
-    batch, axis = inputs.query.shape[:-2], inputs.query.ndim - 1
+    batch = inputs.query.shape[:-2]
+    axis = inputs.query.ndim - 1  # that of the support rows
     classes = torch.arange(case.way, device=inputs.labels.device)
     labels = (classes if case.is_proto else inputs.labels).unsqueeze(-1)
 
@@ -69,11 +75,12 @@ def why_not_faiss(case: Case, device: torch.device) -> str | None:
 
 
 def faiss_index(inputs: Inputs) -> Operation:
-    """`nearest` in an exact index."""
+    """Return `nearest` as a search of an exact FAISS index."""
     import faiss
 
     faiss.omp_set_num_threads(torch.get_num_threads())
-    case, unit_rows = inputs.case, peers.scored_rows(inputs)
+    case = inputs.case
+    unit_rows = peers.scored_rows(inputs)
 
     def indexed(support: Tensor) -> Any:
         index = faiss.IndexFlatIP(case.dim)
@@ -84,6 +91,7 @@ def faiss_index(inputs: Inputs) -> Operation:
 
     def operation(query: Tensor, support: Tensor) -> tuple[Tensor, ...]:
         index = prepared or indexed(support)
-        return tuple(map(torch.from_numpy, index.search(peers.scaled_unit(inputs, query).numpy(), case.neighbours)))
+        scores, indices = index.search(peers.scaled_unit(inputs, query).numpy(), case.neighbours)
+        return torch.from_numpy(scores), torch.from_numpy(indices)
 
     return operation

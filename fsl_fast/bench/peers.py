@@ -5,7 +5,7 @@ Products are in the inputs' dtype and the softmax is in float32, as under autoca
 """
 
 from collections.abc import Callable
-from math import inf
+from math import ceil, inf
 from types import FunctionType
 from typing import TypeAlias
 
@@ -20,13 +20,14 @@ Transform: TypeAlias = Callable[[Tensor], Tensor]
 
 
 def eager(inputs: Inputs) -> Operation:
-    """Matrix product, softmax and `index_add`."""
+    """Return the operation as a matrix product, a softmax and `index_add`."""
     return _head(inputs, _product_scores(inputs, scored_rows(inputs)), _index_add(inputs))
 
 
 def broadcast(inputs: Inputs) -> Operation:
-    """As the papers' code has it: a `[Q, S, D]` tensor, summed over D."""
-    rows_of, is_cosine = scored_rows(inputs), inputs.case.is_cosine
+    """Return the operation as the papers' code has it: a `[Q, S, D]` tensor that is summed over D."""
+    rows_of = scored_rows(inputs)
+    is_cosine = inputs.case.is_cosine
 
     def scores(query: Tensor, support: Tensor) -> Tensor:
         rows = rows_of(support).unsqueeze(-3)
@@ -38,11 +39,12 @@ def broadcast(inputs: Inputs) -> Operation:
 
 
 def one_hot(inputs: Inputs) -> Operation:
-    """A second matrix product in place of `index_add`."""
+    """Return the operation with a second matrix product in place of `index_add`."""
     if inputs.case.is_proto:
         return _head(inputs, _product_scores(inputs, _means_by_product(inputs)), lambda scores: scores)
     table = one_hot_table(inputs, inputs.support.dtype)
-    scores, way = _product_scores(inputs, scored_rows(inputs)), inputs.case.way
+    scores = _product_scores(inputs, scored_rows(inputs))
+    way = inputs.case.way
     if table.is_cuda and inputs.case.support_size > 4096:  # tensor cores want multiples of 8; worth a slice when large
         table = functional.pad(table, (0, -way % 8))
         return _head(inputs, scores, lambda values: (values.softmax(-1) @ table)[..., :way].float())
@@ -54,28 +56,43 @@ def compiled(inputs: Inputs) -> Operation:
 
 
 def compiled_masked(inputs: Inputs) -> Operation:
-    """A loss as the difference of two log-sum-exps. With no scatter, the compiler can fuse all after the product."""
+    """Return a loss as the difference of two log-sum-exps.
+
+    With no scatter, the compiler can fuse all that follows the product.
+    """
     scores_of = _product_scores(inputs, scored_rows(inputs))
-    labels, targets, is_nca = inputs.labels, inputs.targets.unsqueeze(-1), inputs.case.op == "nca_loss"
+    labels = inputs.labels
+    targets = inputs.targets.unsqueeze(-1)
+    is_nca = inputs.case.op == "nca_loss"
 
     def loss(query: Tensor, support: Tensor) -> Tensor:
-        scores = (_without_self(scores_of(support, support)) if is_nca else scores_of(query, support)).float()
+        scores = _without_self(scores_of(support, support)) if is_nca else scores_of(query, support)
+        scores = scores.float()
         return (scores.logsumexp(-1) - scores.where(labels == targets, -inf).logsumexp(-1)).mean()
 
     return _compile(loss)
 
 
 def attention(inputs: Inputs, *, padded: bool = False) -> Operation:
-    """`scaled_dot_product_attention` with one-hot values. FlashAttention takes it only if `padded` to one width."""
-    case, dtype = inputs.case, inputs.support.dtype
-    value_width = -(-max(case.way, case.dim if padded else 0) // 8) * 8  # fused kernels want multiples of 8
-    extra = value_width - case.dim if padded else 0
-    table = torch.eye(case.way, dtype=dtype, device=inputs.labels.device) if case.is_proto else None
-    table = functional.pad(one_hot_table(inputs, dtype) if table is None else table, (0, value_width - case.way))
-    values = table.expand(case.episodes, 1, -1, -1)
+    """Return the operation as `scaled_dot_product_attention` with one-hot values.
+
+    FlashAttention takes it only if the keys and the values are `padded` to one width.
+    """
+    case = inputs.case
+    dtype = inputs.support.dtype
+    least_width = max(case.way, case.dim) if padded else case.way
+    value_width = ceil(least_width / 8) * 8  # fused kernels want multiples of 8
+    key_padding = value_width - case.dim if padded else 0
+    if case.is_proto:
+        table = torch.eye(case.way, dtype=dtype, device=inputs.labels.device)
+    else:
+        table = one_hot_table(inputs, dtype)
+    values = functional.pad(table, (0, value_width - case.way)).expand(case.episodes, 1, -1, -1)
 
     def heads(rows: Tensor) -> Tensor:
-        return (functional.pad(rows, (0, extra)) if extra else rows).view(case.episodes, 1, rows.shape[-2], -1)
+        if key_padding:
+            rows = functional.pad(rows, (0, key_padding))
+        return rows.view(case.episodes, 1, rows.shape[-2], -1)
 
     rows_of = _means_by_product(inputs) if case.is_proto else _unit
     keys_of = once_if_prepared(inputs, lambda support: heads(rows_of(support)))
@@ -93,17 +110,22 @@ def attention(inputs: Inputs, *, padded: bool = False) -> Operation:
 
 
 def scored_rows(inputs: Inputs) -> Transform:
-    """From the support set to what the queries are scored against: unit rows, float32 class means, or itself."""
+    """Return the function that turns the support set into what the queries are scored against.
+
+    That is its unit rows, its class means in float32, or itself.
+    """
     if inputs.case.is_cosine:
         return once_if_prepared(inputs, _unit)
     if not inputs.case.is_proto:
         return lambda support: support
-    labels, counts = inputs.labels, inputs.labels.bincount().unsqueeze(-1).float()
+    labels = inputs.labels
+    counts = labels.bincount().unsqueeze(-1).float()
     zeros = counts.new_zeros(*inputs.support.shape[:-2], inputs.case.way, inputs.case.dim)
     return lambda support: zeros.index_add(-2, labels, support.float()) / counts
 
 
 def once_if_prepared(inputs: Inputs, transform: Transform) -> Transform:
+    """Return `transform`, or for a prepared case a function that gives its result, computed once."""
     if not inputs.case.prepared:
         return transform
     rows = transform(inputs.support)
@@ -111,6 +133,7 @@ def once_if_prepared(inputs: Inputs, transform: Transform) -> Transform:
 
 
 def scaled_unit(inputs: Inputs, query: Tensor) -> Tensor:
+    """Return the queries at unit length, times the softmax's scale if the operation has one."""
     return _unit(query) if inputs.case.op == "nearest" else _unit(query) * COSINE_SCALE
 
 
@@ -120,6 +143,7 @@ def one_hot_table(inputs: Inputs, dtype: torch.dtype) -> Tensor:
 
 
 def from_probabilities(inputs: Inputs, probabilities: Tensor) -> Tensor:
+    """Turn the classes' probabilities into the case's result: their logarithms, or the loss."""
     return _from_log_probs(inputs, probabilities.log())
 
 
@@ -130,6 +154,7 @@ def _from_log_probs(inputs: Inputs, log_probs: Tensor) -> Tensor:
 
 
 def _head(inputs: Inputs, scores: Operation, class_probabilities: Transform) -> Operation:
+    """Put the case's operation together from a way to score rows and a way to sum their softmax by class."""
     case = inputs.case
     if case.op == "nearest":
         return lambda query, support: tuple(scores(query, support).topk(case.neighbours))

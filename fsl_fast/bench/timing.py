@@ -28,7 +28,7 @@ class Timing:
 
 
 def time_calls(call: Callable[[], object], count: int, device: torch.device) -> float:
-    """Seconds a call, over `count` in a row. On a GPU that includes any wait for the host's launches."""
+    """Return the mean seconds of `count` calls in a row. On a GPU that includes any wait for the host's launches."""
     if device.type != "cuda":
         started = time.perf_counter()
         for _ in range(count):
@@ -47,18 +47,28 @@ def time_calls(call: Callable[[], object], count: int, device: torch.device) -> 
 
 def time_interleaved(calls: Sequence[Callable[[], object]], device: torch.device, seconds: float) -> list[Timing]:
     """Time warmed-up calls for about `seconds` each. They take turns, so that a machine's drift hits all alike."""
-    first = [time_calls(call, 1, device) for call in calls]
-    counts = [max(1, int(seconds / ROUNDS / once)) for once in first]
-    # A slow call sits out some rounds, but keeps three samples unless it is slower by far.
-    rounds = [min(ROUNDS, max(math.ceil(seconds / once), 3 if once < 4 * seconds else 0)) for once in first]
+    first_times = [time_calls(call, 1, device) for call in calls]
+    calls_per_sample = [max(1, int(seconds / ROUNDS / first_time)) for first_time in first_times]
+    turns = [_number_of_turns(first_time, seconds) for first_time in first_times]
     samples: list[list[float]] = [[] for _ in calls]
-    order, shuffler = list(range(len(calls))), random.Random(0)
-    for number in range(ROUNDS):
+    order = list(range(len(calls)))
+    shuffler = random.Random(0)
+    for round_number in range(ROUNDS):
         shuffler.shuffle(order)  # so that none always follows the same rival
         for index in order:
-            turns = rounds[index]
-            if turns > 1 and (number + 1) * turns // ROUNDS > number * turns // ROUNDS:
-                if counts[index] > 1:
+            if _has_turn(turns[index], round_number):
+                if calls_per_sample[index] > 1:
                     calls[index]()  # brings its own data back into the caches
-                samples[index].append(time_calls(calls[index], counts[index], device))
-    return [Timing.of(taken or [once]) for taken, once in zip(samples, first, strict=True)]
+                samples[index].append(time_calls(calls[index], calls_per_sample[index], device))
+    return [Timing.of(taken or [first_time]) for taken, first_time in zip(samples, first_times, strict=True)]
+
+
+def _number_of_turns(call_seconds: float, budget_seconds: float) -> int:
+    """Return in how many rounds a call is timed. A slow one sits some out, but keeps three unless it is very slow."""
+    fewest = 3 if call_seconds < 4 * budget_seconds else 0
+    return min(ROUNDS, max(math.ceil(budget_seconds / call_seconds), fewest))
+
+
+def _has_turn(turns: int, round_number: int) -> bool:
+    """Spread a call's turns evenly over the rounds. If it has only one, its first time stands for that."""
+    return turns > 1 and (round_number + 1) * turns // ROUNDS > round_number * turns // ROUNDS

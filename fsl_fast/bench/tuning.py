@@ -19,7 +19,7 @@ import torch
 from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.files import check_writable, write_atomically
 from fsl_fast.bench.cases import Case
-from fsl_fast.bench.contenders import fslfast, own_contender
+from fsl_fast.bench.contenders import backend_contender, fslfast
 from fsl_fast.bench.inputs import Call, bind, make_inputs
 from fsl_fast.bench.operations import Row, Trial
 from fsl_fast.bench.timing import time_interleaved
@@ -31,7 +31,7 @@ from fsl_kernels.size_classes import SizeClass
 from fsl_kernels.tunings import Tile, Tunings, Use
 
 TIME_LIMIT = 120.0  # seconds, after which no further contest is begun
-SECONDS_EACH = 0.03
+SECONDS_EACH = 0.03  # for which a candidate is timed
 MARGIN = 1.03  # a challenger must be this much faster, or the difference may be noise
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 COMPILED_TOGETHER = min(max(CORES // 4, 1), 8)  # contests, each of which needs about five builds
@@ -51,7 +51,7 @@ class Refusal(NamedTuple):
 class Finding(Generic[Winner]):
     """The outcome of one contest."""
 
-    subject: Use | SizeClass
+    subject: Use | SizeClass  # what the contest decides: a kernel's tile, or a size class's backend
     winner: Winner | None = None  # None where the default stays
     gain: float | None = None  # the speed of the best challenger over that of the default
     refused: list[Refusal] = field(default_factory=list)
@@ -69,6 +69,8 @@ class Finding(Generic[Winner]):
 
 @dataclass
 class Outcome:
+    """What one run of the tuning has found."""
+
     file: Path
     remaining: int  # the contests that are left for the next run
     tiles: list[Finding[Tile]] = field(default_factory=list)
@@ -85,7 +87,8 @@ class Outcome:
 
 def tune(device: torch.device, announce: Callable[[str], None]) -> Outcome:
     """Hold the contests that earlier runs have left, or else all of them again, until the time is up."""
-    deadline, file = monotonic() + TIME_LIMIT, tunings.path(device)
+    deadline = monotonic() + TIME_LIMIT
+    file = tunings.path(device)
     try:
         check_writable(file.parent)
     except InputError:
@@ -94,7 +97,8 @@ def tune(device: torch.device, announce: Callable[[str], None]) -> Outcome:
         ) from None
     dispatch.resolve("triton", device)  # or the check of a GPU's first use would judge a candidate, and remember it
     kept = Tunings(dict(tunings.of(device).tiles), dict(tunings.of(device).fastest))
-    decided, every_contest = {*kept.tiles, *kept.fastest}, contests(device)
+    decided = {*kept.tiles, *kept.fastest}
+    every_contest = contests(device)
     waiting = [contest for contest in every_contest if contest.subject(device) not in decided] or every_contest
     outcome = Outcome(file, len(waiting))
     with torch.cuda.device(device):
@@ -118,13 +122,17 @@ def tune(device: torch.device, announce: Callable[[str], None]) -> Outcome:
 
 
 def _save(kept: Tunings, outcome: Outcome, device: torch.device) -> None:
+    """Write the tunings, and make this process read them again."""
     write_atomically(outcome.file, tunings.encode(kept, device))
     tunings.forget()
     plans.forget()
 
 
 def _compile_ahead(coming: Sequence[Contest], kept: Tunings, device: torch.device) -> None:
-    """Compiling is most of the time, so it is done on all cores. What fails here fails again in its contest."""
+    """Compile the kernels of the coming contests on all cores, since compiling is most of the time.
+
+    Errors are ignored: what fails here fails again in its contest.
+    """
 
     def rehearse(case: Case, all_tried: Sequence[Tunings]) -> None:
         with suppress(torch.OutOfMemoryError):
@@ -145,8 +153,9 @@ def _compile_ahead(coming: Sequence[Contest], kept: Tunings, device: torch.devic
             else:
                 for case in contest.cases:
                     rehearse(case, [kept])
+    launch_by_variant = {launch.variant(): launch for launch in launches}
     with ThreadPoolExecutor(CORES) as pool:
-        list(pool.map(build, {launch.variant(): launch for launch in launches}.values()))
+        list(pool.map(build, launch_by_variant.values()))
 
 
 def _tiles_to_try(use: Use, device: torch.device) -> list[Tile]:
@@ -156,20 +165,21 @@ def _tiles_to_try(use: Use, device: torch.device) -> list[Tile]:
 def _hold_tile_contest(contest: TileContest, kept: Tunings, device: torch.device) -> Finding[Tile]:
     """Put the winner into `kept`. Tiles are timed as CUDA graphs, since they change only the GPU's own time."""
     use = contest.subject(device)
-    finding, tried = Finding[Tile](use), _tiles_to_try(use, device)
+    finding = Finding[Tile](use)
+    tried = _tiles_to_try(use, device)
     kept.tiles.setdefault(use, None)  # a contest that cannot be held counts as done, and leaves an earlier winner
     with _noting_lack_of_memory(finding):
         calls = _admit_tiles(Trial(contest.case, device), use, tried, finding.refused)
-        of_table = calls.pop(tried[0], None)
+        table_call = calls.pop(tried[0], None)
         if calls:
             seconds = dict(zip(calls, _times(list(calls.values()), device), strict=True))
-            best = min(seconds, key=seconds.__getitem__)
-            if of_table:  # the best of several times is partly luck, so it is timed afresh beside the table's tile
-                table_seconds, best_seconds = _times([of_table, calls[best]], device)
+            best = min(seconds, key=lambda tile: seconds[tile])
+            if table_call:  # the best of several times is partly luck, so it is timed afresh beside the table's tile
+                table_seconds, best_seconds = _times([table_call, calls[best]], device)
                 finding.gain = table_seconds / best_seconds
             if finding.gain is None or finding.gain >= MARGIN:
                 finding.winner = best
-        elif of_table is None:
+        elif table_call is None:
             finding.note = "no tile gave the right results"
         kept.tiles[use] = finding.winner
     return finding
@@ -208,7 +218,8 @@ def _hold_backend_contest(contest: BackendContest, kept: Tunings, device: torch.
     with _noting_lack_of_memory(finding), _in_force(kept):
         gains = [_gains_of_blocked(Trial(case, device), finding.refused) for case in contest.cases]
         if not finding.refused:
-            finding.gain = min(map(statistics.geometric_mean, zip(*gains, strict=True)))
+            called_gains, graph_gains = zip(*gains, strict=True)
+            finding.gain = min(statistics.geometric_mean(called_gains), statistics.geometric_mean(graph_gains))
             finding.winner = "blocked" if finding.gain >= MARGIN else None
         kept.fastest[size_class] = finding.winner or "triton"
     return finding
@@ -217,7 +228,7 @@ def _hold_backend_contest(contest: BackendContest, kept: Tunings, device: torch.
 def _gains_of_blocked(trial: Trial, refused: list[Refusal]) -> tuple[float, ...]:
     """Return its speed over Triton's when both are called, and when both are graphs; or nothing if one is refused."""
     title = f"{trial.case.op}, {trial.case.pass_name}"
-    entries = [entry for name in ("triton", "blocked") for entry in _enter(trial, name, f"{name} in {title}")]
+    entries = _enter(trial, "triton", f"triton in {title}") + _enter(trial, "blocked", f"blocked in {title}")
     if any(row.status == "too large" for row, _ in entries):
         raise torch.OutOfMemoryError(title)
     refused += [Refusal(f"{row.impl} in {title}", row.status, row.note) for row, call in entries if call is None]
@@ -229,7 +240,7 @@ def _gains_of_blocked(trial: Trial, refused: list[Refusal]) -> tuple[float, ...]
 
 def _enter(trial: Trial, backend: str, title: str) -> list[tuple[Row, Call | None]]:
     """Return a backend's plain call and its CUDA graph, each checked against float64."""
-    entries = trial.enter(own_contender(trial.case, backend))
+    entries = trial.enter(backend_contender(trial.case, backend))
     try:
         torch.cuda.synchronize(trial.device)
     except RuntimeError as error:  # after an illegal access, every CUDA call of the process fails
@@ -255,6 +266,7 @@ def _noting_lack_of_memory(finding: Finding[Any]) -> Iterator[None]:
 
 @contextmanager
 def _in_force(tried: Tunings) -> Iterator[None]:
+    """Make the kernels use these tunings in place of the stored ones."""
     plans.forget()
     try:
         with tunings.trying(tried):

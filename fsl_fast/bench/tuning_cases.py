@@ -1,7 +1,6 @@
 """What `fslfast bench --tune` tries: the cases whose time each kernel decides, and the tiles near the table's."""
 
 from dataclasses import replace
-from itertools import starmap
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -12,8 +11,6 @@ from fsl_kernels.fused import tiles
 from fsl_kernels.fused.shapes import Shape
 from fsl_kernels.size_classes import SizeClass
 from fsl_kernels.tunings import Tile, Use
-
-BOTH = ("query", "support")
 
 
 class OneNeighbour(Case):
@@ -31,10 +28,14 @@ class TileContest(NamedTuple):
     case: Case
 
     def subject(self, device: torch.device) -> Use:
-        case, dtype = self.case, getattr(torch, self.case.dtype)
-        sizes = (case.episodes, case.queries, case.dim), (case.episodes, case.support_size, case.dim)
+        """Return the use of the kernel whose tile this contest decides."""
+        case = self.case
+        dtype = getattr(torch, case.dtype)
+        query_shape = (case.episodes, case.queries, case.dim)
+        support_shape = (case.episodes, case.support_size, case.dim)
         metric = "cosine" if case.is_cosine else "sqeuclidean"
-        return tiles.use_of(self.kernel, Shape(device, *sizes, dtype, dtype, torch.int64, 1, metric=metric))
+        shape = Shape(device, query_shape, support_shape, dtype, dtype, torch.int64, 1, metric=metric)
+        return tiles.use_of(self.kernel, shape)
 
 
 class BackendContest(NamedTuple):
@@ -43,7 +44,9 @@ class BackendContest(NamedTuple):
     cases: tuple[Case, ...]
 
     def subject(self, device: torch.device) -> SizeClass:
-        case, dtype = self.cases[0], getattr(torch, self.cases[0].dtype)
+        """Return the size class whose backend this contest decides."""
+        case = self.cases[0]
+        dtype = getattr(torch, case.dtype)
         return size_classes.class_of(dtype, dtype, case.queries, case.support_size, case.dim)
 
 
@@ -51,14 +54,17 @@ Contest: TypeAlias = TileContest | BackendContest
 
 
 def contests(device: torch.device) -> list[Contest]:
-    """The size classes in which tiles matter most come first. In each, the tiles come before the backend."""
+    """Return all the contests, in the order in which they are held.
+
+    The size classes in which tiles matter most come first. In each, the tiles come before the backend.
+    """
     pairs = zip(_contests_by_class(default_dtype(device)), _contests_by_class("float32"), strict=True)
     return [contest for in_half, in_float32 in pairs for contest in (*in_half, *in_float32)]
 
 
 def _contests_by_class(dtype: str) -> list[list[Contest]]:
     def with_backward(case: Case) -> Case:
-        return replace(case, gradients=("query",) if case.prepared else BOTH)
+        return replace(case, gradients=("query",) if case.prepared else ("query", "support"))
 
     def log_probs(case: Case, prepared: bool = True) -> Case:
         return replace(case, op="matching_log_probs", prepared=prepared)
@@ -67,11 +73,14 @@ def _contests_by_class(dtype: str) -> list[list[Contest]]:
         return replace(case, op="nearest")
 
     def of_class(case: Case, kernels: list[tuple[str, Case]]) -> list[Contest]:
-        return [*starmap(TileContest, kernels), BackendContest((case, with_backward(case), nearest(case)))]
+        tile_contests = [TileContest(kernel, timed_case) for kernel, timed_case in kernels]
+        return [*tile_contests, BackendContest((case, with_backward(case), nearest(case)))]
 
     large = Case("matching_loss", 65_536, 1024, way=100, dtype=dtype)
-    wide, episode = replace(large, dim=512), Case("matching_loss", 500, dtype=dtype)
-    batch, few = replace(episode, support_size=100, episodes=1000), replace(large, support_size=500_000, query_size=1)
+    wide = replace(large, dim=512)
+    episode = Case("matching_loss", 500, dtype=dtype)
+    batch = replace(episode, support_size=100, episodes=1000)
+    few = replace(large, support_size=500_000, query_size=1)
     of_large = [
         ("cosine_loss", large),
         ("quick_loss", replace(large, op="nca_loss", support_size=8192)),
@@ -105,13 +114,15 @@ def _contests_by_class(dtype: str) -> list[list[Contest]]:
 
 
 def candidates(tile: Tile) -> list[Tile]:
-    """The table's tile, then those that differ from it in one respect."""
+    """Return the table's tile, and then those that differ from it in one respect."""
+    if tile.warps == 8:
+        other_height = tile._replace(queries=tile.queries // 2, warps=4)
+    else:
+        other_height = tile._replace(queries=2 * tile.queries, warps=8)
     near = [
         tile._replace(rows=2 * tile.rows),
         tile._replace(rows=tile.rows // 2),
-        tile._replace(queries=tile.queries // 2, warps=4)
-        if tile.warps == 8
-        else tile._replace(queries=2 * tile.queries, warps=8),
+        other_height,
         tile._replace(stages=tile.stages + 1),
         tile._replace(fill=2 * tile.fill),
         tile._replace(fill=tile.fill // 2),

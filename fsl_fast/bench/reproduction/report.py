@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 Result = dict[str, Any]  # a table's `title`, `dataset`, `quick`, `device` and `rows`
@@ -10,42 +12,57 @@ Result = dict[str, Any]  # a table's `title`, `dataset`, `quick`, `device` and `
 
 def markdown(result: Result) -> str:
     shapes = _shapes(result)
-    lines = [["", *map(_shape_name, shapes), "training", "test"]]
-    lines.append(["---"] * len(lines[0]))
+    header = ["", *map(_shape_name, shapes), "training", "test"]
+    lines = [header, ["---"] * len(header)]
     for row in result["rows"]:
-        cells = {(cell["way"], cell["shot"]): _figure(cell) for cell in row["cells"]}
-        test = f"{row['cells'][0]['episodes']:,} episodes; {sum(cell['seconds'] for cell in row['cells']):.0f} s"
-        lines.append([row["name"], *(cells.get(shape, "–") for shape in shapes), _budget(row["training"]), test])
-    has_published = any(cell["published"] for row in result["rows"] for cell in row["cells"])
-    legend = "Accuracy in % ± its 95% interval" + (", and the published figure in brackets" if has_published else "")
+        figures = {(cell["way"], cell["shot"]): _figure(cell) for cell in row["cells"]}
+        test_seconds = sum(cell["seconds"] for cell in row["cells"])
+        test = f"{row['cells'][0]['episodes']:,} episodes; {test_seconds:.0f} s"
+        lines.append([row["name"], *(figures.get(shape, "–") for shape in shapes), _budget(row["training"]), test])
+    legend = "Accuracy in % ± its 95% interval"
+    if any(cell["published"] for row in result["rows"] for cell in row["cells"]):
+        legend += ", and the published figure in brackets"
     table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
     return f"## {result['title']}\n\n{_setting(result)}. {legend}.\n\n{table}\n"
 
 
 def plot(result: Result, path: Path) -> None:
-    shapes, rows = _shapes(result), result["rows"]
+    """Write a picture with a panel for each shape of episode."""
+    shapes = _shapes(result)
+    rows = result["rows"]
     figure = Figure(figsize=(2.6 * len(shapes) + 2.2, 0.32 * len(rows) + 1.7), layout="constrained")
     panels = figure.subplots(1, len(shapes), sharey=True, squeeze=False)[0]
+    handle_by_label: dict[str, Artist] = {}
     for panel, shape in zip(panels, shapes, strict=True):
-        cells = {y: cell for y, row in enumerate(rows) for cell in row["cells"] if (cell["way"], cell["shot"]) == shape}
-        ours, intervals = ([100 * cell[key] for cell in cells.values()] for key in ("accuracy", "ci95"))
-        panel.errorbar(ours, list(cells), xerr=intervals, fmt="o", markersize=5, capsize=2, label="fslfast")
-        if papers := {y: cell["published"] for y, cell in cells.items() if cell["published"]}:
-            panel.plot(list(papers.values()), list(papers), "x", color="black", label="published")
-        panel.set(title=_shape_name(shape), xlabel="accuracy, %", ylim=(len(rows) - 0.5, -0.5))
-        panel.grid(alpha=0.3)
+        _draw(panel, rows, shape)
+        handles, labels = panel.get_legend_handles_labels()
+        handle_by_label.update(zip(labels, handles, strict=True))
     panels[0].set_yticks(range(len(rows)), [row["name"] for row in rows])
-    handles = {
-        label: handle for panel in panels for handle, label in zip(*panel.get_legend_handles_labels(), strict=True)
-    }
-    figure.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=2, frameon=False)
+    figure.legend(handle_by_label.values(), handle_by_label.keys(), loc="outside lower center", ncols=2, frameon=False)
     figure.suptitle(f"{result['title']}\n{_setting(result)}", fontsize="medium", parse_math=False)
     figure.savefig(path, dpi=110)
 
 
+def _draw(panel: Axes, rows: list[dict[str, Any]], shape: tuple[int, int]) -> None:
+    cells = {}  # by the index of their row
+    for index, row in enumerate(rows):
+        for cell in row["cells"]:
+            if (cell["way"], cell["shot"]) == shape:
+                cells[index] = cell
+    accuracies = [100 * cell["accuracy"] for cell in cells.values()]
+    intervals = [100 * cell["ci95"] for cell in cells.values()]
+    panel.errorbar(accuracies, list(cells), xerr=intervals, fmt="o", markersize=5, capsize=2, label="fslfast")
+    published = {index: cell["published"] for index, cell in cells.items() if cell["published"]}
+    if published:
+        panel.plot(list(published.values()), list(published), "x", color="black", label="published")
+    panel.set(title=_shape_name(shape), xlabel="accuracy, %", ylim=(len(rows) - 0.5, -0.5))
+    panel.grid(alpha=0.3)
+
+
 def _setting(result: Result) -> str:
     dataset = "glyphs (generated, not Omniglot)" if result["dataset"] == "glyphs" else result["dataset"]
-    return f"{dataset}, test split{', quick mode' * result['quick']}; {result['device']}"
+    mode = ", quick mode" if result["quick"] else ""
+    return f"{dataset}, test split{mode}; {result['device']}"
 
 
 def _shapes(result: Result) -> list[tuple[int, int]]:
@@ -53,18 +70,24 @@ def _shapes(result: Result) -> list[tuple[int, int]]:
 
 
 def _shape_name(shape: tuple[int, int]) -> str:
-    return "{}-way {}-shot".format(*shape)
+    way, shot = shape
+    return f"{way}-way {shot}-shot"
 
 
 def _figure(cell: dict[str, Any]) -> str:
-    return f"{100 * cell['accuracy']:.2f} ± {100 * cell['ci95']:.2f}" + (
-        f" ({cell['published']})" if cell["published"] else ""
-    )
+    text = f"{100 * cell['accuracy']:.2f} ± {100 * cell['ci95']:.2f}"
+    if cell["published"]:
+        text += f" ({cell['published']})"
+    return text
 
 
 def _budget(training: dict[str, Any] | None) -> str:
+    """Describe how long a row's model was trained, and on which episodes."""
     if training is None:
         return "none"
-    batch = f"{training['settings']['batch']} × " * (training["settings"]["batch"] > 1)
-    shape = "{episodes:,} steps of {0}{way}-way {shot}+{query}, rate {lr:g}".format(batch, **training["settings"])
-    return f"{training['recipe']}: {shape}; {training['seconds']:.0f} s"
+    settings = training["settings"]
+    shape = f"{settings['way']}-way {settings['shot']}+{settings['query']}"
+    if settings["batch"] > 1:
+        shape = f"{settings['batch']} × {shape}"
+    steps = f"{settings['episodes']:,} steps of {shape}, rate {settings['lr']:g}"
+    return f"{training['recipe']}: {steps}; {training['seconds']:.0f} s"

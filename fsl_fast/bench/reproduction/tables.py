@@ -12,16 +12,20 @@ Figures = tuple[float | None, ...]  # accuracy in %, in the order of the shapes
 
 @dataclass(frozen=True)
 class Training:
+    """How the model of a row is trained."""
+
     method: str
     settings: Mapping[str, Any] = field(default_factory=dict)  # what the row is about
-    on_drawings: Mapping[str, Any] = field(default_factory=dict)  # these two replace the fast recipe's
-    on_photos: Mapping[str, Any] = field(default_factory=dict)
+    on_drawings: Mapping[str, Any] = field(default_factory=dict)  # settings that replace the fast recipe's on drawings
+    on_photos: Mapping[str, Any] = field(default_factory=dict)  # the same for photos
     init: "Training | None" = None  # whose encoder it starts from
     recipe: str | None = None  # if the row is about one
 
 
 @dataclass(frozen=True)
 class Row:
+    """One row of a table: a training, a way to test it, and the published figures on each data set."""
+
     name: str
     training: Training | None
     omniglot: Figures = ()
@@ -39,11 +43,15 @@ class Table:
 TUNED = {"finetune": True}
 EPISODIC = {"way": 60, "query": 3, "episodes": 2500}
 PHOTO_EPISODES = {"way": 20, "shot": 3, "query": 3, "episodes": 2000, "lr": 0.003}
-BASELINE, SIAMESE, MANN = Training("baseline"), Training("siamese"), Training("mann")
-MATCHING = Training("matching", {}, EPISODIC, PHOTO_EPISODES)
-FCE = Training("matching", {"fce": True}, EPISODIC, PHOTO_EPISODES)
-PROTO = Training("proto", {}, {"way": 100, "query": 2, "episodes": 3300, "lr": 0.01}, PHOTO_EPISODES)
-META_BASELINE = Training("proto", {"metric": "cosine"}, EPISODIC | {"episodes": 500, "lr": 0.001}, init=BASELINE)
+BASELINE = Training("baseline")
+SIAMESE = Training("siamese")
+MANN = Training("mann")
+MATCHING = Training("matching", on_drawings=EPISODIC, on_photos=PHOTO_EPISODES)
+FCE = Training("matching", {"fce": True}, on_drawings=EPISODIC, on_photos=PHOTO_EPISODES)
+PROTO = Training("proto", on_drawings={"way": 100, "query": 2, "episodes": 3300, "lr": 0.01}, on_photos=PHOTO_EPISODES)
+META_BASELINE = Training(
+    "proto", {"metric": "cosine"}, on_drawings=EPISODIC | {"episodes": 500, "lr": 0.001}, init=BASELINE
+)
 PIXELS = {"backbone": "pixels", "method": "matching"}
 NEAREST_PIXELS = {"backbone": "pixels", "method": "knn", "k": 1}
 SOFTMAX = {"head": "softmax"}
