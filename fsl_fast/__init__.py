@@ -7,6 +7,9 @@ from fsl_fast.datasets.episodes import EpisodeSampler
 from fsl_fast.evaluation.comparison import compare
 from fsl_fast.evaluation.evaluate import evaluate
 from fsl_fast.methods.base import Info, Method
+from fsl_fast.methods.patch_method import PatchMethod
+from fsl_fast.methods.scores import Scores
+from fsl_fast.store.features import Features
 from fsl_fast.training.run_writer import save_run
 from fsl_fast.training.runs import load_run
 from fsl_fast.training.train import train
@@ -17,9 +20,12 @@ if TYPE_CHECKING:
 
 __all__ = [
     "EpisodeSampler",
+    "Features",
     "FewShotClassifier",
     "Info",
     "Method",
+    "PatchMethod",
+    "Scores",
     "StoppedError",
     "compare",
     "evaluate",

@@ -73,11 +73,3 @@ def test_a_head_with_an_option_is_one_file_and_one_line(monkeypatch, capsys):
         "f"
     )
     assert predict("--classifier f") == shrunk
-
-
-def test_the_reference_names_every_function_and_argument():
-    interface = json.loads((ROOT / "tests/interface.json").read_text())
-    named = set(re.findall(r"\w+", PAGES["python.md"]))
-    own = {key: x for key, x in interface.items() if not re.match(r"fslfast|ops\.|fields of|as_linear", key)}
-    missing = {word for key, x in own.items() for word in [key.rpartition(".")[2], *re.findall(r"(\w+)=", x)]} - named
-    assert missing == set()

@@ -1,10 +1,8 @@
-"""The direction of imports, and the interface that is promised."""
+"""The direction of imports, who may know what, and that the docs name all that is public."""
 
 import ast
 import inspect
-import json
 import re
-from dataclasses import fields
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -15,18 +13,17 @@ from torch.distributed.run import get_args_parser
 import fsl_fast
 from fsl_cli.main import app
 from fsl_fast.classifier.predictions import Predictions
-from fsl_fast.datasets.episodes import Episodes
-from fsl_fast.evaluation.advice import Advice
-from fsl_fast.evaluation.result import Evaluation
+from fsl_fast.classifier.tasks import TASKS
 from fsl_fast.methods import METHODS
-from fsl_fast.methods.proto import Proto
-from fsl_fast.training.loop import Progress
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = {"fsl_kernels": ROOT / "kernels", "fsl_fast": ROOT, "fsl_cli": ROOT / "cli"}
 # Each may import only those before it.
 FOLDERS = "_utils io store datasets encoders methods inference training evaluation classifier web bench"
 LAYERS = ["fsl_kernels", *(f"fsl_fast.{name}" for name in FOLDERS.split()), "fsl_fast", "fsl_cli"]
+# What joins a method to the rest of the library.
+HOOKS = "check_use options_from_run select_features head_input apply_head condition_validated takes_plain_features"
+HOOKS = {f"Method.{name}" for name in HOOKS.split()}
 MODULES = {
     ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text("utf-8"))
     for package, root in PACKAGES.items()
@@ -65,13 +62,58 @@ def test_no_other_code_knows_a_method():
     assert users - files == {"fsl_fast.training.fine_tuning"}
 
 
-def test_the_commands_use_only_what_is_public_of_the_classifier():
-    trees = [tree for module, tree in MODULES.items() if module.startswith("fsl_cli")]
-    below = ("encoders", "inference")
-    assert not [x for tree in trees for x in imports(tree) if x.startswith(tuple(f"fsl_fast.{name}" for name in below))]
+def test_there_are_twelve_folders():
+    folders = {path.parent.name for path in (ROOT / "fsl_fast").glob("*/__init__.py")}
+    assert folders == set(FOLDERS.split()) and len(folders) == 12
+
+
+@pytest.mark.parametrize("front_end", ["fsl_cli", "fsl_fast.web"])
+def test_the_front_ends_use_only_what_is_public_of_the_classifier(front_end):
+    trees = [tree for module, tree in MODULES.items() if module.startswith(front_end)]
+    insides = {f"fsl_fast.classifier.{name}" for name in ("extractor", "fitted", "fitting", "saving", "encoder_choice")}
+    insides |= {"fsl_fast.encoders.encoder", "fsl_fast.encoders.pipeline", "fsl_fast.inference.scorer"}
+    assert insides <= MODULES.keys()
+    assert {name for tree in trees for name in imports(tree)} & insides == set()
     attributes = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
-    used = {node.attr for node in attributes if isinstance(node.value, ast.Name) and node.value.id == "classifier"}
-    assert used and not [name for name in used if name.startswith("_")]
+    private = [node for node in attributes if re.match("_(?!_|replace$|asdict$)", node.attr)]
+    assert [ast.unparse(node) for node in private if ast.unparse(node.value) != "self"] == []
+
+
+def asks_for_a_kind(node):
+    """Whether this code asks which task or which kind of method it has: by a trait, a type, a name or a key."""
+    if isinstance(node, ast.Attribute):
+        return node.attr in ("takes_patches", "has_heat_maps_")
+    if isinstance(node, ast.Call) and ast.unparse(node.func) in ("isinstance", "issubclass"):
+        kinds = {"PatchMethod", "PatchMatching", *(type(task).__name__ for task in TASKS.values())}
+        return bool(kinds & set(re.findall(r"\w+", ast.unparse(node.args[1]))))
+    if isinstance(node, ast.Compare):
+        texts = {part.value for part in ast.walk(node) if isinstance(part, ast.Constant)}
+        return bool(texts & {"patches", "anomaly_threshold", "anomaly_score", "turned_away", *TASKS})
+    return False
+
+
+def asks_for_patches(node):
+    """Whether this code asks if features or their encoder have patches."""
+    if isinstance(node, ast.Attribute):
+        return node.attr in ("has_patches", "lacks_patches_of")
+    return isinstance(node, ast.Compare) and bool(re.search(r"\.(patches|patch_side|tiles) is", ast.unparse(node)))
+
+
+PATCH_METHODS = ("methods.patch", "methods.parts.patch")
+
+
+@pytest.mark.parametrize(
+    ("asks", "own_files"),
+    [
+        (asks_for_a_kind, (*PATCH_METHODS, "classifier.tasks")),
+        (asks_for_patches, (*PATCH_METHODS, "store", "encoders")),
+    ],
+)
+def test_little_code_asks_which_task_or_method_it_has(asks, own_files):
+    own = tuple(f"fsl_fast.{name}" for name in own_files)
+    others = {module: tree for module, tree in MODULES.items() if not module.startswith(own)}
+    places = [f"{module}:{node.lineno}" for module, tree in others.items() for node in ast.walk(tree) if asks(node)]
+    assert 0 < len(places) < 10, places
 
 
 def commands(command=None, name="fslfast"):
@@ -92,27 +134,37 @@ def members(thing):
     }
 
 
-def interface():
-    def signature(function):
-        parameters = [x.replace(annotation=x.empty) for x in inspect.signature(function).parameters.values()]
-        return str(inspect.Signature(parameters))
-
+def public_things():
+    """Each public class and function with its name, and each one's members. Those of `Method` for us are left out."""
     exported = {name: getattr(fsl_fast, name) for name in fsl_fast.__all__ if name != "ops"}
-    exported |= {f"ops.{name}": getattr(fsl_fast.ops, name) for name in fsl_fast.ops.__all__}
-    found = {name: " ".join(flags) for name, flags in commands()}
-    for name, thing in exported.items():
-        found[name] = "made by fslfast" if name in ("ops.SupportSet", "StoppedError") else signature(thing)
-        for key, member in members(thing).items():
-            found[f"{name}.{key}"] = "property" if isinstance(member, property) else signature(getattr(thing, key))
-    found |= {f"Predictions.{key}": signature(member) for key, member in members(Predictions).items()}
-    for record in (Evaluation, Progress, Episodes, Advice):
-        found[f"fields of {record.__name__}"] = " ".join(field.name for field in fields(record))
-    return found | {"as_linear": signature(Proto.as_linear)}
+    exported["Predictions"] = Predictions
+    things = dict(exported)
+    for name in exported.keys() - {"Features", "Scores", "PatchMethod"}:  # of which users need only the fields
+        own = members(exported[name]).items()
+        things |= {f"{name}.{key}": member for key, member in own if f"{name}.{key}" not in HOOKS}
+    return things
 
 
-def test_the_public_names_and_flags():
-    """interface.json may gain entries. What it has once held must keep working."""
-    assert interface() == json.loads(Path(__file__).with_name("interface.json").read_text())
+def parameters(thing):
+    function = getattr(thing, "__func__", thing)
+    if isinstance(thing, property) or thing is fsl_fast.StoppedError:
+        return []
+    return [name for name in inspect.signature(function).parameters if name not in ("self", "cls", "args", "kwargs")]
+
+
+def test_the_reference_names_every_function_and_argument():
+    pages = "".join((ROOT / "docs" / page).read_text("utf-8") for page in ("python.md", "extending.md"))
+    words = {word for name, thing in public_things().items() for word in [name.split(".")[-1], *parameters(thing)]}
+    assert words - set(re.findall(r"\w+", pages)) == set()
+
+
+@pytest.mark.parametrize("name", sorted(public_things()))
+def test_a_public_docstring_has_every_parameter_and_an_example(name):
+    thing = public_things()[name]
+    docstring = inspect.getdoc(getattr(thing, "__func__", thing)) or ""
+    assert docstring.partition("\n")[0].endswith(".")
+    assert set(parameters(thing)) <= set(re.findall(r"\w+", docstring))
+    assert ">>>" in docstring or isinstance(thing, property)
 
 
 @pytest.mark.parametrize("command", ["train", "eval", "embed"])

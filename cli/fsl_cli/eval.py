@@ -13,8 +13,6 @@ from fsl_cli.console import notice, print_table, say
 from fsl_cli.process import tune_process
 from fsl_cli.progress import work_display
 
-MAX_MISTAKES = 10
-
 
 def _episodes(*flags: str, text: str, default: str | bool = False, **more: Any) -> Any:
     return Option(*flags, help=text, show_default=default, rich_help_panel="On random episodes", **more)
@@ -59,11 +57,11 @@ def evaluate(
     as_json: options.Json = False,
 ) -> None:
     """Measure accuracy and calibration: on random episodes, or with --support and --test on your own classes."""
-    of_episodes = protocol.given() | {"save_episodes": save_episodes}
-    of_a_test = classes.given() | {"metadata": None, "support": support, "pad": model_options.pad}
-    if stray := [name for name, value in (of_episodes if test else of_a_test).items() if value is not None]:
-        cause = "is for random episodes, and not for --test." if test else "needs --test DIR."
-        raise BadParameter(cause, param_hint=f"--{stray[0].replace('_', '-')}")
+    if test:
+        _refuse(protocol.given() | {"save_episodes": save_episodes}, "is for random episodes, and not for --test.")
+    else:
+        of_a_test = classes.given() | {"metadata": None, "support": support, "pad": model_options.pad}
+        _refuse(of_a_test, "needs --test DIR.")
     if run and model_options.model:
         raise BadParameter("is another way to give RUN. Give one.", param_hint="--model")
     import fsl_fast
@@ -80,14 +78,19 @@ def evaluate(
         with work_display() as display:
             classifier = obtain_classifier(support, classes, model_options, runtime, display)
             measured = classifier.evaluate(test, report=report)
-        _print_test(measured, as_json)
+        if as_json:
+            print(json.dumps(measured))
+        else:
+            table = classifier.task_.test_table(measured)
+            print_table(table.header, table.rows, right=table.number_column)
+            say("", *classifier.task_.describe_test(measured))
     else:
-        settings = model_options.given() | protocol.given() | classes.given()
-        runtime.device, is_distributed = torchrun.own_device(runtime.device), torchrun.is_distributed()
-        settings["model"] = model_options.model and fsl_fast.load_run(
-            model_options.model, method=_own(model_options), device=runtime.device
-        )
-        result = fsl_fast.evaluate(**settings, **runtime.given(), report=report, distributed=is_distributed)
+        runtime.device = torchrun.own_device(runtime.device)
+        settings = model_options.given() | protocol.given() | classes.given() | runtime.given()
+        if model_options.model:
+            own_method = _method_of_run(model_options.model, model_options.method)
+            settings["model"] = fsl_fast.load_run(model_options.model, method=own_method, device=runtime.device)
+        result = fsl_fast.evaluate(**settings, report=report, distributed=torchrun.is_distributed())
         say(*([json.dumps(result.as_json())] if as_json else str(result).splitlines()))
         if save_episodes and torchrun.is_main():
             write_atomically(save_episodes, table_bytes([("episode", "accuracy"), *enumerate(result.accuracies)]))
@@ -95,33 +98,16 @@ def evaluate(
         notice(f"Wrote {report}")
 
 
-def _own(model_options: options.ModelOptions) -> str | None:
-    """--method, if it names the run's own method and not another head."""
+def _refuse(flags: dict[str, Any], cause: str) -> None:
+    """Refuse the first of these flags that was given."""
+    for name, value in flags.items():
+        if value is not None:
+            raise BadParameter(cause, param_hint=f"--{name.replace('_', '-')}")
+
+
+def _method_of_run(run: Path, method: str | None) -> str | None:
+    """Return --method if it names the method that trained the run, which may be needed to load it."""
     from fsl_fast.methods import method_name
     from fsl_fast.training.runs import is_of_method
 
-    run, method = model_options.model, model_options.method
-    return method if run and method and is_of_method(run, method_name(method)) else None
-
-
-def _print_test(result: dict[str, Any], as_json: bool) -> None:
-    from fsl_fast.evaluation.report.text import describe_inspection, describe_test
-
-    if as_json:
-        print(json.dumps(result))
-        return
-    if "turned_away" in result:
-        shares = {label: "no verdict, " if x is None else f"{x:.1%} " for label, x in result["turned_away"].items()}
-        rows = [[label, f"{shares[label]}of {count:,}"] for label, count in result["counts"].items()]
-        print_table(["class", "turned away"], rows, right=1)
-        say("", *describe_inspection(result))
-        return
-    taken_for: dict[str, list[str]] = {label: [] for label in result["recall"]}
-    for mistake in result["confusions"]:
-        taken_for[mistake["label"]].append("{taken_for} ({count})".format(**mistake))
-    rows = [
-        [label, f"{recall:.1%} of {result['counts'][label]:,}", ", ".join(taken_for[label][:MAX_MISTAKES])]
-        for label, recall in sorted(result["recall"].items(), key=lambda item: item[1])
-    ]
-    print_table(["class", "recall", "taken for"], rows, right=1)
-    say("", *describe_test(result))
+    return method if method and is_of_method(run, method_name(method)) else None

@@ -13,7 +13,6 @@ from fsl_cli.console import say
 def export(
     classifier: Annotated[Path, Argument(metavar="FILE", help="What 'fslfast fit' saved.")],
     onnx: Annotated[Path, Option(metavar="OUT", help="The ONNX file.")],
-    scores: Annotated[bool, Option("--scores", help="Add the score behind 'unknown' as an output.")] = False,
     method: options.OwnMethod = None,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
@@ -24,16 +23,13 @@ def export(
     from fsl_fast.classifier.base import BaseFewShotClassifier
 
     check_destination(onnx, "--onnx", overwrite=overwrite)
-    interface = BaseFewShotClassifier.load(classifier, method=method, device="cpu").export_onnx(onnx, scores=scores)
+    interface = BaseFewShotClassifier.load(classifier, method=method, device="cpu").export_onnx(onnx)
     if as_json:
         print(json.dumps({"onnx": str(onnx), **interface}))
         return
     shape = ", ".join(map(str, interface["shape"]))
-    say(
-        f"Wrote {onnx}",
-        f"Input:   {interface['input']}, float32 [{shape}]" + ", from 0 to 1" * bool(interface["decoding"]),
-    )
+    value_range = ", from 0 to 1" if interface["decoding"] else ""
+    say(f"Wrote {onnx}", f"Input:   {interface['input']}, float32 [{shape}]{value_range}")
     if interface["decoding"]:
         say(f"Resize:  {json.dumps(interface['decoding'])}")
-    hint = " (--scores adds score)" * ("score" not in interface["outputs"])
-    say(f"Outputs: {', '.join(interface['outputs'])}{hint}", f"Classes: {listed(list(map(str, interface['classes'])))}")
+    say(f"Outputs: {', '.join(interface['outputs'])}", f"Classes: {listed([*map(str, interface['classes'])])}")

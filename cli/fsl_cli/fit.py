@@ -27,18 +27,19 @@ def fit(
     """Save a classifier in one file, for 'predict --classifier'."""
     tune_process()
     from fsl_fast._utils.files import check_destination
-    from fsl_fast.evaluation.report.text import describe_advice, describe_threshold
+    from fsl_fast.classifier.advice import describe_advice
 
     check_destination(out, "--out", overwrite=overwrite)
     with work_display() as display:
         classifier = obtain_classifier(support, classes, model_options, runtime, display)
         classifier.save(out)
         advice = classifier.advice() if support or classes.classifier or classes.good else None
-    if as_json:
-        print(json.dumps({"classifier": str(out), **classifier.summary(), "support": advice}))
-        return
-    say(*(describe_advice(advice) if advice else []))
     summary = classifier.summary()
-    what = "the inspector" if "anomaly_threshold" in summary else f"{len(classifier.classes_):,} classes"
-    say(*describe_threshold(summary), f"Saved {what} to {out}")
+    if as_json:
+        print(json.dumps({"classifier": str(out), **summary, "support": advice}))
+        return
+    if advice:
+        say(*describe_advice(advice))
+    task = classifier.task_
+    say(*task.describe(summary), f"Saved {task.describe_classifier(summary['classes'])} to {out}")
     say(f"Next: fslfast predict NEW_PHOTOS --classifier {shlex.quote(str(out))}")

@@ -47,7 +47,8 @@ def label(
         if port is not None:
             raise
         listener = listening.listen(HOST, 0)
-    warnings.filterwarnings("ignore", "The probabilities are a guess")  # the page says what it still needs
+    # The page says what it still needs.
+    warnings.filterwarnings("ignore", "The probabilities are a guess|There are too few good photos")
     with listener:
         classifier = BaseFewShotClassifier(
             **model_options.given(), **files.given(), **computing.given(), precision=precision or "auto"

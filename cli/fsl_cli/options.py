@@ -115,7 +115,7 @@ class MethodOptions(Group):
     )
     prototypes: Annotated[int | None, _method(help="Several prototypes a class at test time, by k-means.")] = None
     k: Annotated[int | None, _method("--k", help="knn: how many rows vote. The default is 3.")] = None
-    head: Annotated[str | None, _method(help="baseline: cosine or softmax.")] = None
+    head: Annotated[str | None, _method(help="baseline: its last layer, cosine or softmax.")] = None
 
     def given(self) -> dict[str, Any]:
         """The method's options are gathered as `method_options`."""
@@ -140,12 +140,13 @@ class TrainedOptions(MethodOptions):
 
 @dataclass
 class ModelOptions(MethodOptions, Encoder):
-    """The encoder and the head."""
+    """The encoder and the method."""
 
     method: Annotated[
         str | None,
         _method(
-            help="The head: a run's own, lda or whitened for photos, proto for episodes; patches; or FILE.py:Class."
+            help="A name such as patches, or FILE.py:Class. The default is a run's own, lda or whitened for photos, "
+            "and proto for episodes."
         ),
     ] = None
 

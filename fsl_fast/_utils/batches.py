@@ -3,19 +3,25 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Protocol, Self, TypeVar
 
 import torch
-from torch import Tensor
 
 from fsl_fast._utils.transfers import PendingResult
 
 MEMORY_SHARE = 0.5  # of a GPU's free memory, which a batch is expected to take at most
 BYTES_PER_VALUE = 16  # that a head holds: float32, and a few intermediate results of the same size
-Batch = TypeVar("Batch", Tensor, list[Any])
-Result = TypeVar("Result")
 
 logger = logging.getLogger(__name__)
+
+
+class Sliceable(Protocol):
+    def __len__(self) -> int: ...
+    def __getitem__(self, span: slice, /) -> Self: ...
+
+
+Batch = TypeVar("Batch", bound=Sliceable)
+Result = TypeVar("Result")
 
 
 class GpuMemoryError(torch.OutOfMemoryError):

@@ -7,12 +7,13 @@ All copies use the current stream, so they are ordered with the kernels.
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Generic, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 MAX_PINNED = 1 << 27  # bytes in one copy; PyTorch keeps pinned memory until the process ends
 Result = TypeVar("Result")
@@ -30,10 +31,11 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def stack_on_device(images: Sequence[np.ndarray], device: torch.device) -> Tensor:
-    """Stack decoded uint8 images as `[N, C, H, W]` on the device. For a GPU they go straight into pinned memory."""
+    """Stack decoded images as `[N, C, H, W]` on the device. For a GPU they go straight into pinned memory."""
     channels, height, width = images[0].shape
     # Decoders put the channels last, and any other order would make this a slow transposition.
-    stacked = torch.empty(len(images), height, width, channels, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    dtype = torch.uint8 if images[0].dtype == np.uint8 else torch.float32
+    stacked = torch.empty(len(images), height, width, channels, dtype=dtype, pin_memory=device.type == "cuda")
     np.stack([image.transpose(1, 2, 0) for image in images], out=stacked.numpy())
     return stacked.to(device, non_blocking=True).permute(0, 3, 1, 2)
 
@@ -47,6 +49,13 @@ def require(condition: Tensor, error: Exception) -> None:
         raise error
 
 
+@dataclass(frozen=True)
+class OnDevice(Generic[Result]):
+    """Marks a part of a result that is not to be downloaded."""
+
+    value: Result
+
+
 class PendingResult(Generic[Result]):
     """Queues `work` on a GPU, and after it the download of the tensors in its result, unless those are to stay."""
 
@@ -58,7 +67,7 @@ class PendingResult(Generic[Result]):
         finally:
             _deferred_checks.reset(token)
         self._checks = [(_start_download(condition), error) for condition, error in checks]
-        self._result = tree_map_only(Tensor, _start_download, result) if download else result
+        self._result = map_tensors(_start_download, result) if download else result
         self._is_downloaded = download
         self._finished = torch.cuda.Event(blocking=True)  # a spinning wait would take a core from the decoders
         self._finished.record(torch.cuda.current_stream(device))
@@ -71,9 +80,20 @@ class PendingResult(Generic[Result]):
                 raise error
         if not self._is_downloaded:
             return self._result
-        return tree_map_only(Tensor, Tensor.clone, self._result)  # what the caller keeps must not stay pinned
+        return map_tensors(Tensor.clone, self._result)  # what the caller keeps must not stay pinned
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], result: Result) -> Result:
+    """Apply a function to the tensors in tuples, lists and dictionaries, and in records that have `map_tensors`."""
+
+    def of_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return function(leaf)
+        return leaf.map_tensors(function) if hasattr(leaf, "map_tensors") else leaf
+
+    return tree_map(of_leaf, result)
 
 
 def _start_download(tensor: Tensor) -> Tensor:
-    """PyTorch pins the destination of a non-blocking copy. It may be read once a later event has been waited for."""
+    """Queue a copy to pinned memory. It may be read once a later event has been waited for."""
     return tensor.contiguous().to("cpu", non_blocking=True)

@@ -15,7 +15,6 @@ from fsl_fast.bench.timing import Timing, time_calls, time_interleaved
 from fsl_fast.datasets.evaluation_sampler import EvaluationSampler
 from fsl_fast.datasets.images import Data
 from fsl_fast.datasets.sources import load_data
-from fsl_fast.encoders.network import embed_images
 from fsl_fast.evaluation.episodes import Evaluator
 from fsl_fast.inference.episodes import EmbeddedEpisodes
 from fsl_fast.methods.models import build_model
@@ -116,7 +115,7 @@ class Testing:
         self.sampler = EvaluationSampler(self.images, seed=seed, **shape)
         self.model = build_model(method, self.images, seed=seed, way=self.sampler.way).eval()
         self.model.backend = backend
-        self.features = embed_images(self.model, self.images.images)
+        self.episodes = EmbeddedEpisodes.of(self.model, self.sampler)
 
     def jobs(self, episodes: int) -> list[Job]:
         """Return the warmed-up jobs. The one from images embeds the whole split anew in each call."""
@@ -129,8 +128,8 @@ class Testing:
         return [from_images, from_features]
 
     def accuracies(self, episodes: int, *, embed_again: bool = False) -> Tensor:
-        features = embed_images(self.model, self.images.images) if embed_again else self.features
-        return Evaluator(EmbeddedEpisodes(self.model, self.sampler, features, features)).measure(episodes).accuracies
+        embedded = EmbeddedEpisodes.of(self.model, self.sampler) if embed_again else self.episodes
+        return Evaluator(embedded).measure(episodes).accuracies
 
 
 def time_jobs(jobs: list[Job], device: torch.device, rounds: int) -> list[dict[str, Any]]:

@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,18 +12,22 @@ from torch import Tensor
 
 from fsl_fast._utils.errors import InputError
 from fsl_fast.store.embedding_files import as_rows
-from fsl_fast.store.embeddings import Embeddings, Part
+from fsl_fast.store.feature_set import FeatureSet, Part
+from fsl_fast.store.features import Features
 
 ARRAY = "the array"  # in messages, and in the names of its rows
+MAX_CHANNELS = 4
 MAX_FRACTIONS = 20  # more labels than this, all different and not whole, are a measurement
 
 
 def as_sequence(examples: Any, *, has_labels: bool) -> Any:
+    """Return the examples as a list, an array or a tensor with one entry for each."""
     if hasattr(examples, "toarray"):  # a sparse matrix
         return examples.toarray()
     if isinstance(examples, str | os.PathLike | Image.Image):
         return [examples]
-    examples = examples.to_numpy() if hasattr(examples, "to_numpy") else examples  # pandas
+    if hasattr(examples, "to_numpy"):  # from pandas
+        examples = examples.to_numpy()
     if not isinstance(examples, Tensor | np.ndarray):
         if isinstance(examples, Iterable) or not hasattr(examples, "__array__"):
             return list(examples)
@@ -36,7 +39,7 @@ def as_sequence(examples: Any, *, has_labels: bool) -> Any:
         return examples[:, 0] if is_column else examples.astype(np.float32)
     if examples.ndim > 2 and len(examples) and is_row(examples[0]):
         return examples.reshape(len(examples), -1)
-    if examples.ndim == 3 and examples.shape[2] <= 4 < len(examples):
+    if examples.ndim == 3 and examples.shape[2] <= MAX_CHANNELS < len(examples):  # one image, with its channels last
         return [examples]
     if examples.ndim == 3 and len(examples) == 3 and not has_labels:
         raise InputError(f"Shape {tuple(examples.shape)} may be one image or three. Give [image], or list(images).")
@@ -44,14 +47,15 @@ def as_sequence(examples: Any, *, has_labels: bool) -> Any:
 
 
 def is_row(example: Any) -> bool:
-    """A convolutional network's pooled features come as `[D, 1, 1]`."""
+    """Return whether it is an embedding and no image. A convolutional network's comes as `[D, 1, 1]`."""
     shape = tuple(np.shape(example))
-    return len(shape) < 2 or (shape[0] > 4 and shape[1:] == (1, 1))
+    return len(shape) < 2 or (shape[0] > MAX_CHANNELS and shape[1:] == (1, 1))
 
 
-def checked_labels(labels: Any, count: int) -> Any:
-    # As objects, or NumPy would turn a NaN among strings into "nan".
-    labels = np.array(labels, dtype=object) if isinstance(labels, list | tuple) else np.asarray(_on_host(labels))
+def checked_labels(given: Any, count: int) -> Any:
+    """Return the labels as a flat array, and refuse any that are missing or are no classes."""
+    # A list is read as objects, or NumPy would turn a NaN among strings into "nan".
+    labels = np.array(given, dtype=object) if isinstance(given, list | tuple) else np.asarray(_on_host(given))
     if labels.shape not in ((count,), (count, 1)):
         raise InputError(f"{count:,} examples need as many labels, not an array of shape {labels.shape}.")
     if labels.dtype == object:
@@ -69,26 +73,31 @@ def checked_labels(labels: Any, count: int) -> Any:
     return labels.reshape(-1)
 
 
-def _on_host(values: Any) -> Any:
-    return values.detach().cpu() if isinstance(values, Tensor) else values
-
-
-def as_embeddings(rows: Any, labels: Any) -> Embeddings:
+def as_feature_set(rows: Any, labels: Any) -> FeatureSet:
+    """Return an array or a list of embeddings as a feature set."""
     if np.ndim(rows[0]) == 0:
         raise InputError("Embeddings must have shape [rows, width]. Reshape your data: give one as [embedding].")
     if isinstance(rows, list):
-        for index, row in enumerate(rows):
-            if np.shape(row) != np.shape(rows[0]):
-                raise InputError(f"Row {index} has shape {tuple(np.shape(row))}, and row 0 {tuple(np.shape(rows[0]))}.")
-        rows = torch.stack(rows) if isinstance(rows[0], Tensor) else np.array(rows)
-        rows = rows[:, :, 0, 0] if rows.ndim == 4 else rows
+        rows = _stacked(rows)
     if not rows.shape[1]:
         raise InputError(f"The rows have 0 feature(s) (shape={tuple(rows.shape)}) while a minimum of 1 is required.")
-    if rows.is_complex() if isinstance(rows, Tensor) else np.iscomplexobj(rows):
+    is_complex = rows.is_complex() if isinstance(rows, Tensor) else np.iscomplexobj(rows)
+    if is_complex:
         raise InputError("Complex data not supported. Give the real and the imaginary parts side by side.")
-    rows = as_rows(_on_host(rows), ARRAY)
-    embeddings = Embeddings.of(Part.of(rows, source=ARRAY), labels)
-    embeddings.check_finite()
-    if embeddings.fits_in_memory:  # so that the caller may go on to change theirs
-        return replace(embeddings, parts=(embeddings.parts[0]._replace(rows=rows.clone()),))
-    return embeddings
+    feature_set = FeatureSet.of(Part.of(Features(as_rows(_on_host(rows), ARRAY)), source=ARRAY), labels)
+    feature_set.check_finite()
+    if feature_set.fits_in_memory:  # it is copied, so that the caller may go on to change theirs
+        return feature_set.map_features(lambda features: features.map_pooled(Tensor.clone))
+    return feature_set
+
+
+def _stacked(rows: list[Any]) -> Any:
+    for index, row in enumerate(rows):
+        if np.shape(row) != np.shape(rows[0]):
+            raise InputError(f"Row {index} has shape {tuple(np.shape(row))}, and row 0 {tuple(np.shape(rows[0]))}.")
+    stacked = torch.stack(rows) if isinstance(rows[0], Tensor) else np.array(rows)
+    return stacked[:, :, 0, 0] if stacked.ndim == 4 else stacked
+
+
+def _on_host(values: Any) -> Any:
+    return values.detach().cpu() if isinstance(values, Tensor) else values

@@ -11,7 +11,70 @@ class FewShotClassifier(BaseFewShotClassifier, ClassifierMixin, BaseEstimator):
     """Classifies images or embeddings from a few labelled examples. Its parameters match `fslfast fit`'s flags.
 
     Examples are a sequence of image paths, PIL images or image arrays; a 2-d array of embeddings; or, with no labels,
-    the path of a folder, a zip, a CSV file or stored embeddings.
+    the path of a folder, a zip, a table or stored embeddings.
+
+    Parameters
+    ----------
+    backbone : str or nn.Module, default="hf:facebook/dinov2-small"
+        The encoder's network.
+    model : path or Method, optional
+        A run folder, or what `train` returns, in place of `backbone`.
+    method : str or class, optional
+        A method's name, or a subclass of `Method`. The default is a run's own, or else "lda" or "whitened".
+    metric, k, prototypes : optional
+        Short forms of `method_options`.
+    method_options : dict, optional
+        The method's options, such as `{"k": 5}`.
+    unknown : float, optional
+        Answer None for a photo that is far from every class, and turn away at most this share of known photos. It may
+        be changed after `fit`.
+    image_size : int, optional
+        The side in pixels that the encoder sees.
+    pad : bool, default=False
+        Whether to pad a long image to a square, in place of cropping it.
+    finetune : bool, default=False
+        Whether to train a copy of the encoder on the support set.
+    finetune_steps, finetune_lr : optional
+        The steps and the learning rate of that training.
+    skip_broken : bool, default=False
+        Whether to warn of an image that cannot be read, and go on without it.
+    value_range : pair of numbers, optional
+        The values that are black and white, in images of over 8 bits.
+    bands : sequence of int, optional
+        Up to three of an image's bands or pages, counted from 1.
+    path_column, label_column : str or int, optional
+        The columns of a table, by their headings or their numbers.
+    encoding : str, optional
+        The encoding of a table that is not in UTF-8.
+    seed : int, default=0
+        It decides every random choice.
+    device : str or torch.device, default="auto"
+        "cpu", "cuda" or "cuda:N".
+    backend : str, default="auto"
+        The operations' backend, which is "triton" on a GPU and "native" on a CPU.
+    precision : {"auto", "float32", "bfloat16", "int8"}, default="auto"
+        The encoder's precision. "auto" is the fastest that keeps its accuracy.
+    progress : function, optional
+        It is called as `progress(what, done, total)` during long work.
+
+    Attributes
+    ----------
+    classes_ : ndarray
+        The sorted labels.
+    scale_ : float
+        The factor on the method's log-probabilities.
+    threshold_ : float
+        The value of `score_samples` below which a query is turned away.
+    ids_ : ndarray
+        An id for each support example.
+    n_features_in_ : int
+        The width of an embedding.
+
+    Examples
+    --------
+    >>> classifier = FewShotClassifier().fit("support")
+    >>> classifier.predict(["new/1.jpg", "new/3.jpg"])
+    array(['crazing', 'scratches'], dtype='<U9')
     """
 
     def __sklearn_tags__(self) -> Any:

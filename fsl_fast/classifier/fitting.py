@@ -3,77 +3,56 @@
 import logging
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from fsl_fast._utils.devices import choose_device
 from fsl_fast._utils.errors import InputError, check_choice, check_fraction
-from fsl_fast.classifier.embedder import Embedder
-from fsl_fast.classifier.encoder_choice import DEFAULT_METHOD, DEFAULT_WITH_LAYERS, EncoderRequest, method_on
-from fsl_fast.classifier.examples import Examples, ImageList, classes_of
-from fsl_fast.classifier.patch_fitting import fit_patches
+from fsl_fast.classifier.encoder_choice import DEFAULT_METHOD, DEFAULT_WITH_LAYERS, method_on
+from fsl_fast.classifier.examples import Examples
+from fsl_fast.classifier.extractor import FeatureExtractor
+from fsl_fast.classifier.fitted import Fitted, Precomputed
+from fsl_fast.classifier.tasks.base import Task
 from fsl_fast.encoders.precision import PRECISIONS
 from fsl_fast.encoders.text import DEFAULT_TEXT_ENCODER
 from fsl_fast.inference.calibration import Calibration, Prior
-from fsl_fast.inference.fitted import Fitted
 from fsl_fast.io.class_names import spelt_like
 from fsl_fast.methods import method_class, method_name
 from fsl_fast.methods.models import with_backend
-from fsl_fast.store.embeddings import MAX_OFFSET, Embeddings, Label
+from fsl_fast.store.encoder_record import EncoderRecord
+from fsl_fast.store.feature_set import MAX_OFFSET, FeatureSet
 from fsl_fast.training.fine_tuning import FineTuning, tuned_encoder
 from fsl_kernels import dispatch
 
 logger = logging.getLogger(__name__)
 
 
-def fit(
-    embedder: Embedder,
-    support: Sequence[Examples] | Path,
-    *,
-    names: Sequence[str],
-    unknown: float | None,
-    tuning: FineTuning | None,
-    backend: str,
-) -> Fitted:
-    """A `support` that is a path is a zero-shot model's metadata."""
-    request, several = embedder.request, [] if isinstance(support, Path) else support
-    check_fraction("unknown", unknown)
-    _check(request, several, names, tuning, backend)
-    if request.method and method_class(request.method).takes_patches:
-        if names or tuning or not several:
-            raise InputError("Patches are matched with example photos as they are. Leave out --classes and --finetune.")
-        return fit_patches(embedder, several, unknown, backend)
-    if names and not (request.names_encoder or any(isinstance(some, Embeddings) for some in several)):
-        embedder.request = replace(request, backbone=DEFAULT_TEXT_ENCODER)
-    layers = wants_layers(request) and bool(request.method or not tuning)  # tuning trains the last layer's embedding
-    several = several if tuning else embedder.from_cache(several, layers=layers)
-    encoder = embedder.encoder_for(several)
-    if (is_zero_shot := bool(encoder and encoder.network.zero_shot)) and several:
-        raise InputError("A zeroshot run takes --metadata FILE in place of a support set.")
-    if not (is_zero_shot or several or names):
-        raise InputError("--metadata is for a zeroshot run. Give that as --model.")
-    stored = [some for some in several if isinstance(some, Embeddings)]
-    record = encoder.record if encoder else stored[0].encoder
-    if encoder is None and (record or {}).get("roles", 1) > 1:
-        raise InputError(
-            f"{stored[0].parts[0].source} holds the embeddings of two encoders. Give their run as --model."
-        )
-    layers = layers and (record or {}).get("features", 1) > 1 and all(some.has_layers for some in stored)
-    named = _named(embedder, names, classes_of(several), record) if names else None  # before the long work
+@dataclass(frozen=True)
+class FitRequest:
+    """What a classifier is to be fitted on. The encoder and the method are in the extractor's own request."""
 
-    def fit_head() -> Fitted:
-        width = encoder.width if encoder else stored[0].embedding_width
-        head = head_on(embedder, width, backend, prefers_lda=layers or bool(names and wants_layers(request)))
-        if isinstance(support, Path):
-            return head(embedder.of_metadata(support), unknown=unknown)
-        return head(embedder.embed(several, layers=layers) if several else named, unknown=unknown, names=named)
+    task: Task
+    examples: Examples
+    backend: str
+    unknown: float | None = None
+    names: Sequence[str] = ()
+    metadata: Path | None = None  # a zero-shot model's vectors, in place of examples
+    tuning: FineTuning | None = None
 
-    fitted = fit_head()
-    if (offset := fitted.support.offset) > MAX_OFFSET:
+
+def fit(extractor: FeatureExtractor, request: FitRequest) -> Fitted:
+    """Load the encoder, encode the examples, fine-tune if that was asked for, and say what has been fitted."""
+    _check(extractor, request)
+    if any(images.splits for images in request.examples.image_lists):
+        warnings.warn("The support set has splits, and all are used. To use one, name its folder.", stacklevel=3)
+    if request.names and not (extractor.request.names_encoder or request.examples.stored):
+        extractor.request = replace(extractor.request, backbone=DEFAULT_TEXT_ENCODER)
+    fitted = fit_head(extractor, request)
+
+    offset = fitted.support.offset
+    if offset > MAX_OFFSET and not fitted.method.validates_itself:  # such a head centres its features itself
         warnings.warn(
             f"The embeddings share an offset of {offset:,.0f} times their spread, so all point the same way, and "
             "answers may be flat or wrong. Subtract the support set's mean from it and from the queries, or use a "
@@ -81,54 +60,108 @@ def fit(
             stacklevel=3,
         )
     if fitted.has_examples:
-        sizes = f"{len(fitted.support):,}", f"{len(fitted.support.classes):,}", ", and their names" * bool(names)
-        logger.info("Head: %s, on %s examples of %s classes%s", method_name(fitted.method), *sizes)
-    if tuning and embedder.encoder:
-        # The tuned encoder has seen the support set, so the scale is that from before, and nothing tells the unknown.
-        before = Calibration.of(fitted.held_out, fitted.prior)
-        kept = Calibration(before.scale, torch.empty(0), "prior" if before.source == "prior" else "untuned")
-        embedder.encoder = tuned_encoder(
-            embedder.encoder, fitted.support, tuning, seed=request.seed, backend=backend, progress=embedder.progress
-        )
-        fitted = replace(fit_head(), is_tuned=True, kept=kept)
+        and_names = ", and their names" if request.names else ""
+        support = request.task.describe_support(fitted.support)
+        logger.info("Method: %s, on %s%s", method_name(fitted.method), support, and_names)
+    if request.tuning:
+        return _fine_tuned(extractor, request, fitted)
     return fitted
 
 
-def wants_layers(request: EncoderRequest) -> bool:
-    """With no method named, a run has its own head, and options are those of `whitened`."""
-    return method_class(request.method).takes_layers if request.method else not (request.options or request.model)
+def fit_head(extractor: FeatureExtractor, request: FitRequest) -> Fitted:
+    """Encode the examples, and put the method on them. Nothing is computed from their features yet."""
+    examples, choice = request.examples, extractor.request
+    # Fine-tuning trains the last layer's embedding, so the default method then takes no other.
+    wants_layers = choice.wants_layers and bool(choice.method or not request.tuning)
+    if not request.tuning:
+        examples = extractor.from_cache(examples, layers=wants_layers)
+    encoder = extractor.encoder_for(examples)
+    record = _checked_record(extractor, examples, request)
+    has_layers = record is not None and record.layout.layers > 1 and all(each.has_layers for each in examples.stored)
+    names = _encoded_names(extractor, request, record) if request.names else None
+
+    # The method comes before the long work, so that a wrong option is refused at once.
+    takes_lda = (wants_layers and has_layers) or (bool(request.names) and choice.wants_layers)
+    width = encoder.width if encoder else examples.stored[0].width
+    device = choose_device(choice.device)
+    asked = choice.method or (DEFAULT_WITH_LAYERS if takes_lda else None)
+    method = method_on(encoder, width, asked, choice.options, choice.seed).to(device)
+    is_trained = encoder is not None and method is encoder.network and method.run_config is not None
+
+    if request.metadata:
+        support = extractor.of_metadata(request.metadata)
+    elif examples:
+        support = extractor.extract(examples, layers=has_layers and method.takes_layers)
+    else:
+        assert names is not None
+        support = names
+    return Fitted(
+        request.task,
+        with_backend(method, request.backend),
+        Prior.of(method, is_trained=is_trained),
+        support,
+        device,
+        choice.seed,
+        request.unknown,
+        names=names,
+        is_tuned=encoder is not None and encoder.is_tuned,
+        progress=extractor.progress,
+    )
 
 
-def head_on(embedder: Embedder, width: int, backend: str, *, prefers_lda: bool) -> "partial[Fitted]":
-    """The head that was asked for, which still needs its support set."""
-    request, encoder, device = embedder.request, embedder.encoder, choose_device(embedder.request.device)
-    method = request.method or (DEFAULT_WITH_LAYERS if prefers_lda else None)
-    chosen = method_on(encoder, width, method, request.options, request.seed).to(device)
-    is_own = encoder is not None and chosen is encoder.network
-    prior = Prior.of(chosen, is_trained=is_own and chosen.run_config is not None)
-    record = encoder.record if encoder else {}
-    return partial(Fitted, with_backend(chosen, backend), prior, record=record, device=device, seed=request.seed)
-
-
-def _check(
-    request: EncoderRequest, several: Sequence[Examples], names: Sequence[str], tuning: FineTuning | None, backend: str
-) -> None:
-    check_choice("precision", request.precision, PRECISIONS)
-    dispatch.resolve(backend, choose_device(request.device))
-    method_class(request.method or DEFAULT_METHOD)
-    if names and (tuning or request.model):
+def _check(extractor: FeatureExtractor, request: FitRequest) -> None:
+    """Refuse what cannot work, before anything is loaded."""
+    choice = extractor.request
+    check_fraction("unknown", request.unknown)
+    check_choice("precision", choice.precision, PRECISIONS)
+    dispatch.resolve(request.backend, choose_device(choice.device))
+    method_type = method_class(choice.method or DEFAULT_METHOD)
+    method_type.check_use(with_names=bool(request.names), with_fine_tuning=bool(request.tuning))
+    request.task.check_method(method_type)
+    if request.names and (request.tuning or choice.model):
         raise InputError("--classes needs an image-text encoder as it is. Leave out --finetune and --model.")
-    if tuning and not (several and all(isinstance(some, ImageList) for some in several)):
+    if request.tuning and (request.examples.stored or not request.examples):
         raise InputError("--finetune needs support images. Stored embeddings and metadata are none.")
-    if any(isinstance(some, ImageList) and some.splits for some in several):
-        warnings.warn("The support set has splits, and all are used. To use one, name its folder.", stacklevel=4)
 
 
-def _named(
-    embedder: Embedder, names: Sequence[str], labels: Sequence[Label], record: dict[str, Any] | None
-) -> Embeddings:
-    """The labels of the examples are names too."""
-    named = embedder.of_names(sorted({*map(str, labels), *spelt_like(names, labels)}), record)
+def _checked_record(extractor: FeatureExtractor, examples: Examples, request: FitRequest) -> EncoderRecord | None:
+    """Return the record of the features' encoder, and refuse a support set that it cannot take."""
+    encoder = extractor.encoder
+    is_zero_shot = encoder is not None and encoder.network.zero_shot
+    if is_zero_shot and examples:
+        raise InputError("A zeroshot run takes --metadata FILE in place of a support set.")
+    if request.metadata and not is_zero_shot:
+        raise InputError("--metadata is for a zeroshot run. Give that as --model.")
+    if encoder:
+        return encoder.record
+    first = examples.stored[0]
+    if first.layout.roles > 1:
+        raise InputError(f"{first.source} holds the embeddings of two encoders. Give their run as --model.")
+    return first.encoder
+
+
+def _encoded_names(extractor: FeatureExtractor, request: FitRequest, record: EncoderRecord | None) -> FeatureSet:
+    """Return the class names as features. The labels of the examples are names too."""
+    labels = request.examples.classes
+    names = extractor.of_names(sorted({*map(str, labels), *spelt_like(request.names, labels)}), record)
     if len(labels) == 1:
         warnings.warn("Examples count only when two classes have some, so the names alone decide.", stacklevel=4)
-    return named
+    return names
+
+
+def _fine_tuned(extractor: FeatureExtractor, request: FitRequest, untuned: Fitted) -> Fitted:
+    """Fine-tune the encoder on the support set, and fit the head again."""
+    assert extractor.encoder is not None and request.tuning is not None
+    untuned.method.check_use(with_fine_tuning=True)
+    # The tuned encoder will have seen the support set, so the scale is that from before, and nothing tells the unknown.
+    before = Calibration.of(untuned.held_out, untuned.prior)
+    calibration = Calibration(before.scale, torch.empty(0), "prior" if before.source == "prior" else "untuned")
+    extractor.encoder = tuned_encoder(
+        extractor.encoder,
+        untuned.support,
+        request.tuning,
+        seed=extractor.request.seed,
+        backend=request.backend,
+        progress=extractor.progress,
+    )
+    return replace(fit_head(extractor, request), precomputed=Precomputed(calibration))

@@ -1,8 +1,8 @@
-"""A classifier as one safetensors file; docs/formats.md describes it."""
+"""A classifier as one safetensors file. docs/formats.md describes it."""
 
 import copy
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,45 +12,56 @@ from torch import Tensor, nn
 from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.tensors import own_tensors, set_tensors
 from fsl_fast.classifier.encoder_choice import method_on
+from fsl_fast.classifier.fitted import Fitted, Precomputed
+from fsl_fast.classifier.migrations import migrate
+from fsl_fast.classifier.tasks import TASKS
 from fsl_fast.encoders.encoder import Encoder
+from fsl_fast.encoders.precision import precision_like
 from fsl_fast.inference.calibration import Calibration, Prior
-from fsl_fast.inference.fitted import Fitted
-from fsl_fast.inference.patches import PatchFitted
 from fsl_fast.io.decoding import Decoding
 from fsl_fast.io.tensor_files import Format, read_tensors, write_tensors
 from fsl_fast.methods import MethodSource, stored_method
 from fsl_fast.methods.base import Method
 from fsl_fast.methods.models import ModelConfig, load_weights, stored_weights, with_backend
 from fsl_fast.methods.run_config import RunConfig
-from fsl_fast.store.embeddings import Embeddings, Part
+from fsl_fast.methods.scores import HeldOut
+from fsl_fast.store.encoder_record import EncoderRecord
+from fsl_fast.store.feature_set import FeatureSet, Part
+from fsl_fast.store.features import RowLayout, patches_as_tensors, patches_from_tensors
 from fsl_kernels import dispatch
 
-FORMAT = Format("fslfast-classifier", 2)
+FORMAT = Format("fslfast-classifier", 3)
 
 
 def save_classifier(encoder: Encoder | None, fitted: Fitted, path: Path) -> None:
-    network, method = encoder.network if encoder else None, fitted.method
-    header: dict[str, Any] = FORMAT.stamp() | {
-        "encoder": encoder and _described(encoder),
-        **{key: value for key, value in fitted.summary().items() if key not in ("classes", "encoder")},
+    network = encoder.network if encoder else None
+    method, scorer = fitted.method, fitted.scorer
+    header = FORMAT.stamp() | fitted.summary()
+    del header["classes"]  # the support set has them, with their types
+    header |= {
+        "encoder": _encoder_as_json(encoder) if encoder else None,
         "options": method.options,
         "unknown": fitted.unknown,
-        "head_is_on_encoder": bool(network and method.backbone is network.backbone),
-        "roles": fitted.record.get("roles", 1),
+        "head_is_on_encoder": network is not None and method.backbone is network.backbone,
         "prior": fitted.prior,
         "seed": fitted.seed,
     }
-    tensors = {"known": fitted.calibration.known, "means": fitted.scorer.unit_means}
-    tensors |= stored_weights(network) if network else {}
-    tensors |= _prefixed("method.", own_tensors(method, network)) | _prefixed("fitted.", fitted.head_tensors())
-    for name, examples in (("support", fitted.support), ("real", fitted.real), ("names", fitted.names)):
-        if examples is not None:
-            own = {"labels": examples.labels.int(), "ids": examples.given_ids}
-            for number, part in enumerate(examples.parts):
-                own |= _prefixed(f"{number}.", {"embeddings": part.rows, "paths": part.paths, "numbers": part.numbers})
-            tensors |= _prefixed(f"{name}.", own)
-            header[name] = {"classes": list(examples.classes), "sources": [part.source for part in examples.parts]}
-            header[name] |= {"encoder": examples.encoder, "ids_used": examples.ids_used}
+    tensors = {"known": fitted.calibration.known, "means": scorer.unit_means}
+    if network:
+        tensors |= stored_weights(network)
+    tensors |= _prefixed("method.", own_tensors(method, network))
+    tensors |= _prefixed("fitted.", scorer.head_state())
+
+    support = fitted.support
+    if scorer.validated is not None:  # its answers could not be had again from a coreset
+        support = support.with_patches(scorer.validated.patches)
+        tensors |= _prefixed("held_out.", fitted.held_out._asdict())
+    if fitted.on_calibration_set is not None:
+        tensors |= _prefixed("real.answers.", fitted.on_calibration_set._asdict())
+    for name, features in (("support", support), ("real", fitted.calibration_set), ("names", fitted.names)):
+        if features is not None:
+            tensors |= _prefixed(f"{name}.", _features_as_tensors(features))
+            header[name] = _features_as_json(features)
     write_tensors(path, tensors, header)
 
 
@@ -62,66 +73,51 @@ def load_classifier(
     backend: str,
     precision: str | None,
 ) -> tuple[Encoder | None, Fitted]:
-    """`method` and `backbone` are the user's own parts."""
+    """Read a classifier of any version. `method` and `backbone` are the user's own parts, if it has any."""
     if path.is_dir():
         raise InputError(f"{path} is a folder, and a classifier is a file. Give a run as --model.")
     dispatch.resolve(backend, device)
     tensors, header = read_tensors(path, FORMAT)
-    if header["format_version"] == 1:
-        _migrate_from_version_1(header)
-    kind = stored_method(header["method"], method if "custom:" in header["method"] else None, path)
+    migrate(tensors, header)
+    method_type = stored_method(header["method"], method if "custom:" in header["method"] else None, path)
     encoder = None
-    if stored := header["encoder"]:
-        blueprint = ModelConfig(**stored["blueprint"])
-        network = blueprint.build(path, method if "custom:" in str(blueprint.method) else None, copy.deepcopy(backbone))
-        load_weights(network, tensors, path)
-        if stored["run"] and isinstance(network, Method):
-            network.run_config = RunConfig(**stored["run"])
-        decoding = Decoding.of(stored["decoding"]) if stored["decoding"] else None
-        flags = bool(stored["run"]), stored["is_tuned"], precision or stored.get("precision", "float32")
-        encoder = Encoder(network.eval(), stored["name"], decoding, blueprint.image_shape, device, *flags)
-    support, real, names = (_examples(name, tensors, header) for name in ("support", "real", "names"))
+    if header["encoder"]:
+        encoder = _load_encoder(header["encoder"], tensors, path, method, backbone, device, precision)
+    support = _load_features("support", tensors, header)
     assert support is not None
-    on = encoder if header["head_is_on_encoder"] and not kind.takes_patches else None
+
     options = header["options"]
-    if on and (header["method"], options) == (blueprint.method, blueprint.options):
-        options = {}  # it is the encoder's own network, which may be an instance of the user's
-    chosen = method_on(on, support.embedding_width, kind, options, header["seed"]).to(device)
-    record = (on.record if on else {}) | {key: header[key] for key in ("roles",) if key in header}
+    host = encoder if header["head_is_on_encoder"] else None
+    if host:
+        model = header["encoder"]["blueprint"]
+        if (header["method"], options) == (model["method"], model["options"]):
+            options = {}  # it is the encoder's own network, which may be an instance of the user's
+    chosen = method_on(host, support.width, method_type, options, header["seed"]).to(device)
     set_tensors(chosen, _below("method.", tensors))
-    return encoder, (PatchFitted if chosen.takes_patches else Fitted)(
+    precomputed = Precomputed(
+        calibration=Calibration(torch.tensor([header["scale"]]), tensors["known"], header["calibrated_on"]),
+        head_state=_below("fitted.", tensors),
+        unit_means=tensors.get("means"),
+        held_out=_load_held_out(_below("held_out.", tensors), device),
+        on_calibration_set=_load_held_out(_below("real.answers.", tensors), device),
+    )
+    fitted = Fitted(
+        TASKS[header["task"]],
         with_backend(chosen, backend),
         Prior(*header["prior"]),
         support,
-        record,
         device,
         header["seed"],
         header["unknown"],
-        real,
-        is_tuned=bool(encoder and encoder.is_tuned),
-        kept=Calibration(torch.tensor([header["scale"]]), tensors["known"], header["calibrated_on"]),
-        head_state=_below("fitted.", tensors),
-        unit_means=tensors.get("means"),
-        names=names,
+        calibration_set=_load_features("real", tensors, header),
+        names=_load_features("names", tensors, header),
+        is_tuned=encoder is not None and encoder.is_tuned,
+        precomputed=precomputed,
     )
+    return encoder, fitted
 
 
-def _migrate_from_version_1(header: dict[str, Any]) -> None:
-    """What version 2 added may be absent. Beyond that, three things were done in another way."""
-    if (encoder := header["encoder"]) and not encoder["run"]:
-        encoder["blueprint"]["method"] = None  # a backbone alone stood under a `proto` with no weights
-    if (
-        encoder
-        and header["method"] != encoder["blueprint"]["method"]
-        and "custom:" in str(encoder["blueprint"]["method"])
-    ):
-        header["roles"] = 1  # another head on a user's run took both roles as one row
-    if header["method"] == "proto" and not header["head_is_on_encoder"]:
-        # Any option turned normalisation off, and the stored scale was fitted to that head.
-        header["options"]["normalise"] = header["options"] == {"metric": "sqeuclidean"}
-
-
-def _described(encoder: Encoder) -> dict[str, Any]:
+def _encoder_as_json(encoder: Encoder) -> dict[str, Any]:
     run = encoder.network.run_config if encoder.is_run and isinstance(encoder.network, Method) else None
     return {
         "name": encoder.name,
@@ -130,24 +126,86 @@ def _described(encoder: Encoder) -> dict[str, Any]:
         "run": asdict(run) if run else None,
         "is_tuned": encoder.is_tuned,
         "precision": encoder.precision,
+        "decodes_exactly": encoder.decodes_exactly,
+        "patch_side": encoder.patch_side,
     }
 
 
-def _examples(name: str, tensors: dict[str, Tensor], header: dict[str, Any]) -> Embeddings | None:
-    if (stored := header.get(name)) is None:
-        return None
-    own = _below(f"{name}.", tensors)
-    parts = tuple(
-        Part(own[f"{number}.embeddings"], own[f"{number}.paths"], source, (), own.get(f"{number}.numbers"))
-        for number, source in enumerate(stored["sources"])
+def _load_encoder(
+    stored: Mapping[str, Any],
+    tensors: dict[str, Tensor],
+    path: Path,
+    method: MethodSource | None,
+    backbone: str | nn.Module | None,
+    device: torch.device,
+    precision: str | None,
+) -> Encoder:
+    config = ModelConfig(**stored["blueprint"])
+    network = config.build(path, method if "custom:" in str(config.method) else None, copy.deepcopy(backbone))
+    load_weights(network, tensors, path)
+    if stored["run"] and isinstance(network, Method):
+        network.run_config = RunConfig(**stored["run"])
+    return Encoder(
+        network.eval(),
+        stored["name"],
+        Decoding.of(stored["decoding"]) if stored["decoding"] else None,
+        config.image_shape,
+        device,
+        is_run=bool(stored["run"]),
+        is_tuned=stored["is_tuned"],
+        precision=precision or precision_like(stored["precision"], device),
+        decodes_exactly=precision == "float32" if precision else stored["decodes_exactly"],
+        patch_side=stored["patch_side"],
     )
-    ids = own.get("ids"), stored.get("ids_used", 0)
-    return Embeddings(parts, own["labels"].long(), stored["classes"], stored["encoder"], *ids)
+
+
+def _features_as_json(features: FeatureSet) -> dict[str, Any]:
+    return {
+        "classes": list(features.classes),
+        "sources": [part.source for part in features.parts],
+        "encoder": features.encoder.as_json() if features.encoder else None,
+        "layout": features.layout.as_json(),
+        "ids_used": features.ids_used,
+    }
+
+
+def _features_as_tensors(features: FeatureSet) -> dict[str, Tensor]:
+    tensors = _prefixed("", {"labels": features.labels.int(), "ids": features.given_ids})
+    for number, part in enumerate(features.parts):
+        of_part = {"embeddings": part.features.as_rows(), "paths": part.paths, "numbers": part.numbers}
+        tensors |= _prefixed(f"{number}.", of_part)
+    if features.patches:
+        tensors |= _prefixed("patches.", patches_as_tensors(features.patches))
+    return tensors
+
+
+def _load_features(name: str, all_tensors: dict[str, Tensor], header: dict[str, Any]) -> FeatureSet | None:
+    stored = header.get(name)
+    if stored is None:
+        return None
+    tensors = _below(f"{name}.", all_tensors)
+    layout = RowLayout.from_json(stored["layout"])
+    parts = []
+    for number, source in enumerate(stored["sources"]):
+        features = layout.features(tensors[f"{number}.embeddings"])
+        parts.append(Part(features, tensors[f"{number}.paths"], source, numbers=tensors.get(f"{number}.numbers")))
+    record = EncoderRecord.from_json(stored["encoder"]) if stored["encoder"] else None
+    feature_set = FeatureSet(tuple(parts), tensors["labels"].long(), stored["classes"], record)
+    feature_set = replace(feature_set, given_ids=tensors.get("ids"), ids_used=stored["ids_used"])
+    patches = _below("patches.", tensors)
+    return feature_set.with_patches(patches_from_tensors(patches)) if patches else feature_set
+
+
+def _load_held_out(tensors: dict[str, Tensor], device: torch.device) -> HeldOut | None:
+    if not tensors:
+        return None
+    on_device = {name: tensors[name].to(device) for name in ("targets", "log_probs", "similarity")}
+    return HeldOut(tensors["indices"], **on_device)
 
 
 def _prefixed(prefix: str, tensors: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
-    return {prefix + key: x for key, x in tensors.items() if x is not None}
+    return {prefix + name: tensor for name, tensor in tensors.items() if tensor is not None}
 
 
 def _below(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {key.removeprefix(prefix): x for key, x in tensors.items() if key.startswith(prefix)}
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

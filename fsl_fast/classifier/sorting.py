@@ -11,7 +11,7 @@ from pathlib import Path, PurePath
 from fsl_fast._utils.files import ABANDONED_AFTER, PARTIAL, remove_partials, write_new
 from fsl_fast.io.image_files import ImageFile
 from fsl_fast.io.layouts import REVIEW
-from fsl_fast.store.embeddings import Label
+from fsl_fast.store.feature_set import Label
 
 # What some system forbids in a name, and what would hide a folder, leave the destination or pass for one of ours.
 UNSAFE = re.compile(r'[\x00-\x1f<>:"\\|?*]|^\.|[. ]$|^_(?=review$|_MACOSX$)|^@(?=eaDir$)')

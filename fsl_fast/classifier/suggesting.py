@@ -3,38 +3,42 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from fsl_fast.inference.answers import class_probabilities
-from fsl_fast.inference.fitted import Fitted
 from fsl_fast.inference.suggestions import Doubt, suggest
-from fsl_fast.store.embeddings import Embeddings, are_same
-from fsl_kernels import in_blocks
+from fsl_fast.store.feature_set import FeatureSet, are_same
 
 
 def suggestions(
-    photos: Embeddings, labelled: Embeddings | None, fitted: Fitted | None, count: int, seed: int, backend: str
+    photos: FeatureSet,
+    count: int,
+    labelled: FeatureSet | None = None,
+    guesses: tuple[Tensor, FeatureSet] | None = None,
+    *,
+    seed: int,
+    backend: str,
 ) -> list[dict[str, Any]]:
-    is_open, doubt, probabilities = torch.ones(len(photos), dtype=torch.bool), None, None
+    """Return the photos to label next. `guesses` are their probabilities, and the support set that gave those."""
+    is_open = torch.ones(len(photos), dtype=torch.bool)
     if labelled is not None:
-        is_open = ~_are_among(photos.without_layers(), labelled.without_layers(), backend)
-    if fitted is not None:
-        probabilities = class_probabilities(fitted, photos)
-        doubt = Doubt.of(probabilities, fitted.support.counts)
-    found = []
+        is_open = ~_are_among(photos, labelled, backend)
+    doubt = Doubt.of(guesses[0], guesses[1].counts) if guesses else None
+    picks = []
     for row, reason in suggest(photos, is_open, labelled, doubt, count, seed=seed, backend=backend):
-        guess: dict[str, Any] = {"label": None, "probability": None}
-        if fitted is not None and probabilities is not None:
+        pick: dict[str, Any] = {"path": photos.path(row), "index": row, "reason": reason}
+        pick |= {"label": None, "probability": None}
+        if guesses:
+            probabilities, support = guesses
             probability, best = probabilities[row].max(0)
-            guess = {"label": str(fitted.support.classes[int(best)]), "probability": float(probability)}
-        found.append({"path": photos.path(row), "index": row, "reason": reason, **guess})
-    return found
+            pick |= {"label": str(support.classes[int(best)]), "probability": float(probability)}
+        picks.append(pick)
+    return picks
 
 
-def _are_among(photos: Embeddings, labelled: Embeddings, backend: str) -> torch.Tensor:
-    """By content, since the examples are often copies in other folders."""
-    found = []
-    for span, rows in photos.blocks():
-        blocks = ((block, labelled.labels[span]) for span, block in labelled.blocks())
-        nearest = in_blocks.nearest(rows, blocks, 1, metric="sqeuclidean", backend=backend)[1][:, 0]
-        found.append(are_same(photos, torch.arange(span.start, span.stop), labelled, nearest))
-    return torch.cat(found)
+def _are_among(photos: FeatureSet, labelled: FeatureSet, backend: str) -> Tensor:
+    """Return which photos are labelled already. It goes by content, since examples are often copies."""
+    are_among = []
+    for span, block in photos.without_patches().without_layers().blocks():
+        nearest = labelled.nearest(block.vectors, "sqeuclidean", backend)
+        are_among.append(are_same(photos, torch.arange(span.start, span.stop), labelled, nearest))
+    return torch.cat(are_among)

@@ -28,7 +28,7 @@ from fsl_fast.io.layouts import Classes, find_classes
 from fsl_fast.io.load_options import AS_FOUND, LoadOptions, ValueMapping
 from fsl_fast.io.trees import Tree
 from fsl_fast.store.embedding_files import read_files
-from fsl_fast.store.embeddings import Embeddings, numbered
+from fsl_fast.store.feature_set import FeatureSet, numbered
 
 DECODED_AT_ONCE = 256  # images
 MAX_DECODED_AHEAD = 1 << 27  # bytes, of images that are read once
@@ -108,7 +108,7 @@ def _choose_decoding(
 def load_embeddings(path: Path, files: list[Path], name: str) -> Data:
     """Load the `files` of labelled embeddings that `path` names, with the rows of each class together."""
     parts, splits, _ = zip(*read_files(files, labelled=True), strict=True)
-    stored = Embeddings.joined(parts)
+    stored = FeatureSet.joined(parts)
     row_splits = _row_splits(path, splits, len(stored))
 
     members = defaultdict(list)
@@ -116,10 +116,12 @@ def load_embeddings(path: Path, files: list[Path], name: str) -> Data:
         members[str(stored.classes[label]), split].append(row)
     classes = sorted(members)
     order = torch.tensor([row for key in classes for row in members[key]])
-    grouped = stored.without_layers().take(order)
+    grouped = stored.vectors(order)
     images = ImageSet(grouped, [label for label, _ in classes], [len(members[key]) for key in classes])
     data = _as_data(name, path, images, [split for _, split in classes], file_signature(files))
-    return replace(data, with_layers=partial(stored.take, order)) if stored.has_layers else data
+    if not stored.has_layers:
+        return data
+    return replace(data, with_layers=lambda: stored.take(order).as_rows().unflatten(1, (stored.layout.layers, -1)))
 
 
 def _row_splits(path: Path, splits_of_files: Sequence[np.ndarray | None], num_rows: int) -> list[str]:

@@ -1,1 +1,1 @@
-"""From images to embeddings."""
+"""From images to features."""

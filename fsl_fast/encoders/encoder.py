@@ -1,144 +1,257 @@
-"""An encoder: a network, how it reads images, and what tells its embeddings from another's."""
+"""An encoder: a network, how it reads images, and what tells its features from another's."""
 
 import hashlib
 import json
 import math
 import warnings
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fsl_fast._utils.errors import DivergedError, InputError
 from fsl_fast._utils.randomness import random_uniform, seeded_torch, stream_key
-from fsl_fast._utils.tensors import in_float32
-from fsl_fast._utils.transfers import to_device
+from fsl_fast._utils.tensors import evaluating, in_float32
+from fsl_fast._utils.transfers import require, to_device
 from fsl_fast.encoders.backbones import backbone_name
 from fsl_fast.encoders.backbones.library import LibraryModel, naming_a_bad_size
-from fsl_fast.encoders.network import Network, embed_batch, embed_images, image_roles, num_features, overrides_embed
-from fsl_fast.encoders.precision import precision_for
+from fsl_fast.encoders.backbones.linear_layers import Precision
+from fsl_fast.encoders.backbones.pooling import PRIOR
+from fsl_fast.encoders.network import (
+    NOT_FINITE,
+    Network,
+    as_input,
+    embed_images,
+    image_roles,
+    num_layers,
+    overrides_embed,
+)
+from fsl_fast.encoders.precision import resolve_precision
+from fsl_fast.encoders.tiles import TiledNetwork
 from fsl_fast.io.decoding import Decoded, Decoding
 from fsl_fast.io.image_files import ImageFile
-from fsl_fast.io.load_options import ValueMapping
+from fsl_fast.io.opening import LOSS, stored_size
 from fsl_fast.io.tensor_files import checksum
+from fsl_fast.store.encoder_record import EncoderRecord
+from fsl_fast.store.features import Features, PatchBatch, Role, RowLayout
 
 FINGERPRINT_SIZE = 16
-OVERSAMPLING = 1.4  # leaves the last of the scaling to the encoder's own filter
+OVERSAMPLING = 1.4  # of a JPEG that is decoded at a reduced size, which leaves the last scaling to the encoder's filter
 
 
 @dataclass
 class Encoder:
+    """Turns images into features. With a `patch_side` it sees each photo whole, and gives its patches too."""
+
     network: Network
-    name: str  # a backbone's, or a run's path
-    decoding: Decoding | None  # None if it takes stored embeddings
-    image_shape: list[int]
+    name: str  # a backbone's name, or a run's path
+    decoding: Decoding | None  # None if it takes no files
+    image_shape: list[int]  # of what the network takes at once
     device: torch.device
     is_run: bool = False
     is_tuned: bool = False  # on the support set, which can then no longer judge it
-    precision: str = "float32"  # as it was asked for
+    precision: str = "float32"  # "auto" is replaced by what it stands for on this device
+    decodes_exactly: bool = True  # otherwise a large JPEG is decoded at a reduced size, which is faster
+    patch_side: int | None = None  # a photo's shorter side in pixels
 
     def __post_init__(self) -> None:
         self.network.to(self.device)
-        self._precision = precision_for(self.network.backbone, self.precision, self.device)
+        self.precision = resolve_precision(self.network.backbone, self.precision, self.device)
+        self._arithmetic = Precision(self.precision)
+        self.tiles: TiledNetwork | None = None
+        if self.patch_side is not None:
+            if len(self.image_shape) != 3 or self.network.zero_shot:
+                raise InputError(f"Patches are taken from images, and {self.name} has no patches: it takes embeddings.")
+            self.tiles = TiledNetwork(self.network.backbone, tuple(self.image_shape), self.patch_side, self.device)
+            self.patch_side = self.tiles.side
 
-    def embed(self, images: Tensor) -> Tensor:
-        """Embed one batch, and return a row for each image on the encoder's device.
+    @classmethod
+    def for_data(
+        cls,
+        network: Network,
+        shape: tuple[int, ...],
+        device: torch.device,
+        decoding: Decoding | None = None,
+        precision: str = "float32",
+    ) -> "Encoder":
+        """Return the encoder that gives a method the features that it asks for, from a data set's rows of one shape."""
+        name = backbone_name(network.backbone)
+        if not network.takes_patches:
+            return cls(network, name, decoding, list(shape), device, precision=precision)
+        tile_shape = list(shape)
+        if isinstance(network.backbone, LibraryModel):
+            tile_shape[1:] = network.backbone.decoding.shape[1:]
+        # With no decoding it takes the data set's squares, so that all photos share one grid.
+        return cls(network, name, None, tile_shape, device, precision=precision, patch_side=shape[-1])
 
-        A row holds all patches or features, and both roles where those differ.
-        """
-        network, images = self.network, to_device(images, self.device)
-        with self.in_precision():
-            rows = [embed_batch(network, images, role, layers=True).flatten(1) for role in image_roles(network)]
-        return torch.cat(rows, 1).float()
+    def encode(self, images: Tensor) -> Features:
+        """Return the features of one batch, on the encoder's device. Their patches are in float16."""
+        images = to_device(images, self.device)
+        with evaluating(self.network), self._arithmetic.applied():
+            features, *as_query = [self.forward(as_input(images), role) for role in image_roles(self.network)]
+        if as_query:
+            features = replace(features, query_embedding=as_query[0].embedding)
+        features = features.map_tensors(_finite).map_pooled(Tensor.float)
+        if isinstance(features.patches, PatchBatch):
+            features = replace(features, patches=PatchBatch(features.patches.grids.half()))
+        return features
+
+    def forward(self, images: Tensor, role: Role, *, layers: bool = True) -> Features:
+        """Return the features of float images in one role, with no checks. An exported graph holds this."""
+        if self.tiles is not None:
+            pooled, grids = self.tiles(images)
+            return Features.of_layers(pooled.unflatten(1, (len(PRIOR), -1)), PatchBatch(grids))
+        backbone, count = self.network.backbone, num_layers(self.network)
+        if layers and count > 1 and isinstance(backbone, LibraryModel):
+            return Features.of_layers(backbone.pooled_layers(images).unflatten(1, (count, -1)))
+        return Features(self.network.embed(images, role))
 
     def decode(self, file: ImageFile, content: bytes) -> Decoded:
-        assert self.decoding is not None
-        return Decoded(*self.decoding.read(file, content, self.min_size))
+        """Return the pixels that `encode` takes for a file with this content."""
+        decoding = self.input_decoding
+        assert decoding is not None
+        if self.tiles is None:
+            pixels, loss = decoding.read(file, content, self._min_decoded_size)
+            return Decoded(pixels, loss)
+        image = replace(file, read=lambda: content).open(self._min_decoded_size, decoding.value_mapping)
+        full_size = stored_size(content) if self._min_decoded_size else None
+        shorter, longer = sorted(full_size or image.size)
+        size = (longer, shorter) if image.height > image.width else (shorter, longer)
+        return Decoded(decoding.stretched(image, *self.tiles.shape_for(*size)), image.info.get(LOSS), size)
 
-    def in_precision(self) -> AbstractContextManager[None]:
-        return self._precision.applied()
+    def without_patches(self) -> "Encoder":
+        """Return the encoder that gives the network's usual embeddings."""
+        return self if self.tiles is None else replace(self, patch_side=None)
+
+    def input_shape_for(self, size: tuple[int, int] | None = None) -> list[int]:
+        """Return the shape in which a photo of that height and width, or a square one, enters `encode`."""
+        if self.tiles is None:
+            return self.image_shape
+        return [self.image_shape[0], *self.tiles.shape_for(*(size or (1, 1)))]
+
+    @property
+    def input_decoding(self) -> Decoding | None:
+        """How a photo is resized for `encode`."""
+        if self.tiles is None or self.decoding is None:
+            return self.decoding
+        side = self.tiles.side
+        return replace(self.decoding, size=side, fit="squash", crop=1.0, interpolation="bicubic", floor=False)
 
     @property
     def width(self) -> int:
-        """Without the features of other layers."""
-        return self._probe.numel()
-
-    @property
-    def min_size(self) -> int | None:
-        """The shorter side down to which a large JPEG may be decoded, if it need not be decoded exactly."""
-        if self.decoding is None or self.precision == "float32" or not isinstance(self.network.backbone, LibraryModel):
-            return None
-        return round(OVERSAMPLING * self.decoding.size / self.decoding.crop)
+        """The number of values in an image's embedding."""
+        return self._probe.vectors.shape[1] if self.tiles is None else self.tiles.width
 
     @cached_property
-    def record(self) -> dict[str, Any]:
-        """What embeddings keep of their maker.
-
-        It must survive a library's upgrade, which renames weights and layers. So `identity` is of the weights' values,
-        and two that differ in `layers` are still the same if their `fingerprint`s, of one image, agree.
-        """
-        decoding = self.decoding.as_json() if self.decoding else None
-        value_mapping, shaping = ValueMapping.of(decoding), self.decoding and self.decoding.shaping()
-        details = [f"{self.decoding.size} px", *["padded"] * (self.decoding.fit == "pad")] if self.decoding else []
-        signed = self._probe.flatten() * random_uniform(stream_key("fingerprint", 0), torch.tensor(0), self.width)
-        sketch = functional.pad(signed, (0, -self.width % FINGERPRINT_SIZE)).view(-1, FINGERPRINT_SIZE).sum(0)
-        return {
-            "name": ", ".join(
-                [self.name, *details, *filter(None, [str(value_mapping)]), *["fine-tuned"] * self.is_tuned]
-            ),
-            "identity": _digest(sorted(self._checksums.values()), shaping),
-            "layers": _digest(repr(self.network if overrides_embed(self.network) else self.network.backbone)),
-            "fingerprint": sketch.tolist(),
-            "model" if self.is_run else "backbone": self.name,
-            "decoding": decoding,
-            "width": self.width,
-            "precision": self.precision,
-            "features": num_features(self.network),
-            "roles": len(self._probe),
-            "patches": self._probe.shape[1] if self._probe.ndim == 3 else None,
-            "shape": list(self._probe.shape[1:]) if self._probe.ndim > 3 else None,
-        }
-
-    @cached_property
-    def cache_key(self) -> str | None:
-        """None where nothing is to be cached: there is no work to save, or a change in the user's code could hide."""
-        backbone = self.network.backbone
-        if self._has_users_code or not self._checksums:
-            return None
-        config = backbone.config if isinstance(backbone, LibraryModel) else None
-        reading = self.record["decoding"], self.min_size, self._precision.name, self.record["features"]
-        return _digest(self._checksums, reading, self.record["layers"], backbone_name(backbone), config)
-
-    @property
-    def _has_users_code(self) -> bool:
-        return any(
-            type(part).__module__.partition(".")[0] != "fsl_fast" for part in (self.network, self.network.backbone)
+    def record(self) -> EncoderRecord:
+        """What its features keep of it."""
+        identity = digest(sorted(self._checksums.values()), self.decoding.shaping() if self.decoding else None)
+        layout = replace(RowLayout.of(self._probe), layers=num_layers(self.network))
+        if self.tiles is not None:
+            identity += f" patches {self.patch_side}"
+            layout = RowLayout(layers=len(PRIOR))
+        return EncoderRecord(
+            name=self._description(),
+            identity=identity,
+            backbone=None if self.is_run else self.name,
+            model=self.name if self.is_run else None,
+            decoding=self.decoding,
+            precision=self.precision,
+            decodes_exactly=self.decodes_exactly,
+            layers_digest=digest(repr(self.network if overrides_embed(self.network) else self.network.backbone)),
+            fingerprint=self._fingerprint(),
+            width=self.width,
+            patch_side=self.patch_side,
+            layout=layout,
         )
 
     @cached_property
-    def _checksums(self) -> dict[str, int]:
-        state = (self.network.backbone if self.network.has_one_encoder else self.network).state_dict()
-        return {key: checksum(x) for key, x in state.items() if x.is_floating_point() and x.numel()}
+    def cache_key(self) -> str | None:
+        """The name of its features in the cache.
+
+        It is None where nothing is to be cached: there is no work to save, or a change in the user's code could hide.
+        """
+        if self._has_users_code or not self._checksums:
+            return None
+        backbone = self.network.backbone
+        return digest(
+            self._checksums,
+            self.record.layers_digest,
+            backbone_name(backbone),
+            backbone.config if isinstance(backbone, LibraryModel) else None,
+            self.decoding.as_json() if self.decoding else None,
+            self._min_decoded_size,
+            self.precision,
+            self.record.layout.as_json(),
+            self.patch_side,
+        )
+
+    @property
+    def _min_decoded_size(self) -> int | None:
+        """The shorter side down to which a large JPEG may be decoded, if it need not be decoded exactly."""
+        decoding = self.input_decoding
+        if decoding is None or self.decodes_exactly or not isinstance(self.network.backbone, LibraryModel):
+            return None
+        return round(OVERSAMPLING * decoding.size / decoding.crop)
+
+    @property
+    def _has_users_code(self) -> bool:
+        # Patches come from the backbone alone, whichever method holds it.
+        parts = [self.network.backbone] if self.tiles is not None else [self.network, self.network.backbone]
+        return any(type(part).__module__.partition(".")[0] != "fsl_fast" for part in parts)
 
     @cached_property
-    def _probe(self) -> Tensor:
-        """`[roles, D]` or `[roles, P, D]`: the embeddings of one fixed image."""
+    def _checksums(self) -> dict[str, int]:
+        weights = (self.network.backbone if self.network.has_one_encoder else self.network).state_dict()
+        return {
+            name: checksum(weight) for name, weight in weights.items() if weight.is_floating_point() and weight.numel()
+        }
+
+    @cached_property
+    def _probe(self) -> Features:
+        """The network's own embedding of one fixed image, in float32."""
         noise = random_uniform(stream_key("probe", 0), torch.tensor(0), math.prod(self.image_shape))
         count = 2 if self._has_users_code else 1  # a `squeeze` would take a batch of one apart
         image = noise.abs().view(self.image_shape).expand(count, *self.image_shape).to(self.device)
         with seeded_torch(0, self.device), in_float32(image), naming_a_bad_size(self.network.backbone, image):
-            before = torch.get_rng_state()
-            rows = torch.cat([embed_images(self.network, image, x)[:1] for x in image_roles(self.network)])
-            # Some draw a number for a dropout that is off.
-            if not before.equal(torch.get_rng_state()) and not rows[:1].allclose(embed_images(self.network, image)[:1]):
-                warnings.warn(
-                    f"{self.name} draws random numbers, so one image gets different embeddings.", stacklevel=2
-                )
-        return rows.float().cpu()
+            random_state = torch.get_rng_state()
+            embedding, *as_query = [embed_images(self.network, image, role)[:1] for role in image_roles(self.network)]
+            # Some networks draw a number for a dropout that is off, so the result is compared too.
+            has_drawn = not random_state.equal(torch.get_rng_state())
+            if has_drawn and not embedding.allclose(embed_images(self.network, image)[:1]):
+                message = f"{self.name} draws random numbers, so one image gets different embeddings."
+                warnings.warn(message, stacklevel=2)
+        features = Features(embedding, query_embedding=as_query[0] if as_query else None)
+        return features.map_pooled(lambda tensor: tensor.float().cpu())
+
+    def _fingerprint(self) -> list[float]:
+        """Return a short random projection of the probe's embedding."""
+        (vector,) = self._probe.vectors
+        signed = vector * random_uniform(stream_key("fingerprint", 0), torch.tensor(0), len(vector))
+        padded = functional.pad(signed, (0, -len(vector) % FINGERPRINT_SIZE))
+        return padded.view(-1, FINGERPRINT_SIZE).sum(0).tolist()
+
+    def _description(self) -> str:
+        words = [self.name]
+        if self.tiles is not None:
+            words.append(f"the whole photo at {self.patch_side} px")
+        elif self.decoding:
+            words.append(f"{self.decoding.size} px")
+            if self.decoding.fit == "pad":
+                words.append("padded")
+        if self.decoding and self.decoding.value_mapping:
+            words.append(str(self.decoding.value_mapping))
+        if self.is_tuned:
+            words.append("fine-tuned")
+        return ", ".join(words)
 
 
-def _digest(*values: object) -> str:
+def _finite(values: Tensor) -> Tensor:
+    require(values.isfinite().all(), DivergedError(NOT_FINITE))
+    return values
+
+
+def digest(*values: object) -> str:
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()

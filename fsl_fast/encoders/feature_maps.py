@@ -20,24 +20,33 @@ MAX_PREFIX = 8  # class and register tokens
 
 
 def feature_maps(backbone: nn.Module, images: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """The embeddings of square images, and `[N, C, side, side]` maps from an early, an inner and a late layer."""
+    """Return the embeddings of square images, and `[N, C, side, side]` maps from an early, inner and late layer."""
     if isinstance(backbone, Dinov2):
         layers = backbone.tokens(images)
-        return layers[-1][:, 0].float(), [x for x in map(_as_map, layers) if x is not None]
+        return layers[-1][:, 0].float(), [grid for grid in map(_as_map, layers) if grid is not None]
     if isinstance(backbone, Pixels):
         cell = max(images.shape[2] // MIN_CELLS, 1)
         cells = functional.pixel_unshuffle(resized(images, images.shape[2] // cell * cell), cell)
         cells = functional.pad(cells, (0, 0, 0, 0, 0, 1), value=cell)  # or scaling to unit length would lose brightness
         return cells.mean((2, 3)), [cells] * len(DEPTHS)
     embeddings, maps = _outputs(backbone, _blocks(backbone), images)
-    embeddings, maps = (embeddings, maps) if maps else _outputs(backbone, backbone.modules(), images)
+    if not maps:
+        embeddings, maps = _outputs(backbone, backbone.modules(), images)
     if not maps:
         raise InputError(f"{backbone_name(backbone)} has no patches. Use a ViT or a convolutional encoder.")
-    sides = sorted({x.shape[2] for x in maps})
+    return embeddings, _chosen_maps(maps)
+
+
+def _chosen_maps(maps: list[Tensor]) -> list[Tensor]:
+    """Choose three maps of the coarsest stage that is fine enough. If there is a finer stage, it gives the first."""
+    sides = sorted({grid.shape[2] for grid in maps})
     side = next((side for side in sides if side >= MIN_CELLS), sides[-1])
-    own, finer = [x for x in maps if x.shape[2] == side], [x for x in maps if x.shape[2] > side]
-    chosen = [own[max(round(depth * len(own)), 1) - 1] for depth in DEPTHS]
-    return embeddings, [resized(finer[-1], side), *chosen[1:]] if finer else chosen
+    stage = [grid for grid in maps if grid.shape[2] == side]
+    chosen = [stage[max(round(depth * len(stage)), 1) - 1] for depth in DEPTHS]
+    finer = [grid for grid in maps if grid.shape[2] > side]
+    if finer:
+        chosen[0] = resized(finer[-1], side)
+    return chosen
 
 
 def resized(maps: Tensor, size: int | tuple[int, int]) -> Tensor:
@@ -46,7 +55,7 @@ def resized(maps: Tensor, size: int | tuple[int, int]) -> Tensor:
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of its outermost lists of layers."""
+    """Yield the members of a network's outermost lists of layers."""
     if isinstance(module, nn.Sequential | nn.ModuleList):
         yield from module.children()
     else:
@@ -55,21 +64,27 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _outputs(backbone: nn.Module, parts: Iterable[nn.Module], images: Tensor) -> tuple[Tensor, list[Tensor]]:
-    maps, thread = [], threading.get_ident()
+    """Run the backbone, and return its embeddings and those outputs of these parts that are feature maps."""
+    maps = []
+    thread = threading.get_ident()  # another may be running the same backbone
 
     def keep(_: nn.Module, __: Any, output: Any) -> None:
-        output = output[0] if isinstance(output, tuple | list) and output else output
-        if threading.get_ident() == thread and isinstance(output, Tensor) and (found := _as_map(output)) is not None:
-            maps.append(found)
+        if isinstance(output, tuple | list) and output:
+            output = output[0]
+        if threading.get_ident() == thread and isinstance(output, Tensor):
+            grid = _as_map(output)
+            if grid is not None:
+                maps.append(grid)
 
     with ExitStack() as hooks:
         for part in parts:
             hooks.enter_context(part.register_forward_hook(keep))
         embeddings = backbone(images).flatten(1).float()
-    return embeddings, [x for x in maps if x.shape[0] == images.shape[0]]
+    return embeddings, [grid for grid in maps if grid.shape[0] == images.shape[0]]
 
 
 def _as_map(output: Tensor) -> Tensor | None:
+    """Return tokens or a map as `[N, C, side, side]`, or None if the output is neither."""
     if output.ndim == 3:
         side = math.isqrt(output.shape[1])
         if not side or output.shape[1] - side**2 > MAX_PREFIX:

@@ -1,8 +1,8 @@
-"""The network of an encoder, and the one function through which images pass it outside training."""
+"""The network of an encoder, and how a tensor of images passes it in blocks."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,9 @@ from fsl_fast._utils.transfers import require, to_device
 from fsl_fast.datasets.images import as_float
 from fsl_fast.datasets.mapped import MappedImages
 from fsl_fast.encoders.backbones.library import LibraryModel
+from fsl_fast.store.features import Role
 
-Role: TypeAlias = Literal["support", "query"]
+Result = TypeVar("Result")
 
 # A CPU is fastest while the pixels of a call stay in its cache; a GPU needs many to be full.
 PIXELS_PER_CALL = {"cpu": 2**16, "cuda": 2**22}
@@ -29,6 +30,7 @@ class Network(nn.Module):
     """A backbone with no head. A `Method` adds one."""
 
     zero_shot: ClassVar[bool] = False  # its support set is a vector of metadata for each class
+    takes_patches: ClassVar[bool] = False  # it asks its encoder for the patches of whole photos
 
     def __init__(self, backbone: nn.Module) -> None:
         super().__init__()
@@ -36,7 +38,25 @@ class Network(nn.Module):
         self.query_backbone: nn.Module | None = None
 
     def embed(self, images: Tensor, role: Role) -> Tensor:
-        """`[N, ...]` images to `[N, D]` embeddings. An override may give `[N, P, D]`, one for each patch."""
+        """Return the embeddings of a batch of images.
+
+        Parameters
+        ----------
+        images : Tensor of shape [N, ...]
+            Floats from 0 to 1.
+        role : "support" or "query"
+            What the images serve as.
+
+        Returns
+        -------
+        Tensor of shape [N, D]
+            An override may give `[N, P, D]`, with several embeddings for each image.
+
+        Examples
+        --------
+        >>> model.embed(torch.rand(8, 1, 28, 28), "query").shape
+        torch.Size([8, 64])
+        """
         backbone = self.backbone if role == "support" or self.query_backbone is None else self.query_backbone
         return backbone(images).flatten(1).float()
 
@@ -45,19 +65,26 @@ class Network(nn.Module):
         """Whether `embed` ignores the role. A subclass with its own `embed` is assumed not to."""
         return self.query_backbone is None and not overrides_embed(self)
 
+    @classmethod
+    def takes_plain_features(cls) -> bool:
+        """Return whether its features are those that its backbone gives with no method."""
+        return cls.embed is Network.embed
+
 
 def overrides_embed(network: Network) -> bool:
     return type(network).embed is not Network.embed
 
 
 def image_roles(network: Network) -> tuple[Role, ...]:
-    """Those in which an image must be embedded to serve as support and as a query."""
+    """Return the roles in which an image must be embedded to serve as support and as a query."""
     return ("query",) if network.has_one_encoder or network.zero_shot else ("support", "query")
 
 
 def batch_size(shape: Sequence[int], device: torch.device) -> int:
-    """How many rows of this shape to embed in a call, if the memory allows."""
-    return max(8, PIXELS_PER_CALL[device.type] // (shape[-2] * shape[-1])) if len(shape) > 1 else 1024
+    """Return how many rows of this shape to embed in a call, if the memory allows."""
+    if len(shape) == 1:
+        return 1024
+    return max(8, PIXELS_PER_CALL[device.type] // (shape[-2] * shape[-1]))
 
 
 def image_runner(shape: Sequence[int], device: torch.device, most: int | None = None) -> BatchRunner:
@@ -69,55 +96,45 @@ def image_runner(shape: Sequence[int], device: torch.device, most: int | None = 
     return BatchRunner(device, most, BYTES_PER_PIXEL * shape[-2] * shape[-1], item="image", fix=fix)
 
 
-def num_features(network: Network) -> int:
-    """That `embed_with_layers` gives, each as wide as the embedding."""
+def num_layers(network: Network) -> int:
+    """Return how many features the network pools from its layers, counting the embedding."""
     is_plain = network.query_backbone is None and not overrides_embed(network)
     return network.backbone.num_features if is_plain and isinstance(network.backbone, LibraryModel) else 1
 
 
-def embed_with_layers(network: Network, images: Tensor, role: Role) -> Tensor:
-    """The embedding, and after it the pooled features of other layers if the backbone has any."""
-    backbone: Any = network.backbone
-    return backbone.pooled_layers(images) if num_features(network) > 1 else network.embed(images, role)
-
-
-def embed_batch(network: Network, images: Tensor, role: Role, *, layers: bool) -> Tensor:
-    """Embed images that are on the network's device, in one call.
-
-    They are computed in float32 unless a `Precision` is applied, whatever precision trained the network.
-    """
-    images = as_float(images.clone(memory_format=torch.contiguous_format))  # a network may write into its input
-    with evaluating(network):
-        features = embed_with_layers(network, images, role) if layers else network.embed(images, role)
-    require(features.isfinite().all(), DivergedError(NOT_FINITE))
-    return features
+def as_input(images: Tensor) -> Tensor:
+    """Return the images as floats from 0 to 1. It is a copy, since a network may write into its input."""
+    return as_float(images.clone(memory_format=torch.contiguous_format))
 
 
 def embed_images(
-    network: Network,
-    images: Tensor | MappedImages,
-    role: Role = "support",
-    group: ProcessGroup = SINGLE_PROCESS,
-    *,
-    layers: bool = False,
+    network: Network, images: Tensor | MappedImages, role: Role = "support", group: ProcessGroup = SINGLE_PROCESS
 ) -> Tensor:
-    """Embed any number of images, and return the embeddings on the device of the images."""
-    device, shape = images.device, images.shape[1:]
-    runner = image_runner(shape, device)
+    """Return the network's embeddings of any number of images, in float32 and on the device of the images."""
 
     def embed(batch: Tensor) -> Tensor:
-        return embed_batch(network, to_device(batch, device), role, layers=layers)
+        embeddings = network.embed(as_input(to_device(batch, images.device)), role)
+        require(embeddings.isfinite().all(), DivergedError(NOT_FINITE))
+        return embeddings
 
-    def embed_shard(spans: Sequence[slice]) -> Iterator[Tensor]:
+    with evaluating(network):
+        batches = map_images(embed, images, group, image_runner(images.shape[1:], images.device))
+    return torch.cat(batches).to(images.device)
+
+
+def map_images(
+    function: Callable[[Tensor], Result], images: Tensor | MappedImages, group: ProcessGroup, runner: BatchRunner
+) -> list[Result]:
+    """Apply a function to the images in batches. Each process takes a share, and gets all the results."""
+
+    def map_shard(spans: Sequence[slice]) -> Iterator[Result]:
         with closing(_read_blocks(images, spans)) as blocks:
-            for _, features in runner.map(embed, blocks, download=group.size > 1):
-                yield features
+            for _, result in runner.map(function, blocks, download=group.size > 1):
+                yield result
 
     # The processes must cut the same blocks, so these do not depend on the memory that each has free.
-    size = batch_size(shape, device)
-    spans = [slice(start, start + size) for start in range(0, images.shape[0], size)]
-    with evaluating(network):
-        return torch.cat(group.map_shards(embed_shard, spans)).to(device)
+    size = batch_size(images.shape[1:], images.device)
+    return group.map_shards(map_shard, [slice(start, start + size) for start in range(0, images.shape[0], size)])
 
 
 def _read_blocks(images: Tensor | MappedImages, spans: Sequence[slice]) -> Generator[Tensor, None, None]:
@@ -129,5 +146,5 @@ def _read_blocks(images: Tensor | MappedImages, spans: Sequence[slice]) -> Gener
     if images.device.type != "cuda":
         yield from (images.read(rows[span]) for span in spans)
         return
-    with closing(ahead(lambda span: images.read(rows[span]), spans, lead=1, threads=1)) as reading:
-        yield from (future.result() for future in reading)
+    with closing(ahead(lambda span: images.read(rows[span]), spans, lead=1, threads=1)) as futures:
+        yield from (future.result() for future in futures)

@@ -6,7 +6,7 @@ import re
 from contextlib import closing
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,43 +14,53 @@ from fsl_fast.datasets.cache import file_signature
 from fsl_fast.encoders.encoder import Encoder
 from fsl_fast.encoders.precision import fastest_precision
 from fsl_fast.store.embedding_cache import EmbeddingCache
+from fsl_fast.store.encoder_record import EncoderRecord
 
 DATABASE = "encoders"
 PACKAGES = {"hf": "transformers", "timm": "timm", "torchvision": "torchvision"}
 
 
+class CachedEncoder(NamedTuple):
+    record: EncoderRecord
+    cache_key: str
+
+
 class CachedRecord:
-    """For a library's encoder, by its name and its `settings`. It lapses when the files of the weights change."""
+    """The cache's entry for a library's encoder with these `settings`. It lapses when the weights' files change."""
 
     def __init__(self, backbone: str, settings: list[Any], device: torch.device) -> None:
         library, _, name = backbone.partition(":")
         files = _weight_files(library, name)
-        self._key, self._signature = None, file_signature(files) if files else None
+        self._signature = file_signature(files) if files else None
+        self._key = None
         if files is not None:
-            place = str(Path(name).resolve()) if Path(name).exists() else None
+            folder = str(Path(name).resolve()) if Path(name).exists() else None
             versions = [metadata.version(PACKAGES[library]), torch.__version__]
-            described = [backbone, place, settings, versions, device.type, fastest_precision(device)]
+            described = [backbone, folder, settings, versions, device.type, fastest_precision(device)]
             self._key = hashlib.sha256(json.dumps(described).encode()).digest()
 
-    def read(self) -> tuple[dict[str, Any], str] | None:
-        """The encoder's `record` and its `cache_key`."""
+    def read(self) -> CachedEncoder | None:
         if self._key is None:
             return None
         with closing(EmbeddingCache(DATABASE)) as cache:
-            signature, record, cache_key = json.loads(cache.get_bytes(self._key) or "[0, null, null]")
-        return (record, cache_key) if record and self._signature in (signature, None) else None
+            stored = cache.get_bytes(self._key)
+        if stored is None:
+            return None
+        signature, record, cache_key = json.loads(stored)
+        if self._signature not in (signature, None):
+            return None
+        return CachedEncoder(EncoderRecord.from_json(record), cache_key)
 
     def write(self, encoder: Encoder) -> None:
         if self._key and encoder.cache_key:
+            entry = json.dumps([self._signature, encoder.record.as_json(), encoder.cache_key])
             with closing(EmbeddingCache(DATABASE)) as cache:
-                cache.put_bytes(
-                    [(self._key, json.dumps([self._signature, encoder.record, encoder.cache_key]).encode())]
-                )
+                cache.put_bytes([(self._key, entry.encode())])
 
 
 def _weight_files(library: str, name: str) -> list[Path] | None:
-    """None if it is not known where they lie. A version of torchvision has one set of weights for a name."""
-    if library == "torchvision":
+    """Return the files that hold an encoder's weights, or None if it is not known where they lie."""
+    if library == "torchvision":  # each of its versions has one set of weights for a name
         return []
     if library == "hf" and Path(name).is_dir():
         return list(Path(name).iterdir())

@@ -16,7 +16,6 @@ from fsl_fast._utils.arguments import check_types
 from fsl_fast._utils.errors import InputError, check_count
 from fsl_fast._utils.files import check_destination, write_atomically
 from fsl_fast.datasets.evaluation_sampler import DEFAULT_WAY, EvaluationSampler
-from fsl_fast.evaluation.evaluate import DEFAULT_EPISODES, PATCH_EPISODES
 from fsl_fast.evaluation.metrics import ci95
 from fsl_fast.evaluation.report import comparison
 from fsl_fast.evaluation.result import Evaluation
@@ -26,7 +25,7 @@ from fsl_fast.methods import METHODS, merged_options, method_class, method_name
 from fsl_fast.methods.base import Method
 from fsl_fast.training.runs import load_run_for, runs_of_seeds
 
-ALL = "all"  # every head that the encoder can take, but for patches, which is a thousand times slower
+ALL = "all"  # every method that the encoder can take, but for the slow ones
 SHARED_BY_SEEDS = ("method", "options", "backbone", "dataset", "image_shape", "settings")
 
 
@@ -80,7 +79,7 @@ def compare(
     ]
     kinds = [method_class(head) for head, _ in heads if head != ALL]
     if episodes is None:
-        episodes = PATCH_EPISODES if any(kind.takes_patches for kind in kinds) else DEFAULT_EPISODES
+        episodes = min(kind.test_episodes for kind in [Method, *kinds])
     check_count("episodes", episodes)
     models, owners = _models(_several(runs), [head for head, _ in heads if head != ALL], device)
     backbones = _several(backbone) or [None] * (not models)
@@ -109,7 +108,7 @@ def compare(
             if chosen.max_way and chosen.max_way < most_way:
                 raise InputError(f"{head} is at most {chosen.max_way}-way. Lower --way, or leave it out.")
         for done, ((head, chosen), (shape, _)) in enumerate(work, 1):
-            subject.embeddings(chosen)
+            subject.features(chosen)
             started = time.perf_counter()
             result = subject.test(chosen, episodes, **shape)
             row = {"encoder": str(run) if isinstance(run, str | Path) else _encoder_name(result), "head": head}
@@ -202,7 +201,7 @@ def _shapes(
 
 def _methods(subject: EvaluationSetup, heads: list[tuple[Any, Mapping[str, Any]]]) -> Iterator[tuple[str, Method]]:
     for head, options in heads:
-        for name in [x for x in METHODS if not method_class(x).takes_patches] if head == ALL else [head]:
+        for name in [x for x in METHODS if not method_class(x).is_slow] if head == ALL else [head]:
             try:
                 chosen = subject.method(name, merged_options({}, options))
             except InputError:

@@ -12,10 +12,11 @@ from fsl_fast._utils.transfers import to_device
 from fsl_fast.datasets.episodes import EpisodeSampler, episode_labels
 from fsl_fast.datasets.evaluation_sampler import Batch, EvaluationSampler
 from fsl_fast.evaluation.metrics import Reliability, auroc
-from fsl_fast.inference.calibration import Prior, fit_scale, scaled_probabilities
+from fsl_fast.inference.calibration import Prior, fit_scale
 from fsl_fast.inference.episodes import EmbeddedEpisodes
 from fsl_fast.inference.held_out import hold_out, stratified_folds
 from fsl_fast.inference.scorer import Scorer
+from fsl_fast.store.features import Features
 from fsl_kernels.native.selection import row_maxima
 
 
@@ -31,14 +32,14 @@ class Measures(NamedTuple):
     aurocs: Tensor  # [episodes], or empty
 
 
-def with_unknown_classes(own: EvaluationSampler) -> EpisodeSampler:
-    """Twice the classes. The first half of each of its episodes is that of `own`."""
-    if own.is_varied:
+def with_unknown_classes(sampler: EvaluationSampler) -> EpisodeSampler:
+    """Return a sampler of twice the classes. The first half of each of its episodes is that of the given one."""
+    if sampler.is_varied:
         raise InputError("--open-set needs one way and one shot, and no --imbalance.")
-    usable = sum(count >= own.shot + own.query for count in own.data.counts)
-    if usable < 2 * own.way:
-        raise InputError(f"--open-set needs twice --way classes, {2 * own.way}, and there are {usable}.")
-    return EpisodeSampler(own.data, 2 * own.way, own.shot, own.query, seed=own.seed)
+    usable = sum(count >= sampler.shot + sampler.query for count in sampler.data.counts)
+    if usable < 2 * sampler.way:
+        raise InputError(f"--open-set needs twice --way classes, {2 * sampler.way}, and there are {usable}.")
+    return EpisodeSampler(sampler.data, 2 * sampler.way, sampler.shot, sampler.query, seed=sampler.seed)
 
 
 @dataclass
@@ -48,28 +49,29 @@ class Evaluator:
     open_set: EpisodeSampler | None = None  # with one, the AUROC is measured
     _known_folds: dict[tuple[int, ...], list[Tensor]] = field(default_factory=dict)
 
-    def measure(self, count: int, group: ProcessGroup = SINGLE_PROCESS, *, singly: bool = False) -> Measures:
-        """`singly` deals the episodes out one by one, for when each is slow."""
-        parts = self.episodes.map(self._outcomes, _measures, count, group, singly=singly)
+    def measure(self, count: int, group: ProcessGroup = SINGLE_PROCESS) -> Measures:
+        """Score the first `count` episodes."""
+        parts = self.episodes.map(self._outcomes, _measures, count, group)
         accuracies, reliabilities, aurocs = zip(*parts, strict=True)
         order = torch.cat(self.episodes.sampler.by_way(count)).argsort()
         return Measures(torch.cat(accuracies)[order], Reliability.pooled(reliabilities), torch.cat(aurocs))
 
-    def answers(self, scorer: Scorer, batch: Batch, query: Tensor) -> tuple[Tensor, Tensor]:
-        """Each query's most probable label, `[E, Q]`, and that probability."""
+    def answers(self, scorer: Scorer, batch: Batch, query: Features) -> tuple[Tensor, Tensor]:
+        """Return each query's most probable label, `[E, Q]`, and that probability."""
         log_probs = scorer.log_probs(query)
         best, labels = row_maxima(log_probs)
         if self.prior is None:
             return labels, best.exp()
-        folds = self._folds(batch)
-        held_out = hold_out(
-            scorer, folds, lambda fold: self.episodes.queries(batch.support[:, fold]), with_similarity=False
-        )
+
+        def as_queries(fold: Tensor) -> Features:
+            return self.episodes.queries(batch.support[:, fold])
+
+        held_out = hold_out(scorer, self._folds(batch), as_queries, log_probs.device, with_similarity=False)
         scale = fit_scale(held_out.log_probs, held_out.targets, self.prior)
-        return labels, scaled_probabilities(log_probs, scale).amax(-1)
+        return labels, (scale[:, None, None] * log_probs).softmax(-1).amax(-1)
 
     def _folds(self, batch: Batch) -> list[Tensor]:
-        """Most batches have the same labels. A column of padded ones holds one class, or padding."""
+        """Return the folds of a batch's support sets. A column of padded labels holds one class, or padding."""
         way, shot = batch.classes.shape[1], self.episodes.sampler.shot
         # Reading the labels waits for a GPU, and only those of unpadded episodes do not follow from the way.
         key = tuple(batch.labels.tolist()) if self.episodes.is_unpadded else (way,)
@@ -79,13 +81,15 @@ class Evaluator:
         return self._known_folds[key]
 
     def _outcomes(self, numbers: Tensor) -> Outcomes:
-        episodes, aurocs = self.episodes, torch.empty(0)
-        scorer = episodes.scorer(batch := episodes.batch(numbers))
-        labels, probabilities = self.answers(scorer, batch, episodes.queries(batch.query))
-        if sampler := self.open_set:
-            rows, _ = sampler.indices(to_device(numbers, sampler.device))
-            both = episodes.queries(rows[..., sampler.shot :].flatten(1))
-            aurocs = auroc(*scorer.similarity(both).chunk(2, -1))
+        batch = self.episodes.batch(numbers)
+        scorer = self.episodes.scorer(batch)
+        labels, probabilities = self.answers(scorer, batch, self.episodes.queries(batch.query))
+        aurocs = torch.empty(0)
+        if self.open_set:
+            rows, _ = self.open_set.indices(to_device(numbers, self.open_set.device))
+            queries = self.episodes.queries(rows[..., self.open_set.shot :].flatten(1))
+            of_known, of_unknown = scorer.similarity(queries).view(len(numbers), -1).chunk(2, -1)
+            aurocs = auroc(of_known, of_unknown)
         return Outcomes(labels == batch.targets, probabilities, aurocs)
 
 

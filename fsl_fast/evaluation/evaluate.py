@@ -13,12 +13,12 @@ from fsl_fast.datasets.evaluation_sampler import Size
 from fsl_fast.datasets.sources import DataSource
 from fsl_fast.evaluation.result import Evaluation
 from fsl_fast.evaluation.setup import EvaluationSetup
-from fsl_fast.io.load_options import KEYWORDS, LoadOptions
-from fsl_fast.methods import MethodSource, merged_options, method_class, own_keywords
+from fsl_fast.io.load_options import LoadOptions
+from fsl_fast.methods import MethodSource, merged_options, method_class
 from fsl_fast.methods.base import Method
 from fsl_fast.training.fine_tuning import FineTuning
 
-DEFAULT_EPISODES, FINE_TUNED_EPISODES, PATCH_EPISODES = 1000, 200, 100
+FINE_TUNED_EPISODES = 200
 
 
 def evaluate(
@@ -61,21 +61,24 @@ def evaluate(
     With no model, `backbone` is scored as it is. `method` and its options, such as `metric`, put another head on the
     encoder. `device` moves the model there; by default it computes where it is.
     """
-    given = dict(locals())
-    options = options | own_keywords(method, given, KEYWORDS)
-    check_types(evaluate, given)
-    takes_patches = method is not None and method_class(method).takes_patches
+    check_types(evaluate, locals())
+    method_type = Method
+    if method is not None:
+        method_type = method_class(method)
+    elif isinstance(model, Method):
+        method_type = type(model)
+    method_type.check_use(with_fine_tuning=finetune)
     if episodes is None:
-        episodes = FINE_TUNED_EPISODES if finetune else PATCH_EPISODES if takes_patches else DEFAULT_EPISODES
-    if finetune and takes_patches:
-        raise InputError("patches uses the encoder as it is. Leave out --finetune.")
+        episodes = FINE_TUNED_EPISODES if finetune else method_type.test_episodes
     check_count("episodes", episodes)
-    tuning, options = FineTuning.asked(finetune, finetune_steps, finetune_lr), merged_options(options, method_options)
+    tuning = FineTuning.asked(finetune, finetune_steps, finetune_lr)
+    options = merged_options(options, method_options)
     if finetune and (fit_scale or open_set or report):
         raise InputError(
             "--finetune gives each episode its own encoder. Leave out --fit-scale, --open-set and --report."
         )
-    fit_scale = model is None and not (finetune or takes_patches) if fit_scale is None else fit_scale
+    if fit_scale is None:
+        fit_scale = model is None and not (finetune or method_type.validates_itself)
     subject = EvaluationSetup(
         model,
         data,
@@ -85,7 +88,7 @@ def evaluate(
         image_size=image_size,
         metadata=metadata,
         skip_broken=skip_broken,
-        load_options=LoadOptions.of(*map(given.get, KEYWORDS)),
+        load_options=LoadOptions.of(value_range, bands, path_column, label_column, encoding),
         seed=seed,
         device=device,
         backend=backend,

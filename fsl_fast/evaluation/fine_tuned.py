@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,8 @@ Augmenter = Callable[[Tensor, Tensor], Tensor]  # of an episode's images and the
 
 class FineTuned(Method):
     """Wraps any method. Each episode has an encoder of its own, so an embedding is only a row number of `images`."""
+
+    is_slow: ClassVar[bool] = True
 
     def __init__(self, model: Method, images: ImageSet, augment: Augmenter, tuning: FineTuning) -> None:
         super().__init__(nn.Identity(), replace(model.info, width=2))

@@ -22,22 +22,26 @@ from fsl_fast.datasets.mapped import MappedImages
 from fsl_fast.datasets.sources import DataSource, stores_embeddings
 from fsl_fast.datasets.splits import recorded_splits
 from fsl_fast.encoders.backbones import DEFAULT_ENCODER, backbone_name, from_library, warn_if_random
+from fsl_fast.encoders.backbones.library import LibraryModel
 from fsl_fast.encoders.backbones.plain import Pixels
-from fsl_fast.encoders.network import num_features, overrides_embed
-from fsl_fast.encoders.precision import precision_for
+from fsl_fast.encoders.encoder import Encoder
+from fsl_fast.encoders.network import Network
+from fsl_fast.encoders.pipeline import encode_data
+from fsl_fast.encoders.precision import resolve_precision
 from fsl_fast.evaluation.episodes import Evaluator, with_unknown_classes
+from fsl_fast.evaluation.episodes_page import episodes_page
 from fsl_fast.evaluation.fine_tuned import Augmenter, FineTuned
 from fsl_fast.evaluation.metrics import ci95
-from fsl_fast.evaluation.pages import episodes_page
 from fsl_fast.evaluation.protocol import default_split, load_test_data, warn_if_seen
 from fsl_fast.evaluation.result import Evaluation
 from fsl_fast.inference.calibration import Prior
-from fsl_fast.inference.episodes import EmbeddedEpisodes, embed_data
+from fsl_fast.inference.episodes import EmbeddedEpisodes
 from fsl_fast.io.decoding import warn_of_crop
 from fsl_fast.io.load_options import AS_FOUND, LoadOptions
 from fsl_fast.methods import MethodSource, method_name
 from fsl_fast.methods.base import Method, check_way
 from fsl_fast.methods.models import build_network, choose_method, with_backend
+from fsl_fast.store.features import Features
 from fsl_fast.training.fine_tuning import FineTuning
 from fsl_kernels import dispatch
 
@@ -85,33 +89,38 @@ class EvaluationSetup:
         with seeded_torch(seed, torch.device("cpu")):
             self.network, self.info = (model, model.info) if model else build_network(source, self.images)
         warn_if_seen(self.config, self.network.backbone, self.data, self.split)
-        self.precision = precision_for(self.network.backbone, precision, self.device)
-        self._embeddings: dict[object, tuple[Tensor, Tensor]] = {}
+        self.precision = resolve_precision(self.network.backbone, precision, self.device)
+        self._features: dict[nn.Module, Features] = {}
 
     def method(self, method: MethodSource | None, options: Mapping[str, Any]) -> Method:
         with seeded_torch(self.seed, torch.device("cpu")):
             return choose_method(self.network, self.info, method, options, default="proto").to(self.device)
 
-    def embeddings(self, method: Method) -> tuple[Tensor, Tensor]:
-        """As support and as queries. Methods that use the backbone alone share them."""
+    def features(self, method: Method) -> Features:
+        """Return the features of the split's images. Methods that take them from the backbone alone share them."""
         if method.takes_layers and self.data.with_layers and isinstance(method.backbone, Pixels):
-            whole = replace(self.data, images=replace(self.data.images, images=self.data.with_layers()))
-            rows = whole.split(self.split).to(self.device).images
-            assert isinstance(rows, Tensor)
-            return rows, rows
-        key = method.backbone if method.has_one_encoder and not overrides_embed(method) else method
-        if key not in self._embeddings:
-            images = self.images
-            if method.takes_patches and self.data.whole:
-                whole = replace(self.data, images=self.data.whole().images)
-                images = _placed(whole.split(self.split, rotations=self.rotations), self.device)
-            elif not method.takes_patches:
-                warn_of_crop(self.data.left_out)
-            with seeded_torch(self.seed, self.device), self.precision.applied():
-                self._embeddings[key] = embed_data(method, images, self.group, layers=True)
-        if num_features(method) == 1 or method.takes_layers:
-            return self._embeddings[key]
-        return (rows := self._embeddings[key][0][:, : self.info.width].contiguous()), rows
+            stored = replace(self.data, images=replace(self.data.images, images=self.data.with_layers()))
+            layers = stored.split(self.split).to(self.device).images
+            assert isinstance(layers, Tensor)
+            return Features.of_layers(layers)
+        is_plain = method.has_one_encoder and method.takes_plain_features()
+        key = method.backbone if is_plain else method
+        if key not in self._features:
+            self._features[key] = self._encode(Network(method.backbone) if is_plain else method)
+        return self._features[key]
+
+    def _encode(self, network: Network) -> Features:
+        images = self.images
+        if not network.takes_patches:
+            warn_of_crop(self.data.left_out)
+        elif self.data.whole:
+            whole = replace(self.data, images=self.data.whole().images)
+            images = _placed(whole.split(self.split, rotations=self.rotations), self.device)
+        # A small network embeds an image in less time than the cache takes to look it up.
+        cached = isinstance(network.backbone, LibraryModel)
+        with seeded_torch(self.seed, self.device):
+            encoder = Encoder.for_data(network, images.shape, self.device, self.data.decoding, self.precision)
+            return encode_data(encoder, images.images, self.group, cached=cached)
 
     def test(
         self,
@@ -134,10 +143,13 @@ class EvaluationSetup:
         check_way(method, sampler.way)
         unknown = with_unknown_classes(sampler) if open_set else None
         prior = Prior.of(method, is_trained=method is self.network) if fit_scale else None
-        embeddings = embed_data(tuned, sampler.data, self.group) if tuned else self.embeddings(method)
-        evaluator = Evaluator(EmbeddedEpisodes(tuned or model, sampler, *embeddings), prior, unknown)
+        if tuned:
+            embedded = EmbeddedEpisodes.of(tuned, sampler, self.group)
+        else:
+            embedded = EmbeddedEpisodes.of_features(model, sampler, self.features(method))
+        evaluator = Evaluator(embedded, prior, unknown)
         with seeded_torch(self.seed, self.device):
-            accuracies, reliability, aurocs = evaluator.measure(episodes, self.group, singly=bool(tuning))
+            accuracies, reliability, aurocs = evaluator.measure(episodes, self.group)
         result = Evaluation(
             accuracy=accuracies.mean().item(),
             ci95=ci95(accuracies),

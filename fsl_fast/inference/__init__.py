@@ -1,1 +1,1 @@
-"""From embeddings to probabilities, for episodes and for a classifier alike."""
+"""From features to probabilities, for episodes and for a classifier alike."""

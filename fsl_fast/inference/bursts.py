@@ -7,35 +7,42 @@ import torch
 from torch import Tensor
 
 from fsl_fast.methods.parts.patch_bank import whitened, whitening_of
-from fsl_fast.store.patches import Patches
+from fsl_fast.store.features import Patches
 from fsl_kernels import ops
 
 GAP = 0.5  # of the distance to the next photo. Shots that are shifted a little have about 0.3, and other parts 0.9
-PROBED_PHOTOS, PROBED_PATCHES = 12, 48
+PROBED_PHOTOS = 12
+PROBED_PATCHES = 48  # of each photo
 
 
 def same_burst(photos: Sequence[Patches], labels: Tensor, others: Tensor) -> Tensor:
-    """Which of each photo's nearest `others` are shots of the same part.
+    """Return which of each photo's nearest `others` are shots of the same part.
 
     None are, unless most photos have the same number of such. A few pairs do no harm, and may be parts of a rare kind.
     A burst is at most half of its class. Otherwise a tight class, or all of it but one odd photo, would count as one.
     """
-    whitening, counts = whitening_of(photos, torch.device("cpu")), labels.bincount()
+    whitening = whitening_of(photos, torch.device("cpu"))
+    counts = labels.bincount()
 
-    def of(photo: int) -> Tensor:
-        rows, near = photos[photo].rows, others[photo]
+    def distance(query: Tensor, other: int) -> Tensor:
+        scores, _ = ops.nearest(query, whitened(photos[other].rows, whitening), 1, metric="sqeuclidean")
+        return -scores.mean()
+
+    def shots_like(photo: int) -> Tensor:
+        near = others[photo]
         candidates = near[(near != photo) & (labels[near] == labels[photo])]
         most = int(counts[labels[photo]]) // 2 - 1
         if most < 1 or len(candidates) < 2:
             return torch.zeros_like(near, dtype=torch.bool)
+        rows = photos[photo].rows
         query = whitened(rows[:: -(-len(rows) // PROBED_PATCHES)], whitening)
-        banks = (whitened(photos[x].rows, whitening) for x in candidates.tolist())
-        gaps, order = torch.stack([-ops.nearest(query, x, 1, metric="sqeuclidean")[0].mean() for x in banks]).sort()
-        last = max((gaps[:-1] < GAP * gaps[1:])[:most].nonzero()[:, 0].tolist(), default=-1)
+        distances, order = torch.stack([distance(query, other) for other in candidates.tolist()]).sort()
+        is_before_a_gap = (distances[:-1] < GAP * distances[1:])[:most]
+        last = max(is_before_a_gap.nonzero()[:, 0].tolist(), default=-1)
         return torch.isin(near, candidates[order[: last + 1]])
 
     probed = range(0, len(photos), -(-len(photos) // PROBED_PHOTOS))
-    sizes = Counter(int(of(photo).sum()) for photo in probed)
+    sizes = Counter(int(shots_like(photo).sum()) for photo in probed)
     if not any(size and 2 * count > len(probed) for size, count in sizes.items()):
         return torch.zeros_like(others, dtype=torch.bool)
-    return torch.stack([of(photo) for photo in range(len(photos))])
+    return torch.stack([shots_like(photo) for photo in range(len(photos))])

@@ -1,19 +1,21 @@
 """The scale that makes probabilities mean what they say, and the threshold for "unknown"."""
 
 import math
-import warnings
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
 from fsl_fast._utils.transfers import to_device
-from fsl_fast.inference.held_out import HeldOut
 from fsl_fast.methods.base import Method
+from fsl_fast.methods.scores import HeldOut
 
 USUAL_COSINE_SCALE = 20.0
-NARROW, WIDE = 0.5, 2.5  # of a prior, as the standard deviation of the factor's logarithm
-BISECTIONS, REACH = 24, 12.0
+# The spreads of a prior, as the standard deviation of the factor's logarithm.
+NARROW = 0.5
+WIDE = 2.5
+BISECTIONS = 24
+REACH = 12.0  # of the search from the prior's centre, in the factor's logarithm
 
 
 class Prior(NamedTuple):
@@ -24,68 +26,65 @@ class Prior(NamedTuple):
 
     @classmethod
     def of(cls, method: Method, *, is_trained: bool) -> "Prior":
-        """`is_trained` is whether training has suited this very head to its encoder."""
+        """Return a method's prior. `is_trained` is whether training has suited this very head to its encoder."""
         if is_trained:
             return cls(1.0, NARROW)
         scale = method._scale_of_cosines()
-        return cls(USUAL_COSINE_SCALE / scale, NARROW) if scale and scale > 0 else cls(1.0, WIDE)
+        if scale and scale > 0:
+            return cls(USUAL_COSINE_SCALE / scale, NARROW)
+        return cls(1.0, WIDE)
 
 
 @dataclass(frozen=True)
 class Calibration:
-    scale: Tensor  # [E]: multiplies the head's log-probabilities
+    scale: Tensor  # [1]: multiplies the head's log-probabilities
     known: Tensor  # the sorted similarities of held-out examples of the classes
-    source: str  # "support", "real", "prior" or "untuned": what it was fitted on
+    source: str  # what it was fitted on: "support", "real" for a calibration set, "prior" or "untuned"
 
     @classmethod
     def of(cls, held_out: HeldOut, prior: Prior, source: str = "support") -> "Calibration":
-        scale, known = fit_scale(held_out.log_probs, held_out.targets, prior), held_out.similarity.flatten().sort()[0]
-        return cls(scale, known.cpu(), source if len(held_out.indices) else "prior")
+        scale = fit_scale(held_out.log_probs, held_out.targets, prior)
+        known = held_out.similarity.flatten().sort().values.cpu()
+        return cls(scale, known, source if len(held_out.indices) else "prior")
 
     def probabilities(self, log_probs: Tensor) -> Tensor:
-        return scaled_probabilities(log_probs, to_device(self.scale, log_probs.device))
+        """Turn `[..., classes]` log-probabilities into calibrated probabilities."""
+        return (to_device(self.scale, log_probs.device) * log_probs).softmax(-1)
 
-    def rank(self, share: float | None) -> int:
-        """A new known example scores below the held-out score of this rank, counted from 1, with at most that chance.
+    def rank(self, share: float) -> int:
+        """Return the rank, from 1, of the held-out score below which a known query falls with at most that chance.
 
         It is 0 where there are too few for a threshold.
         """
-        return math.floor((share or 0) * (len(self.known) + 1) + 1e-9)
+        return math.floor(share * (len(self.known) + 1) + 1e-9)
 
-    def threshold(self, share: float | None) -> float:
-        """The similarity below which a query is unknown, if that share of known queries may be turned away."""
+    def threshold(self, share: float) -> float:
+        """Return the similarity below which a query is unknown, if that share of known queries may be turned away."""
         rank = self.rank(share)
-        if share and not rank:
-            if self.source == "untuned":
-                cause = "A fine-tuned encoder has seen the support set, which cannot tell what is unknown"
-            else:
-                needed = f"{math.ceil(1 / share - 1e-9) - 1:,}" if share > 1e-12 else "over a trillion"
-                which = "calibration" if self.source == "real" else "support"
-                cause = f"The {which} set is too small to tell what is unknown: a share of {share:g} needs "
-                cause += f"{needed} held-out examples, and there are {len(self.known):,}"
-            warnings.warn(f"{cause}. Nothing is turned away. Add photos, to it or with --calibrate.", stacklevel=2)
         return float(self.known[rank - 1]) if rank else -math.inf
 
 
-def scaled_probabilities(log_probs: Tensor, scale: Tensor) -> Tensor:
-    """Turn `[E, Q, classes]` log-probabilities into probabilities, with each episode's factor."""
-    return (scale[:, None, None] * log_probs).softmax(-1)
+def held_out_needed(share: float) -> str:
+    """Say how many held-out examples a threshold for that share needs."""
+    return f"{math.ceil(1 / share - 1e-9) - 1:,}" if share > 1e-12 else "over a trillion"
 
 
 def fit_scale(log_probs: Tensor, targets: Tensor, prior: Prior) -> Tensor:
-    """The most probable factor `[...]`, given held-out `[..., N, C]` log-probabilities and their `[N]` targets.
+    """Return the most probable factor `[...]`, given held-out `[..., N, C]` log-probabilities and their `[N]` targets.
 
     Without the prior it would be infinite whenever no held-out example is wrong. With no examples it is the centre.
     """
-    own = log_probs.gather(-1, targets.clamp(min=0).expand(log_probs.shape[:-1])[..., None])[..., 0]
-    own = own.where(targets >= 0, -math.inf)
+    of_target = log_probs.gather(-1, targets.clamp(min=0).expand(log_probs.shape[:-1])[..., None])[..., 0]
+    of_target = of_target.where(targets >= 0, -math.inf)
     log_probs = log_probs.mT.contiguous()  # a softmax along a short last axis is several times slower
     finite = log_probs.nan_to_num(neginf=0)
-    shift, step = log_probs.new_zeros(log_probs.shape[:-2]), REACH / 2
+    shift = log_probs.new_zeros(log_probs.shape[:-2])
+    step = REACH / 2
     for _ in range(BISECTIONS):
         scale = prior.centre * shift.exp()
         expected = ((scale[..., None, None] * log_probs).softmax(-2) * finite).sum(-2)
         # No factor helps an example whose class has probability 0, as it can with knn. Padding is taken for one.
-        slope = scale * (expected - own).where(own.isfinite(), 0).sum(-1) + shift / prior.spread**2
-        shift, step = shift - step * slope.sign(), step / 2
+        slope = scale * (expected - of_target).where(of_target.isfinite(), 0).sum(-1) + shift / prior.spread**2
+        shift = shift - step * slope.sign()
+        step /= 2
     return prior.centre * shift.exp()

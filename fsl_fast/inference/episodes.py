@@ -1,4 +1,4 @@
-"""Episodes over embeddings: each image is embedded once, and many episodes are scored in a call."""
+"""Episodes over features: each image is encoded once, and many episodes are scored in a call."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,11 +11,13 @@ from fsl_fast._utils.batches import BYTES_PER_VALUE, BatchRunner
 from fsl_fast._utils.process_group import SINGLE_PROCESS, ProcessGroup
 from fsl_fast._utils.tensors import evaluating
 from fsl_fast.datasets.evaluation_sampler import Batch, EvaluationSampler
-from fsl_fast.datasets.images import ImageSet
-from fsl_fast.encoders.network import Network, embed_images
+from fsl_fast.encoders.encoder import Encoder
+from fsl_fast.encoders.network import embed_images
+from fsl_fast.encoders.pipeline import encode_data
 from fsl_fast.inference.scorer import Scorer, values_per_query
 from fsl_fast.inference.support import InMemory
 from fsl_fast.methods.base import Method
+from fsl_fast.store.features import Features, Role
 from fsl_kernels.native.selection import gather
 
 # A CPU is fastest while the values of a call stay in its cache; a GPU needs many to be full.
@@ -26,16 +28,35 @@ Summary = TypeVar("Summary")
 
 @dataclass
 class EmbeddedEpisodes:
-    """A sampler's episodes over embeddings in each role. At zero shots, `support` has a row a class."""
+    """A sampler's episodes over the features in each role. At zero shots, `support` has a row for each class."""
 
     model: Method
     sampler: EvaluationSampler
-    support: Tensor
-    query: Tensor
+    support: Features
+    query: Features
 
     @classmethod
     def of(cls, model: Method, sampler: EvaluationSampler, group: ProcessGroup = SINGLE_PROCESS) -> "EmbeddedEpisodes":
-        return cls(model, sampler, *embed_data(model, sampler.data, group))
+        """Encode the sampler's images with the model as it is now."""
+        encoder = Encoder.for_data(model, sampler.data.shape, sampler.device)
+        return cls.of_features(model, sampler, encode_data(encoder, sampler.data.images, group))
+
+    @classmethod
+    def of_features(cls, model: Method, sampler: EvaluationSampler, features: Features) -> "EmbeddedEpisodes":
+        """Take the features of the sampler's images from the caller."""
+
+        def in_role(role: Role) -> Features:
+            return model.select_features(features, role).map_pooled(Tensor.contiguous)
+
+        query = in_role("query")
+        if sampler.data.metadata is not None:
+            return cls(model, sampler, Features(embed_images(model, sampler.data.metadata, "support")), query)
+        return cls(model, sampler, query if features.query_embedding is None else in_role("support"), query)
+
+    @property
+    def is_unpadded(self) -> bool:
+        """Whether the episodes have uneven shots and the method takes no padding, so that each goes alone."""
+        return self.sampler.min_shot < self.sampler.shot and not self.model.takes_padding
 
     def map(
         self,
@@ -43,16 +64,13 @@ class EmbeddedEpisodes:
         summarise: Callable[[Result], Summary],
         count: int,
         group: ProcessGroup = SINGLE_PROCESS,
-        *,
-        singly: bool = False,
     ) -> list[Summary]:
         """Go through the first `count` episodes, as many at a time as suit the device, in the order of `by_way`.
 
         `work` takes a batch's numbers and computes on the device. `summarise` takes its result on the CPU.
-        `singly` deals the episodes out one by one, for when each is slow.
         """
         device, values = self.sampler.device, self._values_per_episode
-        size = 1 if singly or self.is_unpadded else max(1, VALUES_PER_CALL[device.type] // values)
+        size = 1 if self.model.is_slow or self.is_unpadded else max(1, VALUES_PER_CALL[device.type] // values)
         fix = "lower --way, --shot or --query"
         runner = BatchRunner(device, size, BYTES_PER_VALUE * values, item="episode", fix=fix)
 
@@ -69,11 +87,12 @@ class EmbeddedEpisodes:
         return batch.without_padding() if self.is_unpadded else batch
 
     def scorer(self, batch: Batch) -> Scorer:
-        model, rows = self.model, _gather(self.support, batch.support)
-        width = model.info.width if model.takes_layers else None
-        return Scorer(model, InMemory(rows, batch.labels, batch.classes.shape[1], model.backend, width))
+        episodes, way = batch.classes.shape
+        features = _gather(self.support, batch.support)
+        return Scorer(self.model, InMemory(features, batch.labels, way, self.model.backend, episodes))
 
-    def queries(self, rows: Tensor) -> Tensor:
+    def queries(self, rows: Tensor) -> Features:
+        """Return the features of these `[E, Q]` images as queries."""
         return _gather(self.query, rows)
 
     def accuracies(self, count: int, group: ProcessGroup = SINGLE_PROCESS) -> Tensor:
@@ -85,26 +104,21 @@ class EmbeddedEpisodes:
 
     @property
     def _values_per_episode(self) -> int:
-        sampler, width = self.sampler, self.support.shape[1:].numel()
-        rows, queries = sampler.way * max(sampler.shot, 1), sampler.way * sampler.query
+        sampler = self.sampler
+        width = self.support[:1].as_rows().shape[1]
+        rows = sampler.way * max(sampler.shot, 1)
+        queries = sampler.way * sampler.query
         counts = sampler.data.counts  # the sampler draws a number for each class, and each image of those chosen
         values = len(counts) + sampler.way * max(counts) + (rows + queries) * (width + sampler.way)
         if self.model.copies_support:
             values += queries * values_per_query(self.model, rows, width, sampler.way)
         return values
 
-    @property
-    def is_unpadded(self) -> bool:
-        """Then each episode of uneven shots goes alone."""
-        return self.sampler.min_shot < self.sampler.shot and not self.model.takes_padding
 
+def _gather(features: Features, rows: Tensor) -> Features:
+    """Return the features of these `[E, N]` images, one episode after another."""
 
-def embed_data(model: Network, data: ImageSet, group: ProcessGroup, *, layers: bool = False) -> tuple[Tensor, Tensor]:
-    """As support and as queries."""
-    rows = data.images if data.metadata is None else data.metadata
-    support = embed_images(model, rows, "support", group, layers=layers)
-    return support, support if model.has_one_encoder else embed_images(model, data.images, "query", group)
+    def gathered(tensor: Tensor) -> Tensor:
+        return gather(tensor.flatten(1), rows).view(-1, *tensor.shape[1:])
 
-
-def _gather(embeddings: Tensor, rows: Tensor) -> Tensor:
-    return gather(embeddings.flatten(1), rows).unflatten(-1, embeddings.shape[1:])
+    return features.map_pooled(gathered).with_patches_of(features, rows.flatten())

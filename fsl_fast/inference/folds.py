@@ -1,7 +1,6 @@
 """Which examples of a user's support set are held out together. It may hold copies, or be too large to go through."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,17 +10,21 @@ from torch.nn import functional
 
 from fsl_fast._utils.randomness import random_uniform, stream_key
 from fsl_fast._utils.tensors import ranks_in_class
+from fsl_fast.inference.bursts import same_burst
 from fsl_fast.inference.held_out import stratified_folds
-from fsl_fast.inference.support import InMemory, Support, pooled
+from fsl_fast.inference.support import InMemory, Support
 from fsl_fast.methods.base import Method
-from fsl_fast.store.embeddings import MAX_OFFSET, Embeddings, offset_of
+from fsl_fast.store.feature_set import MAX_OFFSET, FeatureSet, offset_of
+from fsl_fast.store.features import Features
 
-MAX_CHECKED, SAMPLE = 10_000, 1000  # rows
+MAX_CHECKED = 10_000  # examples, beyond which a sample is held out
+SAMPLE = 1000
+MIN_SAMPLE = 32
 MAX_SCORES = 1 << 25  # held-out rows times classes
 SAME_IMAGE = 1e-5  # 1 − cosine, up to rounding
 NEAR_COPY = 0.05  # of the usual 1 − cosine within a class
 COPIES_SOUGHT = 4
-MAX_BURST = 6
+MAX_BURST = 6  # other shots of one part
 
 logger = logging.getLogger(__name__)
 
@@ -32,57 +35,91 @@ class Folds(NamedTuple):
     duplicates: list[list[int]]  # groups of examples that show one picture
 
 
-def choose_folds(
-    stored: Embeddings, support: Support, method: Method, seed: int, bursts: Callable[[Tensor], Tensor] | None = None
-) -> Folds:
-    """`bursts` says which of each example's nearest others count as copies too."""
-    if len(stored) > MAX_CHECKED or len(stored) * len(stored.classes) > MAX_SCORES or not isinstance(support, InMemory):
+def choose_folds(stored: FeatureSet, support: Support, method: Method, seed: int) -> Folds:
+    """Return the folds of a support set. `support` holds the `stored` features as the method takes them."""
+    is_large = len(stored) > MAX_CHECKED or len(stored) * len(stored.classes) > MAX_SCORES
+    if is_large or not isinstance(support, InMemory):
         fold = _sample(stored, seed)
-        sizes = f"{len(fold):,}", f"{len(stored):,}"
-        logger.info("The checks and the calibration hold out a seeded sample of %s of the %s examples", *sizes)
+        message = "The checks and the calibration hold out a seeded sample of %s of the %s examples"
+        logger.info(message, f"{len(fold):,}", f"{len(stored):,}")
         return Folds([fold], True, [])
-    originals, rows = _originals(support, stored.counts, bursts), stored.take(torch.arange(len(stored)))
-    pairs, groups = (stored.labels * len(rows) + originals).unique(return_inverse=True)
+
+    originals = _originals(_copies(stored, support))
+    count = len(stored)
+    # A group is the copies of one picture within one class.
+    group_keys, groups = (stored.labels * count + originals).unique(return_inverse=True)
+    group_labels, group_rows = group_keys // count, group_keys % count
     # The groups are ranked by content, so that the order in which the examples were given does not matter.
+    rows = functional.normalize(stored.take().as_rows())
     direction = random_uniform(stream_key("folds", seed), torch.tensor(0), rows.shape[1])
-    order = (functional.normalize(rows)[pairs % len(rows)] @ direction).argsort(stable=True)
-    shared = (originals.bincount() > 1).nonzero()[:, 0]
-    duplicates = [(originals == original).nonzero()[:, 0].tolist() for original in shared]
-    return Folds(stratified_folds((pairs // len(rows))[order], method, order.argsort()[groups]), False, duplicates)
+    order = (rows[group_rows] @ direction).argsort(stable=True)
+    folds = stratified_folds(group_labels[order], method, order.argsort()[groups])
+
+    repeated = (originals.bincount() > 1).nonzero()[:, 0]
+    return Folds(folds, False, [(originals == original).nonzero()[:, 0].tolist() for original in repeated])
 
 
 def calibration_sample(indices: Tensor, num_classes: int, seed: int) -> Tensor:
-    if len(indices) <= (most := min(MAX_CHECKED, max(MAX_SCORES // num_classes, 32))):
+    """Return these indices, or a sample of them if they are too many to calibrate on."""
+    most = min(MAX_CHECKED, max(MAX_SCORES // num_classes, MIN_SAMPLE))
+    if len(indices) <= most:
         return indices
-    sizes = f"{most:,}", f"{len(indices):,}"
-    logger.info("The calibration uses a seeded sample of %s of the %s examples", *sizes)
+    logger.info("The calibration uses a seeded sample of %s of the %s examples", f"{most:,}", f"{len(indices):,}")
     return indices[torch.randperm(len(indices), generator=_generator(seed))[:most]]
 
 
-def _sample(stored: Embeddings, seed: int) -> Tensor:
-    """At most a fifth of a class, but one of any class that has two."""
-    drawn = torch.randint(
-        len(stored), (min(SAMPLE, max(MAX_SCORES // 4 // len(stored.classes), 32)),), generator=_generator(seed)
-    ).unique()
+def _sample(stored: FeatureSet, seed: int) -> Tensor:
+    """Draw examples to hold out: at most a fifth of a class, but one of any class that has two."""
+    size = min(SAMPLE, max(MAX_SCORES // 4 // len(stored.classes), MIN_SAMPLE))
+    drawn = torch.randint(len(stored), (size,), generator=_generator(seed)).unique()
     labels, counts = stored.labels[drawn], stored.counts
-    return drawn[ranks_in_class(labels) < (counts // 5).clamp(min=1).where(counts > 1, 0)[labels]]
+    limits = (counts // 5).clamp(min=1).where(counts > 1, 0)
+    return drawn[ranks_in_class(labels) < limits[labels]]
 
 
-def _originals(support: InMemory, counts: Tensor, bursts: Callable[[Tensor], Tensor] | None) -> Tensor:
-    """For each row, the first that shows the same picture, which is usually itself."""
-    rows = pooled(support.rows, support.width)
-    if offset_of(rows[0]) > MAX_OFFSET:  # as from a barely trained encoder: all cosines would be 1
-        support = replace(support, rows=rows - rows.mean(1, keepdim=True), width=None)
+def _copies(stored: FeatureSet, support: InMemory) -> Tensor:
+    """Return `[S, k]`: the indices of each example's copies, filled up with its own."""
+    if stored.has_patches:
+        # Photos of one product are all much alike. With every feature at the same spread, only copies still are.
+        is_copy, others = _near_copies(support, _standardised(support.features.as_rows()), stored, MAX_BURST + 1)
+        is_copy |= same_burst(stored.patches, stored.labels, others)
+    else:
+        is_copy, others = _near_copies(support, support.features.pooled, stored, COPIES_SOUGHT)
+    return others.where(is_copy, torch.arange(len(others))[:, None])
+
+
+def _near_copies(support: InMemory, rows: Tensor, stored: FeatureSet, k: int) -> tuple[Tensor, Tensor]:
+    """Return which of each row's k nearest are far nearer than its class usually is, and their indices."""
+    if offset_of(rows) > MAX_OFFSET:  # as from a barely trained encoder: all cosines would be 1
+        rows = rows - rows.mean(0)
+    support = replace(support, features=Features(rows))
+    counts = stored.counts
     pairs = (counts * (counts - 1)).sum()
-    within = ((counts**2 * support.unit_means[0].cpu().double().square().sum(1)).sum() - counts.sum()) / pairs
-    cosines, others = (x[0].cpu() for x in support.nearest(support.rows, MAX_BURST + 1 if bursts else COPIES_SOUGHT))
-    is_copy = 1 - cosines < max(SAME_IMAGE, NEAR_COPY * float(1 - within) if pairs else 0)
-    is_copy |= bursts(others) if bursts else False
-    originals = torch.arange(len(others))
-    others = others.where(is_copy, originals[:, None])
-    while not (lowest := torch.minimum(originals, originals[others].amin(1))).equal(originals):
+    limit = SAME_IMAGE
+    if pairs:
+        # The length of a class's mean gives the mean cosine between its members.
+        squared_lengths = support.unit_means[0].cpu().double().square().sum(1)
+        usual_cosine = ((counts**2 * squared_lengths).sum() - counts.sum()) / pairs
+        limit = max(limit, NEAR_COPY * float(1 - usual_cosine))
+    cosines, others = support.nearest(support.features, k)
+    return 1 - cosines[0].cpu() < limit, others[0].cpu()
+
+
+def _standardised(rows: Tensor) -> Tensor:
+    """Return the rows with each feature at the same spread. A last feature of 1 keeps equal rows from being zero."""
+    centred = rows - rows.mean(0)
+    spread = centred.square().mean(0).sqrt() + 1e-4 * rows.abs().mean() + 1e-12
+    return functional.pad(centred / spread, (0, 1), value=1.0)
+
+
+def _originals(copies: Tensor) -> Tensor:
+    """Return, for each example, the first that shows the same picture. That is usually itself."""
+    originals = torch.arange(len(copies))
+    while True:
+        lowest = torch.minimum(originals, originals[copies].amin(1))
+        if lowest.equal(originals):
+            return originals
         originals = lowest
-    return originals
 
 
 def _generator(seed: int) -> torch.Generator:

@@ -1,13 +1,9 @@
-"""A support set as a head is fitted to it: whole, or block by block where it does not fit in memory.
-
-An image has one embedding, `[D]`, or one for each patch, `[P, D]`. Cosines between images are of their patches' means,
-and leave out any features of other layers, which lie beyond `width`.
-"""
+"""A support set as a head is fitted to it: whole, or block by block where it does not fit in memory."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,106 +11,153 @@ from torch.nn import functional
 
 from fsl_fast._utils.transfers import to_device
 from fsl_fast.methods.base import Method
-from fsl_fast.methods.parts.head import Classifier, one_hot
-from fsl_fast.store.embeddings import Embeddings
+from fsl_fast.methods.parts.head import one_hot
+from fsl_fast.store.feature_set import FeatureSet
+from fsl_fast.store.features import Features
 from fsl_kernels import in_blocks, ops
+
+FittedHead: TypeAlias = Callable[[Any], Any]  # what `Method.condition` returns
 
 
 @dataclass(frozen=True)
 class InMemory:
-    rows: Tensor  # [E, S, ...]
+    """The support sets of one or more episodes, each of S examples."""
+
+    features: Features  # of one episode after another
     labels: Tensor  # [S], which the episodes share; or [E, S], with −1 for padding
     num_classes: int
     backend: str
-    width: int | None = None
+    episodes: int = 1
+
+    @property
+    def pooled(self) -> Tensor:
+        """`[E, S, D]`: one vector for each example."""
+        return self.features.pooled.unflatten(0, (self.episodes, -1))
+
+    @cached_property
+    def unit_means(self) -> Tensor:
+        """`[E, classes, D]`: the class means of the examples at unit length."""
+        rows = functional.normalize(self.pooled, dim=-1)
+        return ops.prototypes(rows, self.labels, self.num_classes, backend=self.backend)
+
+    def condition(self, method: Method) -> FittedHead:
+        return method.condition(method.head_input(self.features, self.episodes), self.labels, self.num_classes)
+
+    def whole(self) -> "InMemory":
+        return self
 
     def without(self, indices: Tensor) -> Self:
         """Leave out these examples, none of which may be named twice."""
-        is_out = self.labels.new_zeros(self.rows.shape[1], dtype=torch.bool).index_fill(
-            0, indices.to(self.labels.device), True
-        )
+        size = self.labels.shape[-1]
+        is_out = self.labels.new_zeros(size, dtype=torch.bool).index_fill(0, indices.to(self.labels.device), True)
         if self.labels.ndim == 2:  # a class keeps its only example
             counts = one_hot(self.labels, self.num_classes).sum(1).gather(1, self.labels.clamp(min=0))
             return replace(self, labels=self.labels.masked_fill(is_out & (counts > 1), -1))
         # The number that is kept is known. With `nonzero`, the host would wait for a GPU to count them.
-        kept = is_out.argsort(stable=True)[: len(is_out) - len(indices)]
-        return replace(self, rows=self.rows.index_select(1, kept), labels=self.labels[kept])
+        kept = is_out.argsort(stable=True)[: size - len(indices)]
+        return replace(self, features=self._of_each_episode(kept), labels=self.labels[kept])
 
-    def sample(self, count: int) -> Tensor:
-        return self.rows[:, _spread(self.rows.shape[1], count)]
+    def sample(self, count: int) -> Features:
+        """Return that many examples of each episode, at even steps."""
+        return self._of_each_episode(_spread(self.labels.shape[-1], count).to(self.labels.device))
 
-    def condition(self, method: Method) -> Classifier:
-        return method.condition(self.rows, self.labels, self.num_classes)
-
-    @cached_property
-    def unit_means(self) -> Tensor:
-        """`[E, classes, D]`: the class means of the rows at unit length."""
-        rows = functional.normalize(pooled(self.rows, self.width), dim=-1)
-        return ops.prototypes(rows, self.labels, self.num_classes, backend=self.backend)
-
-    def nearest(self, query: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """The cosines and the indices of each query's k nearest rows, `[E, Q, k]`."""
-        rows, query, k = pooled(self.rows, self.width), pooled(query, self.width), min(k, self.rows.shape[1])
+    def nearest(self, query: Features, k: int) -> tuple[Tensor, Tensor]:
+        """Return the cosines and the indices of each query's k nearest examples, `[E, Q, k]`."""
+        rows = self.pooled
+        points = query.pooled.unflatten(0, (self.episodes, -1))
+        k = min(k, rows.shape[1])
         if self.labels.ndim == 2:
-            return ops.prepare(rows, self.labels, self.num_classes, backend=self.backend).nearest(query, k)
-        return ops.nearest(query, rows, k, backend=self.backend)
+            return ops.prepare(rows, self.labels, self.num_classes, backend=self.backend).nearest(points, k)
+        return ops.nearest(points, rows, k, backend=self.backend)
+
+    def _of_each_episode(self, indices: Tensor) -> Features:
+        starts = torch.arange(self.episodes, device=indices.device) * self.labels.shape[-1]
+        return self.features[(starts[:, None] + indices).flatten()]
 
 
 @dataclass(frozen=True)
 class InBlocks:
-    """One episode, with the members of `InMemory`. It is what a method gets as `Blocks`."""
+    """One support set that stays where it is stored, with the methods of `InMemory`."""
 
-    stored: Embeddings
-    unpack: Callable[[Tensor], Tensor]  # from stored rows to support embeddings on the device
+    stored: FeatureSet
+    prepare: Callable[[Features], Features]  # from stored features to those that the method takes, on the device
     labels: Tensor
     num_classes: int
     backend: str
-    width: int | None = None
-
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for span, stored in self.stored.blocks(keep_half=True):
-            rows = self.unpack(stored)
-            yield rows if rows.is_cpu else rows.float(), to_device(self.labels[span], rows.device)
-
-    def prototypes(self, *, normalise: bool) -> Tensor:
-        if normalise and self.width is None:
-            return self.unit_means[0]
-        return in_blocks.prototypes(self, self.num_classes, normalise=normalise, backend=self.backend)
-
-    def without(self, indices: Tensor) -> Self:
-        return replace(self, labels=self.labels.index_fill(0, indices, -1))
-
-    def sample(self, count: int) -> Tensor:
-        return self.unpack(self.stored.take(_spread(len(self.labels), count)))[None]
-
-    def condition(self, method: Method) -> Classifier:
-        # A parent's `condition_on_blocks` would fit another head than the one that a subclass has defined since.
-        own = next(x for x in type(method).mro() if vars(x).keys() & {"condition", "classifier", "condition_on_blocks"})
-        if "condition_on_blocks" in vars(own) and (head := method.condition_on_blocks(self, self.num_classes)):
-            return head
-        kept = (self.labels >= 0).nonzero()[:, 0]
-        rows = self.unpack(self.stored.take(kept))
-        return method.condition(rows[None], self.labels[kept].to(rows.device), self.num_classes)
+    episodes: int = 1
 
     @cached_property
     def unit_means(self) -> Tensor:
         return in_blocks.prototypes(self._pooled(), self.num_classes, normalise=True, backend=self.backend)[None]
 
-    def nearest(self, query: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        k, query = min(k, len(self.labels)), pooled(query, self.width)[0]
-        cosines, indices = in_blocks.nearest(query, self._pooled(), k, metric="cosine", backend=self.backend)
+    def blocks(self) -> Iterator[tuple[Features, Tensor]]:
+        """Yield the features in blocks, with their labels."""
+        for span, stored in self.stored.blocks(keep_half=True):
+            features = self.prepare(stored)
+            if not features.embedding.is_cpu:
+                features = features.map_pooled(Tensor.float)
+            yield features, to_device(self.labels[span], features.embedding.device)
+
+    def condition(self, method: Method) -> FittedHead:
+        if _reads_blocks(method):
+            head = method.condition_on_blocks(_MethodsBlocks(self, method), self.num_classes)
+            if head is not None:
+                return head
+        return self.whole().condition(method)
+
+    def whole(self) -> InMemory:
+        """Read the examples that are not held out into memory."""
+        kept = (self.labels >= 0).nonzero()[:, 0]
+        features = self.prepare(self.stored.take(kept))
+        return InMemory(features, self.labels[kept].to(features.embedding.device), self.num_classes, self.backend)
+
+    def without(self, indices: Tensor) -> Self:
+        return replace(self, labels=self.labels.index_fill(0, indices, -1))
+
+    def sample(self, count: int) -> Features:
+        return self.prepare(self.stored.take(_spread(len(self.labels), count)))
+
+    def nearest(self, query: Features, k: int) -> tuple[Tensor, Tensor]:
+        k = min(k, len(self.labels))
+        cosines, indices = in_blocks.nearest(query.pooled, self._pooled(), k, metric="cosine", backend=self.backend)
         return cosines[None], indices[None]
 
     def _pooled(self) -> Iterator[tuple[Tensor, Tensor]]:
-        return ((pooled(rows[None], self.width)[0], labels) for rows, labels in self)
+        for features, labels in self.blocks():
+            yield features.pooled, labels
 
 
 Support: TypeAlias = InMemory | InBlocks
 
 
-def pooled(rows: Tensor, width: int | None) -> Tensor:
-    """`[E, N, D]`: one embedding for each image. MAML's rows are the images themselves."""
-    return rows.mean(2) if rows.ndim == 4 else rows.flatten(2)[..., :width]
+@dataclass(frozen=True)
+class _MethodsBlocks:
+    """A stored support set as the `Blocks` that `condition_on_blocks` takes."""
+
+    support: InBlocks
+    method: Method
+
+    @property
+    def labels(self) -> Tensor:
+        return self.support.labels
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for features, labels in self.support.blocks():
+            yield self.method.head_input(features)[0], labels
+
+    def prototypes(self, *, normalise: bool) -> Tensor:
+        support = self.support
+        if normalise and not support.stored.has_layers:
+            return support.unit_means[0]  # which "unknown" needs too
+        return in_blocks.prototypes(self, support.num_classes, normalise=normalise, backend=support.backend)
+
+
+def _reads_blocks(method: Method) -> bool:
+    """Return whether its `condition_on_blocks` is its own. A parent's would fit another head than a subclass's."""
+    for method_type in type(method).mro():
+        if vars(method_type).keys() & {"condition", "classifier", "condition_on_blocks"}:
+            return "condition_on_blocks" in vars(method_type)
+    return False
 
 
 def _spread(total: int, count: int) -> Tensor:

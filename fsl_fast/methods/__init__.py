@@ -3,11 +3,12 @@
 import inspect
 import pkgutil
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from inspect import Parameter
 from typing import Any, TypeAlias
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from fsl_fast._utils.errors import InputError, check_choice
 from fsl_fast.methods.base import Info, Method, is_json
@@ -48,6 +49,7 @@ WRONG_ARGUMENT = re.compile(r"(\w+)\.__init__\(\) (got|missing) .*?argument.*?('
 
 
 def method_class(method: MethodSource) -> type[Method]:
+    """Return the class of a method that is given by its name, by its file, or as a class or an instance."""
     if isinstance(method, Method):
         return type(method)
     if isinstance(method, type) and issubclass(method, Method):
@@ -56,13 +58,14 @@ def method_class(method: MethodSource) -> type[Method]:
         raise InputError("pixels has nothing to train. Score it with: fslfast eval --backbone pixels --method matching")
     if isinstance(method, str) and method in METHODS:
         return pkgutil.resolve_name(METHODS[method])
-    if not (isinstance(method, str) and (":" in method or method.endswith(".py"))):
+    names_a_file = isinstance(method, str) and (":" in method or method.endswith(".py"))
+    if not names_a_file:
         check_choice("method", method, [*METHODS, *entry_points().names, "FILE.py:Class"])
     return own_method(method)
 
 
 def stored_method(name: str, given: MethodSource | None, owner: object) -> type[Method]:
-    """The one of that name in a file, unless the user has `given` it. A file's own word never imports code."""
+    """Return the method that a file names, unless the user has `given` it. A file's own word never imports code."""
     if given is not None:
         return method_class(given)
     if name not in METHODS:
@@ -71,75 +74,55 @@ def stored_method(name: str, given: MethodSource | None, owner: object) -> type[
     return method_class(name)
 
 
-def own_keywords(method: MethodSource | None, given: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    """Takes from `given` those of these keywords that are options of the user's method, which come first."""
-    if method is None or not method_name(method).startswith("custom:"):
-        return {}
-    taken = [name for name in names if name in option_names(method_class(method)) and given.get(name) is not None]
-    return {name: given.pop(name) for name in taken}
-
-
-def check_log_probs(method: Method, log_probs: Any, query: Tensor, num_classes: int) -> None:
-    """Logits would train to nonsense in silence. Ours are tested, so only a user's own head is looked at."""
-    if type(method).__module__.startswith("fsl_fast."):
-        return
-    name, shape = type(method).__name__, (*query.shape[:2], num_classes)
-    if not isinstance(log_probs, Tensor) or log_probs.shape != shape:
-        found = f"shape {tuple(log_probs.shape)}" if isinstance(log_probs, Tensor) else f"a {type(log_probs).__name__}"
-        raise InputError(f"The head of {name} must give [episodes, queries, classes], here {shape}, and gave {found}.")
-    totals = log_probs.detach().float().logsumexp(-1)
-    if (totals[totals.isfinite()].abs() > 0.05).any():
-        kind = (
-            "probabilities. Take their .log()"
-            if log_probs.min() >= 0 and (log_probs.sum(-1) - 1).abs().max() < 0.05
-            else "logits. Add .log_softmax(-1)"
-        )
-        raise InputError(f"The head that {name}.condition returns must give log-probabilities, and gave {kind}.")
-
-
 def method_name(method: MethodSource) -> str:
-    """Its name in the table, or `custom:` and its class's name."""
-    kind = method_class(method)
-    path = f"{kind.__module__}.{kind.__qualname__}"
-    return next((name for name, known in METHODS.items() if known == path), f"custom:{kind.__name__}")
+    """Return a method's name in the table, or `custom:` and its class's name."""
+    method_type = method_class(method)
+    path = f"{method_type.__module__}.{method_type.__qualname__}"
+    return next((name for name, known in METHODS.items() if known == path), f"custom:{method_type.__name__}")
 
 
 def build_method(method: MethodSource, backbone: nn.Module, info: Info, options: Mapping[str, Any]) -> Method:
-    """The method itself checks the options."""
-    kind = method_class(method)
-    if wrong := [key for key, value in options.items() if not is_json(value)]:
-        raise InputError(f"The options do not suit {method_name(kind)}: {wrong[0]} is not a JSON value.")
+    """Build a method on a backbone. It checks the values of its options itself."""
+    method_type = method_class(method)
+    name = method_name(method_type)
+    for option, value in options.items():
+        if not is_json(value):
+            raise InputError(f"The options do not suit {name}: {option} is not a JSON value.")
     try:
-        model = kind(backbone, info, **options)
+        model = method_type(backbone, info, **options)
     except TypeError as error:
-        # Only a call can tell, since a method may pass its options up or keep them.
+        # Only a call can tell a wrong name, since a method may pass its options up or keep them.
         cause = WRONG_ARGUMENT.search(str(error))
-        if not cause or cause[1] not in [parent.__name__ for parent in kind.mro()]:
+        if not cause or cause[1] not in [parent.__name__ for parent in method_type.mro()]:
             raise
-        fault = f"it {'has no' if cause[2] == 'got' else 'needs the'} option {cause[3]}"
-        known = ", ".join(option_names(kind)) or "none"
-        raise InputError(f"The options do not suit {method_name(kind)}: {fault}. Its options are: {known}.") from error
+        fault = f"it has no option {cause[3]}" if cause[2] == "got" else f"it needs the option {cause[3]}"
+        known = ", ".join(option_names(method_type)) or "none"
+        raise InputError(f"The options do not suit {name}: {fault}. Its options are: {known}.") from error
     model.options = {**options, **model.options}
     return model
 
 
-def option_names(kind: type[Method]) -> list[str]:
-    """Its own, and if it takes `**options`, those that its parents take only by keyword."""
-    first, *parents = (
-        inspect.signature(vars(x)["__init__"]).parameters.values() for x in kind.mro() if "__init__" in vars(x)
-    )
-    names = [x.name for x in list(first)[3:] if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)]
-    passes_on = any(x.kind is x.VAR_KEYWORD for x in first)
-    return names + [x.name for parent in parents for x in parent if passes_on and x.kind is x.KEYWORD_ONLY]
+def option_names(method_type: type[Method]) -> list[str]:
+    """Return a method's own options and, if it takes `**options`, those that its parents take only by keyword."""
+    initialisers = [vars(parent)["__init__"] for parent in method_type.mro() if "__init__" in vars(parent)]
+    parameters, *of_parents = [list(inspect.signature(function).parameters.values()) for function in initialisers]
+    by_keyword = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+    names = [parameter.name for parameter in parameters[3:] if parameter.kind in by_keyword]
+    if any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters):
+        for inherited in of_parents:
+            names += [parameter.name for parameter in inherited if parameter.kind is Parameter.KEYWORD_ONLY]
+    return names
 
 
 def merged_options(short_forms: Mapping[str, Any], method_options: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Options come as keywords or flags of their own, and as `method_options`."""
-    method_options = {} if method_options is None else method_options
+    """Return the options that came as keywords or flags of their own, together with those of `method_options`."""
+    if method_options is None:
+        method_options = {}
     if not isinstance(method_options, Mapping):
         raise InputError(f"method_options must be a dict, not a {type(method_options).__name__}.")
-    for key in short_forms.keys() & method_options.keys():
-        if short_forms[key] != method_options[key]:
-            raise InputError(f"The option {key} is given as {short_forms[key]!r} and as {method_options[key]!r}.")
-    given = {**short_forms, **method_options}  # a parameter grid gives NumPy's numbers
-    return {key: value.item() if isinstance(value, np.generic) else value for key, value in given.items()}
+    for name in short_forms.keys() & method_options.keys():
+        if short_forms[name] != method_options[name]:
+            raise InputError(f"The option {name} is given as {short_forms[name]!r} and as {method_options[name]!r}.")
+    options = {**short_forms, **method_options}
+    # A parameter grid gives NumPy's numbers.
+    return {name: value.item() if isinstance(value, np.generic) else value for name, value in options.items()}

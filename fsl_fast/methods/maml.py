@@ -17,9 +17,9 @@ from torch.utils._pytree import tree_map
 from fsl_fast._utils.errors import check_count, check_flag, check_positive
 from fsl_fast._utils.tensors import in_evaluation_mode, in_float32
 from fsl_fast.datasets.episodes import Episodes
-from fsl_fast.encoders.network import Role
 from fsl_fast.methods.base import Info, Method
 from fsl_fast.methods.parts.head import Head, one_hot
+from fsl_fast.store.features import Role
 
 Weights = dict[str, Tensor]  # of one episode: the backbone's, by their position, and `last`
 LAST_RATE = 5.0  # the last layer's rate for each class, at the start of a training

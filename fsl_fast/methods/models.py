@@ -23,6 +23,8 @@ from fsl_fast.methods.run_config import RunConfig
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """A model as JSON, from which it is built again with no download and no code from the file."""
+
     method: str | None  # None for a backbone alone
     options: dict[str, Any]
     info: dict[str, int]
@@ -32,11 +34,11 @@ class ModelConfig:
 
     @classmethod
     def of(cls, network: Network, image_shape: list[int]) -> "ModelConfig":
+        name = backbone_name(network.backbone)
         config = network.backbone.config if isinstance(network.backbone, LibraryModel) else None
-        backbone = backbone_name(network.backbone), config, image_shape
         if not isinstance(network, Method):
-            return cls(None, {}, {}, *backbone)
-        return cls(method_name(network), network.options, asdict(network.info), *backbone)
+            return cls(None, {}, {}, name, config, image_shape)
+        return cls(method_name(network), network.options, asdict(network.info), name, config, image_shape)
 
     @classmethod
     def of_run(cls, run: RunConfig) -> "ModelConfig":
@@ -44,36 +46,42 @@ class ModelConfig:
         return cls(run.method, run.options, asdict(info), run.backbone, run.backbone_config, run.image_shape)
 
     def build(self, owner: Path, method: MethodSource | None, backbone: str | nn.Module | None) -> Network:
-        """With fresh weights. `method` and `backbone` are the user's own parts, and `owner` is for messages."""
+        """Build the model with fresh weights. `method` and `backbone` are the user's own, and `owner` is the file."""
         if isinstance(method, Method):
             return method
-        kind = self.method and stored_method(self.method, method, owner)
+        method_type = stored_method(self.method, method, owner) if self.method else None
         with seeded_torch(0, torch.device("cpu")):
             built = self.build_backbone(owner, backbone)
-            if not kind:
+            if method_type is None:
                 return Network(built)
-            return build_method(kind, built, Info(**self.info), self.options)
+            return build_method(method_type, built, Info(**self.info), self.options)
 
     def build_backbone(self, owner: Path, backbone: str | nn.Module | None) -> nn.Module:
         check_given("backbone", backbone, self.backbone, owner)
         source = self.backbone if backbone is None else backbone
-        stored = self.backbone_config if source == self.backbone else None
-        return build_backbone(from_library(source, pretrained=False, config=stored), self.image_shape)
+        # A model's folder may have moved, and the stored configuration still says how that model is built.
+        is_same_library = isinstance(source, str) and source.partition(":")[0] == self.backbone.partition(":")[0]
+        config = self.backbone_config if is_same_library else None
+        return build_backbone(from_library(source, pretrained=False, config=config), self.image_shape)
 
 
-def check_given(kind: str, given: object, name: str, owner: Path) -> None:
+def check_given(part: str, given: object, name: str, owner: Path) -> None:
+    """Refuse to build a part that was the user's own, unless they have given it again."""
     if given is None and name.startswith("custom:"):
-        raise InputError(f"{owner} has a {kind} of its own ({name}). In Python, pass it again as {kind}=.")
+        raise InputError(f"{owner} has a {part} of its own ({name}). In Python, pass it again as {part}=.")
 
 
 def stored_weights(model: Network) -> dict[str, Tensor]:
+    """Return a model's weights as files hold them, under `backbone.` and `head.`."""
     return {key if key.startswith("backbone.") else f"head.{key}": value for key, value in model.state_dict().items()}
 
 
 def load_weights(module: nn.Module, tensors: dict[str, Tensor], path: Path, *, backbone_only: bool = False) -> None:
-    kept, dropped = (("backbone.",), "backbone.") if backbone_only else (("backbone.", "head."), "head.")
+    """Load what `stored_weights` gave into a model or, with `backbone_only`, into a backbone."""
+    prefixes = ("backbone.",) if backbone_only else ("backbone.", "head.")
+    weights = {key.removeprefix(prefixes[-1]): value for key, value in tensors.items() if key.startswith(prefixes)}
     try:
-        module.load_state_dict({key.removeprefix(dropped): x for key, x in tensors.items() if key.startswith(kept)})
+        module.load_state_dict(weights)
     except RuntimeError as error:
         raise InputError(f"{path} does not fit this method and backbone. {error}") from error
 
@@ -87,7 +95,7 @@ def build_model(
     way: int = 0,
     options: Mapping[str, Any] | None = None,
 ) -> Method:
-    """A model for `images`, on their device. Its first weights are drawn on the CPU, so they are the same anywhere."""
+    """Build a model for these images, on their device. Its weights are drawn on the CPU, and so the same anywhere."""
     device = images.images.device
     if isinstance(method, Method):
         if backbone is not None or options:
@@ -103,55 +111,72 @@ def build_network(backbone: str | nn.Module, images: ImageSet, way: int = 0) -> 
     sample = as_float(next(iter(images.images.split(2))))
     with naming_a_bad_size(network.backbone, sample), evaluating(network):
         width = network.backbone(sample)[0].numel()
-    return network, Info(width, len(images.counts), way, 0 if images.metadata is None else images.metadata.shape[1])
+    metadata_width = 0 if images.metadata is None else images.metadata.shape[1]
+    return network, Info(width, len(images.counts), way, metadata_width)
 
 
 def choose_method(
     network: Network, info: Info, method: MethodSource | None, options: Mapping[str, Any], default: str
 ) -> Method:
-    """A trained `network` is itself the result, unless another head is asked for. That shares its backbone."""
+    """Return the method that classifies on this network: a run's own, or another that shares its backbone."""
     if isinstance(method, Method):
         raise InputError("method must be a name or a Method's class. To score an instance, pass it as the model.")
     if not isinstance(network, Method):
-        kind = method_class(method or default)
-        options = {**vars(kind).get("untrained_options", {}), **options}
-        return _usable(build_method(kind, network.backbone, info, options), None)
-    kind = method_class(method or network)
-    if kind is type(network) and options.items() <= network.options.items():
+        method_type = method_class(method or default)
+        options = {**vars(method_type).get("untrained_options", {}), **options}
+        return _usable(build_method(method_type, network.backbone, info, options), None)
+    method_type = method_class(method or network)
+    is_runs_own = method_type is type(network)
+    if is_runs_own and options.items() <= network.options.items():
         return network
     if network.zero_shot:
-        raise InputError("A zeroshot run has one head. Leave out --method and its options, or use its --backbone.")
-    inherited = network.options if kind is type(network) else network._encoder_options()
-    if kind is not type(network) and (unknown := [key for key in inherited if key not in option_names(kind)]):
-        raise InputError(f"This run embeds with {unknown[0]}, which {method_name(kind)} cannot use.")
-    return _usable(build_method(kind, network.backbone, network.info, {**inherited, **options}), network)
+        raise InputError("A zeroshot run has one method. Leave out --method and its options, or use its --backbone.")
+    inherited = network.options if is_runs_own else method_type.options_from_run(network)
+    for option in inherited:
+        if not is_runs_own and option not in option_names(method_type):
+            raise InputError(f"This run embeds with {option}, which {method_name(method_type)} cannot use.")
+    return _usable(build_method(method_type, network.backbone, network.info, {**inherited, **options}), network)
 
 
 def with_backend(method: Method, backend: str) -> Method:
-    """A copy that shares the weights, since `method` may be the caller's own."""
+    """Return a copy that takes this backend and shares the weights, since `method` may be the caller's own."""
     method = copy.copy(method)
     method.backend = backend
     return method
 
 
 def _usable(method: Method, trained: Method | None) -> Method:
+    """Give a method those weights of a trained one that suit it, and refuse it if it needs more."""
     taken = _matching_weights(method, trained) if trained else {}
-    method.load_state_dict(taken, strict=False)
-    if set(weights_to_train(method)) - taken.keys() or (method.needs_training and type(method) is not type(trained)):
-        raise InputError(
-            f"This {method_name(method)} head has weights of its own, so it must be trained: fslfast train"
-            + ". If it can do without, set its needs_training to False." * method_name(method).startswith("custom:")
-        )
+    if taken:
+        method.load_state_dict(taken, strict=False)
+    lacks_weights = set(weights_to_train(method)) - taken.keys()
+    if lacks_weights or (method.needs_training and type(method) is not type(trained)):
+        name = method_name(method)
+        message = f"This {name} head has weights of its own, so it must be trained: fslfast train"
+        if name.startswith("custom:"):
+            message += ". If it can do without, set its needs_training to False."
+        raise InputError(message)
     return method
 
 
 def _matching_weights(ours: nn.Module, theirs: nn.Module) -> dict[str, Tensor]:
-    """Those of the same name and shape, in layers of the same type and settings: a scale suits only its metric."""
-    own = dict(ours.named_parameters(recurse=False)) | dict(ours.named_buffers(recurse=False))
-    others = dict(theirs.named_parameters(recurse=False)) | dict(theirs.named_buffers(recurse=False))
-    found = {name: others[name] for name, x in own.items() if name in others and others[name].shape == x.shape}
+    """Return their weights that have our names and shapes, in layers of the same type and settings.
+
+    The settings count because a scale suits only its own metric.
+    """
+    our_tensors, their_tensors = _direct_tensors(ours), _direct_tensors(theirs)
+    matching = {
+        name: tensor
+        for name, tensor in their_tensors.items()
+        if name in our_tensors and our_tensors[name].shape == tensor.shape
+    }
     for name, part in ours.named_children():
         other = getattr(theirs, name, None)
         if isinstance(other, type(part)) and other is not part and other.extra_repr() == part.extra_repr():
-            found |= {f"{name}.{key}": x for key, x in _matching_weights(part, other).items()}
-    return found
+            matching |= {f"{name}.{key}": tensor for key, tensor in _matching_weights(part, other).items()}
+    return matching
+
+
+def _direct_tensors(module: nn.Module) -> dict[str, Tensor]:
+    return {**dict(module.named_parameters(recurse=False)), **dict(module.named_buffers(recurse=False))}

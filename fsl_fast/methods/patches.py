@@ -1,68 +1,70 @@
 """A Matching Network one level down: each patch of a query finds its nearest among all the patches of each class."""
 
+from collections.abc import Sequence
+from typing import ClassVar
+
 import torch
 from torch import Tensor, nn
 
-from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.tensors import in_float32, ranks_in_class
-from fsl_fast.encoders.backbones.library import LibraryModel
-from fsl_fast.encoders.backbones.pooling import PRIOR
-from fsl_fast.encoders.network import Role
-from fsl_fast.encoders.tiles import TiledNetwork
-from fsl_fast.methods.base import Info, Method
+from fsl_fast.methods.base import Info, Validation
 from fsl_fast.methods.lda import LDA
+from fsl_fast.methods.parts.coreset import coreset
 from fsl_fast.methods.parts.head import Classifier
-from fsl_fast.methods.parts.patch_head import Examples, PatchHead, held_out_evidence
-from fsl_fast.store.patches import Patches
+from fsl_fast.methods.parts.patch_bank import whitening_of
+from fsl_fast.methods.parts.patch_head import PatchHead, PatchSupport, held_out_evidence
+from fsl_fast.methods.patch_method import PatchMethod
+from fsl_fast.store.features import Features
 
-FOLDS, MAX_HELD_OUT = 5, 60
+FOLDS = 5  # of an episode; a classifier chooses its own
+MAX_HELD_OUT = 60  # photos, unless a threshold needs more
+USUAL_COSINE_SCALE = 20.0
 
 
-class PatchMatching(Method):
-    """On episodes, an image's embedding is its pooled features, a row each, and then its patches.
+class PatchMatching(PatchMethod):
+    """Classifies a photo by four rules on its patches, which held-out photos weigh. It has no options.
 
-    A classifier's photos may have any shape, so it asks only for the `discriminant`.
+    With one class, its score says how anomalous a photo is.
     """
 
-    takes_patches = has_one_encoder = True
+    validates_itself: ClassVar[bool] = True
 
     def __init__(self, backbone: nn.Module, info: Info) -> None:
         super().__init__(backbone, info)
-        self._tiled: dict[torch.Size, TiledNetwork] = {}
 
-    def embed(self, images: Tensor, role: Role) -> Tensor:
-        if images.ndim != 4:
-            raise InputError("patches needs images, and stored embeddings are none.")
-        if (shape := images.shape[1:]) not in self._tiled:
-            tile = self.backbone.decoding.size if isinstance(self.backbone, LibraryModel) else shape[-1]
-            self._tiled[shape] = TiledNetwork(self.backbone, (shape[0], tile, tile), shape[-1], images.device)
-        features, patches = self._tiled[shape](images)
-        return torch.cat([features.unflatten(1, (len(PRIOR), -1)), patches.flatten(1, 2)], 1)
+    def condition(self, support: Features, labels: Tensor, num_classes: int) -> PatchHead:  # type: ignore[override]
+        return self.condition_validated(support, labels, num_classes, Validation(lambda: _folds(labels.cpu())))
 
-    def discriminant(self, features: Tensor, labels: Tensor, num_classes: int) -> Classifier:
-        lda = LDA(nn.Identity(), Info(features.shape[-1] // len(PRIOR), num_classes))
+    def condition_validated(
+        self, support: Features, labels: Tensor, num_classes: int, validation: Validation
+    ) -> PatchHead:
+        assert support.patches is not None
+        photos, labels = list(support.patches), labels.cpu()
+        with in_float32(support.embedding):
+            whitening = validation.state.get("whitening")
+            if whitening is None:
+                whitening = whitening_of(photos, support.embedding.device)
+            whitening = whitening.to(support.embedding.device)
+            kept = coreset(photos, labels.tolist(), whitening, self.backend, validation.progress)
+            examples = PatchSupport(
+                support.as_rows(), photos, kept, labels, num_classes, self._discriminant, self.backend
+            )
+            folds = [] if validation.state else validation.folds()
+            limit = max(MAX_HELD_OUT, validation.min_held_out)
+            evidence = held_out_evidence(examples, folds, limit, validation.progress)
+            return PatchHead.of(examples, whitening, validation.state.get("weights")).weighed(evidence)
+
+    def _discriminant(self, rows: Tensor, labels: Tensor, num_classes: int, width: int) -> Classifier:
+        """Fit `lda` to the photos' pooled features, each of that width."""
+        lda = LDA(nn.Identity(), Info(width, num_classes))
         lda.backend = self.backend
-        return lda.condition(features, labels, num_classes)
+        return lda.condition(rows, labels, num_classes)
 
-    def condition(self, support: Tensor, labels: Tensor, num_classes: int) -> Classifier:
-        with in_float32(support):
-            heads = [self._head(rows, labels.cpu(), num_classes) for rows in support]
-
-        def answer(query: Tensor) -> Tensor:
-            with in_float32(query):
-                return torch.stack([head(*_parts(rows))[0] for head, rows in zip(heads, query, strict=True)])
-
-        return answer
-
-    def _head(self, rows: Tensor, labels: Tensor, num_classes: int) -> PatchHead:
-        features, patches = _parts(rows)
-        photos = [Patches(own, (1, len(own)), (1, 1)) for own in patches]
-        examples = Examples(features, photos, photos, labels, num_classes, self.discriminant, self.backend)
-        turns = (ranks_in_class(labels) % FOLDS).where(labels.bincount()[labels] > 1, -1)
-        folds = [(turns == turn).nonzero()[:, 0] for turn in range(FOLDS)]
-        indices, evidence, _ = held_out_evidence(examples, folds, MAX_HELD_OUT)
-        return PatchHead.of(examples).weighed(evidence, labels[indices].to(rows.device))[0]
+    def _scale_of_cosines(self) -> float:
+        return USUAL_COSINE_SCALE  # held-out photos have set its scale, so calibration starts from a factor of 1
 
 
-def _parts(rows: Tensor) -> tuple[Tensor, Tensor]:
-    return rows[:, : len(PRIOR)].flatten(1), rows[:, len(PRIOR) :]
+def _folds(labels: Tensor) -> Sequence[Tensor]:
+    """Deal each class's examples out in turn, but never a class's only one."""
+    turns = (ranks_in_class(labels) % FOLDS).where(labels.bincount()[labels] > 1, -1)
+    return [torch.nonzero(turns == turn)[:, 0] for turn in range(FOLDS)]

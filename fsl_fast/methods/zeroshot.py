@@ -9,11 +9,11 @@ from torch.nn import functional
 from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.tensors import in_float32
 from fsl_fast.datasets.episodes import Episodes
-from fsl_fast.encoders.network import Role
 from fsl_fast.methods.base import Info, Method
 from fsl_fast.methods.parts.fused import NearestMean
 from fsl_fast.methods.parts.head import Classifier
 from fsl_fast.methods.parts.scale import Scale
+from fsl_fast.store.features import Role
 from fsl_kernels import ops
 
 WIDTH = 1024  # of the space that metadata and images share

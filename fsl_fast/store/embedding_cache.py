@@ -31,20 +31,22 @@ def as_row(stored: bytes) -> Tensor:
 
 
 class EmbeddingCache:
-    """One database an encoder's `key`; with None, nothing is cached. Threads and processes may share it."""
+    """The database for one encoder's `key`. With None, nothing is cached. Threads and processes may share it."""
 
     def __init__(self, key: str | None) -> None:
         name = hashlib.sha256(f"{key} {SCHEMA}".encode()).hexdigest()[:32]
         self._path = cache_dir() / "embeddings" / f"{name}-v{CACHE_VERSION}.sqlite"
         self._limit = cache_limit() if key else 0
-        self._lock, self._is_writable = threading.Lock(), self._limit > 0
+        self._lock = threading.Lock()
+        self._is_writable = self._limit > 0
         self._database: sqlite3.Connection | None = None
         self._hits: list[tuple[float, bytes]] = []  # recorded together, so that reading takes no write lock
         with self._tolerating():  # if it is damaged, `put` makes it anew
             self._connect()
 
     def get(self, key: bytes) -> Tensor | None:
-        return as_row(row) if (row := self.get_bytes(key)) else None
+        stored = self.get_bytes(key)
+        return as_row(stored) if stored else None
 
     def put(self, keys: Iterable[bytes], rows: Tensor) -> None:
         self.put_bytes([(key, row.tobytes()) for key, row in zip(keys, rows.numpy(), strict=True)])

@@ -5,6 +5,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO, Any, NamedTuple
@@ -27,21 +28,26 @@ from fsl_fast.io.tensor_files import (
     write_tensors,
 )
 from fsl_fast.io.trees import check_expansion
-from fsl_fast.store.embeddings import Embeddings, Part, empty_rows
+from fsl_fast.store.buffer import empty_tensor
+from fsl_fast.store.encoder_record import EncoderRecord
+from fsl_fast.store.feature_set import FeatureSet, Part
+from fsl_fast.store.features import RowLayout
 
 FORMAT = Format("fslfast-embeddings", 1)
 WRITTEN_SUFFIXES = (".safetensors", ".npz")
 SUFFIXES = (*WRITTEN_SUFFIXES, ".npy", ".mat")
 SPLIT_NAMES = ("train", "val", "test")
-ROWS, LABELS = ("embeddings", "features", "x"), ("labels", "y")
-OBJECTS: Any = object()  # in place of an array of Python objects, which is never read
+ROW_NAMES = ("embeddings", "features", "x")
+LABEL_NAMES = ("labels", "y")
+NOTE_SUFFIXES = (".md", ".txt", ".json")  # of files that may lie in a folder of embeddings
+OBJECTS: Any = object()  # stands in for an array of Python objects, which is never read
 SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})")
 
 
-class Stored(NamedTuple):
-    embeddings: Embeddings
-    splits: Any  # each row's, or None
-    job: str | None  # which the shards of one `embed` share
+class EmbeddingFile(NamedTuple):
+    features: FeatureSet
+    splits: Any  # each row's split, or None
+    job: str | None  # the id that the shards of one `embed` share
 
 
 def shard_path(path: Path, rank: int, ranks: int) -> Path:
@@ -49,16 +55,15 @@ def shard_path(path: Path, rank: int, ranks: int) -> Path:
 
 
 def shards_of(path: Path) -> list[Path]:
-    siblings = sorted(path.parent.glob(f"*-of-*{path.suffix}"))
-    return [file for file in siblings if (match := SHARD.fullmatch(file.stem)) and match[1] == path.stem]
+    return [file for file in sorted(path.parent.glob(f"*-of-*{path.suffix}")) if _whole_stem(file) == path.stem]
 
 
 def embedding_files(path: Path) -> list[Path]:
-    """What `path` stands for: itself, its shards, or the files of a folder that holds embeddings and nothing else."""
+    """Return what a path stands for: itself, its shards, or the files of a folder that holds only embeddings."""
     if path.is_dir():
         entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
         files = [entry for entry in entries if entry.suffix.lower() in (*WRITTEN_SUFFIXES, ".npy")]
-        if not all(entry.suffix.lower() in (".md", ".txt", ".json") for entry in set(entries) - set(files)):
+        if not all(entry.suffix.lower() in NOTE_SUFFIXES for entry in set(entries) - set(files)):
             return []
         files = [file for file in files if file.suffix != ".npy" or not re.fullmatch("(.*_)?labels", file.stem)]
     elif path.suffix.lower() not in SUFFIXES:
@@ -74,96 +79,133 @@ def embedding_files(path: Path) -> list[Path]:
 
 
 def are_large(files: list[Path]) -> bool:
-    """Whether all must be mapped, however small each is."""
+    """Return whether the files are together too large to copy, so that each must be mapped."""
     return sum(file.stat().st_size for file in files) > MAX_COPIED
 
 
-def read_embeddings(files: list[Path], *, labelled: bool, mapped: bool = False) -> Embeddings:
-    return Embeddings.joined([stored.embeddings for stored in read_files(files, labelled=labelled, mapped=mapped)])
+def read_embeddings(files: list[Path], *, labelled: bool, mapped: bool = False) -> FeatureSet:
+    return FeatureSet.joined([file.features for file in read_files(files, labelled=labelled, mapped=mapped)])
 
 
-def read_files(files: list[Path], *, labelled: bool, mapped: bool = False) -> list[Stored]:
+def read_files(files: list[Path], *, labelled: bool, mapped: bool = False) -> list[EmbeddingFile]:
     mapped = mapped or are_large(files)
-    several, jobs = [_read_file(file, labelled, mapped) for file in files], dict[str, str | None]()
-    for file, stored in zip(files, several, strict=True):
-        if (match := SHARD.fullmatch(file.stem)) and jobs.setdefault(match[1], stored.job) != stored.job:
+    contents = [_read_file(file, labelled, mapped) for file in files]
+    jobs: dict[str, str | None] = {}
+    for file, content in zip(files, contents, strict=True):
+        stem = _whole_stem(file)
+        if stem is not None and jobs.setdefault(stem, content.job) != content.job:
             raise InputError(f"{file} is of another job than the shards before it: one was cut short. Embed it again.")
-    return several
+    return contents
 
 
-def _read_file(path: Path, labelled: bool, mapped: bool) -> Stored:
+def write_embeddings(path: Path, features: FeatureSet, splits: list[str] | None = None, job: str | None = None) -> None:
+    (part,) = features.parts
+    record = features.encoder.as_json(features.layout) if features.encoder else None
+    header = FORMAT.stamp() | {"encoder": record, "job": job}
+    # Other programs find the encoder's usual embeddings under the usual name.
+    vectors = part.features.vectors
+    tensors = {"embeddings": vectors}
+    if features.has_layers:
+        tensors["embeddings"] = empty_tensor(vectors.shape, vectors.dtype).copy_(vectors)
+        tensors["with_layers"] = part.features.as_rows()
+    if path.suffix.lower() == ".safetensors":
+        tensors["paths"] = part.paths
+        if features.classes:
+            tensors["labels"] = features.labels.int()
+        if splits:
+            tensors["splits"] = torch.tensor([SPLIT_NAMES.index(split) for split in splits], dtype=torch.uint8)
+        write_tensors(path, tensors, header | {"classes": list(features.classes)})
+        return
+    arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in tensors.items()}
+    arrays["header"] = json.dumps(header)
+    arrays["paths"] = [features.path(row) for row in range(len(features))]
+    if features.classes:
+        arrays["labels"] = np.array(features.classes)[features.labels.numpy()]
+    if splits:
+        arrays["splits"] = splits
+    with writing_atomically(path) as file:
+        np.savez(file, **arrays)
+
+
+def _read_file(path: Path, labelled: bool, mapped: bool) -> EmbeddingFile:
     try:
         fields = _fields(path, mapped)
     except InputError:
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, TokenError, ValueError) as error:
         raise InputError(f"{path} is damaged, or holds rows of different widths or Python objects: {error}") from error
-    arrays = [key for key, value in fields.items() if isinstance(value, Tensor | np.ndarray) or value is OBJECTS]
-    key = next((x for word in ROWS for x in arrays if x.lower() == word), arrays[0] if len(arrays) == 1 else None)
-    of_labels = next((x for word in LABELS for x in fields if x.lower() == word and fields[x] is not None), "")
-    if key is None or (labelled and not of_labels):
-        raise InputError(_what_is_missing(path, arrays, has_rows=key is not None))
-    for needed in (key, *((of_labels, "splits") if labelled else ())):
-        if fields.get(needed) is OBJECTS:
-            how = (
-                "np.stack(rows), unless they have different widths"
-                if needed == key
-                else f"np.array({needed}, dtype=str)"
-            )
-            raise InputError(f"{needed} in {path} holds Python objects, which only pickle reads. Save it as {how}.")
-    fields = {name: x for name, x in {**fields, "labels": fields.get(of_labels)}.items() if x is not OBJECTS}
-    is_own = fields.get("format") == FORMAT.name
-    rows = as_rows(fields["with_layers" if is_own and "with_layers" in arrays else key], path)
-    labels, splits, paths = (fields.get(name) for name in ("labels", "splits", "paths"))
-    if any(values is not None and np.size(np.asarray(values)) != len(rows) for values in (labels, splits)):
-        raise InputError(f"{path} has {len(rows):,} embeddings, so it needs as many labels, and splits if any.")
-    if isinstance(paths, Tensor) and paths.dtype == torch.uint8 and paths.shape[:-1] == (len(rows),):
-        part = Part(rows, paths, str(path))
+    rows_name, labels_name = _names_of_rows_and_labels(path, fields, labelled)
+    fields = {name: value for name, value in fields.items() if value is not OBJECTS}
+    is_ours = fields.get("format") == FORMAT.name
+    record = EncoderRecord.from_json(fields["encoder"]) if is_ours and fields.get("encoder") else None
+
+    layout = record.layout if record else RowLayout()
+    if is_ours and "with_layers" in fields:
+        rows_name = "with_layers"
+    else:  # another program may have dropped them
+        layout = replace(layout, layers=1)
+    features = layout.features(as_rows(fields[rows_name], path))
+
+    labels, splits, paths = fields.get(labels_name), fields.get("splits"), fields.get("paths")
+    if any(values is not None and np.size(np.asarray(values)) != len(features) for values in (labels, splits)):
+        raise InputError(f"{path} has {len(features):,} embeddings, so it needs as many labels, and splits if any.")
+    if isinstance(paths, Tensor) and paths.dtype == torch.uint8 and paths.shape[:-1] == (len(features),):
+        part = Part(features, paths, str(path))
+    elif paths is not None and len(paths) == len(features):
+        part = Part.of(features, [str(name) for name in paths], str(path))
     else:
-        part = Part.of(rows, list(map(str, paths)) if paths is not None and len(paths) == len(rows) else (), str(path))
-    encoder = fields.get("encoder") if is_own else None
-    if encoder and "features" in encoder and "with_layers" not in arrays:  # another program has dropped them
-        encoder = encoder | {"features": 1}
-    if isinstance(labels, Tensor) and is_own:
-        embeddings = Embeddings((part,), labels.long(), fields["classes"], encoder)
+        part = Part.of(features, source=str(path))
+
+    if is_ours and isinstance(labels, Tensor):
+        feature_set = FeatureSet((part,), labels.long(), fields["classes"], record)
     else:
-        embeddings = Embeddings.of(part, labels, encoder)
-    embeddings.check_finite()
-    if isinstance(splits, Tensor) and is_own:
+        feature_set = FeatureSet.of(part, labels, record)
+    feature_set.check_finite()
+    if is_ours and isinstance(splits, Tensor):
         splits = np.array(SPLIT_NAMES, dtype=bytes)[splits.numpy()]
-    return Stored(embeddings, splits, fields.get("job"))
+    return EmbeddingFile(feature_set, splits, fields.get("job"))
 
 
-def write_embeddings(
-    path: Path, embeddings: Embeddings, splits: list[str] | None = None, job: str | None = None
-) -> None:
-    (part,) = embeddings.parts
-    header = FORMAT.stamp() | {"encoder": embeddings.encoder, "job": job}
-    # Other programs find the encoder's usual embeddings under the usual name.
-    rows = {"embeddings": part.rows}
-    if embeddings.has_layers:
-        plain = empty_rows(len(embeddings), embeddings.embedding_width, part.rows.dtype)
-        rows = {"embeddings": plain.copy_(part.rows[:, : plain.shape[1]]), "with_layers": part.rows}
-    if path.suffix.lower() == ".safetensors":
-        tensors = rows | {"paths": part.paths}
-        tensors |= {"labels": embeddings.labels.int()} if embeddings.classes else {}
-        tensors |= {"splits": torch.tensor(list(map(SPLIT_NAMES.index, splits)), dtype=torch.uint8)} if splits else {}
-        write_tensors(path, tensors, header | {"classes": list(embeddings.classes)})
-        return
-    arrays: dict[str, Any] = {key: x.numpy() for key, x in rows.items()} | {"header": json.dumps(header)}
-    arrays["paths"] = [embeddings.path(row) for row in range(len(embeddings))]
-    arrays |= {"labels": np.array(embeddings.classes)[embeddings.labels.numpy()]} if embeddings.classes else {}
-    with writing_atomically(path) as file:
-        np.savez(file, **arrays, **({"splits": splits} if splits else {}))  # type: ignore[arg-type]
+def _names_of_rows_and_labels(path: Path, fields: Mapping[str, Any], labelled: bool) -> tuple[str, str]:
+    """Return the names under which a file holds them. The second is empty if it has no labels."""
+    arrays = [name for name, value in fields.items() if isinstance(value, Tensor | np.ndarray) or value is OBJECTS]
+    rows_name = _first_named(ROW_NAMES, arrays)
+    if not rows_name and len(arrays) == 1:
+        rows_name = arrays[0]
+    labels_name = _first_named(LABEL_NAMES, [name for name, value in fields.items() if value is not None])
+    if not rows_name or (labelled and not labels_name):
+        raise InputError(_what_is_missing(path, arrays, has_rows=bool(rows_name)))
+
+    fixes = {rows_name: "np.stack(rows), unless they have different widths"}
+    if labelled:
+        for name in (labels_name, "splits"):
+            fixes.setdefault(name, f"np.array({name}, dtype=str)")
+    for name, fix in fixes.items():
+        if fields.get(name) is OBJECTS:
+            raise InputError(f"{name} in {path} holds Python objects, which only pickle reads. Save it as {fix}.")
+    return rows_name, labels_name
+
+
+def _first_named(wanted: tuple[str, ...], names: list[str]) -> str:
+    return next((name for word in wanted for name in names if name.lower() == word), "")
+
+
+def _whole_stem(file: Path) -> str | None:
+    """Return a shard's name without its numbers, or None for a file that is no shard."""
+    match = SHARD.fullmatch(file.stem)
+    return match[1] if match else None
 
 
 def _check_shards(files: list[Path]) -> None:
-    sets = {(match[1], file.suffix, int(match[2])) for file in files if (match := SHARD.fullmatch(file.stem))}
+    matches = [(SHARD.fullmatch(file.stem), file.suffix) for file in files]
+    sets = {(match[1], suffix, int(match[2])) for match, suffix in matches if match}
     for stem, suffix, ranks in sets:
         whole = files[0].with_name(stem + suffix)
         if sum(other[:2] == (stem, suffix) for other in sets) > 1:
             raise InputError(f"{whole} has shards of two jobs. Remove those of the older.")
-        if missing := [shard.name for rank in range(ranks) if (shard := shard_path(whole, rank, ranks)) not in files]:
+        shards = [shard_path(whole, rank, ranks) for rank in range(ranks)]
+        missing = [shard.name for shard in shards if shard not in files]
+        if missing:
             raise InputError(f"{whole} lacks some of its {ranks} shards: {listed(missing)}. Embed it again.")
 
 
@@ -194,7 +236,7 @@ def _npy(path: Path, mapped: bool) -> np.ndarray:
 
 
 def _npz(file: IO[bytes], mapped: bool) -> Iterator[tuple[str, np.ndarray]]:
-    """NumPy maps no member of an .npz, though one that is not compressed lies in the file as it is."""
+    """Yield the arrays of an .npz file. NumPy maps none, though one that is not compressed lies there as it is."""
     with zipfile.ZipFile(file) as archive:
         check_expansion(Path(file.name), [member for member in archive.infolist() if member.compress_type])
         content = memory_map(file) if mapped else None
@@ -215,6 +257,7 @@ def _npz(file: IO[bytes], mapped: bool) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def as_rows(rows: Tensor | np.ndarray, path: Path | str) -> Tensor:
+    """Return an array of embeddings as a `[rows, width]` tensor, with no copy where that can be."""
     rows = rows[:, :, 0, 0] if rows.shape[2:] == (1, 1) else rows
     if rows.ndim != 2 or 0 in rows.shape or (isinstance(rows, np.ndarray) and rows.dtype.kind not in "fiu"):
         raise InputError(f"The embeddings of {path} must be numbers of shape [rows, width], not {tuple(rows.shape)}.")

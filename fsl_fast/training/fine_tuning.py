@@ -19,7 +19,7 @@ from fsl_fast.io.decoding import Decoding
 from fsl_fast.io.image_files import ImageFile
 from fsl_fast.methods.base import Info, Method
 from fsl_fast.methods.whitened import Whitened
-from fsl_fast.store.embeddings import Embeddings
+from fsl_fast.store.feature_set import FeatureSet
 from fsl_fast.training.recipes import Recipe
 from fsl_fast.training.step import Step
 from fsl_fast.training.update import Update
@@ -67,7 +67,7 @@ def check_converged(values: Tensor, recipe: Recipe) -> None:
 
 def tuned_encoder(
     encoder: Encoder,
-    support: Embeddings,
+    support: FeatureSet,
     tuning: FineTuning,
     *,
     seed: int,
@@ -90,7 +90,7 @@ def tuned_encoder(
     return replace(encoder, network=network.eval(), is_tuned=True)
 
 
-def _images(support: Embeddings, decoding: Decoding) -> ImageSet:
+def _images(support: FeatureSet, decoding: Decoding) -> ImageSet:
     """A class's only image is taken twice: two augmented views make an episode."""
     classes: dict[str, list[ImageFile]] = {}
     for row in range(len(support)):

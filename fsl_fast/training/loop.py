@@ -171,7 +171,8 @@ class Loop:
         if self.validation is None or not is_due:
             return None
         episodes = EmbeddedEpisodes.of(step.model, self.validation, step.group)
-        return episodes.accuracies(VALIDATION_EPISODES, step.group).mean().item()
+        count = min(VALIDATION_EPISODES, step.model.test_episodes // 2)  # a slow method is tested on few
+        return episodes.accuracies(count, step.group).mean().item()
 
     def _publish(self, report: Progress) -> None:
         self.reports.append(asdict(report))

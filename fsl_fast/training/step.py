@@ -11,8 +11,7 @@ from fsl_fast._utils.tensors import evaluating
 from fsl_fast.datasets.augment import augment, augment_photos
 from fsl_fast.datasets.episodes import Episodes, EpisodeSampler
 from fsl_fast.datasets.images import ImageSet, as_float
-from fsl_fast.methods import check_log_probs
-from fsl_fast.methods.base import Method
+from fsl_fast.methods.base import Method, check_log_probs
 from fsl_fast.training.recipes import Recipe
 from fsl_fast.training.update import Update
 

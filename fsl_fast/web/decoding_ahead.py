@@ -6,16 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from fsl_fast._utils.errors import InputError
-from fsl_fast.io.decoding import Decoded, DecodedFile
 from fsl_fast.io.image_files import ImageFile
 
 
 class DecoderPool:
     """Holds the pixels of at most `capacity` images, which must be enough for any one request."""
 
-    def __init__(self, decode: Callable[[ImageFile, bytes], Decoded], threads: int, capacity: int) -> None:
-        self._decode, self._threads = decode, ThreadPoolExecutor(threads)
-        self._room, self._turn = asyncio.Semaphore(capacity), asyncio.Lock()
+    def __init__(self, decode: Callable[[ImageFile], ImageFile], threads: int, capacity: int) -> None:
+        self._decode = decode
+        self._threads = ThreadPoolExecutor(threads)
+        self._room = asyncio.Semaphore(capacity)
+        self._turn = asyncio.Lock()
 
     @asynccontextmanager
     async def decoded(self, files: list[ImageFile]) -> AsyncIterator[list[ImageFile]]:
@@ -25,10 +26,11 @@ class DecoderPool:
                 for _ in files:
                     await room.enter_async_context(self._room)
             loop = asyncio.get_running_loop()
-            yield await asyncio.gather(*(loop.run_in_executor(self._threads, self._with_pixels, x) for x in files))
+            tasks = [loop.run_in_executor(self._threads, self._with_pixels, file) for file in files]
+            yield await asyncio.gather(*tasks)
 
     def _with_pixels(self, file: ImageFile) -> ImageFile:
         try:
-            return DecodedFile(file.path, file.read, file.is_file, decoded=self._decode(file, file.content()))
+            return self._decode(file)
         except InputError:  # the classifier will meet the fault again, and report it
             return file

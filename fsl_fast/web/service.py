@@ -36,7 +36,7 @@ def make_app(classifier: BaseFewShotClassifier) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        """Answers once the classifier is ready, with its classes, encoder and head."""
+        """Answers once the classifier is ready, with its classes, encoder and method."""
         return _json({"status": "ok", **summary})
 
     @app.post("/predict", responses={code: {"description": text} for code, text in REFUSALS.items()})

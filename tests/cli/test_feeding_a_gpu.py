@@ -14,11 +14,12 @@ from fsl_fast import FewShotClassifier
 from fsl_fast._utils.batches import GpuMemoryError
 from fsl_fast._utils.errors import DivergedError
 from fsl_fast._utils.process_group import ProcessGroup
+from fsl_fast.classifier import fitted
 from fsl_fast.datasets import from_files
 from fsl_fast.datasets.mapped import DecodedOnDemand, MappedImages
 from fsl_fast.encoders import network
 from fsl_fast.encoders.encoder import Encoder
-from fsl_fast.inference import episodes, fitted
+from fsl_fast.inference import episodes
 from fsl_fast.io.decoding import Decoding
 from fsl_fast.io.image_files import ImageFile
 from tests.library.parts import blobs, clusters, look_alike, noise_images, write_look_alikes
@@ -162,7 +163,7 @@ def test_a_data_set_is_embedded_without_a_wait_for_each_batch(method, ahead, din
 def test_all_cores_decode_at_once_and_go_on_while_the_encoder_works(small_batches, monkeypatch):
     classifier, cores = FewShotClassifier(backbone="pixels", device="cuda").fit("support"), 20
     together, decoded = threading.Barrier(cores, timeout=30), threading.Semaphore(0)
-    decode, embed, ahead = Encoder.decode, Encoder.embed, []
+    decode, embed, ahead = Encoder.decode, Encoder.encode, []
 
     def decode_together(encoder, file, content):
         together.wait()
@@ -176,7 +177,7 @@ def test_all_cores_decode_at_once_and_go_on_while_the_encoder_works(small_batche
 
     monkeypatch.setattr("joblib.cpu_count", lambda: cores)
     monkeypatch.setattr(Encoder, "decode", decode_together)
-    monkeypatch.setattr(Encoder, "embed", embed_slowly)
+    monkeypatch.setattr(Encoder, "encode", embed_slowly)
     assert "".join(classifier.predict(queries(3 * cores))) == "abc" * cores and ahead == [True]
 
 
@@ -310,7 +311,7 @@ def test_the_commands_say_when_they_halve_and_when_one_image_does_not_fit(fslfas
 @pytest.mark.parametrize("method", ["proto", "patches"])
 def test_embeddings_that_are_not_finite_are_still_refused(method, dinov2):
     classifier = FewShotClassifier(backbone=dinov2[0], method=method, device="cuda").fit("support")
-    classifier._embedder.encoder.network.backbone.std.zero_()
+    classifier._extractor.encoder.network.backbone.std.zero_()
     with pytest.raises(DivergedError, match="embeddings are not finite"):
         classifier.predict(queries(3))
 

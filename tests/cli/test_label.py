@@ -65,6 +65,23 @@ def labelling(support=(), **settings):
         yield Page(TestClient(make_app(session), "http://127.0.0.1:8765"))
 
 
+def test_labelling_with_patches_guesses_checks_and_saves_by_patches():
+    with labelling(method="patches", image_size=24) as page:
+        page.label(a=range(4), b=range(30, 34), c=range(60, 64))
+        overview = page.settled()
+        assert [each["predicted"] for each in overview["classes"]] == [26] * 3 and overview["estimate"]["tested"] == 12
+        assert page.send(route="heat", photo=5)["label"] == "a"
+        saved = FewShotClassifier.load(page.send(route="save", what="classifier")["path"])
+        table = rows(Path(page.send(route="save", what="predictions")["path"]))
+    expected = FewShotClassifier(backbone="pixels", method="patches", image_size=24).fit(FILE)
+    assert saved.summary()["method"] == "patches" and saved.heat_maps("photos/a15.png")[0].shape == (24, 24)
+    assert saved.predict_proba("photos") == pytest.approx(expected.predict_proba("photos"), abs=1e-4)
+    guessed = [row for row in table if row[3] == "ok"]
+    answers = list(saved.classify([row[0] for row in guessed]))
+    assert len(guessed) == 78 and [row[1] for row in guessed] == [answer["label"] for answer in answers]
+    assert [float(row[2]) for row in guessed] == pytest.approx([answer["probability"] for answer in answers], abs=1e-5)
+
+
 def test_labels_become_predictions_a_classifier_and_a_support_set(dinov2):
     before = {path: path.read_bytes() for path in Path("photos").iterdir()}
     Path("photos.fsl").write_text("someone else's")

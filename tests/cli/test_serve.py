@@ -11,7 +11,6 @@ import pytest
 
 from fsl_fast import FewShotClassifier
 from fsl_fast.encoders.encoder import Encoder
-from fsl_fast.encoders.patch_encoder import PatchEncoder
 from fsl_fast.web import batching, limits
 from fsl_fast.web.service import make_app
 from tests.cli.processes import start
@@ -42,7 +41,7 @@ class Held:
         self.release, self.batches, classify = threading.Event(), [], classifier.classify
 
         def held(examples, **named):
-            self.batches.append(len(examples[0].files))
+            self.batches.append(len(examples))
             assert self.release.wait(60)
             return classify(examples, **named)
 
@@ -107,16 +106,16 @@ def test_a_broken_image_is_named_and_fails_only_its_own_request():
     assert bad.json()["detail"] == "bröken.png is not a whole image. Replace or remove it."
 
 
-def noting_decodes(monkeypatch, kind):
-    """Returns the list that gets the name of each file that this kind of encoder has decoded."""
-    names, decode = [], kind.decode
+def noting_decodes(monkeypatch):
+    """Returns the list that gets the name of each file that an encoder has decoded."""
+    names, decode = [], Encoder.decode
 
     def noted(encoder, file, content):
         decoded = decode(encoder, file, content)
         names.append(file.path)
         return decoded
 
-    monkeypatch.setattr(kind, "decode", noted)
+    monkeypatch.setattr(Encoder, "decode", noted)
     return names
 
 
@@ -126,9 +125,9 @@ async def until(condition):
             await asyncio.sleep(0.01)
 
 
-@pytest.mark.parametrize(("method", "kind"), [("proto", Encoder), ("patches", PatchEncoder)])
-def test_on_a_gpu_waiting_requests_are_decoded_once_while_it_is_busy(method, kind, quick_gpu, monkeypatch):
-    decoded = noting_decodes(monkeypatch, kind)
+@pytest.mark.parametrize("method", ["proto", "patches"])
+def test_on_a_gpu_waiting_requests_are_decoded_once_while_it_is_busy(method, quick_gpu, monkeypatch):
+    decoded = noting_decodes(monkeypatch)
     service = Held("cuda", method=method)
     decoded.clear()
 
@@ -147,7 +146,7 @@ def test_on_a_gpu_waiting_requests_are_decoded_once_while_it_is_busy(method, kin
 
 def test_on_a_gpu_only_two_batches_of_pixels_are_held(quick_gpu, monkeypatch):
     monkeypatch.setattr(batching, "MAX_IMAGES", 3)
-    decoded = noting_decodes(monkeypatch, Encoder)
+    decoded = noting_decodes(monkeypatch)
     service = Held("cuda")
     decoded.clear()
 

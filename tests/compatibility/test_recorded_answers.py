@@ -28,11 +28,11 @@ EXACT = {"device": "cpu", "precision": "float32", "train_on": "all"}
 
 
 class Manhattan(Method):
-    """As a user wrote one for the first release: a closure, an option, a weight, and a module called `metric`."""
+    """A user's own: a closure, an option, a weight, and a module called `metric`."""
 
     def __init__(self, backbone, info, power=1.0):
         super().__init__(backbone, info)
-        self.power, self.most_way = power, 4
+        self.power, self.max_way = power, 4
         self.metric = nn.Linear(info.width, 5)
 
     def condition(self, support, labels, num_classes):

@@ -207,7 +207,7 @@ def test_odd_queries_get_probabilities(name):
 
 @pytest.mark.parametrize("name", TRANSDUCTIVE)
 def test_a_transductive_classifier_takes_all_queries_at_once_and_says_so(name, monkeypatch):
-    monkeypatch.setattr("fsl_fast.inference.fitted.MAX_QUERIES", 7)
+    monkeypatch.setattr("fsl_fast.classifier.fitted.MAX_QUERIES", 7)
     (rows, labels), (new, truth) = clusters(WAY, 3, WIDTH, 0.6), clusters(WAY, 10, WIDTH, 0.6, draw=1)
     classifier = FewShotClassifier(method=name, device="cpu").fit(rows, labels)
     own = head(name).condition(torch.tensor(rows)[None], torch.arange(WAY).repeat(3), WAY)(torch.tensor(new)[None])[0]

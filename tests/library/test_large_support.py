@@ -13,8 +13,8 @@ from safetensors.numpy import save_file
 from fsl_fast import FewShotClassifier
 from fsl_fast.inference import folds
 from fsl_fast.io import tensor_files
-from fsl_fast.store import embedding_files, embeddings
-from fsl_fast.store.embeddings import Embeddings
+from fsl_fast.store import buffer, embedding_files, feature_set
+from fsl_fast.store.feature_set import FeatureSet
 from tests.library.parts import clusters
 
 ROWS, LABELS = clusters(7, 300, 16, noise=2)
@@ -23,17 +23,17 @@ QUERIES = clusters(7, 5, 16, noise=2, draw=1)[0] + 3
 
 
 def lower_the_limits(monkeypatch):
-    monkeypatch.setattr(embeddings, "MAX_IN_MEMORY", 10_000)
-    monkeypatch.setattr(embeddings, "BLOCK", 16 * 190)
+    monkeypatch.setattr(buffer, "MAX_IN_MEMORY", 10_000)
+    monkeypatch.setattr(feature_set, "BLOCK", 16 * 190)
     for module in (tensor_files, embedding_files):
         monkeypatch.setattr(module, "MAX_COPIED", 100)
-    take = Embeddings.take
+    take = FeatureSet.take
 
     def take_few(self, indices):
         assert len(indices) <= folds.SAMPLE
         return take(self, indices)
 
-    monkeypatch.setattr(Embeddings, "take", take_few)
+    monkeypatch.setattr(FeatureSet, "take", take_few)
 
 
 @pytest.mark.parametrize(

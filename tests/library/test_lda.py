@@ -6,8 +6,10 @@ from torch import nn
 from fsl_fast import FewShotClassifier, Info
 from fsl_fast.methods.lda import LDA
 from fsl_fast.methods.parts.discriminant import Whitening, left_out_distances
-from fsl_fast.store import embeddings
-from fsl_fast.store.embeddings import Embeddings, Part
+from fsl_fast.store import buffer, feature_set
+from fsl_fast.store.encoder_record import EncoderRecord
+from fsl_fast.store.feature_set import FeatureSet, Part
+from fsl_fast.store.features import RowLayout
 
 
 def class_means(rows, labels):
@@ -64,15 +66,17 @@ def test_small_and_degenerate_support_sets_give_numbers(counts, noise):
 
 
 def test_blocks_give_the_same_head(monkeypatch):
+    layout = RowLayout(layers=8)
+
     def stored(rows, labels):
-        return [Embeddings.of(Part.of(rows), labels, {"name": "", "identity": "", "features": 8})]
+        return FeatureSet.of(Part.of(layout.features(rows)), labels, EncoderRecord("", "", layout=layout))
 
     def log_probs():
         model = FewShotClassifier(device="cpu").fit(stored(*features([30, 9, 50], 2, 1, noise=3)))
-        return model._fitted.scorer.log_probs(features([9] * 3, 2, 2, noise=3)[0][None])
+        return model._fitted.scorer.log_probs(layout.features(features([9] * 3, 2, 2, noise=3)[0]))
 
     expected = log_probs()
-    monkeypatch.setattr(embeddings, "MAX_IN_MEMORY", 1)
-    monkeypatch.setattr(embeddings, "BLOCK", 512 * 7)
+    monkeypatch.setattr(buffer, "MAX_IN_MEMORY", 1)
+    monkeypatch.setattr(feature_set, "BLOCK", 512 * 7)
     np.testing.assert_allclose(log_probs(), expected, atol=2e-3)
     assert expected.std() > 0.1

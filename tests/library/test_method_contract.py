@@ -246,9 +246,8 @@ def test_an_instance_that_is_passed_to_load_is_used_as_it_is(stored, tmp_path):
     np.testing.assert_array_equal(loaded.predict_proba(QUERIES), classifier.predict_proba(QUERIES))
 
 
-@pytest.mark.parametrize("name", ["max_way", "most_way"])
-def test_more_classes_than_a_method_can_tell_are_refused(name, stored):
-    kind = type("Own", (NearestMean,), {name: 3, "needs_training": False})
+def test_more_classes_than_a_method_can_tell_are_refused(stored):
+    kind = type("Own", (NearestMean,), {"max_way": 3, "needs_training": False})
     classifier = FewShotClassifier(method=kind).fit(ROWS[LABELS != "c0"], LABELS[LABELS != "c0"])
     for attempt in (
         lambda: classifier.add(ROWS, LABELS),

@@ -16,15 +16,16 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from PIL import Image
 from torch import nn
 
-from fsl_fast import FewShotClassifier, compare, evaluate, train
+from fsl_fast import FewShotClassifier, compare, evaluate
 from fsl_fast._utils.errors import InputError
+from fsl_fast.classifier.advice import describe_advice
 from fsl_fast.encoders.backbones import DEFAULT_ENCODER
 from fsl_fast.encoders.backbones.plain import Pixels
 from fsl_fast.encoders.tiles import TiledNetwork
 from fsl_fast.methods.parts import coreset
 from fsl_fast.methods.parts.patch_bank import PatchBank, whitening_of
-from fsl_fast.store import patches
-from fsl_fast.store.patches import Patches
+from fsl_fast.store import buffer
+from fsl_fast.store.features import Patches
 from tests.library.marks import distance_to, surface, write, write_classes
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -141,7 +142,7 @@ def test_the_bank_finds_each_classs_nearest_patch(backend):
             (found.distances[:, label], found.cosines[:, label]), (distances.float(), cosines.float())
         )
     own = bank.nearest(photos[2].rows[None, 4:5]).rows[0, 1, 0]
-    assert bank.locate(int(own)) == (2, (0.5, 4.5 / 11))
+    assert bank.origins[own].tolist() == pytest.approx([2, 0.5, 4.5 / 11])
 
 
 def test_classes_are_told_by_a_mark_anywhere_and_the_map_shows_it():
@@ -150,20 +151,19 @@ def test_classes_are_told_by_a_mark_anywhere_and_the_map_shows_it():
         photos = [surface(50, LONG, 8, at, colour) for at in CORNERS]
         assert model.predict(photos).tolist() == [colour] * 4
         assert all(distance_to(x, at, 8) <= 8 for x, at in zip(model.heat_maps(photos), CORNERS, strict=True))
-    match = model.classify(photos[:1])._answers.queries.matches[0]
+    match = model.classify(photos[:1])._answers.maps[0]
     example = np.asarray(Image.open(model._fitted.support.path(match.example)))
     y, x = (round(share * side) for share, side in zip(match.example_spot, example.shape, strict=False))
     assert example[max(y - 3, 0) : y + 4, max(x - 3, 0) : x + 4, 2].max() == 255
 
 
-def test_a_crop_is_named_once_and_the_advice_says_that_patches_win():
+def test_a_crop_is_named_once_and_the_advice_hints_at_patches():
     with pytest.warns(UserWarning, match="leaves out 80% of each") as caught:
         model = classifier().fit(write_classes("support", 0, 6, size=LONG))
         model.predict("support")
-    trial = model.advice()["patches"]
-    assert len(caught) == 1 and trial["accuracy"] == 1 and trial["own_accuracy"] == model.advice()["accuracy"] < 0.8
+    assert len(caught) == 1 and "fslfast compare" in describe_advice(model.advice())[-1]
     assert classifier(pad=True).fit("support").summary()["encoder"].endswith("padded")
-    assert classifier(method="patches").fit("support").advice()["patches"] is None
+    assert "compare" not in " ".join(describe_advice(classifier(method="patches").fit("support").advice()))
 
 
 def test_episodes_see_the_whole_photo():
@@ -269,8 +269,37 @@ def test_examples_come_and_go_and_real_photos_set_the_threshold():
     real = model.score_samples(write("real", range(20, 29)))
     model.calibrate("real").save("file")
     assert model.threshold_ == FewShotClassifier.load("file").threshold_ == real.min()
-    with pytest.warns(UserWarning, match="Calibrate again"):
-        model.add("b")
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_an_inspector_stays_calibrated_on_its_photos_when_examples_come_and_go(is_loaded):
+    write("a", range(9)), write("b", range(9, 12)), write("real", range(20, 29))
+    model = classifier().fit(good="a", calibrate="real")
+    before = model.threshold_
+    if is_loaded:
+        model.save("file")
+        model = FewShotClassifier.load("file", device="cpu")
+    model.add("b")
+    assert model.summary()["calibrated_on"] == "real"
+    assert model.threshold_ == pytest.approx(model.score_samples("real").min()) and model.threshold_ != before
+    assert model.threshold_ == classifier().fit(good=["a", "b"], calibrate="real").threshold_
+    assert model.remove(examples=range(9, 12)).threshold_ == before
+
+
+@pytest.mark.parametrize("method", ["patches", "proto"])
+def test_a_classifier_never_becomes_an_inspector(method):
+    model = classifier(method=method).fit(write_classes("support", 0, 3))
+    for change in (lambda: model.remove("red"), lambda: model.remove(examples=[0, 1, 2])):
+        with pytest.raises(InputError, match="needs two classes"):
+            change()
+    assert model.classes_.tolist() == ["blue", "red"] and model.task_.name == "classification"
+    with pytest.raises(InputError, match="needs two classes"):
+        classifier(method=method).fit([surface(0), surface(1)], ["red", "red"])
+
+
+def test_an_inspector_never_becomes_a_classifier():
+    with pytest.raises(InputError, match="takes only good parts"):
+        inspector().add([surface(20, mark=8)], ["scratched"])
 
 
 def test_a_coreset_keeps_the_rare_patches_and_the_file_small(monkeypatch):
@@ -278,9 +307,9 @@ def test_a_coreset_keeps_the_rare_patches_and_the_file_small(monkeypatch):
     queries = [surface(50, mark=8, colour="blue"), surface(51, mark=8, colour="red")]
     classifier().fit(good=photos).save("whole")
     monkeypatch.setattr(coreset, "MAX_PATCHES", 400)
-    monkeypatch.setattr(patches, "MAX_IN_MEMORY", 20_000)
+    monkeypatch.setattr(buffer, "MAX_IN_MEMORY", 12_000)
     (model := classifier().fit(good=photos)).save("thin")
-    assert 350 < sum(len(x.rows) for x in model._fitted.head.bank.photos) <= 400 + len(photos)
+    assert 350 < sum(len(x.rows) for x in model._fitted.scorer.validated.patches) <= 400 + len(photos)
     known, new = -(loaded := FewShotClassifier.load("thin", device="cpu")).score_samples(queries)
     assert new > 2 * known and Path("thin").stat().st_size < Path("whole").stat().st_size / 3
     assert loaded.score_samples(queries).tolist() == model.score_samples(queries).tolist()
@@ -293,7 +322,7 @@ def test_the_score_behind_unknown_is_given_for_any_head():
     photos = [surface(seed, mark=8 * (seed % 5)) for seed in range(50, 60)]
     scores, answers = model.score_samples(photos), model.classify(photos)
     assert [x["label"] is None for x in answers] == (scores < model.threshold_).tolist() and np.ptp(scores) > 0
-    answers.save("out.csv"), model.export_onnx("graph.onnx", scores=True)
+    answers.save("out.csv"), model.export_onnx("graph.onnx")
     in_graph = onnxruntime.InferenceSession("graph.onnx").run(
         ["score"], {"images": np.float32(photos).transpose(0, 3, 1, 2) / 255}
     )
@@ -311,7 +340,6 @@ def test_what_patches_cannot_do_is_refused():
         (lambda: classifier().fit("support", good="support/red"), "only good photos"),
         (lambda: classifier().fit("support").heat_maps("support"), "come from patches"),
         (lambda: classifier(backbone="linear", image_size=None).fit(good=[surface(0, (8, 8))]), "has no patches"),
-        (lambda: train("patches", "support"), "nothing to train"),
     ):
         with pytest.raises(InputError, match=message):
             job()

@@ -9,7 +9,7 @@ from fsl_fast._utils.errors import InputError
 from fsl_fast.io.class_names import read_class_names
 from fsl_fast.io.metadata import read_metadata
 from fsl_fast.io.tables import read_table, read_text
-from fsl_fast.training.config_files import read_arguments
+from fsl_fast.training.arguments import read_config_file
 
 LABELS = {
     "cp1252": ["thé", "Größe", "crème", "niño", "d’or", "blåbær", "é", "€"],
@@ -86,7 +86,7 @@ def test_the_only_accent_is_in_the_last_of_many_rows():
         ("names.txt", "żółw\nkoń\n", read_class_names, True),
         ("names.csv", "name\nżółw\n", read_class_names, True),
         ("vectors.csv", "żółw,1,2\n", read_metadata, False),
-        ("run.toml", 'data = "żółw"\n', lambda path: read_arguments(path, ["data"]), False),
+        ("run.toml", 'data = "żółw"\n', lambda path: read_config_file(path, ["data"]), False),
     ],
 )
 def test_a_refusal_names_the_flag_only_where_it_applies(file, text, read, has_flag, tmp_path):

@@ -88,7 +88,7 @@ def _was_run_here(config: dict[str, Any]) -> bool:
         return config["implementation"] == IMPLEMENTATION
     # Older files do not say. Only a processor that was measured through transformers left "floor" in the decoding.
     # The oldest have no "floor" although transformers ran them, but it gave them nothing beyond the class token.
-    return "floor" not in config["decoding"] and _is_supported_network(config["model"])
+    return "floor" not in config["decoding"] and is_supported_network(config["model"])
 
 
 def _load_published(name: str) -> Dinov2 | None:
@@ -96,7 +96,7 @@ def _load_published(name: str) -> Dinov2 | None:
         settings = json.loads(_local_file(name, "config.json").read_bytes())
         processor = json.loads(_local_file(name, "preprocessor_config.json").read_bytes())
         weights_file = _local_file(name, "model.safetensors")
-        if not (_is_supported_network(settings) and _is_supported_processor(processor)):
+        if not (is_supported_network(settings) and _is_supported_processor(processor)):
             return None
         network = _Network(settings)
         network.load_state_dict(load_file(weights_file, backend="pread"), assign=True)
@@ -126,7 +126,7 @@ def _is_supported_processor(processor: dict[str, Any]) -> bool:
     return has_defaults and is_cropped and str(processor.get("image_processor_type")).startswith("BitImageProcessor")
 
 
-def _is_supported_network(settings: dict[str, Any]) -> bool:
+def is_supported_network(settings: dict[str, Any]) -> bool:
     return (
         REQUIRED_SETTINGS.items() <= settings.items()
         and not any(settings.get(key) for key in UNSUPPORTED_SETTINGS)

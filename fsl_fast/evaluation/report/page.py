@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
+from torch import Tensor
 
 from fsl_fast._utils.errors import UnreadableImageError
 from fsl_fast._utils.files import write_atomically
@@ -20,6 +22,7 @@ from fsl_fast.evaluation.metrics import Confusion, Reliability
 
 SUFFIXES = (".html", ".htm")
 MAX_CLASSES = 30
+NEIGHBOURS = 3  # examples beside each query
 THUMBNAIL, WITH_MAPS = 96, 256  # pixels
 
 
@@ -103,6 +106,15 @@ class Page:
         names = sorted(name for name, _ in mistakes.most_common(MAX_CLASSES))
         rows = [(label, totals[label], [counts[label, answer] for answer in names]) for label in names]
         return {"names": names, "rows": rows, "classes": len(mistakes)}
+
+
+def neighbours_of(cosines: Tensor, rows: Tensor, shown: Callable[[int], Shown]) -> list[list[tuple[Shown, float]]]:
+    """Return each query's nearest examples with their cosines, from `[E, Q, k]` cosines and rows."""
+    neighbours = []
+    for query_rows, query_cosines in zip(rows.flatten(0, 1).tolist(), cosines.flatten(0, 1).tolist(), strict=True):
+        pairs = zip(query_rows, query_cosines, strict=True)
+        neighbours.append([(shown(row), cosine) for row, cosine in pairs if cosine > -math.inf])
+    return neighbours
 
 
 def _thumbnail(image: Shown, side: int) -> str | None:

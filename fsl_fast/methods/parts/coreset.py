@@ -11,11 +11,12 @@ from torch import Tensor
 
 from fsl_fast.encoders.tiles import projected
 from fsl_fast.methods.parts.patch_bank import whitened
-from fsl_fast.store.patches import Patches
+from fsl_fast.store.features import Patches
 from fsl_kernels import ops
 
 MAX_PATCHES = 110_000  # of 384 values in float16, these and DINOv2 make a file of under 200 MB
-GROUP, WIDTH = 4, 64  # photos; and the values by which patches are told apart here
+GROUP = 4  # photos
+WIDTH = 64  # the values by which patches are told apart here
 
 
 def coreset(
@@ -25,21 +26,26 @@ def coreset(
     backend: str,
     progress: Callable[[str, int, int], None] | None = None,
 ) -> list[Patches]:
-    """Classes share `MAX_PATCHES` equally, and a small one stays whole."""
-    members, kept, left, done = defaultdict(list), list(photos), MAX_PATCHES, 0
-    for photo, label in enumerate(labels):
-        members[label].append(photo)
-    sizes = sorted((sum(len(photos[x].rows) for x in own), own) for own in members.values())
-    for rank, (size, own) in enumerate(sizes):
-        count = min(size, left // (len(sizes) - rank))
+    """Return each photo's patches, thinned so that the classes share `MAX_PATCHES` equally. A small one stays whole."""
+    kept = list(photos)
+    # A coreset may pass the limit by a patch a photo, and must not be thinned again when it is loaded.
+    if sum(len(photo.rows) for photo in photos) <= MAX_PATCHES + len(photos):
+        return kept
+    members = defaultdict(list)
+    for index, label in enumerate(labels):
+        members[label].append(index)
+    classes = sorted((sum(len(photos[index].rows) for index in indices), indices) for indices in members.values())
+    left, done = MAX_PATCHES, 0
+    for rank, (size, indices) in enumerate(classes):
+        count = min(size, left // (len(classes) - rank))
         left -= count
         if count == size:
-            done += len(own)
+            done += len(indices)
             continue
-        for photo, thinned in zip(
-            own, _thinned([photos[x] for x in own], count / size, whitening, backend), strict=True
-        ):
-            kept[photo], done = thinned, done + 1
+        thinned = _thinned([photos[index] for index in indices], count / size, whitening, backend)
+        for index, photo in zip(indices, thinned, strict=True):
+            kept[index] = photo
+            done += 1
             if progress:
                 progress("Thinning", done, len(photos))
     return kept
@@ -49,22 +55,27 @@ def _thinned(photos: Sequence[Patches], share: float, whitening: Tensor, backend
     chosen = whitening.new_empty(0, min(WIDTH, whitening.shape[1]))
     for start in range(0, len(photos), GROUP):
         group = photos[start : start + GROUP]
-        rows = projected(whitened(torch.cat([x.rows for x in group]).to(whitening.device), whitening), chosen.shape[1])
-        gaps = rows.square().sum(1)
+        rows = torch.cat([photo.rows for photo in group]).to(whitening.device)
+        rows = projected(whitened(rows, whitening), chosen.shape[1])
         if len(chosen):
             gaps = -ops.nearest(rows, chosen, 1, metric="sqeuclidean", backend=backend)[0][:, 0]
+        else:
+            gaps = rows.square().sum(1)
         is_kept = _farthest_first(rows.cpu(), gaps.cpu(), int(share * len(rows)))
-        for photo, own in zip(group, is_kept.split([len(x.rows) for x in group]), strict=True):
-            own[0] |= ~own.any()  # so that no class is empty when some of its photos are held out
-            yield photo.only(own.nonzero()[:, 0])
+        for photo, is_kept_here in zip(group, is_kept.split([len(photo.rows) for photo in group]), strict=True):
+            if not is_kept_here.any():  # or a class might be empty when some of its photos are held out
+                is_kept_here[0] = True
+            yield photo.only(is_kept_here.nonzero()[:, 0])
         chosen = torch.cat([chosen, rows[is_kept.to(rows.device)]])
 
 
 def _farthest_first(rows: Tensor, gaps: Tensor, count: int) -> Tensor:
-    """`gaps` are the squared distances to what has been chosen before."""
-    is_kept, lengths = torch.zeros(len(rows), dtype=torch.bool), rows.square().sum(1)
+    """Return a mask of `count` rows. `gaps` are their squared distances to what has been chosen before."""
+    is_kept = torch.zeros(len(rows), dtype=torch.bool)
+    lengths = rows.square().sum(1)
     for _ in range(count):
         best = int(gaps.argmax())
         gaps = torch.minimum(gaps, torch.addmv(lengths + lengths[best], rows, rows[best], alpha=-2))
-        is_kept[best], gaps[best] = True, -torch.inf
+        is_kept[best] = True
+        gaps[best] = -torch.inf
     return is_kept

@@ -1,6 +1,7 @@
 """All the patches of a support set, and each query patch's nearest one in each class."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fsl_fast._utils.transfers import to_device
-from fsl_fast.store.patches import Patches, patch_centre
+from fsl_fast.store.features import Patches, patch_centres
 from fsl_kernels import ops
 
 MAX_SAMPLED = 1 << 15  # patches that give the covariance
@@ -17,7 +18,7 @@ GRAPH_BLOCK = 8192  # rows that an exported graph scores at once
 
 
 class Nearest(NamedTuple):
-    """Each is `[N, classes, P]`."""
+    """For each patch of N queries, its nearest in each class. Each field is `[N, classes, P]`."""
 
     distances: Tensor  # squared, after whitening
     rows: Tensor  # of the bank, at those distances
@@ -25,44 +26,57 @@ class Nearest(NamedTuple):
 
 
 class PatchBank:
+    """The photos' patches, sorted by class. It lies on the device of `whitening`."""
+
     def __init__(
         self, photos: Sequence[Patches], labels: Sequence[int], num_classes: int, whitening: Tensor, backend: str
     ) -> None:
-        """It lies on the device of `whitening`."""
-        self.photos, self.whitening, self.backend = photos, whitening, backend
-        self._order, counts = sorted(range(len(photos)), key=labels.__getitem__), [0] * num_classes
+        self.photos = photos
+        self.whitening = whitening
+        self.backend = backend
+        self._order = sorted(range(len(photos)), key=labels.__getitem__)
+        counts = [0] * num_classes
         for photo, label in zip(photos, labels, strict=True):
             counts[label] += len(photo.rows)
-        self._spans = [slice(*ends) for ends in pairwise(accumulate(counts, initial=0))]
-        self._starts = list(accumulate((len(photos[x].rows) for x in self._order), initial=0))
+        self._class_spans = [slice(start, end) for start, end in pairwise(accumulate(counts, initial=0))]
         self._whitened = whitening.new_empty(sum(counts), whitening.shape[1])
         self._centred = torch.empty_like(self._whitened) if num_classes > 1 else None
-        for index, (start, end) in zip(self._order, pairwise(self._starts), strict=True):
+        start = 0
+        for index in self._order:
             rows = to_device(photos[index].rows, whitening.device)
-            self._whitened[start:end] = whitened(rows, whitening)
+            span = slice(start, start + len(rows))
+            self._whitened[span] = whitened(rows, whitening)
             if self._centred is not None:
-                self._centred[start:end] = functional.normalize(rows - whitening[0])
+                self._centred[span] = functional.normalize(rows - whitening[0])
+            start = span.stop
+
+    @cached_property
+    def origins(self) -> Tensor:
+        """`[rows, 3]`: the index of the photo that each row is from, and the patch's centre there."""
+        origins = []
+        for index in self._order:
+            photo = self.photos[index]
+            centres = patch_centres(photo.places.cpu(), photo.grid)
+            origins.append(functional.pad(centres, (1, 0), value=index))
+        return to_device(torch.cat(origins), self.whitening.device)
 
     def nearest(self, query: Tensor) -> Nearest:
-        """For `[N, P, D]` patches."""
-        rows = whitened(query, self.whitening)
-        scores, found = zip(*(self._best(rows, self._whitened[x], "sqeuclidean") for x in self._spans), strict=True)
+        """Search for `[N, P, D]` patches."""
+        points = whitened(query, self.whitening)
+        scores, rows = [], []
+        for span in self._class_spans:
+            best, index = self._best(points, self._whitened[span], "sqeuclidean")
+            scores.append(best)
+            rows.append(index + span.start)
         distances = -torch.stack(scores, 1)
-        indices = torch.stack([own + span.start for own, span in zip(found, self._spans, strict=True)], 1)
         if self._centred is None:
-            return Nearest(distances, indices, torch.zeros_like(distances))
-        rows = functional.normalize(query - self.whitening[0], dim=-1)
-        return Nearest(
-            distances, indices, torch.stack([self._best(rows, self._centred[x], "dot")[0] for x in self._spans], 1)
-        )
-
-    def locate(self, row: int) -> tuple[int, tuple[float, float]]:
-        """The photo that a row is from, and the patch's centre there."""
-        rank = next(rank for rank, end in enumerate(self._starts[1:]) if row < end)
-        photo = self.photos[self._order[rank]]
-        return self._order[rank], patch_centre(int(photo.places[row - self._starts[rank]]), photo.grid)
+            return Nearest(distances, torch.stack(rows, 1), torch.zeros_like(distances))
+        directions = functional.normalize(query - self.whitening[0], dim=-1)
+        cosines = [self._best(directions, self._centred[span], "dot")[0] for span in self._class_spans]
+        return Nearest(distances, torch.stack(rows, 1), torch.stack(cosines, 1))
 
     def _best(self, query: Tensor, rows: Tensor, metric: str) -> tuple[Tensor, Tensor]:
+        """Return each query's best score among the rows, and that row's index."""
         if not torch.compiler.is_exporting():
             scores, indices = ops.nearest(query, rows, 1, metric=metric, backend=self.backend)
             return scores[..., 0], indices[..., 0]
@@ -70,21 +84,27 @@ class PatchBank:
         best = torch.full_like(query[..., 0], -torch.inf)
         for block in rows.split(GRAPH_BLOCK):
             scores = query @ block.T
-            best = torch.maximum(best, (scores if metric == "dot" else 2 * scores - block.square().sum(1)).amax(-1))
-        return best if metric == "dot" else (best - query.square().sum(-1)).clamp(max=0), torch.zeros_like(best).long()
+            if metric == "sqeuclidean":
+                scores = 2 * scores - block.square().sum(1)
+            best = torch.maximum(best, scores.amax(-1))
+        if metric == "sqeuclidean":
+            best = (best - query.square().sum(-1)).clamp(max=0)
+        return best, torch.zeros_like(best).long()
 
 
 def whitening_of(photos: Sequence[Patches], device: torch.device) -> Tensor:
-    """The patches' mean, and below it a matrix that discounts the directions in which they differ anyway.
+    """Return the patches' mean, and below it a matrix that discounts the directions in which they differ anyway.
 
     Their covariance is shrunk halfway to the identity. Afterwards two patches at random are about 1 apart.
     """
     step = -(-sum(len(photo.rows) for photo in photos) // MAX_SAMPLED)
-    rows = torch.cat([x.rows[number % step :: step] for number, x in enumerate(photos)]).to(device).float()
-    rows = rows - (mean := rows.mean(0, keepdim=True))
+    rows = torch.cat([photo.rows[number % step :: step] for number, photo in enumerate(photos)]).to(device).float()
+    mean = rows.mean(0, keepdim=True)
+    rows = rows - mean
     variances, directions = torch.linalg.eigh((rows.T @ rows / len(rows)).double())
     shrunk = variances.clamp(min=0) + variances.mean().clamp(min=1e-9)
-    return torch.cat([mean, (directions * (2 * shrunk * (variances / shrunk).sum().clamp(min=1)).rsqrt()).float()])
+    total_variance = (variances / shrunk).sum().clamp(min=1)
+    return torch.cat([mean, (directions * (2 * shrunk * total_variance).rsqrt()).float()])
 
 
 def whitened(rows: Tensor, whitening: Tensor) -> Tensor:

@@ -7,132 +7,185 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from fsl_fast._utils.tensors import in_float32
 from fsl_fast._utils.transfers import to_device
 from fsl_fast.methods.parts.head import Classifier
 from fsl_fast.methods.parts.patch_bank import Nearest, PatchBank, whitening_of
-from fsl_fast.store.patches import Comparison, Match, Patches, patch_centre
+from fsl_fast.methods.scores import HeldOut, Scores
+from fsl_fast.store.features import Features, Patches
 
+
+class Rule(NamedTuple):
+    weight: float  # until examples say more
+    deviation: float  # the usual one of its scores
+
+
+# In the order of `PatchHead.evidence`.
+RULES = {
+    "pooled": Rule(2.0, 4.0),
+    "mean cosine": Rule(0.6, 0.04),
+    "worst distance": Rule(1.0, 0.1),
+    "best margin": Rule(1.0, 0.1),
+}
 TOP_SHARE = 0.01  # of a photo's patches: the few that a small defect covers
-# In the order of `evidence`. A rule's weight until examples say more, and the usual deviation of its scores.
-RULES = {"pooled": (2.0, 4.0), "mean cosine": (0.6, 0.04), "worst distance": (1.0, 0.1), "best margin": (1.0, 0.1)}
-SPREAD, SHIFTS = 1.5, torch.arange(-4.0, 3)  # of a weight's logarithm: its prior's deviation, and the values tried
-MAX_SCORES = 1 << 22
+PRIOR_DEVIATION = 1.5  # of a weight's logarithm
+SHIFTS = torch.arange(-4.0, 3)  # the changes of that logarithm that are tried
+MAX_SCORES = 1 << 22  # that are held at a time while they are tried
 
 
-class Examples(NamedTuple):
-    features: Tensor  # [S, W], pooled, on the device
+class PatchSupport(NamedTuple):
+    pooled: Tensor  # [S, features · D], on the device
     photos: Sequence[Patches]  # whole, where they still are
     kept: Sequence[Patches]  # their coreset
     labels: Tensor  # [S], on the CPU
     num_classes: int
-    discriminant: Callable[[Tensor, Tensor, int], Classifier]  # fits a head to pooled features
+    discriminant: Callable[[Tensor, Tensor, int, int], Classifier]  # fits a head to pooled features
     backend: str
 
-    def without(self, indices: Tensor) -> "Examples":
+    def without(self, indices: Tensor) -> "PatchSupport":
         rest = sorted(set(range(len(self.labels))) - set(indices.tolist()))
-        photos, kept = ([own[x] for x in rest] for own in (self.photos, self.kept))
-        return self._replace(features=self.features[rest], photos=photos, kept=kept, labels=self.labels[rest])
+        return self._replace(
+            pooled=self.pooled[rest],
+            photos=[self.photos[index] for index in rest],
+            kept=[self.kept[index] for index in rest],
+            labels=self.labels[rest],
+        )
+
+
+class HeldOutEvidence(NamedTuple):
+    indices: Tensor  # [N]
+    targets: Tensor  # [N]
+    evidence: Tensor  # [N, classes, rules]
+    similarity: Tensor  # [N]
 
 
 @dataclass(frozen=True)
 class PatchHead:
     bank: PatchBank
-    pooled: Classifier | None  # None with one class
+    discriminant: Classifier | None  # None with one class
     weights: Tensor  # [rules]
+    held_out: HeldOut
 
     @classmethod
-    def of(cls, examples: Examples, whitening: Tensor | None = None, weights: Tensor | None = None) -> Self:
-        features, count, device = examples.features, examples.num_classes, examples.features.device
-        whitening = whitening_of(examples.photos, device) if whitening is None else whitening.to(device)
-        bank = PatchBank(examples.kept, examples.labels.tolist(), count, whitening, examples.backend)
-        pooled = examples.discriminant(features[None], examples.labels.to(device), count) if count > 1 else None
-        usual = torch.tensor([weight / size for weight, size in RULES.values()]) / 2
-        return cls(bank, pooled, (usual if weights is None else weights).to(device))
+    def of(cls, support: PatchSupport, whitening: Tensor | None = None, weights: Tensor | None = None) -> Self:
+        device, num_classes = support.pooled.device, support.num_classes
+        if whitening is None:
+            whitening = whitening_of(support.photos, device)
+        if weights is None:
+            weights = torch.tensor([rule.weight / rule.deviation for rule in RULES.values()]) / 2
+        bank = PatchBank(support.kept, support.labels.tolist(), num_classes, whitening, support.backend)
+        discriminant = None
+        if num_classes > 1:
+            width = whitening.shape[1]
+            discriminant = support.discriminant(support.pooled[None], support.labels.to(device), num_classes, width)
+        return cls(bank, discriminant, weights.to(device), HeldOut.empty(num_classes, device))
 
-    def __call__(self, features: Tensor, patches: Tensor) -> tuple[Tensor, Tensor]:
-        """For `[N, W]` and `[N, P, D]`: the log-probabilities, and minus the anomaly scores."""
-        evidence, scores = self.evidence(features, self.bank.nearest(patches))
-        return (evidence @ self.weights).log_softmax(-1), scores
+    @property
+    def patches(self) -> Sequence[Patches]:
+        return self.bank.photos
 
-    def evidence(self, features: Tensor, nearest: Nearest) -> tuple[Tensor, Tensor]:
-        """Each rule's scores, `[N, classes, rules]`, and minus the anomaly scores."""
+    def state(self) -> dict[str, Tensor]:
+        return {"whitening": self.bank.whitening, "weights": self.weights}
+
+    def __call__(self, query: Features) -> Scores:
+        """Score photos that share a grid. It never waits for the device."""
+        grids = query.patch_grids
+        with in_float32(grids):
+            nearest = self.bank.nearest(grids.flatten(1, 2))
+            evidence, similarity = self.evidence(query.as_rows(), nearest)
+            log_probs = (evidence @ self.weights).log_softmax(-1)
+            if torch.compiler.is_exporting():  # a graph has no maps
+                return Scores(log_probs, similarity)
+            photos, answers = torch.arange(len(query), device=grids.device), log_probs.argmax(1)
+            heat = self._heat(nearest, evidence, answers)
+        matched_rows = nearest.rows[photos, answers, heat.argmax(1)]
+        return Scores(log_probs, similarity, heat.view(grids.shape[:3]), self.bank.origins[matched_rows])
+
+    def evidence(self, pooled: Tensor, nearest: Nearest) -> tuple[Tensor, Tensor]:
+        """Return each rule's scores, `[N, classes, rules]`, and minus the anomaly scores."""
         distances = nearest.distances
-        scores = -_top_mean(distances.amin(1)).sqrt()
-        if self.pooled is None:
-            return torch.zeros_like(scores)[:, None, None].expand(-1, 1, len(RULES)), scores
-        rules = [nearest.cosines.mean(2), -_top_mean(distances), _top_mean(_margins(-distances))]
-        evidence = torch.stack([self.pooled(features[None])[0].clamp(min=-1e3), *rules], 2)
-        return evidence - evidence.mean(1, keepdim=True), scores
+        similarity = -_top_mean(distances.amin(1)).sqrt()
+        if self.discriminant is None:
+            return torch.zeros_like(similarity)[:, None, None].expand(-1, 1, len(RULES)), similarity
+        by_rule = [
+            self.discriminant(pooled[None])[0].clamp(min=-1e3),
+            nearest.cosines.mean(2),
+            -_top_mean(distances),
+            _top_mean(_margins(-distances)),
+        ]
+        evidence = torch.stack(by_rule, 2)
+        return evidence - evidence.mean(1, keepdim=True), similarity
 
-    def match(self, features: Tensor, photo: Patches) -> Match:
-        device = self.weights.device
-        (found,) = self.compare(features.to(device)[None], photo.rows.to(device)[None])
-        return self.locate(Comparison(*(x.cpu() for x in found)), photo.grid, photo.size)
+    def weighed(self, held_out: HeldOutEvidence) -> Self:
+        """Return the head with the weights that these photos favour, and with its answers to them.
 
-    def compare(self, features: Tensor, patches: Tensor) -> list[Comparison]:
-        """Compare each of `[N, W]` and `[N, P, D]` with the support set. It never waits for the device."""
-        nearest = self.bank.nearest(patches)
-        evidence, scores = self.evidence(features, nearest)
-        log_probs = (evidence @ self.weights).log_softmax(-1)
-        photos, labels = torch.arange(len(features), device=features.device), log_probs.argmax(1)
-        if self.pooled is None:
-            heat = nearest.distances[:, 0].sqrt()
-        else:
-            _, of_all, *of_few = (self.weights * evidence.std(1).clamp(min=1e-9)).split(1, 1)
-            margins = (_margins(x)[photos, labels] for x in (nearest.cosines, -nearest.distances))
-            by_cosine, by_distance = (x / x.square().mean(1, keepdim=True).sqrt().clamp(min=1e-9) for x in margins)
-            heat = (of_all * by_cosine + sum(of_few) * by_distance) / (of_all + sum(of_few))
-        places = heat.argmax(1)
-        columns = log_probs, scores, heat, places, nearest.rows[photos, labels, places]
-        return [Comparison(*own) for own in zip(*columns, strict=True)]
-
-    def locate(self, found: Comparison, grid: tuple[int, int], size: tuple[int, int]) -> Match:
-        """Complete a comparison that has reached the host, with the places in both photos."""
-        spot, example = patch_centre(int(found.place), grid), self.bank.locate(int(found.row))
-        return Match(found.log_probs, float(found.score), found.heat.view(grid), size, spot, *example)
-
-    def weighed(self, evidence: Tensor, targets: Tensor) -> tuple[Self, Tensor]:
-        """With the weights that held-out photos favour. Also their log-probabilities, each by the others' weights."""
-        if self.pooled is None or not len(targets):
-            return self, evidence[..., 0]
-        device, sizes = evidence.device, evidence.square().mean((0, 1)).sqrt().clamp(min=1e-9)
+        Each of those answers takes the weights that the other photos favour.
+        """
+        indices, targets, evidence, similarity = held_out
+        if self.discriminant is None or not len(targets):
+            return replace(self, held_out=HeldOut(indices, targets, evidence[None, ..., 0], similarity[None]))
+        device = evidence.device
+        sizes = evidence.square().mean((0, 1)).sqrt().clamp(min=1e-9)
         shifts = torch.cartesian_prod(*[SHIFTS] * len(RULES)).to(device)
-        logarithms = shifts + (torch.tensor([x[0] for x in RULES.values()], device=device) / sizes).log()
-        own = torch.arange(len(targets), device=device), targets
-        blocks = logarithms.exp().split(max(MAX_SCORES // evidence[..., 0].numel(), 1))
-        fits = torch.cat([(evidence @ block.T).log_softmax(1)[own] for block in blocks], 1)
-        posterior = fits.sum(0) - shifts.square().sum(1) / (2 * SPREAD**2)
-        weights, left_out = ((x.softmax(-1) @ logarithms).exp() for x in (posterior, posterior - fits))
-        return replace(self, weights=weights), (evidence * left_out[:, None]).sum(2).log_softmax(1)
+        usual = torch.tensor([rule.weight for rule in RULES.values()], device=device)
+        log_weights = shifts + (usual / sizes).log()  # [candidates, rules]
+        blocks = log_weights.exp().split(max(MAX_SCORES // evidence[..., 0].numel(), 1))
+        photos = torch.arange(len(targets), device=device)
+        likelihoods = torch.cat([(evidence @ block.T).log_softmax(1)[photos, targets] for block in blocks], 1)
+        posterior = likelihoods.sum(0) - shifts.square().sum(1) / (2 * PRIOR_DEVIATION**2)
+        weights = (posterior.softmax(-1) @ log_weights).exp()
+        left_out_weights = ((posterior - likelihoods).softmax(-1) @ log_weights).exp()
+        log_probs = (evidence * left_out_weights[:, None]).sum(2).log_softmax(1)
+        return replace(self, weights=weights, held_out=HeldOut(indices, targets, log_probs[None], similarity[None]))
+
+    def _heat(self, nearest: Nearest, evidence: Tensor, answers: Tensor) -> Tensor:
+        """Return `[N, P]`: each patch's lead for the answer or, with one class, its distance."""
+        if self.discriminant is None:
+            return nearest.distances[:, 0].sqrt()
+        photos = torch.arange(len(answers), device=answers.device)
+
+        def lead(scores: Tensor) -> Tensor:
+            margins = _margins(scores)[photos, answers]
+            return margins / margins.square().mean(1, keepdim=True).sqrt().clamp(min=1e-9)
+
+        # The two kinds of lead count as much as their rules did in this photo's answer.
+        _, of_cosines, of_worst, of_best = (self.weights * evidence.std(1).clamp(min=1e-9)).split(1, 1)
+        of_distances = of_worst + of_best
+        heat = of_cosines * lead(nearest.cosines) + of_distances * lead(-nearest.distances)
+        return heat / (of_cosines + of_distances)
 
 
 def held_out_evidence(
-    examples: Examples, folds: Sequence[Tensor], limit: int, progress: Callable[[str, int, int], None] | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The indices of up to `limit` photos, and their `evidence` from heads that have seen nothing of their fold."""
-    found: list[tuple[Tensor, Tensor]] = []
+    support: PatchSupport, folds: Sequence[Tensor], limit: int, progress: Callable[[str, int, int], None] | None = None
+) -> HeldOutEvidence:
+    """Return the evidence on up to `limit` photos, each from a head that has seen nothing of its fold."""
+    device = support.pooled.device
     indices: list[int] = []
-    total, device = min(limit, sum(map(len, folds))), examples.features.device
+    evidence = [support.pooled.new_empty(0, support.num_classes, len(RULES))]
+    similarity = [support.pooled.new_empty(0)]
+    total = min(limit, sum(len(fold) for fold in folds))
     for fold in folds:
-        if not (count := min(len(fold), limit - len(indices))):
+        count = min(len(fold), limit - len(indices))
+        if not count:
             continue
-        head = PatchHead.of(examples.without(fold))
+        head = PatchHead.of(support.without(fold))
         for index in fold[torch.arange(count) * len(fold) // count].tolist():
-            nearest = head.bank.nearest(to_device(examples.photos[index].rows, device)[None])
-            found.append(head.evidence(examples.features[index, None], nearest))
+            nearest = head.bank.nearest(to_device(support.photos[index].rows, device)[None])
+            photo_evidence, photo_similarity = head.evidence(support.pooled[index, None], nearest)
+            evidence.append(photo_evidence)
+            similarity.append(photo_similarity)
             indices.append(index)
             if progress:
                 progress("Holding out", len(indices), total)
-    nothing = examples.features.new_empty(0, examples.num_classes, len(RULES)), examples.features.new_empty(0)
-    evidence, scores = (torch.cat(part) for part in zip(nothing, *found, strict=True))
-    return torch.tensor(indices, dtype=torch.int64), evidence, scores
+    rows = torch.tensor(indices, dtype=torch.int64)
+    return HeldOutEvidence(rows, support.labels[rows].to(device), torch.cat(evidence), torch.cat(similarity))
 
 
 def _top_mean(values: Tensor) -> Tensor:
-    return values.topk(max(round(TOP_SHARE * values.shape[-1]), 1))[0].mean(-1)
+    return values.topk(max(round(TOP_SHARE * values.shape[-1]), 1)).values.mean(-1)
 
 
 def _margins(scores: Tensor) -> Tensor:
-    """By how much each class leads the best of the others, along axis 1."""
-    best, second = scores.topk(2, 1)[0].split(1, 1)
+    """Return by how much each class leads the best of the others, along axis 1."""
+    best, second = scores.topk(2, 1).values.split(1, 1)
     return scores - torch.where(scores == best, second, best)

@@ -12,7 +12,6 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fsl_fast._utils.errors import InputError, UnreadableImageError
-from fsl_fast.io.load_options import ValueMapping
 from fsl_fast.web.labelling import views
 from fsl_fast.web.labelling.heat_maps import HeatMaps
 from fsl_fast.web.labelling.session import Session
@@ -106,9 +105,7 @@ def make_app(session: Session) -> FastAPI:
         """Always made anew, so that what is sent is a picture whatever the file holds."""
         check(given, photo)
         try:
-            image = photo_files[photo].open(
-                SIDES[size] // 2, ValueMapping.of(session.collection.encoder.record["decoding"])
-            )
+            image = photo_files[photo].open(SIDES[size] // 2, session.collection.encoder.value_mapping)
         except UnreadableImageError as error:
             raise HTTPException(404, ascii(str(error))) from error
         image.thumbnail((SIDES[size], SIDES[size]))

@@ -1,4 +1,4 @@
-"""The photos to label, and their embeddings as far as they have been computed."""
+"""The photos to label, and their features as far as they have been computed."""
 
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
@@ -6,27 +6,32 @@ from itertools import chain, islice
 import torch
 from torch import Tensor
 
+from fsl_fast._utils.errors import UnreadableImageError
 from fsl_fast._utils.randomness import stream_key
-from fsl_fast.encoders.encoder import Encoder
-from fsl_fast.encoders.pipeline import embed_files
+from fsl_fast.classifier.base import BaseFewShotClassifier
 from fsl_fast.io.image_files import ImageFile
-from fsl_fast.store.embeddings import Embeddings, Label, Part, empty_rows
+from fsl_fast.store.buffer import FeatureBuffer
+from fsl_fast.store.feature_set import FeatureSet, Label, Part
 
 
 class Collection:
-    """One thread calls `embed_some`, while others read. A photo is known by its index in `files`."""
+    """One thread calls `encode_some`, while others read.
 
-    def __init__(self, files: Sequence[ImageFile], encoder: Encoder, *, layers: bool, seed: int) -> None:
-        self.files, self.encoder = files, encoder
-        self.faults: dict[int, str] = {}
+    A photo is known by its index in `files`. Its features take the next row when it is encoded.
+    """
+
+    def __init__(self, files: Sequence[ImageFile], classifier: BaseFewShotClassifier) -> None:
+        self.files = files
+        self.encoder = classifier.load_encoder(files)
+        self.faults: dict[int, str] = {}  # why a photo cannot be read
         self.count = 0  # of rows
-        self._record = encoder.record if layers else encoder.record | {"features": 1}
-        self._rows = empty_rows(len(files), encoder.width * self._record["features"])
-        self.photos = torch.zeros(len(files), dtype=torch.int64)  # of each row
-        self.places = [-1] * len(files)  # each photo's row
+        self.photo_of_row = torch.zeros(len(files), dtype=torch.int64)
+        self.row_of_photo = [-1] * len(files)
         # At random, so that the first ones stand for all.
-        generator = torch.Generator().manual_seed(stream_key("collection", seed))
+        generator = torch.Generator().manual_seed(stream_key("collection", classifier.seed))
         self.order: list[int] = torch.randperm(len(files), generator=generator).tolist()
+        self._classifier = classifier
+        self._buffer = FeatureBuffer(len(files))
         self._waiting = iter(self.order)
 
     @property
@@ -34,26 +39,45 @@ class Collection:
         return self.count + len(self.faults) == len(self.files)
 
     def is_waiting(self, photo: int) -> bool:
-        return self.places[photo] < 0 and photo not in self.faults
+        return self.row_of_photo[photo] < 0 and photo not in self.faults
 
-    def embed_some(self, count: int, urgent: Iterable[int]) -> None:
-        photos = list(dict.fromkeys(islice(filter(self.is_waiting, chain(urgent, self._waiting)), count)))
-        files = [self.files[photo] for photo in photos]
-        rows, faults = embed_files(self.encoder, files, self._rows.shape[1], skip_broken=True, progress=None)
-        whole, end = [photo for number, photo in enumerate(photos) if number not in faults], self.count + len(rows)
-        self._rows[self.count : end], self.photos[self.count : end] = rows, torch.tensor(whole, dtype=torch.int64)
-        for row, photo in enumerate(whole, self.count):
-            self.places[photo] = row
-        self.count = end
-        self.faults = self.faults | {photos[number]: fault for number, fault in faults.items()}
+    def encode_some(self, count: int, urgent: Iterable[int]) -> None:
+        """Encode up to that many more photos, and the urgent ones first."""
+        waiting = filter(self.is_waiting, chain(urgent, self._waiting))
+        self._encode(list(dict.fromkeys(islice(waiting, count))))
 
-    def embedded(self) -> Embeddings:
-        """Not a copy."""
-        return Embeddings.of(Part.of(self._rows[: self.count]), None, self._record)
+    def features(self, count: int | None = None) -> FeatureSet:
+        """Return the first `count` rows, or all so far, and not a copy. There must be one."""
+        rows = slice(count or self.count)
+        return FeatureSet.of(Part.of(self._buffer.features[rows]), None, self.encoder)
 
-    def rows(self, photos: Sequence[int], width: int | None = None) -> Tensor:
-        return self._rows[:, :width].index_select(0, torch.tensor([self.places[photo] for photo in photos]))
+    def embeddings(self, photos: Sequence[int]) -> Tensor:
+        """Return `[photos, width]`."""
+        return self._buffer.features.without_layers()[self._rows(photos)].vectors
 
-    def examples(self, photos: Sequence[int], labels: Sequence[Label]) -> Embeddings:
-        part = Part.of(self.rows(photos), [self.files[photo].path for photo in photos], "the images")
-        return Embeddings.of(part, labels, self._record)
+    def examples(self, photos: Sequence[int], labels: Sequence[Label]) -> FeatureSet:
+        """Return a support set of these photos."""
+        paths = [self.files[photo].path for photo in photos]
+        part = Part.of(self._buffer.features[self._rows(photos)], paths, "the images")
+        return FeatureSet.of(part, labels, self.encoder)
+
+    def _rows(self, photos: Sequence[int]) -> Tensor:
+        return torch.tensor([self.row_of_photo[photo] for photo in photos])
+
+    def _encode(self, photos: list[int]) -> None:
+        if not photos:
+            return
+        try:
+            features = self._classifier.encode([self.files[photo] for photo in photos])
+        except UnreadableImageError as error:
+            if len(photos) == 1:  # a new dict, since another thread may be going over the old one
+                self.faults = self.faults | {photos[0]: str(error.__cause__ or error)}
+            else:  # the error does not say which it was
+                for photo in photos:
+                    self._encode([photo])
+            return
+        self._buffer.append(features.take())
+        self.photo_of_row[self.count : self.count + len(photos)] = torch.tensor(photos)
+        for row, photo in enumerate(photos, self.count):
+            self.row_of_photo[photo] = row
+        self.count += len(photos)  # last, since readers go by it

@@ -1,0 +1,75 @@
+"""A fitted classifier's answers to many queries, before its task has put them into words."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fsl_fast.methods.scores import Scores
+from fsl_fast.store.feature_set import FeatureSet, Label
+from fsl_fast.store.features import patch_centres
+
+MAX_PASSES = 8  # beyond it, one sort is quicker than a pass for each of the best classes
+
+
+class HeatMap(NamedTuple):
+    values: Tensor  # [height, width]: one for each patch
+    size: tuple[int, int]  # the photo's height and width in pixels
+    example: int | None = None  # the support photo that the hottest patch matched, if the head says so
+    example_spot: tuple[float, float] = (0.5, 0.5)  # where, as shares of that photo's height and width
+
+    @property
+    def spot(self) -> tuple[float, float]:
+        """The hottest patch's centre, as shares of the photo's height and width."""
+        height, width = self.values.shape
+        y, x = patch_centres(self.values.argmax(), (height, width)).tolist()
+        return y, x
+
+
+@dataclass(frozen=True)
+class Answers:
+    queries: FeatureSet
+    classes: Sequence[Label]
+    indices: Tensor  # [N, top], among `classes`, best first
+    probabilities: Tensor  # [N, top]
+    similarity: Tensor  # [N]
+    threshold: float  # on the similarity; −inf where there is none
+    min_confidence: float
+    maps: Sequence[HeatMap]  # empty if the head gives none
+
+    @property
+    def is_unknown(self) -> Tensor:
+        return self.similarity < self.threshold
+
+    @property
+    def is_unsure(self) -> Tensor:
+        return self.probabilities[:, 0] < self.min_confidence
+
+
+def heat_maps_of(scores: Scores, sizes: Sequence[tuple[int, int]]) -> list[HeatMap]:
+    """Return the maps of one batch, whose photos have these sizes."""
+    if scores.maps is None:
+        return []
+    maps = [HeatMap(values.float(), size) for values, size in zip(scores.maps, sizes, strict=True)]
+    if scores.matches is None:
+        return maps
+    matches = zip(maps, scores.matches.tolist(), strict=True)
+    return [heat._replace(example=int(example), example_spot=(y, x)) for heat, (example, y, x) in matches]
+
+
+def best_first(probabilities: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return each row's `count` highest probabilities and their classes. Of equal ones, the earlier class leads.
+
+    It overwrites the probabilities.
+    """
+    if count > MAX_PASSES:
+        values, indices = probabilities.sort(dim=1, descending=True, stable=True)
+        return values[:, :count].clone(), indices[:, :count].clone()
+    passes = []
+    for _ in range(count):
+        best = probabilities.max(1)
+        probabilities.scatter_(1, best.indices[:, None], -1)
+        passes.append(best)
+    return torch.stack([best.values for best in passes], 1), torch.stack([best.indices for best in passes], 1)

@@ -1,0 +1,459 @@
+"""A head on a user's own support set, with its calibration and its task. It sees features only."""
+
+import logging
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, Protocol, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from fsl_fast._utils.batches import BYTES_PER_VALUE, BatchRunner, GpuMemoryError
+from fsl_fast._utils.errors import InputError, check_count, check_fraction, listed
+from fsl_fast._utils.transfers import map_tensors
+from fsl_fast.classifier.answers import Answers, best_first, heat_maps_of
+from fsl_fast.classifier.tasks.base import Task
+from fsl_fast.encoders.backbones import DEFAULT_ENCODER
+from fsl_fast.inference.calibration import NARROW, Calibration, Prior
+from fsl_fast.inference.folds import MAX_CHECKED, Folds, calibration_sample, choose_folds
+from fsl_fast.inference.held_out import hold_out
+from fsl_fast.inference.names import WithNames
+from fsl_fast.inference.scorer import Scorer, values_per_query
+from fsl_fast.inference.support import InBlocks, InMemory, Support
+from fsl_fast.methods import method_name
+from fsl_fast.methods.base import Method, Validation, check_way
+from fsl_fast.methods.scores import HeldOut, Scores
+from fsl_fast.store.feature_set import FeatureSet, are_same, numbered, spread_indices
+from fsl_fast.store.features import Features, Role
+
+VALUES_PER_CALL = 1 << 23
+MAX_QUERIES = 4096  # in a call
+MIN_QUERIES_A_CLASS = 2  # for a transductive head
+UNUSUAL = "These good photos are unlike the others, which raises the threshold. Check that they are good: {}"
+
+Result = TypeVar("Result")
+
+logger = logging.getLogger(__name__)
+
+
+class Queries(Protocol):
+    """Features to be scored. They may be stored, or be encoded as their batches are taken."""
+
+    def batches(self, max_rows: int | None) -> Iterator[Features]: ...
+
+    def collected(self) -> FeatureSet:
+        """Return the queries' paths, labels and pooled features, once their batches have been taken."""
+
+
+@dataclass(frozen=True)
+class Precomputed:
+    """Results that are not to be computed again, as when a file holds them."""
+
+    calibration: Calibration | None = None
+    head_state: dict[str, Tensor] = field(default_factory=dict)
+    unit_means: Tensor | None = None
+    held_out: HeldOut | None = None
+    on_calibration_set: HeldOut | None = None
+
+
+@dataclass
+class Fitted:
+    """A fitted classifier without its encoder.
+
+    What is costly is computed when it is first needed. A change gives a new one, and leaves this as it was.
+    """
+
+    task: Task
+    method: Method
+    prior: Prior
+    support: FeatureSet
+    device: torch.device
+    seed: int = 0
+    unknown: float | None = None  # the share of known queries that may be turned away
+    calibration_set: FeatureSet | None = None  # labelled examples from real use, which calibrate in the support's place
+    names: FeatureSet | None = None  # one for each class, if they count; with no examples, they are the support set
+    is_tuned: bool = False  # the encoder has seen the support set
+    precomputed: Precomputed = field(default_factory=Precomputed)
+    progress: Callable[[str, int, int], None] | None = None
+
+    def __post_init__(self) -> None:
+        check_fraction("unknown", self.unknown)
+        if self.names:
+            self.support = self.support.with_classes(self.names.classes)
+            if len(self.support.classes) < 2:
+                raise InputError(f"Names are compared with each other, and there is one: {self.support.classes[0]}.")
+            if self.unknown and not (self.has_examples and self.support.counts.all()):
+                raise InputError("--unknown goes by the examples, and some classes have only a name. Add examples.")
+        check_way(self.method, len(self.support.classes))
+        self.task.check_classes(self.support.classes, self.unknown)
+        self.method.select_features(self.support.parts[0].features, "support")  # which refuses features that it lacks
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Return the state for pickle and joblib. A head may be a closure, and so is fitted again."""
+        state = vars(self) | {"progress": None}
+        scorer = state.pop("scorer", None)
+        if scorer and vars(scorer).get("validated"):
+            state["precomputed"] = replace(self.precomputed, head_state=scorer.head_state(), held_out=self.held_out)
+        return state
+
+    @property
+    def has_examples(self) -> bool:
+        return self.names is None or self.support.source != self.names.source
+
+    # The head
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        stored, method, num_classes = self.support, self.method, len(self.support.classes)
+        support: Support
+        if stored.fits_in_memory:
+            features = self._prepare(stored.take(), "support").map_pooled(Tensor.contiguous)
+            support = InMemory(features, stored.labels.to(self.device), num_classes, method.backend)
+        else:
+            prepare = partial(self._prepare, role="support")
+            support = InBlocks(stored, prepare, stored.labels, num_classes, method.backend)
+        max_queries = None
+        if not method.transductive:
+            max_queries = min(max(VALUES_PER_CALL // self._values_per_query, 1), MAX_QUERIES)
+        validation = self._validation() if method.validates_itself else None
+        if self.names:
+            vectors = self.names.vectors(self.names.labels_among(stored.classes).argsort()).to(self.device)
+            method = WithNames(method, self.prior, vectors, has_examples=self.has_examples)
+        scorer = Scorer(method, support, max_queries, self.seed, self.precomputed.head_state, validation)
+        if self.precomputed.unit_means is not None:
+            scorer.unit_means = self.precomputed.unit_means.to(self.device)
+        return scorer
+
+    def _validation(self) -> Validation:
+        def folds() -> list[Tensor]:
+            return self.folds.indices if self.precomputed.held_out is None else []
+
+        # With twice as many as a threshold needs, no single photo sets it.
+        min_held_out = math.ceil(2 / max(self.unknown, 1e-9)) if self.unknown else 0
+        return Validation(folds, min_held_out, progress=self.progress)
+
+    def _prepare(self, features: Features, role: Role) -> Features:
+        """Return those of these stored features that the method takes in that role, on the device."""
+        return self.method.select_features(features, role).to(self.device)
+
+    def _as_queries(self, examples: FeatureSet, indices: Tensor) -> Features:
+        return self._prepare(examples.take(indices), "query")
+
+    @property
+    def _values_per_query(self) -> int:
+        return values_per_query(self.method, len(self.support), self.support.row_width, len(self.support.classes))
+
+    def _runner(self, most: int) -> BatchRunner:
+        bytes_each = BYTES_PER_VALUE * max(self._values_per_query, self.support.row_width)
+        return BatchRunner(self.device, most, bytes_each, item="query", fix="give fewer examples")
+
+    # Answers
+
+    def answer(
+        self, queries: Queries, *, top: int = 1, min_confidence: float | None = None, parent: bool = False
+    ) -> Answers:
+        """Answer the queries. With `parent`, the classes of one folder count as one, with their summed probability."""
+        check_count("top", top)
+        if not 0 <= (min_confidence or 0) <= 1:
+            raise InputError(f"min_confidence must be a fraction from 0 to 1, such as 0.9, not {min_confidence}.")
+        classes, parents = self.support.classes, None
+        if parent:
+            parents, classes = numbered([str(label).rpartition("/")[0] or str(label) for label in classes])
+        calibration = self.calibration
+
+        def calibrated(scores: Scores) -> Scores:
+            return scores._replace(log_probs=calibration.probabilities(scores.log_probs))
+
+        best, similarity, maps = [], [], []
+        for batch, scores in self._map_scores(calibrated, queries, with_similarity=True):
+            probabilities = scores.log_probs
+            if parents is not None:
+                summed = probabilities.new_zeros(len(probabilities), len(classes))
+                probabilities = summed.index_add_(1, parents, probabilities).clamp_(max=1)
+            best.append(best_first(probabilities, min(top, len(classes))))
+            assert scores.similarity is not None
+            similarity.append(scores.similarity)
+            maps += heat_maps_of(scores, batch.photo_sizes)
+        return Answers(
+            queries=queries.collected().without_patches(),
+            classes=classes,
+            indices=torch.cat([indices for _, indices in best]),
+            probabilities=torch.cat([values for values, _ in best]),
+            similarity=torch.cat(similarity),
+            threshold=self.threshold,
+            min_confidence=min_confidence or 0,
+            maps=maps,
+        )
+
+    def best_classes(self, queries: Queries) -> Tensor:
+        """Return each query's index among the classes, or −1 for unknown. Only the second needs the calibration."""
+        threshold = self.threshold
+
+        def best(scores: Scores) -> Tensor:
+            indices = scores.log_probs.argmax(1)
+            return indices if scores.similarity is None else indices.masked_fill(scores.similarity < threshold, -1)
+
+        batches = self._map_scores(best, queries, with_similarity=math.isfinite(threshold))
+        return torch.cat([indices for _, indices in batches])
+
+    def probabilities(self, queries: Queries) -> Tensor:
+        """Return `[queries, classes]` on the CPU."""
+        calibration = self.calibration
+        batches = self._map_scores(lambda scores: calibration.probabilities(scores.log_probs), queries)
+        return torch.cat([probabilities for _, probabilities in batches])
+
+    def similarity(self, queries: Queries) -> Tensor:
+        """Return the score behind "unknown" for each query, on the CPU."""
+        return torch.cat([similarity for _, similarity in self._map_batches(self.scorer.similarity, queries)])
+
+    def neighbours(self, examples: FeatureSet, indices: Tensor, k: int, role: Role) -> tuple[Tensor, Tensor]:
+        """Return the cosines and the indices of the k nearest support examples to each, `[1, N, k]` on the CPU."""
+        support, pooled = self.scorer.support, examples.without_patches()
+
+        def search(rows: Tensor) -> tuple[Tensor, Tensor]:
+            features = Method.select_features(self.method, pooled.take(rows), role)  # patches play no part here
+            return support.nearest(features.to(self.device), k)
+
+        results = [result for _, result in self._runner(MAX_QUERIES).map(search, [indices])]
+        return torch.cat([cosines for cosines, _ in results], 1), torch.cat([rows for _, rows in results], 1)
+
+    def _map_scores(
+        self, function: Callable[[Scores], Result], queries: Queries, *, with_similarity: bool = False
+    ) -> Iterator[tuple[Features, Result]]:
+        """Apply a function to each batch's scores on the device, and yield the batch with the result on the CPU."""
+
+        def of_batch(query: Features) -> Result:
+            return function(self.scorer.scores(query, with_similarity=with_similarity))
+
+        if self.method.transductive:
+            return self._all_at_once(of_batch, queries.collected())
+        _ = self.scorer.head  # it is fitted first, since smaller batches would not make that fit in memory
+        return self._map_batches(of_batch, queries)
+
+    def _map_batches(
+        self, function: Callable[[Features], Result], queries: Queries
+    ) -> Iterator[tuple[Features, Result]]:
+        most = self.scorer.max_queries or MAX_QUERIES
+        return self._runner(most).map(lambda batch: function(self._prepare(batch, "query")), queries.batches(most))
+
+    def _all_at_once(
+        self, function: Callable[[Features], Result], queries: FeatureSet
+    ) -> Iterator[tuple[Features, Result]]:
+        """Score all queries in one call. A transductive head would answer differently for smaller batches."""
+        name, num_classes = method_name(self.method), len(self.support.classes)
+        if len(queries) < MIN_QUERIES_A_CLASS * num_classes:
+            warnings.warn(
+                f"{name} learns from the queries, and {len(queries):,} are too few for {num_classes:,} classes. "
+                "Give all photos in one call, or use the default method.",
+                stacklevel=2,
+            )
+        features = queries.take()
+        try:
+            result = function(self._prepare(features, "query"))
+        except torch.OutOfMemoryError as error:
+            raise GpuMemoryError(
+                f"The GPU is out of memory, and {name} must take all {len(queries):,} queries at once. "
+                "Give fewer, or use the default method or --device cpu."
+            ) from error
+        yield features, map_tensors(Tensor.cpu, result)
+
+    # Calibration
+
+    @cached_property
+    def folds(self) -> Folds:
+        return choose_folds(self.support, self.scorer.support, self.method, self.seed)
+
+    @cached_property
+    def held_out(self) -> HeldOut:
+        """The answers to support examples from heads that have not seen them."""
+        if self.precomputed.held_out is not None:
+            return self.precomputed.held_out
+        if self.scorer.validated is not None:
+            return self.scorer.validated.held_out
+        return hold_out(self.scorer, self.folds.indices, partial(self._as_queries, self.support), self.device)
+
+    @cached_property
+    def on_calibration_set(self) -> HeldOut | None:
+        """The answers to the calibration set, if there is one."""
+        examples = self.calibration_set
+        if examples is None or self.precomputed.on_calibration_set is not None:
+            return self.precomputed.on_calibration_set
+        targets = examples.labels_among(self.support.classes)
+        indices = calibration_sample((targets >= 0).nonzero()[:, 0], len(self.support.classes), self.seed)
+        if not len(indices):  # their classes have been removed
+            return HeldOut.empty(len(self.support.classes), self.device)
+        scores = self.scorer.scores(self._as_queries(examples, indices))
+        assert scores.similarity is not None
+        return HeldOut(indices, targets[indices].to(self.device), scores.log_probs[None], scores.similarity[None])
+
+    @cached_property
+    def calibration(self) -> Calibration:
+        prior = Prior(1.0, self.prior.spread) if self.names else self.prior
+        if self.precomputed.calibration is not None:
+            calibration = self.precomputed.calibration
+        elif self.on_calibration_set is not None:
+            calibration = Calibration.of(self.on_calibration_set, prior, "real")
+        else:
+            calibration = Calibration.of(self.held_out, prior)
+        if calibration.source == "prior" and self._needs_examples_for_scale:
+            warnings.warn(
+                "The probabilities are a guess: with one example a class, none can be held out to fit their scale. "
+                "Add examples, or give --calibrate.",
+                stacklevel=2,
+            )
+        return calibration
+
+    @property
+    def _needs_examples_for_scale(self) -> bool:
+        if self.method.zero_shot or len(self.support.classes) < 2 or not self.has_examples:
+            return False
+        # The narrow prior was chosen for the default encoder.
+        is_default_encoder = self.support.encoder is not None and self.support.encoder.backbone == DEFAULT_ENCODER
+        return self.is_tuned or not (is_default_encoder and self.prior.spread == NARROW)
+
+    @property
+    def share(self) -> float | None:
+        """The share of known queries that may be turned away: the one that was asked for, or else the task's."""
+        shares = self.task.default_shares
+        if self.unknown is not None or not shares:
+            return self.unknown
+        return next((share for share in shares if self.calibration.rank(share)), shares[-1])
+
+    @cached_property
+    def threshold(self) -> float:
+        """The similarity below which a query is turned away."""
+        share = self.share
+        return -math.inf if share is None else self.task.threshold(self.calibration, share)
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "task": self.task.name,
+            "classes": [str(label) for label in self.support.classes],
+            "encoder": self.support.encoder.name if self.support.encoder else None,
+            "method": method_name(self.method),
+            "class_names": self.names is not None,
+            "transductive": self.method.transductive,
+            "scale": float(self.calibration.scale),
+            "calibrated_on": self.calibration.source,
+            "unknown": self.share,
+            "threshold": self.threshold if math.isfinite(self.threshold) else None,
+            **self.task.summary(self.threshold),
+        }
+
+    # Changes
+
+    def suited_to(self, queries: Queries) -> Self:
+        """Return the classifier for these queries. Stored embeddings may lack the features of the other layers."""
+        if not isinstance(queries, FeatureSet) or queries.has_layers or not self.support.has_layers:
+            return self
+        warnings.warn(
+            f"The embeddings of {queries.source} are the last layer's alone, so the other layers are not "
+            "used. Images, or a file from 'fslfast embed', usually get better answers.",
+            stacklevel=2,
+        )
+        return self._without_layers
+
+    @cached_property
+    def _without_layers(self) -> Self:
+        calibration_set = self.calibration_set.without_layers() if self.calibration_set else None
+        return replace(self.with_support(self.support.without_layers()), calibration_set=calibration_set)
+
+    def with_unknown(self, share: float | None) -> Self:
+        kept = ("scorer", "folds", "held_out", "on_calibration_set", "calibration")
+        return self._keeping(kept, unknown=share)
+
+    def with_scale(self, scale: float) -> Self:
+        """Return the classifier with this scale, so that no example is held out."""
+        calibration = Calibration(torch.tensor([scale]), torch.empty(0), "support")
+        held_out = HeldOut.empty(len(self.support.classes), self.device)
+        return replace(self, precomputed=Precomputed(calibration, held_out=held_out))
+
+    def calibrated_on(self, examples: FeatureSet) -> Self:
+        """Return the classifier with its scale and its threshold fitted on these labelled examples."""
+        unknown_classes = examples.classes_outside(self.support.classes)
+        if len(unknown_classes) == len(examples.classes):
+            raise InputError(f"No class to calibrate on is one of the support set's: {listed(unknown_classes)}.")
+        if unknown_classes:
+            message = f"The calibration leaves out classes that the support set lacks: {listed(unknown_classes)}."
+            warnings.warn(message, stacklevel=2)
+        unseen = self._unseen(examples)
+        if unseen is None:
+            fix = "Give others, or leave out --calibrate."
+            raise InputError(f"The calibration photos are all among the examples. {fix}")
+        if unseen is examples:
+            self.warn_if_seen(examples, "calibration")
+        precomputed = replace(self.precomputed, calibration=None, on_calibration_set=None)
+        changed = self._keeping(("scorer", "folds", "held_out"), calibration_set=unseen, precomputed=precomputed)
+        assert changed.on_calibration_set is not None
+        unusual = [unseen.path(row) for row, _ in self.task.unusual(changed.on_calibration_set)]
+        if unusual:
+            warnings.warn(UNUSUAL.format(listed(unusual, 5)), stacklevel=3)
+        return changed
+
+    def with_support(self, support: FeatureSet, names: FeatureSet | None = None) -> Self:
+        """Return the classifier on another support set. It is calibrated again, wherever that can be done."""
+        changed = replace(self, support=support, names=names or self.names, precomputed=Precomputed())
+        if self.calibration_set is not None and self.calibration_set.lacks_patches_of(support):
+            # A file of version 2 does not hold them.
+            warnings.warn("The calibration photos were matched with the old examples. Calibrate again.", stacklevel=4)
+            changed.calibration_set = None
+        elif self.calibration_set is not None:
+            changed.calibration_set = changed._unseen(self.calibration_set)
+            if changed.calibration_set is None:
+                logger.info("The calibration photos are all among the examples, which calibrate in their place")
+
+        # Neither an encoder that has seen the support set, nor a coreset, leaves anything to hold out.
+        precomputed = Precomputed()
+        if support.is_thinned:
+            precomputed = Precomputed(head_state=self.scorer.head_state())
+        if changed.calibration_set is None and support.is_thinned:
+            logger.info("Only a coreset of the old examples is left, which cannot be held out. The calibration stays")
+            precomputed = replace(precomputed, calibration=self.calibration)
+        elif changed.calibration_set is None and self.is_tuned:
+            precomputed = replace(precomputed, calibration=self.precomputed.calibration)
+        return replace(changed, precomputed=precomputed)
+
+    def with_further(self, further: FeatureSet, names: FeatureSet | None = None) -> Self:
+        """Return the classifier with these examples too.
+
+        One that is given again takes the old one's place and id, since its label may have been corrected.
+        """
+        if not self.has_examples:
+            return self.with_support(further, names)
+        replaced = torch.full((len(further),), -1)
+        if len(further) <= MAX_CHECKED:
+            replaced = self._same_examples(further, torch.arange(len(further)))
+        again = len(replaced[replaced >= 0].unique())
+        if again:
+            logger.info("%s examples were there already, and take their new labels", f"{again:,}")
+        return self.with_support(self.support.extended(further, replaced), names)
+
+    def warn_if_seen(self, examples: FeatureSet, purpose: str) -> None:
+        count = int((self._same_examples(examples, spread_indices(len(examples), MAX_CHECKED)) >= 0).sum())
+        if count:
+            message = f"{count:,} of the {purpose} examples are in the support set too, which flatters it."
+            warnings.warn(message, stacklevel=2)
+
+    def _same_examples(self, examples: FeatureSet, indices: Tensor) -> Tensor:
+        """Return, for each of these, the index of the support example that is the same photo, or −1."""
+        nearest = self.neighbours(examples, indices, 1, "support")[1].flatten()
+        return nearest.where(are_same(examples, indices, self.support, nearest), -1)
+
+    def _unseen(self, examples: FeatureSet) -> FeatureSet | None:
+        """Return the calibration examples that may count, or None if none may.
+
+        A support photo's patches would match themselves, and set a threshold that nothing passes.
+        """
+        if not examples.has_patches:
+            return examples
+        is_seen = self._same_examples(examples, torch.arange(len(examples))) >= 0
+        return None if is_seen.all() else examples.only(~is_seen)
+
+    def _keeping(self, results: tuple[str, ...], **changes: Any) -> Self:
+        """Return a changed copy that keeps these of the results that have been computed."""
+        changed = replace(self, **changes)
+        vars(changed).update({name: vars(self)[name] for name in results if name in vars(self)})
+        return changed

@@ -1,0 +1,342 @@
+"""A classifier's parameters, and what it can do before it is fitted."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from fsl_fast._utils.arguments import check_types
+from fsl_fast._utils.devices import choose_device
+from fsl_fast._utils.errors import InputError
+from fsl_fast._utils.process_group import ProcessGroup
+from fsl_fast.classifier.embedding_job import write_embedded
+from fsl_fast.classifier.encoder_choice import EncoderRequest
+from fsl_fast.classifier.examples import Examples, as_image_file, read_examples, read_with_any_labels
+from fsl_fast.classifier.extractor import FeatureExtractor
+from fsl_fast.classifier.fitted import Fitted
+from fsl_fast.encoders.encoder import Encoder
+from fsl_fast.io.decoding import DecodedFile
+from fsl_fast.io.load_options import KEYWORDS, LoadOptions
+from fsl_fast.methods import MethodSource, merged_options, method_name
+from fsl_fast.methods.base import Method
+from fsl_fast.store.encoder_record import EncoderRecord
+from fsl_fast.store.feature_set import FeatureSet
+
+SHORT_FORMS = ("metric", "k", "prototypes")  # of `method_options`
+
+
+class ClassifierParameters:
+    """The part of `FewShotClassifier` that needs no support set: its parameters, and the encoder that they choose."""
+
+    _extractor: FeatureExtractor  # set by `fit`, `load` and `load_encoder`
+
+    def __init__(
+        self,
+        *,
+        backbone: str | nn.Module | None = None,
+        model: str | Path | Method | None = None,
+        method: MethodSource | None = None,
+        metric: str | None = None,
+        k: int | None = None,
+        prototypes: int | None = None,
+        method_options: dict[str, Any] | None = None,
+        unknown: float | None = None,
+        image_size: int | None = None,
+        pad: bool = False,
+        finetune: bool = False,
+        finetune_steps: int | None = None,
+        finetune_lr: float | None = None,
+        skip_broken: bool = False,
+        value_range: Any = None,
+        bands: Any = None,
+        path_column: str | int | None = None,
+        label_column: str | int | None = None,
+        encoding: str | None = None,
+        seed: int = 0,
+        device: str | torch.device = "auto",
+        backend: str = "auto",
+        precision: str = "auto",
+        progress: Callable[[str, int, int], None] | None = None,
+    ) -> None:
+        self.backbone = backbone
+        self.model = model
+        self.method = method
+        self.metric = metric
+        self.k = k
+        self.prototypes = prototypes
+        self.method_options = method_options
+        self.unknown = unknown
+        self.image_size = image_size
+        self.pad = pad
+        self.finetune = finetune
+        self.finetune_steps = finetune_steps
+        self.finetune_lr = finetune_lr
+        self.skip_broken = skip_broken
+        self.value_range = value_range
+        self.bands = bands
+        self.path_column = path_column
+        self.label_column = label_column
+        self.encoding = encoding
+        self.seed = seed
+        self.device = device
+        self.backend = backend
+        self.precision = precision
+        self.progress = progress
+
+    @property
+    def device_(self) -> torch.device:
+        """The device that `device` stands for on this machine."""
+        return choose_device(self._current_extractor().request.device)
+
+    @property
+    def load_options(self) -> LoadOptions:
+        """The parameters that say how files are read."""
+        return LoadOptions.of(*map(self._parameter, KEYWORDS))
+
+    def embed(self, examples: Any) -> np.ndarray:
+        """Return each image's embedding. It needs no fit.
+
+        Parameters
+        ----------
+        examples : path or sequence
+            Images in any form that `predict` takes.
+
+        Returns
+        -------
+        ndarray of shape [images, width]
+
+        Examples
+        --------
+        >>> FewShotClassifier().embed("new").shape
+        (4, 384)
+        """
+        features = self._plain_extractor().extract(self._read(examples, labelled=False))
+        value_mapping = features.value_mapping
+        is_found_here = self.value_range is None and not (hasattr(self, "_extractor") or self.model)
+        if value_mapping.value_range and is_found_here:
+            message = f"These images are read with {value_mapping}. Give that as value_range= for others to compare."
+            warnings.warn(message, stacklevel=2)
+        return features.vectors().numpy()
+
+    def save_embeddings(
+        self,
+        images: str | Path | Iterable[str | Path],
+        path: str | Path,
+        *,
+        dtype: str = "float32",
+        labels: bool = True,
+        layers: bool = True,
+        overwrite: bool = True,
+        distributed: bool = False,
+    ) -> dict[str, Any]:
+        """Write the embeddings of images with their paths and labels, as `fslfast embed` does. It needs no fit.
+
+        Parameters
+        ----------
+        images : path, or several
+            Folders, zips or tables.
+        path : str or Path
+            A name that ends in `.safetensors` or `.npz`.
+        dtype : {"float32", "float16"}, default="float32"
+            The type in which they are stored.
+        labels : bool, default=True
+            Whether class folders give labels. Otherwise every image is taken, whatever its folder.
+        layers : bool, default=True
+            Whether to store the features of the encoder's other layers too, which `lda` uses.
+        overwrite : bool, default=True
+            Whether a file that exists is replaced.
+        distributed : bool, default=False
+            Under torchrun, whether each process writes a shard.
+
+        Returns
+        -------
+        dict
+            The `files` that were written, and the numbers of `rows`, `classes` and `skipped` images.
+
+        Examples
+        --------
+        >>> FewShotClassifier().save_embeddings("support", "support.safetensors")["rows"]
+        15
+        """
+        paths = as_list(images)
+        if not paths or not all(isinstance(each, str | os.PathLike) for each in paths):
+            raise InputError("images must be the path of a folder, a zip or a table, or a list of paths.")
+        examples = read_with_any_labels(paths, self.load_options) if labels else self._read(paths, labelled=False)
+        return write_embedded(
+            self._plain_extractor(),
+            examples,
+            Path(path).expanduser(),
+            dtype=dtype,
+            layers=layers,
+            overwrite=overwrite,
+            group=ProcessGroup.of(distributed),
+        )
+
+    def load_encoder(self, examples: Any) -> EncoderRecord:
+        """Load the encoder for photos like these, and keep it for `encode`, `decode` and `with_examples`.
+
+        These four are for a program that fits again and again on one set of photos, as the labelling page does.
+
+        Parameters
+        ----------
+        examples : path or sequence
+            Images. None is encoded. They settle what the parameters leave open, such as the range of 16-bit values.
+
+        Returns
+        -------
+        EncoderRecord
+            The encoder's `name`, its `width`, and how it reads images.
+
+        Examples
+        --------
+        >>> classifier = FewShotClassifier()
+        >>> classifier.load_encoder("new").width
+        384
+        """
+        images = self._read(examples, labelled=False)
+        extractor = self._current_extractor()
+        encoder = extractor.encoder_for(images)
+        if encoder is None:
+            raise InputError("An encoder is chosen for images, and these are embeddings.")
+        if encoder.network.zero_shot:
+            raise InputError("A zeroshot run takes no labelled photos. Leave out --model.")
+        encoder.network.eval()  # for good, since threads that set and reset the mode would do so under each other
+        extractor.warn_of_crop(images.files, encoder.record)
+        self._extractor = extractor
+        return encoder.record
+
+    def encode(self, examples: Any) -> FeatureSet:
+        """Return all the features that the method takes. Other methods accept them in place of the images.
+
+        Parameters
+        ----------
+        examples : path or sequence
+            Images. One that cannot be read is an error, even with `skip_broken`.
+
+        Returns
+        -------
+        FeatureSet
+            The features in order, with the images' paths and the record of the encoder.
+
+        Examples
+        --------
+        >>> features = classifier.encode(paths)
+        >>> classifier.with_examples(features, labels).predict(features)
+        """
+        extractor = self._current_extractor()
+        images = self._read(examples, labelled=False)
+        return extractor.extract(images, layers=extractor.request.wants_layers, may_skip=False)
+
+    def decode(self, image: Any) -> DecodedFile:
+        """Decode one image ahead of its use, so that other threads can do that while the encoder works.
+
+        Parameters
+        ----------
+        image : path, PIL image or array
+            The image.
+
+        Returns
+        -------
+        DecodedFile
+            The classifier accepts it in place of the image.
+
+        Examples
+        --------
+        >>> classifier.predict([classifier.decode("new/1.jpg")])
+        array(['crazing'], dtype='<U9')
+        """
+        encoder = self._current_extractor().encoder
+        if encoder is None or encoder.decoding is None:
+            raise InputError("There is no encoder of images to decode for. Call load or load_encoder first.")
+        file = as_image_file(image)
+        return DecodedFile(file.path, file.read, file.is_file, decoded=encoder.decode(file, file.content()))
+
+    def _read(self, examples: Any, *, labelled: bool) -> Examples:
+        return read_examples(examples, labelled=labelled, load_options=self.load_options)
+
+    def _new_extractor(self, **changes: Any) -> FeatureExtractor:
+        """Return an extractor for the parameters as they are now, with these changes to its request."""
+        check_types(ClassifierParameters.__init__, vars(self))
+        short_forms = {name: getattr(self, name) for name in SHORT_FORMS if getattr(self, name) is not None}
+        request = EncoderRequest(
+            model=self.model,
+            backbone=self.backbone,
+            image_size=self._parameter("image_size"),
+            pad=self._parameter("pad"),
+            seed=self._parameter("seed"),
+            device=self._parameter("device"),
+            method=self._parameter("method"),
+            options=merged_options(short_forms, self.method_options),
+            precision=self._parameter("precision"),
+            value_mapping=self.load_options.value_mapping,
+        )
+        return FeatureExtractor(replace(request, **changes), None, self.skip_broken, self.progress)
+
+    def _current_extractor(self) -> FeatureExtractor:
+        """Return the extractor that it has kept, with the parameters that may change after a fit, or else a new one."""
+        if not hasattr(self, "_extractor"):
+            return self._new_extractor()
+        extractor = self._extractor
+        extractor.skip_broken = self.skip_broken
+        extractor.progress = self.progress
+        encoder = extractor.encoder
+        if encoder and encoder.decoding:
+            decoding = encoder.decoding.with_value_mapping(self.load_options.value_mapping)
+            if decoding != encoder.decoding:
+                extractor.encoder = replace(encoder, decoding=decoding)
+        return extractor
+
+    def _plain_extractor(self) -> FeatureExtractor:
+        """Return an extractor of the encoder's usual embeddings, whatever the method."""
+        if hasattr(self, "_extractor"):
+            return self._current_extractor().without_patches()
+        return self._new_extractor(allows_patches=False)
+
+    def _parameter(self, name: str) -> Any:
+        """Return a parameter as a Python value, since a parameter grid gives NumPy's numbers."""
+        value = getattr(self, name)
+        return value.item() if isinstance(value, np.generic) else value
+
+
+def parameters_of(encoder: Encoder | None, fitted: Fitted) -> dict[str, Any]:
+    """Return the parameters with which a clone of a loaded classifier is fitted alike, but for any fine-tuning."""
+    options = dict(fitted.method.options)
+    parameters: dict[str, Any] = {name: options.pop(name) for name in SHORT_FORMS if name in options}
+    usual_options = vars(type(fitted.method)).get("untrained_options", {})
+    if encoder and encoder.is_run:
+        usual_options = vars(encoder.network)["options"]
+    options = {name: value for name, value in options.items() if (name, value) not in usual_options.items()}
+    parameters["method"] = method_name(fitted.method)
+    parameters["method_options"] = options or None
+    parameters["unknown"] = fitted.unknown
+    parameters["seed"] = fitted.seed
+    if encoder is None:
+        return parameters
+
+    # Only "auto" gives float32 together with the faster decoding.
+    is_auto = encoder.precision == "float32" and not encoder.decodes_exactly
+    parameters["precision"] = "auto" if is_auto else encoder.precision
+    if encoder.is_run:
+        parameters["model"] = encoder.network
+    else:
+        parameters["backbone"] = encoder.network.backbone
+    if encoder.decoding:
+        parameters["pad"] = encoder.decoding.fit == "pad"
+        parameters["image_size"] = encoder.patch_side or (None if encoder.is_run else encoder.decoding.size)
+        parameters |= vars(encoder.decoding.value_mapping)
+    return parameters
+
+
+def as_list(given: Any) -> list[Any]:
+    """Return one value, or an array or a collection of them, as a list of Python values."""
+    if hasattr(given, "tolist"):
+        given = given.tolist()
+    if isinstance(given, str | os.PathLike) or not isinstance(given, Iterable):
+        return [given]
+    return [item.tolist() if hasattr(item, "tolist") else item for item in given]

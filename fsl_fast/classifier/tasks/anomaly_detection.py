@@ -1,0 +1,235 @@
+"""The task of an inspector: from good parts alone, it gives each photo an anomaly score and a verdict."""
+
+import logging
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fsl_fast._utils.errors import InputError, listed
+from fsl_fast.classifier.answers import Answers, HeatMap
+from fsl_fast.classifier.examples import Examples, read_examples
+from fsl_fast.classifier.tasks.base import Measurement, Table, Task
+from fsl_fast.classifier.tasks.good_parts import read_good, read_test
+from fsl_fast.evaluation.metrics import auroc
+from fsl_fast.evaluation.report.heat_maps import upsampled
+from fsl_fast.evaluation.report.page import Query
+from fsl_fast.inference.calibration import Calibration, held_out_needed
+from fsl_fast.io.inspection import ANOMALOUS, GOOD, good_among, mask_of
+from fsl_fast.io.load_options import LoadOptions
+from fsl_fast.methods.base import Method
+from fsl_fast.methods.scores import HeldOut
+from fsl_fast.store.feature_set import FeatureSet, Label
+
+# A good photo is unusual if its score passes the median by this many absolute deviations, and by this share of it.
+UNUSUAL_DEVIATIONS = 4
+UNUSUAL_EXCESS = 0.2
+# The ends of the colour scale, in units of a good photo's usual score.
+COLD = 0.8
+HOT = 1.4
+MASK_SIDE = 256
+
+logger = logging.getLogger(__name__)
+
+
+class AnomalyDetection(Task):
+    name: ClassVar[str] = "anomaly detection"
+    examples_argument: ClassVar[str] = "good"
+    default_method: ClassVar[str | None] = "patches"
+    default_shares: ClassVar[Sequence[float]] = (0.05, 0.1)
+    needs_fine_patches: ClassVar[bool] = True  # they help even where a photo must be enlarged for them
+
+    def read_examples(self, given: Any, labels: Any, options: LoadOptions, classes: Sequence[Label] = ()) -> Examples:
+        if labels is not None:
+            return read_examples(given, labels, labelled=True, known=classes, load_options=options)
+        return read_good(given, options, classes[0] if classes else GOOD)
+
+    def check_method(self, method: type[Method]) -> None:
+        if not method.takes_patches:
+            raise InputError("Good photos are matched by patches. Leave out --method.")
+
+    def check_classes(self, classes: Sequence[Label], unknown: float | None) -> None:
+        if len(classes) > 1:
+            raise InputError(
+                f"An inspector takes only good parts, and here are several classes: {listed([*map(str, classes)])}. "
+                "With examples of defects too, fit a classifier with --method patches."
+            )
+
+    def threshold(self, calibration: Calibration, share: float) -> float:
+        if not calibration.rank(share):
+            warnings.warn(
+                "There are too few good photos for a threshold, so each photo gets a score and no verdict. Turning "
+                f"away a share of {share:g} needs {held_out_needed(share)} of different parts.",
+                stacklevel=2,
+            )
+        return calibration.threshold(share)
+
+    def unusual(self, held_out: HeldOut) -> list[tuple[int, float]]:
+        if not len(held_out.indices):
+            return []
+        scores, order = (-held_out.similarity[0].cpu()).sort(descending=True)
+        usual = float(scores.median())
+        limit = usual + max(UNUSUAL_DEVIATIONS * float((scores - usual).abs().median()), UNUSUAL_EXCESS * usual)
+        pairs = zip(held_out.indices[order].tolist(), scores.tolist(), strict=True)
+        return [(index, score) for index, score in pairs if score > limit]
+
+    def check_probabilities(self) -> None:
+        raise InputError("Good examples alone give no probabilities. Use score_samples, or predict.")
+
+    def labels(self, best: Tensor, classes: Sequence[Label], threshold: float, *, may_reject: bool) -> np.ndarray:
+        verdicts = [str(classes[0]), ANOMALOUS] if math.isfinite(threshold) else [None, None]
+        return np.array(verdicts, dtype=object)[best.numpy()]
+
+    def records(self, answers: Answers) -> Iterator[dict[str, Any]]:
+        rows = zip(answers.similarity.tolist(), answers.is_unknown.tolist(), strict=True)
+        for row, (similarity, is_anomalous) in enumerate(rows):
+            if not math.isfinite(answers.threshold):
+                label, status = None, "review"
+            elif is_anomalous:
+                label, status = ANOMALOUS, ANOMALOUS
+            else:
+                label, status = str(answers.classes[0]), "ok"
+            yield {
+                "path": answers.queries.path(row),
+                "label": label,
+                "probability": None,
+                "status": status,
+                "top": [],
+                "score": similarity,
+                "anomaly_score": -similarity,
+            }
+
+    def columns(self, record: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: record[key] for key in ("path", "label", "probability", "status", "anomaly_score", "score")}
+
+    def table(self, records: Sequence[Mapping[str, Any]], classes: Sequence[Label]) -> Table:
+        rows = [[each["path"], each["label"] or "(no verdict)", f"{each['anomaly_score']:.3f}"] for each in records]
+        return Table(["path", "label", "anomaly_score"], rows, 2)
+
+    def card(self, card: Query, record: Mapping[str, Any], classes: Sequence[Label]) -> Query:
+        return replace(
+            card,
+            answer=record["label"] or "no verdict",
+            status="turned away" if record["status"] == ANOMALOUS else "",
+            score=f"score {record['anomaly_score']:.3f}",
+            is_wrong=bool(card.is_wrong),
+        )
+
+    def colour_scale(self, calibration: Calibration, heat: HeatMap) -> tuple[float, float] | None:
+        """Return a scale that goes by the good photos, so that those stay cold."""
+        usual = -float(calibration.known.median()) if len(calibration.known) else 0
+        if usual <= 0:
+            return None
+        return COLD * usual, max(HOT * usual, float(heat.values.max()))
+
+    def graph_outputs(self, probabilities: Tensor, similarity: Tensor, threshold: float) -> dict[str, Tensor]:
+        outputs = {"probabilities": probabilities}
+        if math.isfinite(threshold):  # with none, every part would seem to pass
+            outputs["unknown"] = similarity < threshold
+        return outputs | {"score": similarity, "anomaly_score": -similarity}
+
+    def read_test(self, given: Any, labels: Any, options: LoadOptions, classes: Sequence[Label]) -> Examples:
+        return read_test(given, labels, options)
+
+    def targets(self, test: FeatureSet, support: FeatureSet) -> Tensor:
+        return _is_good(test, support).long() - 1
+
+    def evaluate(self, answers: Answers, support: FeatureSet, share: float | None) -> Measurement:
+        test = answers.queries
+        is_good = _is_good(test, support)
+        if is_good.all() or not is_good.any():
+            fix = "Add a folder of bad ones" if is_good.any() else "Name the folder of the good ones 'good'"
+            raise InputError(f"The test needs good and bad parts, and has {listed([*map(str, test.classes)])}. {fix}.")
+        members = {str(label): test.labels == index for index, label in enumerate(test.classes)}
+        good_classes = [name for name, rows in members.items() if is_good[rows].all()]
+        logger.info("Test classes that count as good: %s", listed(good_classes))
+        has_verdict, is_turned_away = math.isfinite(answers.threshold), answers.is_unknown
+
+        def share_of(is_set: Tensor) -> float | None:
+            return float(is_set.double().mean()) if has_verdict else None
+
+        metrics = {
+            "auroc": float(auroc(answers.similarity[is_good], answers.similarity[~is_good])),
+            "pixel_auroc": _pixel_auroc(answers, is_good),
+            "good": int(is_good.sum()),
+            "bad": int((~is_good).sum()),
+            "bad_passed": share_of(~is_turned_away[~is_good]),
+            "good_turned_away": share_of(is_turned_away[is_good]),
+            "good_classes": good_classes,
+            "counts": {name: int(rows.sum()) for name, rows in members.items()},
+            "turned_away": {name: share_of(is_turned_away[rows]) for name, rows in members.items()},
+        }
+        return Measurement(metrics, is_wrong=(is_turned_away == is_good) & has_verdict)
+
+    def test_table(self, result: Mapping[str, Any]) -> Table:
+        rows = []
+        for label, count in result["counts"].items():
+            share = result["turned_away"][label]
+            rows.append([label, f"no verdict, of {count:,}" if share is None else f"{share:.1%} of {count:,}"])
+        return Table(["class", "turned away"], rows, 1)
+
+    def describe_test(self, result: Mapping[str, Any]) -> list[str]:
+        templates = ["AUROC: {auroc:.3f}, on {good:,} good and {bad:,} bad parts"]
+        if result["pixel_auroc"] is not None:
+            templates.append("Pixel AUROC, against the masks: {pixel_auroc:.3f}")
+        if result["bad_passed"] is not None:
+            templates.append("Bad parts that pass: {bad_passed:.1%}. Good ones turned away: {good_turned_away:.1%}")
+        return [template.format(**result) for template in templates] + self.describe(result)
+
+    def summary(self, threshold: float) -> dict[str, Any]:
+        return {"anomaly_threshold": -threshold if math.isfinite(threshold) else None}
+
+    def describe(self, summary: Mapping[str, Any]) -> list[str]:
+        if summary["anomaly_threshold"] is None:
+            return []
+        return [
+            f"Photos that score over {summary['anomaly_threshold']:.3f} are anomalous. That turns away "
+            f"{100 * summary['unknown']:g}% of good photos on average; --unknown sets the share."
+        ]
+
+    def describe_support(self, support: FeatureSet) -> str:
+        return "1 good photo" if len(support) == 1 else f"{len(support):,} good photos"
+
+    def describe_classifier(self, classes: Sequence[Label]) -> str:
+        return "the inspector"
+
+    def describe_counts(self, statuses: Mapping[str, int]) -> str:
+        return f"{statuses[ANOMALOUS]:,} anomalous, {statuses['review']:,} for review"
+
+
+def _is_good(test: FeatureSet, support: FeatureSet) -> Tensor:
+    """Return which test photos are of good parts.
+
+    A class is good by its name, or because the good examples came from a folder of that name.
+    """
+    folders = {Path(support.path(row)).parent.name for row in range(len(support))}
+    good = good_among(test.classes, {*support.classes, *folders})
+    return torch.tensor([label in good for label in test.classes])[test.labels]
+
+
+def _pixel_auroc(answers: Answers, is_good: Tensor) -> float | None:
+    """Return the AUROC over the pixels of all photos, as MVTec AD's results are given.
+
+    A bad photo without a mask is left out.
+    """
+    test = answers.queries
+    masks = {row: mask_of(test.path(row), MASK_SIDE) for row in (~is_good).nonzero()[:, 0].tolist()}
+    if not answers.maps or not any(mask is not None and mask.any() for mask in masks.values()):
+        return None
+    missing = [test.path(row) for row, mask in masks.items() if mask is None]
+    if missing:
+        warnings.warn(f"These have no mask, and are left out of the pixel AUROC: {listed(missing, 3)}.", stacklevel=2)
+    of_defects, of_rest = [], []
+    for row, heat in enumerate(answers.maps):
+        mask = masks.get(row, np.zeros((MASK_SIDE, MASK_SIDE), dtype=bool))
+        if mask is not None:
+            values = torch.from_numpy(upsampled(heat.values, (MASK_SIDE, MASK_SIDE)))
+            of_defects.append(values[torch.tensor(mask)])
+            of_rest.append(values[~torch.tensor(mask)])
+    return float(auroc(torch.cat(of_defects), torch.cat(of_rest)))

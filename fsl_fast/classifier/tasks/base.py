@@ -1,0 +1,146 @@
+"""What every task defines."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from fsl_fast.classifier.answers import Answers, HeatMap
+from fsl_fast.classifier.examples import Examples
+from fsl_fast.evaluation.report.page import Measured, Query
+from fsl_fast.inference.calibration import Calibration
+from fsl_fast.io.load_options import LoadOptions
+from fsl_fast.methods.base import Method
+from fsl_fast.methods.scores import HeldOut
+from fsl_fast.store.feature_set import FeatureSet, Label
+
+TRANSDUCTIVE = "The method is transductive: each answer depends on the other queries."
+
+
+class Table(NamedTuple):
+    """What a terminal shows."""
+
+    header: list[str]
+    rows: list[list[str]]
+    number_column: int  # which is aligned to the right
+
+
+class Measurement(NamedTuple):
+    metrics: dict[str, Any]
+    measured: Measured | None = None  # for the report's charts
+    is_wrong: Tensor | None = None  # of each query, where its label alone cannot tell
+
+
+class Task(ABC):
+    """What a classifier is for. It turns scores into answers, columns, metrics and the outputs of a graph.
+
+    A task has no state. No other code asks which one it is.
+    """
+
+    name: ClassVar[str]
+    examples_argument: ClassVar[str]  # the flag that gives its examples
+    default_method: ClassVar[str | None] = None  # None leaves the choice to the encoder
+    default_shares: ClassVar[Sequence[float]] = ()  # of known queries to turn away: the first with enough examples
+    needs_fine_patches: ClassVar[bool] = False
+
+    # Fitting
+
+    @abstractmethod
+    def read_examples(self, given: Any, labels: Any, options: LoadOptions, classes: Sequence[Label] = ()) -> Examples:
+        """Read support or calibration examples, for a classifier that has those classes so far."""
+
+    @abstractmethod
+    def check_method(self, method: type[Method]) -> None:
+        """Refuse a method that does not suit the task."""
+
+    @abstractmethod
+    def check_classes(self, classes: Sequence[Label], unknown: float | None) -> None:
+        """Refuse a number of classes that does not suit the task."""
+
+    @abstractmethod
+    def threshold(self, calibration: Calibration, share: float) -> float:
+        """Return the similarity below which a query is turned away, and warn if there can be none."""
+
+    def unusual(self, held_out: HeldOut) -> list[tuple[int, float]]:
+        """Return the examples that may not belong, the worst first, each with its anomaly score."""
+        return []
+
+    # Answering
+
+    @abstractmethod
+    def check_probabilities(self) -> None:
+        """Refuse to give probabilities, if they would mean nothing."""
+
+    @abstractmethod
+    def labels(self, best: Tensor, classes: Sequence[Label], threshold: float, *, may_reject: bool) -> np.ndarray:
+        """Return what `predict` gives for these indices of classes, in which −1 means "turned away"."""
+
+    @abstractmethod
+    def records(self, answers: Answers) -> Iterator[dict[str, Any]]:
+        """Yield each query's answer as JSON."""
+
+    @abstractmethod
+    def columns(self, record: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a record's cells in a CSV file, by their headings."""
+
+    @abstractmethod
+    def table(self, records: Sequence[Mapping[str, Any]], classes: Sequence[Label]) -> Table:
+        """Return the answers as a terminal shows them."""
+
+    @abstractmethod
+    def card(self, card: Query, record: Mapping[str, Any], classes: Sequence[Label]) -> Query:
+        """Return a query's card in the report, with its answer filled in."""
+
+    def colour_scale(self, calibration: Calibration, heat: HeatMap) -> tuple[float, float] | None:
+        """Return the values that a heat map shows as cold and as hot, or None for the map's own."""
+        return None
+
+    @abstractmethod
+    def graph_outputs(self, probabilities: Tensor, similarity: Tensor, threshold: float) -> dict[str, Tensor]:
+        """Return the outputs of an exported graph, by name."""
+
+    # Testing
+
+    @abstractmethod
+    def read_test(self, given: Any, labels: Any, options: LoadOptions, classes: Sequence[Label]) -> Examples:
+        """Read a labelled test set."""
+
+    @abstractmethod
+    def targets(self, test: FeatureSet, support: FeatureSet) -> Tensor:
+        """Return each test example's right answer, as `labels` takes it."""
+
+    @abstractmethod
+    def evaluate(self, answers: Answers, support: FeatureSet, share: float | None) -> Measurement:
+        """Measure the answers to a labelled test set."""
+
+    @abstractmethod
+    def test_table(self, result: Mapping[str, Any]) -> Table:
+        """Return a test's result for each class."""
+
+    @abstractmethod
+    def describe_test(self, result: Mapping[str, Any]) -> list[str]:
+        """Return a test's result in sentences."""
+
+    # Describing
+
+    def summary(self, threshold: float) -> dict[str, Any]:
+        """Return the keys that it adds to a classifier's summary."""
+        return {}
+
+    def describe(self, summary: Mapping[str, Any]) -> list[str]:
+        """Return what a user must know to read its answers, in sentences."""
+        return []
+
+    @abstractmethod
+    def describe_support(self, support: FeatureSet) -> str:
+        """Return a phrase such as "25 examples of 5 classes"."""
+
+    @abstractmethod
+    def describe_classifier(self, classes: Sequence[Label]) -> str:
+        """Return a phrase such as "5 classes"."""
+
+    @abstractmethod
+    def describe_counts(self, statuses: Mapping[str, int]) -> str:
+        """Return a phrase that says how many answers need a look, from the number of each status."""
