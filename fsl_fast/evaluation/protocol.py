@@ -19,7 +19,7 @@ from fsl_fast.io.load_options import LoadOptions
 from fsl_fast.methods.run_config import RunConfig
 from fsl_fast.training.runs import load_like_run
 
-IMAGENET_CLASS = re.compile(r"\bn\d{8}\b")
+IMAGENET_CLASS = re.compile(r"\bn\d{8}\b")  # a WordNet id, such as n01532829
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +33,7 @@ def load_test_data(
     skip_broken: bool,
     load_options: dict[str, Any],
 ) -> Data:
+    """Load the data to test on. For a run, which has a `config`, it is read and split as it was for training."""
     if metadata is not None and not (config and config.metadata):
         raise InputError("--metadata is for a zeroshot run.")
     if config is None:
@@ -47,13 +48,16 @@ def load_test_data(
             read_once=decoding is not None,
             load_options=LoadOptions.of(**load_options),
         )
-    skip_broken = skip_broken or (source is None and config.skip_broken)
-    is_own = source is None or (
-        isinstance(source, str | Path) and str(Path(source).resolve()) == config.dataset_identity
-    )
-    how = LoadOptions.of(**(config.reading or {} if is_own else {}) | load_options)
+
+    if source is None and config.skip_broken:
+        skip_broken = True
+    if config.reading and _is_training_source(source, config):
+        load_options = config.reading | load_options
     data = load_like_run(
-        config.data_source() if source is None else source, config, skip_broken=skip_broken, load_options=how
+        config.data_source() if source is None else source,
+        config,
+        skip_broken=skip_broken,
+        load_options=LoadOptions.of(**load_options),
     )
     if source is None:
         data = replace(data, name=config.dataset)
@@ -68,19 +72,23 @@ def load_test_data(
 
 
 def default_split(data: Data, config: RunConfig | None) -> str:
-    """A split that we would have drawn means nothing to a run that has seen none of the classes."""
+    """Return the split to test on when none is named."""
     if data.splits_drawn and config and not _is_same_data(config, data):
+        # A split that was drawn at random means nothing to a run that has seen none of the classes.
         return "test" if config.seen_classes() & set(data.images.names) else "all"
-    if data.splits_drawn and not config and (tested := len(data.classes_in("test"))):
-        logger.info(
-            "%s of the %s classes are tested, as for a run on them. --split all takes all",
-            tested,
-            len(data.images.names),
-        )
+    if data.splits_drawn and not config:
+        test_count = len(data.classes_in("test"))
+        if test_count:
+            logger.info(
+                "%s of the %s classes are tested, as for a run on them. --split all takes all",
+                test_count,
+                len(data.images.names),
+            )
     return "test" if data.class_splits else "all"
 
 
 def warn_if_seen(config: RunConfig | None, encoder: nn.Module, data: Data, split: str) -> None:
+    """Warn if the encoder was trained, or most likely pretrained, on the classes that are tested."""
     tested = [data.images.names[index] for index in data.classes_in(split)]
     is_pretrained = isinstance(encoder, LibraryModel) and encoder.config["pretrained"]
     if is_pretrained and (data.name == "mini-imagenet" or any(map(IMAGENET_CLASS.search, tested))):
@@ -92,7 +100,8 @@ def warn_if_seen(config: RunConfig | None, encoder: nn.Module, data: Data, split
     if config is None:
         return
     trained = config.seen_classes()
-    if seen := [name for name in tested if name in trained]:
+    seen = [name for name in tested if name in trained]
+    if seen:
         detail = f"classes of these names: {listed(seen, 3)}"
     elif config.dataset_identity == data.identity and data.class_splits is None:
         detail = f"these very images of {data.name}"
@@ -101,8 +110,16 @@ def warn_if_seen(config: RunConfig | None, encoder: nn.Module, data: Data, split
     warnings.warn(f"This is not a few-shot test: the encoder was trained on {detail}.", stacklevel=3)
 
 
+def _is_training_source(source: DataSource | None, config: RunConfig) -> bool:
+    """Return whether the source is the one that the run was trained on, by default or by its path."""
+    if source is None:
+        return True
+    return isinstance(source, str | Path) and str(Path(source).resolve()) == config.dataset_identity
+
+
 def _is_same_data(config: RunConfig, data: Data) -> bool:
-    """It may have moved, or gained classes."""
-    recorded = {name for names in (config.class_splits or {}).values() for name in names}
+    """Return whether the run was trained on this data set, which may have moved or gained classes since."""
+    splits = config.class_splits or {}
+    recorded = {name for names in splits.values() for name in names}
     has_moved = not Path(config.dataset_identity).exists() and config.dataset_identity not in BUILT_IN
     return config.dataset_identity == data.identity or (has_moved and recorded <= set(data.images.names))

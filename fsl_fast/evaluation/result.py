@@ -8,63 +8,154 @@ from fsl_fast.evaluation.metrics import with_interval
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Mean accuracy over the episodes and half the width of its 95% interval, as fractions; then the protocol."""
+    """The result of `evaluate`: the accuracy, and the protocol that gave it. Printing it gives a summary.
+
+    Parameters
+    ----------
+    accuracy : float
+        The mean accuracy over the episodes, as a fraction.
+    ci95 : float
+        Half the width of its 95% interval.
+    calibration_error : float
+        The expected calibration error of the answers' probabilities.
+    auroc : float or None
+        The AUROC of known against unknown classes, with `open_set`.
+    way, shot : int
+        The classes in an episode and the support images of each. Where episodes differ, they are the most.
+    query : int
+        The queries of a class, on average.
+    episodes : int
+        The number of episodes.
+    seed : int
+        The seed that drew them.
+    dataset, split : str
+        The data set and the split that they were drawn from.
+    rotations : bool
+        Whether quarter turns were added as classes.
+    method : str
+        The name of the method.
+    options : dict
+        The options of the method.
+    finetune : bool
+        Whether the encoder was fine-tuned in each episode.
+    fit_scale : bool
+        Whether the scale of the probabilities was fitted to each support set.
+    backbone : str
+        The name of the encoder's network.
+    image_size : int or None
+        The side of an image in pixels, or None for stored embeddings.
+    trained_on, training_dataset : str or None
+        The split and the data set that the model was trained on, or None with no run.
+    accuracies : tuple of float
+        The accuracy of each episode.
+    min_way, min_shot : int
+        The fewest classes and shots that an episode may have.
+    imbalance : float or None
+        The concentration of the Dirichlet distribution that the queries' classes follow.
+    is_capped : bool
+        Whether classes often had too few images for their shares, so that episodes were more even than that.
+    transductive : bool
+        Whether each answer depends on the episode's other queries.
+
+    Examples
+    --------
+    >>> result = evaluate(data="glyphs", backbone="pixels", episodes=20)
+    >>> result.shape, len(result.accuracies)
+    ('5-way 1-shot', 20)
+    """
 
     accuracy: float
     ci95: float
     calibration_error: float
-    auroc: float | None  # of known against unknown classes, with `open_set`
-    way: int  # these two are the most, where episodes differ
+    auroc: float | None
+    way: int
     shot: int
-    query: int  # a class, on average
+    query: int
     episodes: int
     seed: int
     dataset: str
     split: str
     rotations: bool
     method: str
-    options: dict[str, Any]  # the method's
+    options: dict[str, Any]
     finetune: bool
     fit_scale: bool
     backbone: str
-    image_size: int | None  # None for stored embeddings
-    trained_on: str | None  # the split of `training_dataset`
+    image_size: int | None
+    trained_on: str | None
     training_dataset: str | None
-    accuracies: tuple[float, ...] = field(repr=False)  # of each episode
+    accuracies: tuple[float, ...] = field(repr=False)
     min_way: int
     min_shot: int
-    imbalance: float | None  # the concentration of the Dirichlet distribution that the queries' classes follow
-    is_capped: bool  # classes often had too few images for their shares, so episodes were more even than that
+    imbalance: float | None
+    is_capped: bool
     transductive: bool
 
     def as_json(self) -> dict[str, Any]:
+        """Return what `fslfast eval --json` prints.
+
+        Returns
+        -------
+        dict
+            Every field but `accuracies`.
+
+        Examples
+        --------
+        >>> evaluate(data="glyphs", backbone="pixels", episodes=20).as_json()["method"]
+        'proto'
+        """
         return {key: value for key, value in asdict(self).items() if key != "accuracies"}
 
     @property
     def shape(self) -> str:
-        way, shot = (
-            f"{low}–{high}" if low < high else high
-            for low, high in ((self.min_way, self.way), (self.min_shot, self.shot))
-        )
-        return f"{way}-way {shot}-shot"
+        """The way and the shots in words, such as "5-way 1-shot" or "5–20-way 1-shot"."""
+        return f"{_as_range(self.min_way, self.way)}-way {_as_range(self.min_shot, self.shot)}-shot"
 
     def __str__(self) -> str:
-        dataset = "glyphs (generated, not Omniglot)" if self.dataset == "glyphs" else self.dataset
-        details = [name if value is True else f"{name} {value}" for name, value in self.options.items()]
-        details += ["fine-tuned"] * self.finetune + ["transductive"] * self.transductive
-        head = self.method + (f" ({', '.join(details)})" if details else "")
-        encoder = self.backbone + (f" at {self.image_size} px" if self.image_size else "")
-        encoder = "stored embeddings" if encoder == "pixels" else encoder
-        training = f"trained on {self.training_dataset} ({self.trained_on} split)" if self.trained_on else "no run"
-        scale = "the scale fitted to each support set" if self.fit_scale else "the head's own scale"
-        open_set = "" if self.auroc is None else f"; open-set AUROC {self.auroc:.3f}"
-        uneven = f" on average, in Dirichlet({self.imbalance:g}) proportions" if self.imbalance else ""
-        uneven += " capped by the classes' sizes" * self.is_capped
-        alone = " (one episode gives no interval)" * (self.episodes == 1)
         return (
-            f"{self.shape} accuracy on {dataset}, {self.split} split: "
-            f"{with_interval(self.accuracy, self.ci95, self.episodes, '.2%')}{alone}\n"
-            f"  {self.episodes:,} episodes, {self.query} queries a class{uneven}, seed {self.seed}; "
-            f"{head} on {encoder}, {training}\n"
-            f"  calibration error {self.calibration_error:.2%} with {scale}{open_set}"
+            f"{self._describe_accuracy()}\n"
+            f"  {self._describe_episodes()}; {self._describe_model()}\n"
+            f"  {self._describe_calibration()}"
         )
+
+    def _describe_accuracy(self) -> str:
+        dataset = "glyphs (generated, not Omniglot)" if self.dataset == "glyphs" else self.dataset
+        accuracy = with_interval(self.accuracy, self.ci95, self.episodes, ".2%")
+        if self.episodes == 1:
+            accuracy += " (one episode gives no interval)"
+        return f"{self.shape} accuracy on {dataset}, {self.split} split: {accuracy}"
+
+    def _describe_episodes(self) -> str:
+        queries = f"{self.query} queries a class"
+        if self.imbalance:
+            queries += f" on average, in Dirichlet({self.imbalance:g}) proportions"
+        if self.is_capped:
+            queries += " capped by the classes' sizes"
+        return f"{self.episodes:,} episodes, {queries}, seed {self.seed}"
+
+    def _describe_model(self) -> str:
+        details = [name if value is True else f"{name} {value}" for name, value in self.options.items()]
+        if self.finetune:
+            details.append("fine-tuned")
+        if self.transductive:
+            details.append("transductive")
+        method = f"{self.method} ({', '.join(details)})" if details else self.method
+
+        encoder = self.backbone
+        if self.image_size:
+            encoder += f" at {self.image_size} px"
+        elif encoder == "pixels":
+            encoder = "stored embeddings"
+        training = f"trained on {self.training_dataset} ({self.trained_on} split)" if self.trained_on else "no run"
+        return f"{method} on {encoder}, {training}"
+
+    def _describe_calibration(self) -> str:
+        scale = "the scale fitted to each support set" if self.fit_scale else "the head's own scale"
+        text = f"calibration error {self.calibration_error:.2%} with {scale}"
+        if self.auroc is not None:
+            text += f"; open-set AUROC {self.auroc:.3f}"
+        return text
+
+
+def _as_range(low: int, high: int) -> str:
+    return f"{low}–{high}" if low < high else str(high)

@@ -1,4 +1,4 @@
-"""An encoder on a split of a data set. It embeds each image once, whatever heads and episodes are then tested."""
+"""An encoder on a split of a data set, on which methods are tested."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.process_group import ProcessGroup
 from fsl_fast._utils.randomness import seeded_torch, stream_key
 from fsl_fast.datasets.augment import augment, augment_photos
-from fsl_fast.datasets.evaluation_sampler import DEFAULT_WAY, EvaluationSampler
+from fsl_fast.datasets.evaluation_sampler import DEFAULT_WAY, EvaluationSampler, Size
 from fsl_fast.datasets.images import ImageSet
 from fsl_fast.datasets.mapped import MappedImages
 from fsl_fast.datasets.sources import DataSource, stores_embeddings
@@ -51,6 +51,11 @@ logger = logging.getLogger(__name__)
 
 
 class EvaluationSetup:
+    """An encoder and the images to test on. Each is embedded once, whatever methods and episodes are then tested.
+
+    The parameters are those of `evaluate`. `class_splits` names the classes of each split, in place of the data's own.
+    """
+
     def __init__(
         self,
         model: Method | None,
@@ -70,29 +75,34 @@ class EvaluationSetup:
         precision: str = "float32",
         distributed: bool = False,
     ) -> None:
-        self.group, source = ProcessGroup.of(distributed), _backbone_to_score(model, backbone, data, image_size)
-        self.device = choose_device(device or (next(model.parameters(), torch.empty(0)).device if model else "auto"))
-        dispatch.resolve(backend, self.device)
-        self.seed, self.backend, self.config = seed, backend, model.run_config if model else None
+        self.group = ProcessGroup.of(distributed)
+        backbone = _backbone_to_score(model, backbone, data, image_size)
+        self.device = choose_device(device or _device_of(model))
+        dispatch.resolve(backend, self.device)  # a backend that cannot run is refused before the data is read
+        self.seed = seed
+        self.backend = backend
+        self.config = model.run_config if model else None
+
         with seeded_torch(seed, self.device):
-            source = from_library(source)
+            backbone = from_library(backbone)
             self.data = load_test_data(
-                data, self.config, source, image_size, metadata, skip_broken, load_options.as_json()
+                data, self.config, backbone, image_size, metadata, skip_broken, load_options.as_json()
             )
         if class_splits:
-            self.data = replace(
-                self.data, class_splits=recorded_splits(self.data.images.names, class_splits), splits_drawn=False
-            )
+            splits = recorded_splits(self.data.images.names, class_splits)
+            self.data = replace(self.data, class_splits=splits, splits_drawn=False)
         self.split = split or default_split(self.data, self.config)
         self.rotations = self.data.rotations if rotations is None else rotations
         self.images = _placed(self.data.split(self.split, rotations=self.rotations), self.device)
+
         with seeded_torch(seed, torch.device("cpu")):
-            self.network, self.info = (model, model.info) if model else build_network(source, self.images)
+            self.network, self.info = (model, model.info) if model else build_network(backbone, self.images)
         warn_if_seen(self.config, self.network.backbone, self.data, self.split)
         self.precision = resolve_precision(self.network.backbone, precision, self.device)
         self._features: dict[nn.Module, Features] = {}
 
     def method(self, method: MethodSource | None, options: Mapping[str, Any]) -> Method:
+        """Return the method with these options on the encoder. None is a run's own method, or else "proto"."""
         with seeded_torch(self.seed, torch.device("cpu")):
             return choose_method(self.network, self.info, method, options, default="proto").to(self.device)
 
@@ -127,29 +137,39 @@ class EvaluationSetup:
         method: Method,
         episodes: int,
         *,
+        way: Size | None = None,
+        shot: Size | None = None,
+        query: int | None = None,
+        imbalance: float | None = None,
         fit_scale: bool = False,
         open_set: bool = False,
         tuning: FineTuning | None = None,
         report: str | Path | None = None,
-        **shape: Any,
     ) -> Evaluation:
-        """`shape` is for the sampler."""
+        """Score the method on that many random episodes, and write the report if one is asked for."""
         model = with_backend(method, self.backend)
         tuned = FineTuned(model, self.images, self._augmenter(), tuning) if tuning else None
         default_way = min(DEFAULT_WAY, method.max_way or DEFAULT_WAY)
         sampler = EvaluationSampler(
-            tuned.numbered if tuned else self.images, seed=self.seed, default_way=default_way, **shape
+            tuned.numbered if tuned else self.images,
+            way=way,
+            shot=shot,
+            query=query,
+            imbalance=imbalance,
+            seed=self.seed,
+            default_way=default_way,
         )
         check_way(method, sampler.way)
-        unknown = with_unknown_classes(sampler) if open_set else None
+        open_set_sampler = with_unknown_classes(sampler) if open_set else None
         prior = Prior.of(method, is_trained=method is self.network) if fit_scale else None
         if tuned:
             embedded = EmbeddedEpisodes.of(tuned, sampler, self.group)
         else:
             embedded = EmbeddedEpisodes.of_features(model, sampler, self.features(method))
-        evaluator = Evaluator(embedded, prior, unknown)
+        evaluator = Evaluator(embedded, prior, open_set_sampler)
         with seeded_torch(self.seed, self.device):
             accuracies, reliability, aurocs = evaluator.measure(episodes, self.group)
+
         result = Evaluation(
             accuracy=accuracies.mean().item(),
             ci95=ci95(accuracies),
@@ -179,17 +199,24 @@ class EvaluationSetup:
             transductive=method.transductive,
         )
         if report is not None and self.group.is_main:
+            summary = [line.strip() for line in str(result).splitlines()]
             with seeded_torch(self.seed, self.device):
-                page = episodes_page(evaluator, episodes, reliability, [*map(str.strip, str(result).splitlines())])
+                page = episodes_page(evaluator, episodes, reliability, summary)
             page.write(Path(report))
         return result
 
     def _augmenter(self) -> Augmenter:
-        key, change = (
-            stream_key("finetune", self.seed),
-            augment_photos if self.data.photos else partial(augment, mirror=False),
-        )
-        return lambda views, step: change(views, key, step)
+        """Return the augmentation that fine-tuning applies to an episode's support images."""
+        key = stream_key("finetune", self.seed)
+        transform = augment_photos if self.data.photos else partial(augment, mirror=False)
+        return lambda views, step: transform(views, key, step)
+
+
+def _device_of(model: Method | None) -> str | torch.device:
+    """Return where the model is. One without weights counts as on the default device, and no model gives "auto"."""
+    if not model:
+        return "auto"
+    return next(model.parameters(), torch.empty(0)).device
 
 
 def _placed(images: ImageSet, device: torch.device) -> ImageSet:
@@ -204,6 +231,7 @@ def _placed(images: ImageSet, device: torch.device) -> ImageSet:
 def _backbone_to_score(
     model: Method | None, backbone: str | nn.Module | None, data: DataSource | None, image_size: int | None
 ) -> str | nn.Module:
+    """Return the model's backbone, the given one or the default, and refuse arguments that contradict each other."""
     if model is not None:
         if not isinstance(model, Method):
             raise InputError(f"model must be what train or load_run returns, not a {type(model).__name__}.")

@@ -10,27 +10,44 @@ SPOT_CELLS = 5  # the side of a close-up, in patches
 
 
 def upsampled(heat: Tensor, size: tuple[int, int]) -> np.ndarray:
-    """To `(height, width)`."""
+    """Return the heat map resized to `(height, width)`."""
     return np.array(Image.fromarray(heat.numpy()).resize(size[::-1], Image.Resampling.BILINEAR))
 
 
 def overlay(photo: Image.Image, heat: Tensor, scale: tuple[float, float] | None, side: int) -> Image.Image:
-    """On the photo in grey, with a longer side of at most `side`. `scale` has the values for cold and hot."""
-    cold, hot = scale or (max(float(heat.quantile(0.7)), 0), max(float(heat.max()), 0))
+    """Return the heat map drawn on the photo in grey, with a longer side of at most `side`.
+
+    `scale` has the values for cold and hot. With none, they are taken from this map.
+    """
+    if scale:
+        cold, hot = scale
+    else:
+        cold = max(float(heat.quantile(0.7)), 0)
+        hot = max(float(heat.max()), 0)
     picture = photo.convert("L")
     picture.thumbnail((side, side))
     levels = (upsampled(heat, (picture.height, picture.width)) - cold) / max(hot - cold, 1e-9)
-    colours = np.dstack([np.interp(levels, np.linspace(0, 1, len(COLOURS)), channel) for channel in COLOURS.T])
+    stops = np.linspace(0, 1, len(COLOURS))
+    colours = np.dstack([np.interp(levels, stops, channel) for channel in COLOURS.T])
     return Image.alpha_composite(picture.convert("RGBA"), Image.fromarray(colours.astype(np.uint8))).convert("RGB")
 
 
 def close_up(photo: Image.Image, centre: tuple[float, float], cells: int, side: int) -> Image.Image:
-    """About a patch, which is outlined. The photo's shorter side has that many `cells`."""
-    reach = min(SPOT_CELLS / cells, 1) * min(photo.size)
-    y, x = centre[0] * photo.height, centre[1] * photo.width
-    left, top = (min(max(at - reach / 2, 0), end - reach) for at, end in ((x, photo.width), (y, photo.height)))
-    box = left, top, min(left + reach, photo.width), min(top + reach, photo.height)
-    picture = photo.convert("RGB").resize((side, side), Image.Resampling.BICUBIC, box)
-    x, y, half = (x - left) * side / reach, (y - top) * side / reach, 0.75 * side / min(SPOT_CELLS, cells)
-    ImageDraw.Draw(picture).rectangle((x - half, y - half, x + half, y + half), outline=(255, 200, 0), width=2)
+    """Return a square of `side` pixels that shows the surroundings of a patch, with the patch outlined.
+
+    `centre` is the patch's, as fractions of the height and the width. The photo's shorter side has `cells` patches.
+    """
+    crop_side = min(SPOT_CELLS / cells, 1) * min(photo.size)
+    centre_y = centre[0] * photo.height
+    centre_x = centre[1] * photo.width
+    left = min(max(centre_x - crop_side / 2, 0), photo.width - crop_side)
+    top = min(max(centre_y - crop_side / 2, 0), photo.height - crop_side)
+    crop = (left, top, min(left + crop_side, photo.width), min(top + crop_side, photo.height))
+    picture = photo.convert("RGB").resize((side, side), Image.Resampling.BICUBIC, crop)
+
+    patch_x = (centre_x - left) * side / crop_side
+    patch_y = (centre_y - top) * side / crop_side
+    radius = 0.75 * side / min(SPOT_CELLS, cells)
+    outline = (patch_x - radius, patch_y - radius, patch_x + radius, patch_y + radius)
+    ImageDraw.Draw(picture).rectangle(outline, outline=(255, 200, 0), width=2)
     return picture

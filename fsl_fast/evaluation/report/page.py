@@ -21,13 +21,16 @@ from fsl_fast._utils.files import write_atomically
 from fsl_fast.evaluation.metrics import Confusion, Reliability
 
 SUFFIXES = (".html", ".htm")
-MAX_CLASSES = 30
+MAX_CLASSES = 30  # in the confusion matrix
 NEIGHBOURS = 3  # examples beside each query
-THUMBNAIL, WITH_MAPS = 96, 256  # pixels
+THUMBNAIL = 96  # the side of an image, in pixels
+WITH_MAPS = 256  # the height of an image on a page that has heat maps
 
 
 @dataclass(frozen=True, eq=False)
 class Shown:
+    """An image on the page. It is opened only when the page is written."""
+
     name: str
     label: str | None  # the true one
     open: Callable[[int], Image.Image] | None  # takes the least size that will do
@@ -35,6 +38,8 @@ class Shown:
 
 @dataclass(frozen=True)
 class Query:
+    """The card of a query: its image, the answer, and the examples or heat maps that explain it."""
+
     image: Shown
     answer: str
     probability: float
@@ -46,13 +51,17 @@ class Query:
 
 
 class Measured(NamedTuple):
+    """What the page shows of queries whose labels are known."""
+
     confusion: Confusion
     reliability: Reliability
-    on: str  # what those two are of
+    on: str  # what they were measured on, in words
 
 
 @dataclass(frozen=True)
 class Page:
+    """The content of a report."""
+
     title: str
     summary: Sequence[str]
     notes: Sequence[str]
@@ -65,6 +74,7 @@ class Page:
         return any(query.views for query in self.queries)
 
     def write(self, path: Path) -> None:
+        """Write the page as one HTML file, with its images inside."""
         import jinja2
 
         template = files(__package__).joinpath("page.html").read_text("utf-8")
@@ -73,13 +83,18 @@ class Page:
         write_atomically(path, text.encode(errors="replace"))
 
     def _data(self) -> dict[str, Any]:
-        """Each image is held once, and the page's script builds only the cards that are in view."""
-        shown = (x for query in self.queries for x in (query.image, *(x for x, _ in (*query.neighbours, *query.views))))
-        indices = {image: index for index, image in enumerate(dict.fromkeys(shown))}
+        """Return the data for the page's script, which builds only the cards in view. Each image is held once."""
+        images = []
+        for query in self.queries:
+            images.append(query.image)
+            images += [image for image, _ in query.neighbours]
+            images += [image for image, _ in query.views]
+        indices = {image: index for index, image in enumerate(dict.fromkeys(images))}
+        side = WITH_MAPS if self.has_maps else THUMBNAIL
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            thumbnails = list(pool.map(partial(_thumbnail, side=WITH_MAPS if self.has_maps else THUMBNAIL), indices))
+            thumbnails = list(pool.map(partial(_thumbnail, side=side), indices))
         return {
-            "images": [[image.name, image.label, small] for image, small in zip(indices, thumbnails, strict=True)],
+            "images": [[image.name, image.label, encoded] for image, encoded in zip(indices, thumbnails, strict=True)],
             "queries": [
                 [
                     indices[query.image],
@@ -96,13 +111,17 @@ class Page:
         }
 
     def _matrix(self) -> dict[str, Any] | None:
-        """Of many classes, those with the most mistakes."""
+        """Return the confusion matrix. Of many classes, it has those with the most mistakes."""
         if self.measured is None:
             return None
-        counts, totals = self.measured.confusion.counts, self.measured.confusion.totals
-        mistakes = Counter(dict.fromkeys(sorted({name for pair in counts for name in pair}), 0))
+        counts = self.measured.confusion.counts
+        totals = self.measured.confusion.totals
+        classes = sorted({name for pair in counts for name in pair})
+        mistakes = Counter(dict.fromkeys(classes, 0))
         for (label, answer), count in counts.items():
-            mistakes.update(dict.fromkeys((label, answer), count * (label != answer)))
+            if label != answer:
+                mistakes[label] += count
+                mistakes[answer] += count
         names = sorted(name for name, _ in mistakes.most_common(MAX_CLASSES))
         rows = [(label, totals[label], [counts[label, answer] for answer in names]) for label in names]
         return {"names": names, "rows": rows, "classes": len(mistakes)}
@@ -118,11 +137,12 @@ def neighbours_of(cosines: Tensor, rows: Tensor, shown: Callable[[int], Shown]) 
 
 
 def _thumbnail(image: Shown, side: int) -> str | None:
+    """Return a small copy of the image as WebP in base 64, or None if there is no image."""
+    if image.open is None:
+        return None
     try:
-        picture = image.open(side) if image.open else None
+        picture = image.open(side)
     except UnreadableImageError:  # stored embeddings may have outlived their images
-        picture = None
-    if picture is None:
         return None
     picture.thumbnail((side, side) if side == THUMBNAIL else (2 * side, side))
     file = io.BytesIO()
