@@ -30,12 +30,16 @@ def embed(
     from fsl_fast._utils.errors import listed
     from fsl_fast.classifier.base import BaseFewShotClassifier
 
-    runtime.device, is_distributed = torchrun.own_device(runtime.device), torchrun.is_distributed()
+    runtime.device = torchrun.own_device(runtime.device)
+    is_distributed = torchrun.is_distributed()
     with work_display() as display:
         classifier = BaseFewShotClassifier(**encoder.given(), **runtime.given(), method=method, progress=display)
         result = classifier.save_embeddings(
             images, out, dtype=dtype, labels=labels, layers=layers, overwrite=overwrite, distributed=is_distributed
         )
+    if as_json:
+        say(json.dumps(result))
+        return
     classes = f"in {result['classes']:,} classes" if result["classes"] else "with no labels"
     content = f"{result['rows']:,} embeddings of {result['width']:,} values, {classes}"
-    say(json.dumps(result) if as_json else f"Wrote {content}, to {listed(result['files'], 2)}")
+    say(f"Wrote {content}, to {listed(result['files'], 2)}")

@@ -1,6 +1,7 @@
 """`fslfast label`."""
 
 import os
+import socket
 import sys
 import warnings
 import webbrowser
@@ -13,7 +14,8 @@ from fsl_cli import listening, options
 from fsl_cli.console import notice
 from fsl_cli.process import tune_process
 
-HOST, PORT = "127.0.0.1", 8765
+HOST = "127.0.0.1"  # only this machine can open the page
+PORT = 8765
 
 
 def label(
@@ -34,19 +36,12 @@ def label(
 ) -> None:
     """Label a folder of photos in a local web page, which suggests, predicts, and saves a classifier."""
     tune_process()
-    from fsl_fast._utils.errors import InputError
     from fsl_fast.classifier.base import BaseFewShotClassifier
     from fsl_fast.web.labelling.app import make_app
     from fsl_fast.web.labelling.session import Session
 
-    first = photos[0].resolve()
-    path = labels or Path(f"{first.name if first.is_dir() else first.stem}-labels.csv")
-    try:
-        listener = listening.listen(HOST, PORT if port is None else port)
-    except InputError:
-        if port is not None:
-            raise
-        listener = listening.listen(HOST, 0)
+    path = labels or _default_labels_path(photos[0])
+    listener = _listen(port)
     # The page says what it still needs.
     warnings.filterwarnings("ignore", "The probabilities are a guess|There are too few good photos")
     with listener:
@@ -59,7 +54,29 @@ def label(
             notice(f"Label {len(session.paths):,} photos at {url}", "bold")
             notice(f"Each label is saved in {path}. Ctrl-C stops, and the same command goes on.")
             # With no desktop, Python would start a text browser in this terminal.
-            has_desktop = sys.platform != "linux" or {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys()
-            if has_desktop and sys.stderr.isatty():
+            if _has_desktop() and sys.stderr.isatty():
                 webbrowser.open(url)
             listening.run(make_app(session), listener)
+
+
+def _default_labels_path(photos: Path) -> Path:
+    """Return a file in the working folder that is named after the photos."""
+    photos = photos.resolve()
+    name = photos.name if photos.is_dir() else photos.stem
+    return Path(f"{name}-labels.csv")
+
+
+def _listen(port: int | None) -> socket.socket:
+    """Listen on the port. With none, take the usual one, or any that is free."""
+    from fsl_fast._utils.errors import InputError
+
+    if port is not None:
+        return listening.listen(HOST, port)
+    try:
+        return listening.listen(HOST, PORT)
+    except InputError:
+        return listening.listen(HOST, 0)
+
+
+def _has_desktop() -> bool:
+    return sys.platform != "linux" or "DISPLAY" in os.environ or "WAYLAND_DISPLAY" in os.environ

@@ -17,7 +17,7 @@ RECIPE_HELP = "fast; best, with a deeper network and larger images; or paper, th
 DATA_HELP = "omniglot, glyphs, mini-imagenet, cifar-fs or cub; or a folder, a zip or a file of embeddings."
 SUPPORT_HELP = "A folder or a zip of class folders, a CSV of paths and labels, or stored embeddings. Several add up."
 NAMES_HELP = 'Such as "glass, metal", or a file of names. They need no examples, and add to any that there are.'
-PRECISION_HELP = "Of the encoder: float32, bfloat16 or int8; auto is the fastest that keeps its accuracy."
+PRECISION_HELP = "The encoder's: float32, bfloat16 or int8; auto is the fastest that keeps its accuracy."
 
 _computing = partial(Option, rich_help_panel="Computing and output")
 _method = partial(Option, show_default=False, rich_help_panel="The method and its options")
@@ -37,14 +37,22 @@ Json = Annotated[bool, _computing("--json", help="Print the result as one JSON o
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace output files that exist.")]
 Report = Annotated[Path | None, Option(metavar="FILE.html", help="Write a page to look at the result.")]
 Precision = Annotated[str | None, _computing(help=PRECISION_HELP, show_default="auto; float32 on random episodes")]
-OwnMethod = Annotated[str | None, Option("--method", metavar="FILE.py:Class", help="Your own, if the file has one.")]
+OwnMethod = Annotated[
+    str | None, Option("--method", metavar="FILE.py:Class", help="Your own method, if the file was made with one.")
+]
 Support = Annotated[list[Path] | None, Option(metavar="DIR", help=SUPPORT_HELP)]
 
 
 class Group:
+    """A dataclass of flags, which a command takes as one parameter."""
+
     def given(self) -> dict[str, Any]:
-        """As keywords of the Python interface, without those that were left out."""
-        return {key: x.value if isinstance(x, StrEnum) else x for key, x in vars(self).items() if x is not None}
+        """Return the flags as keywords of the Python interface, without those that were left out."""
+        keywords = {}
+        for name, value in vars(self).items():
+            if value is not None:
+                keywords[name] = value.value if isinstance(value, StrEnum) else value
+        return keywords
 
 
 @dataclass
@@ -66,14 +74,15 @@ class Files(Group):
     bands: Annotated[str | None, _files(metavar="R,G,B", help="Up to three of an image's bands or pages, from 1.")] = (
         None
     )
-    path_column: Annotated[str | None, _files(help="Of a table, by its heading or its number.")] = None
-    label_column: Annotated[str | None, _files(help="Of a table, by its heading or its number.")] = None
-    encoding: Annotated[str | None, _files(help="Of a table, such as gbk.")] = None
+    path_column: Annotated[str | None, _files(help="A table's column of paths, by heading or number.")] = None
+    label_column: Annotated[str | None, _files(help="A table's column of labels, by heading or number.")] = None
+    encoding: Annotated[str | None, _files(help="A table's text encoding, such as gbk.")] = None
 
     def load_options(self) -> Any:
-        from fsl_fast.io.load_options import KEYWORDS, LoadOptions
+        """Return the flags as `LoadOptions`, which is imported late so that --help does not wait for the library."""
+        from fsl_fast.io.load_options import LoadOptions
 
-        return LoadOptions.of(*(getattr(self, key) for key in KEYWORDS))
+        return LoadOptions.of(self.value_range, self.bands, self.path_column, self.label_column, self.encoding)
 
 
 @dataclass
@@ -118,14 +127,17 @@ class MethodOptions(Group):
     head: Annotated[str | None, _method(help="baseline: its last layer, cosine or softmax.")] = None
 
     def given(self) -> dict[str, Any]:
-        """The method's options are gathered as `method_options`."""
+        """Return the flags as keywords, with the method's options gathered in `method_options`."""
         given = super().given()
-        options = {key: given.pop(key) for key in list(given) if key in TrainedOptions.__dataclass_fields__}
+        option_names = [name for name in given if name in TrainedOptions.__dataclass_fields__]
+        options = {name: given.pop(name) for name in option_names}
         for text in options.pop("option", []):
             key, value = key_and_value(text)
             if options.setdefault(key, value) != value:
                 raise BadParameter(f"{key} is given as {options[key]!r} and as {value!r}.", param_hint="--option")
-        return given | {"method_options": options} if options else given
+        if options:
+            given["method_options"] = options
+        return given
 
 
 @dataclass
@@ -184,24 +196,35 @@ class Classes(Group):
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Typer takes only single flags, so each parameter that is a `Group` is spelt out, and gathered again."""
-    parameters = inspect.signature(command).parameters.values()
-    groups: dict[str, Any] = {x.name: x.annotation for x in parameters if is_dataclass(x.annotation)}
-    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+    """Spell out each `Group` of the command, since Typer takes only single flags, and gather it again at a call."""
+    groups: dict[str, Any] = {}  # the class of each parameter that is a group
+    flag_names: dict[str, list[str]] = {}  # the flags of each of those
+    parameters: list[inspect.Parameter] = []
+    for parameter in inspect.signature(command).parameters.values():
+        if is_dataclass(parameter.annotation):
+            groups[parameter.name] = parameter.annotation
+            members = inspect.signature(groups[parameter.name]).parameters
+            flag_names[parameter.name] = list(members)
+            parameters += members.values()
+        else:
+            parameters.append(parameter)
 
     @wraps(command)
     def run(**flags: Any) -> None:
-        gathered = {name: group(**{key: flags.pop(key) for key in members[name]}) for name, group in groups.items()}
+        gathered = {}
+        for name, group in groups.items():
+            values = {flag: flags.pop(flag) for flag in flag_names[name]}
+            gathered[name] = group(**values)
         command(**flags, **gathered)
 
-    flat = [one for x in parameters for one in (members[x.name].values() if x.name in groups else [x])]
-    run.__signature__ = inspect.Signature([x.replace(kind=x.KEYWORD_ONLY) for x in flat])  # type: ignore[attr-defined]
-    run.__annotations__ = {x.name: x.annotation for x in flat}
+    keyword_only = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+    run.__signature__ = inspect.Signature(keyword_only)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
 
 
 def key_and_value(text: str) -> tuple[str, Any]:
-    """A value is read as JSON or as Python writes it, and is otherwise text."""
+    """Parse KEY=VALUE. The value is read as JSON or as Python writes it, and is otherwise text."""
     key, equals, value = (part.strip() for part in text.partition("="))
     if not (key and equals and value):
         raise BadParameter(f"{text!r} must be KEY=VALUE, such as k=5.", param_hint="--option")

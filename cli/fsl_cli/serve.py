@@ -24,7 +24,8 @@ def serve(
     from fsl_fast.classifier.base import BaseFewShotClassifier
     from fsl_fast.web.service import make_app
 
-    app = make_app(BaseFewShotClassifier.load(classifier, method=method, **hardware.given(), precision=precision))
+    loaded = BaseFewShotClassifier.load(classifier, method=method, **hardware.given(), precision=precision)
+    app = make_app(loaded)
     with listening.listen(host, port) as listener:
         notice(f"Serving {classifier} on {listening.address(host, listener)}. Ctrl-C stops it.")
         listening.run(app, listener)

@@ -47,14 +47,14 @@ def suggest(
     if len(picks) < count:
         notice(f"Only {len(picks):,} photos have no label yet.")
     if out:
-        rows = ([path_from(out.parent, x["path"]), "", x["label"], x["reason"]] for x in picks)
+        rows = [[path_from(out.parent, pick["path"]), "", pick["label"], pick["reason"]] for pick in picks]
         write_atomically(out, table_bytes([["path", "label", "guess", "reason"], *rows]))
     if as_json:
         print(json.dumps({"suggestions": picks}))
     elif out:
         say(f"Wrote {len(picks):,} photos to {out}. Fill in its labels, and give it as --support.")
-    elif not any(x["label"] for x in picks):
-        say(*(x["path"] for x in picks))
+    elif not any(pick["label"] for pick in picks):
+        say(*(pick["path"] for pick in picks))
     else:
-        rows = ([x["path"], x["label"], f"{x['probability']:.1%}", x["reason"]] for x in picks)
-        print_table(["path", "guess", "probability", "reason"], list(rows), right=2)
+        rows = [[pick["path"], pick["label"], f"{pick['probability']:.1%}", pick["reason"]] for pick in picks]
+        print_table(["path", "guess", "probability", "reason"], rows, right=2)

@@ -16,7 +16,7 @@ from fsl_fast.store.feature_set import FeatureSet, Part
 from fsl_fast.store.features import Features
 
 ARRAY = "the array"  # in messages, and in the names of its rows
-MAX_CHANNELS = 4
+MAX_CHANNELS = 4  # of an image; a longer axis is no axis of channels
 MAX_FRACTIONS = 20  # more labels than this, all different and not whole, are a measurement
 
 
@@ -55,12 +55,13 @@ def is_row(example: Any) -> bool:
 def checked_labels(given: Any, count: int) -> Any:
     """Return the labels as a flat array, and refuse any that are missing or are no classes."""
     # A list is read as objects, or NumPy would turn a NaN among strings into "nan".
-    labels = np.array(given, dtype=object) if isinstance(given, list | tuple) else np.asarray(_on_host(given))
+    is_list = isinstance(given, list | tuple)
+    labels = np.array(given, dtype=object) if is_list else np.asarray(_on_host(given))
     if labels.shape not in ((count,), (count, 1)):
         raise InputError(f"{count:,} examples need as many labels, not an array of shape {labels.shape}.")
     if labels.dtype == object:
         for index, label in enumerate(labels.flat):
-            if label is None or str(label != label) != "False":  # pandas' NA is neither equal nor unequal
+            if _is_missing(label):
                 raise InputError(f"Label {index} is {label}. Give each example a label.")
         labels = np.array([np.asarray(label).item() for label in labels.flat])
     if labels.dtype.kind == "f" and (labels % 1).any() and len(np.unique(labels)) == count > MAX_FRACTIONS:
@@ -91,7 +92,14 @@ def as_feature_set(rows: Any, labels: Any) -> FeatureSet:
     return feature_set
 
 
+def _is_missing(label: Any) -> bool:
+    """Return whether the label is None, NaN or pandas' NA."""
+    # NaN is unequal to itself. NA is neither equal nor unequal, and refuses to be a bool.
+    return label is None or str(label != label) != "False"
+
+
 def _stacked(rows: list[Any]) -> Any:
+    """Return a list of embeddings as one array or tensor, and refuse rows of different shapes."""
     for index, row in enumerate(rows):
         if np.shape(row) != np.shape(rows[0]):
             raise InputError(f"Row {index} has shape {tuple(np.shape(row))}, and row 0 {tuple(np.shape(rows[0]))}.")

@@ -1,12 +1,12 @@
-"""Copies photos into a folder for each label. It never moves or overwrites a file."""
+"""The copying of photos into a folder for each label. No file is ever moved or overwritten."""
 
 import hashlib
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from functools import cache
 from itertools import count
-from pathlib import Path, PurePath
+from pathlib import Path
 
 from fsl_fast._utils.files import ABANDONED_AFTER, PARTIAL, remove_partials, write_new
 from fsl_fast.io.image_files import ImageFile
@@ -15,60 +15,79 @@ from fsl_fast.store.feature_set import Label
 
 # What some system forbids in a name, and what would hide a folder, leave the destination or pass for one of ours.
 UNSAFE = re.compile(r'[\x00-\x1f<>:"\\|?*]|^\.|[. ]$|^_(?=review$|_MACOSX$)|^@(?=eaDir$)')
-MAX_NAME_BYTES = 240  # bytes
+MAX_NAME_BYTES = 240  # most file systems allow 255, and a number and an ending may be added
 
 
 def folder_name(label: Label) -> str:
-    """Slashes nest. What cannot stand in a folder's name is written as %XX."""
+    """Return the folder for a label. Slashes nest, and what cannot stand in a folder's name is written as %XX."""
     parts = str(label).split("/")
-    parts = parts if all(parts) else [str(label).replace("/", "%2F") or "%00"]
-    return "/".join(_shortened(UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", part)) for part in parts)
+    if not all(parts):  # no folder has an empty name
+        parts = [str(label).replace("/", "%2F") or "%00"]
+    escaped = [UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", part) for part in parts]
+    return "/".join(map(_shortened, escaped))
 
 
 def sort_into(
     folder: Path, photos: Sequence[tuple[ImageFile, Label | None]], progress: Callable[[str, int, int], None] | None
 ) -> Counter[str]:
-    """A label of None goes to review. Counts the photos that were `sorted`, left for `review`, or `already` there.
+    """Copy each photo into its label's folder, or into the folder for review if its label is None.
 
     One that has a copy in any class of `folder` is not copied again: the user may have moved it there.
+    Return how many photos were "sorted", left for "review", or "already" there.
     """
-    sources, present = {Path(file.path).resolve() for file, _ in photos}, defaultdict(list)
-    for path in list(folder.rglob("*")):
-        if path.name.endswith(PARTIAL):  # of a process that was killed
-            remove_partials(path.parent, older_than=ABANDONED_AFTER)
-        elif path.is_file() and not path.parent.name.endswith(PARTIAL) and path.resolve() not in sources:
-            present[path.stat().st_size].append(path)
+    sources = {Path(file.path).resolve() for file, _ in photos}
+    files_by_size = _existing_files(folder, sources)
 
     @cache
-    def digests(size: int) -> dict[bytes, bool]:
-        """Of the files of that size, with whether one is in a class. Each is read once, and only if it might match."""
-        found: dict[bytes, bool] = defaultdict(bool)
-        for path in present[size]:
-            found[hashlib.sha256(path.read_bytes()).digest()] |= path.parent != folder / REVIEW
-        return found
+    def folders_by_digest(size: int) -> dict[bytes, set[Path]]:
+        """Return the folders that hold each content of that size. A file is read once, and only if it might match."""
+        folders = defaultdict(set)
+        for path in files_by_size.get(size, []):
+            folders[hashlib.sha256(path.read_bytes()).digest()].add(path.parent)
+        return folders
 
-    counts, numbers = (
-        Counter({"sorted": 0, "review": 0, "already": 0}),
-        defaultdict[Path, Iterator[int]](partial(count, 1)),
-    )
+    counts = Counter({"sorted": 0, "review": 0, "already": 0})
+    # Photos of one name share a counter, so that each does not try all the numbers that are taken.
+    numbers: dict[Path, Iterator[int]] = defaultdict(lambda: count(1))
     for done, (file, label) in enumerate(photos, 1):
-        content, name = file.content(), PurePath(file.path)
-        is_in_class = digests(len(content)).get(hashlib.sha256(content).digest())
-        own = folder / (REVIEW if label is None else folder_name(label))
-        if Path(file.path).parent.resolve() == own.resolve() or is_in_class or (label is None and is_in_class is False):
+        content = file.content()
+        copy_folders = folders_by_digest(len(content)).get(hashlib.sha256(content).digest(), set())
+        if label is None:
+            destination = folder / REVIEW
+            has_copy = bool(copy_folders)
+        else:
+            destination = folder / folder_name(label)
+            has_copy = bool(copy_folders - {folder / REVIEW})
+        path = Path(file.path)
+        if path.parent.resolve() == destination.resolve() or has_copy:
             counts["already"] += 1
         else:
-            names = (
-                name.name if x == 1 else f"{_shortened(name.stem)} ({x}){name.suffix}" for x in numbers[own / name.name]
-            )
-            write_new(own, names, content)
+            write_new(destination, _numbered_names(path, numbers[destination / path.name]), content)
             counts["review" if label is None else "sorted"] += 1
         if progress:
             progress("Copying", done, len(photos))
     return counts
 
 
+def _existing_files(folder: Path, sources: set[Path]) -> dict[int, list[Path]]:
+    """Return the folder's files by size, but for the `sources`. Remove what a killed process left half written."""
+    files_by_size = defaultdict(list)
+    for path in list(folder.rglob("*")):
+        if path.name.endswith(PARTIAL):
+            remove_partials(path.parent, older_than=ABANDONED_AFTER)
+        elif path.is_file() and not path.parent.name.endswith(PARTIAL) and path.resolve() not in sources:
+            files_by_size[path.stat().st_size].append(path)
+    return files_by_size
+
+
+def _numbered_names(path: Path, numbers: Iterator[int]) -> Iterator[str]:
+    """Yield the names to try for a copy: "a.jpg", "a (2).jpg" and so on."""
+    for number in numbers:
+        yield path.name if number == 1 else f"{_shortened(path.stem)} ({number}){path.suffix}"
+
+
 def _shortened(name: str) -> str:
+    """Cut a name that is too long, and end it with a hash that keeps it distinct."""
     text = name.encode(errors="surrogateescape")
     if len(text) <= MAX_NAME_BYTES:
         return name

@@ -1,4 +1,4 @@
-"""Refuses a request that is too large, too slow or one too many, before its body is taken in."""
+"""Limits that refuse a request that is too large, too slow or one too many, before its body is taken in."""
 
 import asyncio
 
@@ -9,14 +9,15 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 MAX_BYTES = 50_000_000  # of a request
 MAX_REQUESTS = 64  # being uploaded, waiting or being answered
-UPLOAD_SECONDS = 60.0
+UPLOAD_SECONDS = 60.0  # for the body of a request to arrive
 
 
 class Limits:
-    """For uploads only, so that the health route answers under any load."""
+    """Middleware that limits uploads only, so that the health route answers under any load."""
 
     def __init__(self, app: ASGIApp) -> None:
-        self._app, self._requests = app, 0
+        self._app = app
+        self._requests = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST":
@@ -35,21 +36,23 @@ class Limits:
 
 
 def _bounded(receive: Receive) -> Receive:
-    """A body that comes in chunks states no length."""
-    size, deadline = 0, asyncio.get_running_loop().time() + UPLOAD_SECONDS
+    """Return a `receive` that limits a body's time and size as it arrives, since one in chunks states no length."""
+    size = 0
+    deadline = asyncio.get_running_loop().time() + UPLOAD_SECONDS
 
-    async def receive_some() -> Message:
+    async def bounded_receive() -> Message:
         nonlocal size
         try:
             async with asyncio.timeout_at(deadline):
                 message = await receive()
         except TimeoutError:
             raise HTTPException(408, f"The upload took over {UPLOAD_SECONDS:g} seconds.") from None
-        if (size := size + len(message.get("body", b""))) > MAX_BYTES:
+        size += len(message.get("body", b""))
+        if size > MAX_BYTES:
             raise HTTPException(413, _too_large())
         return message
 
-    return receive_some
+    return bounded_receive
 
 
 def _too_large() -> str:

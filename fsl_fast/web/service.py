@@ -2,7 +2,6 @@
 
 import json
 import warnings
-from collections.abc import Callable
 from typing import Annotated
 
 import torch
@@ -15,6 +14,7 @@ from fsl_fast.io.image_files import ImageFile
 from fsl_fast.web.batching import MAX_IMAGES, Batcher
 from fsl_fast.web.limits import Limits
 
+# What each status of /predict means, for the generated docs.
 REFUSALS = {
     408: "The upload was too slow",
     413: "Too many bytes or images",
@@ -24,9 +24,11 @@ REFUSALS = {
 
 
 def make_app(classifier: BaseFewShotClassifier) -> FastAPI:
+    """Return the web application that serves a fitted classifier."""
     with warnings.catch_warnings(action="ignore"):  # a classifier that takes no images fails now, and not at a request
         classifier.classify([Image.new("RGB", (8, 8))])
-    batcher, summary = Batcher(classifier), classifier.summary()
+    batcher = Batcher(classifier)
+    summary = classifier.summary()
     app = FastAPI(title="fslfast", summary="Labels images from a few examples of each class.", redoc_url=None)
     app.add_middleware(Limits)
 
@@ -36,7 +38,7 @@ def make_app(classifier: BaseFewShotClassifier) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        """Answers once the classifier is ready, with its classes, encoder and method."""
+        """Return the classifier's classes, encoder and method, once it is ready."""
         return _json({"status": "ok", **summary})
 
     @app.post("/predict", responses={code: {"description": text} for code, text in REFUSALS.items()})
@@ -45,10 +47,10 @@ def make_app(classifier: BaseFewShotClassifier) -> FastAPI:
         top: Annotated[int, Query(ge=1, description="How many classes to give for each image.")] = 3,
         min_confidence: Annotated[float | None, Query(ge=0, le=1, description="Less sure is for review.")] = None,
     ) -> Response:
-        """What `fslfast predict --json` gives: `predictions` has a label and its probability for each image."""
+        """Return what `fslfast predict --json` gives: `predictions` has each image's label and its probability."""
         if len(images) > MAX_IMAGES:
             raise HTTPException(413, f"A request may have {MAX_IMAGES} images, and this has {len(images)}.")
-        files = [ImageFile(x.filename or f"image {n}", _reader(x), is_file=False) for n, x in enumerate(images, 1)]
+        files = [_as_image_file(upload, number) for number, upload in enumerate(images, 1)]
         try:
             predictions = await batcher.classify(files, top=top, min_confidence=min_confidence)
         except InputError as error:
@@ -61,14 +63,14 @@ def make_app(classifier: BaseFewShotClassifier) -> FastAPI:
     return app
 
 
-def _reader(upload: UploadFile) -> Callable[[], bytes]:
+def _as_image_file(upload: UploadFile, number: int) -> ImageFile:
     def read() -> bytes:
         upload.file.seek(0)  # a batch that fails is read again
         return upload.file.read()
 
-    return read
+    return ImageFile(upload.filename or f"image {number}", read, is_file=False)
 
 
 def _json(content: object) -> Response:
-    """In ASCII, as the command prints it: a class may be named by a folder whose name is not UTF-8."""
+    """Return JSON in ASCII, as the command prints it: a class may be named by a folder whose name is not UTF-8."""
     return Response(json.dumps(content), media_type="application/json")

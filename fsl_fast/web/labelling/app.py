@@ -14,15 +14,18 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from fsl_fast._utils.errors import InputError, UnreadableImageError
 from fsl_fast.web.labelling import views
 from fsl_fast.web.labelling.heat_maps import HeatMaps
+from fsl_fast.web.labelling.labels import Labels
 from fsl_fast.web.labelling.session import Session
 
+# The file and the media type of each route.
 ASSETS = {
     "": ("index.html", "text/html"),
     "page.css": ("page.css", "text/css"),
     "page.js": ("page.js", "text/javascript"),
 }
-SIDES = {"small": 400, "large": 2000}
+SIDES = {"small": 400, "large": 2000}  # the longer side of a photo as it is sent, in pixels
 HOSTS = ("127.0.0.1", "localhost")
+# Every response has these, so that no other site can embed the page or its photos.
 HEADERS = {
     "content-security-policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'",
     "cross-origin-resource-policy": "same-origin",
@@ -31,7 +34,10 @@ HEADERS = {
 
 
 class Command(BaseModel):
-    """`session` keeps a page from before a restart, whose numbers may mean other photos, from doing anything."""
+    """A request to change the labels or to look at photos.
+
+    `session` keeps a page from before a restart, whose numbers may mean other photos, from doing anything.
+    """
 
     session: str
     action: Literal["look", "label", "accept", "clear", "pass", "add", "rename", "delete", "undo"] = "look"
@@ -44,23 +50,25 @@ class Command(BaseModel):
     revision: int | None = None  # of the labels, as the page last saw them
 
 
-class Saving(BaseModel):
+class SaveRequest(BaseModel):
     session: str
     what: Literal["classifier", "predictions"]
 
 
-class Looking(BaseModel):
+class HeatMapRequest(BaseModel):
     session: str
     photo: NonNegativeInt
 
 
 def make_app(session: Session) -> FastAPI:
+    """Return the web application that serves the page of a labelling session."""
     app = FastAPI(openapi_url=None)
     app.add_middleware(OwnPageOnly)
-    photo_files, heat_maps = session.collection.files, HeatMaps(session)
+    photo_files = session.collection.files
+    heat_maps = HeatMaps(session)
 
-    def check(given: str, *photos: int) -> None:
-        if given != session.id:
+    def check(session_id: str, *photos: int) -> None:
+        if session_id != session.id:
             raise HTTPException(409, "fslfast has been started again. Reload the page.")
         if not all(0 <= photo < len(photo_files) for photo in photos):
             raise HTTPException(404, "There is no such photo.")
@@ -78,74 +86,90 @@ def make_app(session: Session) -> FastAPI:
             return _json(views.overview(session))
 
     @app.post("/api/command")
-    def command(given: Command) -> Response:
-        check(given.session, *given.photos, *given.shown)
+    def command(request: Command) -> Response:
+        check(request.session, *request.photos, *request.shown)
         with session.current():
-            _carry_out(session, given)
-            if given.view:
-                shown = views.page(session, given.view, given.label, given.start)
+            _carry_out(session, request)
+            if request.view:
+                shown = views.page(session, request.view, request.label, request.start)
             else:
-                shown = {"cards": views.cards(session, given.shown)}
+                shown = {"cards": views.cards(session, request.shown)}
             return _json(shown | {"overview": views.overview(session)})
 
     @app.post("/api/save")
-    def save(given: Saving) -> Response:
-        check(given.session)
+    def save(request: SaveRequest) -> Response:
+        check(request.session)
         with session.current():
-            path = session.save_classifier() if given.what == "classifier" else session.save_predictions()
+            path = session.save_classifier() if request.what == "classifier" else session.save_predictions()
         return _json({"path": str(path)})
 
     @app.post("/api/heat")
-    def heat(given: Looking) -> Response:
-        check(given.session, given.photo)
-        return _json(heat_maps.of(given.photo))
+    def heat(request: HeatMapRequest) -> Response:
+        check(request.session, request.photo)
+        return _json(heat_maps.of(request.photo))
 
-    @app.get("/photos/{given}/{size}/{photo}")
-    def picture(given: str, size: Literal["small", "large"], photo: int) -> Response:
-        """Always made anew, so that what is sent is a picture whatever the file holds."""
-        check(given, photo)
+    @app.get("/photos/{session_id}/{size}/{photo}")
+    def picture(session_id: str, size: Literal["small", "large"], photo: int) -> Response:
+        """Return the photo as a new JPEG, so that what is sent is a picture whatever the file holds."""
+        check(session_id, photo)
         try:
             image = photo_files[photo].open(SIDES[size] // 2, session.collection.encoder.value_mapping)
         except UnreadableImageError as error:
             raise HTTPException(404, ascii(str(error))) from error
         image.thumbnail((SIDES[size], SIDES[size]))
-        image.save(content := io.BytesIO(), "JPEG", quality=88)
+        content = io.BytesIO()
+        image.save(content, "JPEG", quality=88)
         return Response(content.getvalue(), headers={"cache-control": "private, max-age=3600"}, media_type="image/jpeg")
 
-    for route, (name, kind) in ASSETS.items():
-        app.get(f"/{route}")(_asset(name, kind))
+    for route, (name, media_type) in ASSETS.items():
+        app.get(f"/{route}")(_asset(name, media_type))
     return app
 
 
-def _carry_out(session: Session, given: Command) -> None:
-    action, names = given.action, given.names
-    if len(names) != {"label": 1, "add": 1, "delete": 1, "rename": 2, "accept": len(given.photos)}.get(action, 0):
+def _carry_out(session: Session, command: Command) -> None:
+    """Check the command, and make the change that it asks for."""
+    action = command.action
+    name_counts = {"label": 1, "add": 1, "delete": 1, "rename": 2, "accept": len(command.photos)}
+    if len(command.names) != name_counts.get(action, 0):
         raise HTTPException(422, f"That is the wrong number of names for {action}.")
-    if action in ("look", "pass"):
-        session.passed.update(given.photos if action == "pass" else ())
+    if action == "look":
         return
-    if action == "undo" and given.revision not in (None, session.labels.revision):
+    if action == "pass":
+        session.passed.update(command.photos)
+        return
+    if action == "undo" and command.revision not in (None, session.labels.revision):
         raise InputError("Nothing was undone, since the labels have just been changed elsewhere.")
-    if action == "label" and (
-        faults := [session.collection.faults[x] for x in given.photos if x in session.collection.faults]
-    ):
-        raise InputError(f"Nothing was labelled. {faults[0]}")
+    if action == "label":
+        for photo in command.photos:
+            if photo in session.collection.faults:
+                raise InputError(f"Nothing was labelled. {session.collection.faults[photo]}")
     with session.changing() as labels:
-        paths = [session.paths[photo] for photo in given.photos]
-        actions: dict[str, Callable[[], None]] = {
-            "label": lambda: labels.give(dict.fromkeys(paths, names[0])),
-            "accept": lambda: labels.give(dict(zip(paths, names, strict=True)), accepted=True),
-            "clear": lambda: labels.take_back(paths),
-            "add": lambda: labels.add_class(*names),
-            "rename": lambda: labels.rename(*names),
-            "delete": lambda: labels.remove_class(*names),
-            "undo": labels.undo,
-        }
-        actions[action]()
+        paths = [session.paths[photo] for photo in command.photos]
+        _change_labels(labels, action, paths, command.names)
+
+
+def _change_labels(labels: Labels, action: str, paths: list[str], names: list[str]) -> None:
+    if action == "label":
+        labels.give(dict.fromkeys(paths, names[0]))
+    elif action == "accept":
+        labels.give(dict(zip(paths, names, strict=True)), accepted=True)
+    elif action == "clear":
+        labels.take_back(paths)
+    elif action == "add":
+        labels.add_class(names[0])
+    elif action == "rename":
+        labels.rename(old=names[0], new=names[1])
+    elif action == "delete":
+        labels.remove_class(names[0])
+    elif action == "undo":
+        labels.undo()
 
 
 class OwnPageOnly:
-    """Another site can make a browser send requests here, even under its own name, if it points that here."""
+    """Middleware that refuses requests from anywhere but the page itself.
+
+    Another site can make a browser send requests here, even under that site's name, if it points the name here.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -157,22 +181,24 @@ class OwnPageOnly:
             await send(message)
 
         app = self._app
-        if scope["type"] == "http" and not _is_own(Headers(scope=scope)):
+        if scope["type"] == "http" and not _is_from_own_page(Headers(scope=scope)):
             app = _json({"detail": "This page answers only to itself. Open the address that fslfast printed."}, 403)
         await app(scope, receive, send_with_headers)
 
 
-def _is_own(headers: Headers) -> bool:
-    """Any port will do, since an SSH tunnel may have another."""
-    name, _, port = (host := headers.get("host", "")).partition(":")
+def _is_from_own_page(headers: Headers) -> bool:
+    """Return whether the page on this machine sent the request. Any port will do: an SSH tunnel may have another."""
+    host = headers.get("host", "")
+    name, _, port = host.partition(":")
     is_local = name.lower() in HOSTS and (not port or port.isdecimal())
     is_from_page = headers.get("origin", f"http://{host}") == f"http://{host}"
     return is_local and is_from_page and headers.get("sec-fetch-site", "none") in ("none", "same-origin")
 
 
-def _asset(name: str, kind: str) -> Callable[[], Response]:
+def _asset(name: str, media_type: str) -> Callable[[], Response]:
+    """Return the handler that serves a file of the page."""
     content = files(__package__).joinpath("page", name).read_bytes()
-    return lambda: Response(content, headers={"cache-control": "no-cache"}, media_type=kind)
+    return lambda: Response(content, headers={"cache-control": "no-cache"}, media_type=media_type)
 
 
 def _json(content: Any, status: int = 200) -> Response:
