@@ -10,43 +10,53 @@ from photo_sets import add_arguments, embedded_sets, print_table, shuffled_class
 
 from fsl_cli.process import tune_process
 from fsl_fast import FewShotClassifier
-from fsl_fast.store.embeddings import Embeddings
+from fsl_fast.store.feature_set import FeatureSet
 
 BATCH, BUDGET, RAREST = 10, 50, 0.1  # the smallest class's share of the largest
 MEASURES = ("errors on the unlabelled photos", "errors on a test set of equal classes", "classes found")
 PICKS = ("random", "suggest")
 
 
-def simulate(examples: Embeddings, picks: str, seed: int) -> list[list[float]]:
-    """The `MEASURES` after each batch. A quarter of each class is the test set."""
+def pool_and_test_set(examples: FeatureSet, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the rows to label, whose classes are uneven, and those of the test set: a quarter of each class."""
     classes = shuffled_classes(examples, seed)
     tested = len(classes[0]) // 4
-    sizes = [round((len(x) - tested) * RAREST ** (rank / (len(classes) - 1))) for rank, x in enumerate(classes)]
-    test, pool = (
-        torch.cat([x[:tested] for x in classes]),
-        torch.cat([x[tested:][:n] for x, n in zip(classes, sizes, strict=True)]),
-    )
-    pool, labelled, curve = pool.sort()[0], [], []
+    pool = []
+    for rank, rows in enumerate(classes):
+        share = RAREST ** (rank / (len(classes) - 1))
+        size = round((len(rows) - tested) * share)
+        pool.append(rows[tested : tested + size])
+    test = torch.cat([rows[:tested] for rows in classes])
+    return torch.cat(pool).sort().values, test
+
+
+def simulate(examples: FeatureSet, picks: str, seed: int) -> list[list[float]]:
+    """Return the `MEASURES` after each batch of labels."""
+    pool, test = pool_and_test_set(examples, seed)
     at_random = pool[torch.randperm(len(pool), generator=torch.Generator().manual_seed(seed))].tolist()
     model = FewShotClassifier(seed=seed)
+    labelled: list[int] = []
+    curve = []
     while len(labelled) < BUDGET:
         if picks == "random":
             labelled = at_random[: len(labelled) + BATCH]
         else:
             support = subset(examples, labelled) if labelled else None
-            labelled += [int(pool[x["index"]]) for x in model.suggest(subset(examples, pool), BATCH, support=support)]
-        found, rest = examples.labels[labelled].unique(), sorted(set(at_random) - set(labelled))
-        if len(found) > 1:
+            suggestions = model.suggest(subset(examples, pool), BATCH, support=support)
+            labelled += [int(pool[suggestion["index"]]) for suggestion in suggestions]
+        classes_found = examples.labels[labelled].unique()
+        unlabelled = sorted(set(at_random) - set(labelled))
+        if len(classes_found) > 1:
             fitted = FewShotClassifier().fit(subset(examples, labelled))
-            errors = [1 - fitted.score(subset(examples, rows)) for rows in (rest, test)]
+            errors = [1 - fitted.score(subset(examples, rows)) for rows in (unlabelled, test)]
         else:
-            errors = [float((examples.labels[rows] != found).double().mean()) for rows in (rest, test)]
-        curve.append([*errors, len(found) / len(classes)])
+            errors = [float((examples.labels[rows] != classes_found).double().mean()) for rows in (unlabelled, test)]
+        curve.append([*errors, len(classes_found) / len(examples.classes)])
     return curve
 
 
 def plot(curves: torch.Tensor, path: Path) -> None:
-    """Of `[picks, batches, measures]`."""
+    """Draw curves of shape `[picks, batches, measures]`."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 3.2), layout="constrained")

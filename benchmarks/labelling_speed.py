@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from unittest import mock
+from typing import Any
 
 import torch
 from fastapi.testclient import TestClient
@@ -17,16 +17,31 @@ from fastapi.testclient import TestClient
 from fsl_cli.process import tune_process
 from fsl_fast import FewShotClassifier
 from fsl_fast.bench.machine import describe_machine
-from fsl_fast.store.embeddings import Embeddings, Part
+from fsl_fast.store.encoder_record import EncoderRecord
+from fsl_fast.store.feature_set import FeatureSet, Part
+from fsl_fast.store.features import RowLayout
 from fsl_fast.web.labelling.app import make_app
 from fsl_fast.web.labelling.session import Session
 
-CLASSES, FEATURES, WIDTH, CLICKS = 10, 8, 384, 30
+CLASSES = 10
+LAYERS = 8  # of the default encoder's features
+WIDTH = 384  # of each layer
+CLICKS = 30  # that are timed at each number of labels
+ENCODER = EncoderRecord(name="made up", identity="", layout=RowLayout(layers=LAYERS))
 
 
-def made_up(numbers: torch.Tensor) -> torch.Tensor:
-    centres = torch.randn(CLASSES, FEATURES * WIDTH, generator=torch.Generator().manual_seed(0))
-    return torch.randn(len(numbers), FEATURES * WIDTH).mul_(4).add_(centres[numbers % CLASSES])
+def made_up(numbers: torch.Tensor, labels: torch.Tensor | None = None) -> FeatureSet:
+    """Return noisy features for the photos with these numbers. The classes take turns."""
+    centres = torch.randn(CLASSES, LAYERS * WIDTH, generator=torch.Generator().manual_seed(0))
+    rows = torch.randn(len(numbers), LAYERS * WIDTH).mul_(4).add_(centres[numbers % CLASSES])
+    return FeatureSet.of(Part.of(ENCODER.layout.features(rows)), labels, ENCODER)
+
+
+class MadeUpClassifier(FewShotClassifier):
+    """A classifier that makes a photo's features up from the number in its name, so that no encoding is timed."""
+
+    def encode(self, examples: Any) -> FeatureSet:
+        return made_up(torch.tensor([int(Path(file.path).stem) for file in examples]))
 
 
 def seconds(call: Callable[[], object]) -> float:
@@ -35,17 +50,15 @@ def seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def page(count: int, folder: Path) -> dict[str, float]:
-    """Milliseconds from a label to its predictions, with a label every 0.7 s and the checks running between them."""
+def page(count: int, folder: Path) -> dict[str, dict[str, float]]:
+    """Return the milliseconds from a label to its predictions. A label comes every 0.7 s, and checks run between."""
     for number in range(count):
         (folder / f"{number:06}.jpg").touch()
 
-    def embed(_: object, files: list, *__: object, **___: object) -> tuple[torch.Tensor, dict]:
-        return made_up(torch.tensor([int(Path(file.path).stem) for file in files])), {}
-
-    session, result = Session(FewShotClassifier(), [folder], [], folder / "labels.csv"), {}
+    session = Session(MadeUpClassifier(), [folder], [], folder / "labels.csv")
     client = TestClient(make_app(session), "http://127.0.0.1")
-    with mock.patch("fsl_fast.web.labelling.collection.embed_files", embed), session.running(), client:
+    result = {}
+    with session.running(), client:
 
         def send(**command: object) -> None:
             client.post("/api/command", json={"session": session.id, **command}).raise_for_status()
@@ -65,11 +78,13 @@ def page(count: int, folder: Path) -> dict[str, float]:
 
 
 def suggest(count: int) -> dict[str, float]:
-    record = {"name": "made up", "identity": "", "features": FEATURES}
-    photos = [Embeddings.of(Part.of(made_up(torch.arange(count))), None, record)]
-    support = [Embeddings.of(Part.of(made_up(torch.arange(100))), torch.arange(100) % CLASSES, record)]
-    calls = {"no labels": None, "100 labels": support}
-    return {name: seconds(partial(FewShotClassifier().suggest, photos, support=x)) for name, x in calls.items()}
+    """Return the seconds that `suggest` takes on that many photos."""
+    photos = made_up(torch.arange(count))
+    support = made_up(torch.arange(100), labels=torch.arange(100) % CLASSES)
+    return {
+        "no labels": seconds(partial(FewShotClassifier().suggest, photos)),
+        "100 labels": seconds(partial(FewShotClassifier().suggest, photos, support=support)),
+    }
 
 
 def main() -> None:

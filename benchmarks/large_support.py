@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import math
 import re
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,7 +19,8 @@ from torch.nn.functional import normalize
 from fsl_fast import ops
 from fsl_fast.bench.machine import describe_machine
 from fsl_fast.store.embedding_files import read_embeddings, shard_path, write_embeddings
-from fsl_fast.store.embeddings import Embeddings, Part
+from fsl_fast.store.feature_set import FeatureSet, Label, Part
+from fsl_fast.store.features import Features
 
 WIDTH, CLASSES, QUERIES, SHARD = 128, 100, 100, 1_000_000
 CENTRES = torch.randn(CLASSES, WIDTH, generator=torch.Generator().manual_seed(0))
@@ -30,7 +33,7 @@ def draw(count: int, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def run(*arguments: object) -> tuple[float, int, bytes]:
-    """Seconds, the peak of RssAnon in bytes, and stdout."""
+    """Run a command, and return its seconds, its peak of RssAnon in bytes, and its stdout."""
     started, peak = time.perf_counter(), 0
     with tempfile.TemporaryFile() as out:
         process = subprocess.Popen([sys.executable, "-m", "fsl_cli", *map(str, arguments)], stdout=out)
@@ -45,12 +48,20 @@ def run(*arguments: object) -> tuple[float, int, bytes]:
         return time.perf_counter() - started, 1024 * peak, out.read()
 
 
+def probabilities_in(answer: dict, classes: Sequence[Label]) -> list[float]:
+    """Return the probabilities of one of the command's answers, in the order of these classes."""
+    by_label = {str(entry["label"]): entry["probability"] for entry in answer["top"]}
+    return [by_label[str(label)] for label in classes]
+
+
 def measure(rows: int, method: str, folder: Path) -> dict:
-    store, queries = folder / f"{rows}.safetensors", draw(QUERIES, 1)[0]
-    shards = [shard_path(store, number, -(-rows // SHARD)) for number in range(-(-rows // SHARD))]
+    store = folder / f"{rows}.safetensors"
+    queries, _ = draw(QUERIES, 1)
+    num_shards = math.ceil(rows / SHARD)
+    shards = [shard_path(store, number, num_shards) for number in range(num_shards)]
     for number, shard in enumerate(shards):
-        some, labels = draw(min(SHARD, rows - number * SHARD), 2 + number)
-        write_embeddings(shard, Embeddings.of(Part.of(some), labels.numpy()))
+        embeddings, labels = draw(min(SHARD, rows - number * SHARD), 2 + number)
+        write_embeddings(shard, FeatureSet.of(Part.of(Features(embeddings)), labels.numpy()))
     np.save(folder / "queries.npy", queries.numpy())
     flags = ["--support", store, "--method", method, "--top", CLASSES, "--device", "cpu", "--json"]
     seconds, peak, out = run("predict", folder / "queries.npy", *flags)
@@ -58,14 +69,14 @@ def measure(rows: int, method: str, folder: Path) -> dict:
     if method != "matching":
         return measured
 
-    result, support = json.loads(out), read_embeddings(shards, labelled=True)
-    whole = torch.cat([part.rows for part in support.parts])
+    result = json.loads(out)
+    support = read_embeddings(shards, labelled=True)
+    whole = torch.cat([part.features.embedding for part in support.parts])
     log_probs = ops.matching_log_probs(normalize(queries.float()), whole, support.labels, CLASSES, scale=10.0)
-    found = [{int(entry["label"]): entry["probability"] for entry in answer["top"]} for answer in result["predictions"]]
-    found = torch.tensor([[own[label] for label in support.classes] for own in found])
     expected = (result["scale"] * log_probs).softmax(1)
-    same = bool((found.argmax(1) == expected.argmax(1)).all())
-    return measured | {"largest_difference": float((found - expected).abs().max()), "same_labels": same}
+    predicted = torch.tensor([probabilities_in(answer, support.classes) for answer in result["predictions"]])
+    same = bool((predicted.argmax(1) == expected.argmax(1)).all())
+    return measured | {"largest_difference": float((predicted - expected).abs().max()), "same_labels": same}
 
 
 def main() -> None:

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from fsl_fast.bench.machine import describe_machine
 from fsl_fast.methods.parts.patch_bank import PatchBank, whitened, whitening_of
-from fsl_fast.store.patches import Patches
+from fsl_fast.store.features import Patches
 
 
 def extra_memory(work: Callable[[], Tensor]) -> float:
-    """In MB, from Linux's peak of the resident size."""
+    """Return the MB that the work takes, from Linux's peak of the resident size."""
 
     def status(key: str) -> int:
         return int(Path("/proc/self/status").read_text().partition(f"{key}:")[2].split()[0])
@@ -32,9 +32,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for flag, default in (("--bank", 100_000), ("--patches", 1024), ("--width", 384), ("--rounds", 7)):
         parser.add_argument(flag, type=int, default=default)
-    options, generator = parser.parse_args(), torch.Generator().manual_seed(0)
-    rows, query = (torch.randn(x, options.width, generator=generator).half() for x in (options.bank, options.patches))
-    photos = [Patches(own, (1, len(own)), (1, 1)) for own in rows.split(options.patches)]
+    options = parser.parse_args()
+    generator = torch.Generator().manual_seed(0)
+    rows = torch.randn(options.bank, options.width, generator=generator).half()
+    query = torch.randn(options.patches, options.width, generator=generator).half()
+    photos = [Patches(patches, grid=(1, len(patches)), size=(1, 1)) for patches in rows.split(options.patches)]
     whitening = whitening_of(photos, torch.device("cpu"))
     bank = PatchBank(photos, [0] * len(photos), 1, whitening, "auto")
     theirs, points = whitened(rows, whitening), whitened(query, whitening)
@@ -51,9 +53,11 @@ def main() -> None:
     with suppress(ImportError):
         import faiss
 
-        (index := faiss.IndexFlatL2(options.width)).add(theirs.numpy())
+        index = faiss.IndexFlatL2(options.width)
+        index.add(theirs.numpy())
         sides["FAISS"] = lambda: torch.from_numpy(index.search(points.numpy(), 1)[0][:, 0])
-    memory, seconds = {name: extra_memory(work) for name, work in sides.items()}, {name: [] for name in sides}
+    memory = {name: extra_memory(work) for name, work in sides.items()}
+    seconds: dict[str, list[float]] = {name: [] for name in sides}
     expected = torch.cdist(points[:64].double(), theirs.double()).amin(1).square().float()
     for _ in range(options.rounds):
         for name, work in sides.items():

@@ -14,78 +14,127 @@ from statistics import mean, stdev
 from unittest import mock
 
 import torch
-from photo_sets import print_table, shuffled_classes, subset
+from photo_sets import print_table, shuffled_classes, split_by_shot, subset
 from torch import Tensor
 from torch.nn import functional
 
 from fsl_cli.process import tune_process
-from fsl_fast import FewShotClassifier, Info
+from fsl_fast import FewShotClassifier
 from fsl_fast._utils.tensors import ranks_in_class
-from fsl_fast.classifier.examples import ImageList, read_labelled
-from fsl_fast.encoders.patch_encoder import suited_side
+from fsl_fast.classifier.examples import Examples, ImageList, read_labelled
+from fsl_fast.encoders.tiles import suited_side
 from fsl_fast.evaluation.metrics import auroc
-from fsl_fast.inference.calibration import NARROW, Prior
-from fsl_fast.inference.patches import PatchFitted
+from fsl_fast.methods import patches as patch_matching
 from fsl_fast.methods.parts import coreset
-from fsl_fast.methods.patches import PatchMatching
-from fsl_fast.store.embeddings import Embeddings, Part, numbered
-from fsl_fast.store.patches import Match, PatchEmbeddings
+from fsl_fast.store.feature_set import FeatureSet, Part, numbered
+
+NO_LIMIT = 1 << 40  # patches
 
 
 def best_cosines(query: Sequence[Tensor], banks: Sequence[Tensor], centre: Tensor | float) -> list[Tensor]:
-    """For each photo, `[classes, patches]`."""
+    """Return for each photo its patches' largest cosines in each class, as `[classes, patches]`."""
     banks = [functional.normalize(bank - centre) for bank in banks]
-    return [torch.stack([(functional.normalize(x - centre) @ bank.T).amax(1) for bank in banks]) for x in query]
+    cosines = []
+    for photo in query:
+        directions = functional.normalize(photo - centre)
+        cosines.append(torch.stack([(directions @ bank.T).amax(1) for bank in banks]))
+    return cosines
 
 
 def dn4(query: Sequence[Tensor], banks: Sequence[Tensor]) -> Tensor:
-    """The sum of the patches' cosines to their nearest in each class. Centring them first makes it stronger."""
-    return torch.stack([x.sum(1) for x in best_cosines(query, banks, torch.cat(list(banks)).mean(0))])
+    """Return the sum of the patches' cosines to their nearest in each class. Centring them first makes it stronger."""
+    centre = torch.cat(list(banks)).mean(0)
+    return torch.stack([cosines.sum(1) for cosines in best_cosines(query, banks, centre)])
 
 
 def anomaly_dino(query: Sequence[Tensor], banks: Sequence[Tensor]) -> Tensor:
-    """Minus the mean of the largest 1% of the cosine distances."""
-    return torch.stack([-(1 - x).topk(round(x.shape[1] / 100) or 1)[0].mean(1) for x in best_cosines(query, banks, 0)])
+    """Return minus the mean of the largest 1% of the cosine distances."""
+    scores = []
+    for cosines in best_cosines(query, banks, 0):
+        count = max(round(cosines.shape[1] / 100), 1)
+        scores.append(-(1 - cosines).topk(count).values.mean(1))
+    return torch.stack(scores)
 
 
-def ours(photos: PatchEmbeddings, support: Tensor, labels: Tensor, test: Tensor) -> list[Match]:
-    plain = Embeddings.of(Part.of(photos.take(support)), labels, photos.encoder)
-    examples = PatchEmbeddings(**vars(plain), patches=[photos.patches[x] for x in support])
-    method = PatchMatching(torch.nn.Identity(), Info(1, 1))
-    fitted = PatchFitted(method, Prior(1.0, NARROW), examples, {}, torch.device("cpu"))
-    return [fitted.match(row, photos.patches[x]) for row, x in zip(photos.take(test), test, strict=True)]
+def patches_at(photos: FeatureSet, rows: Tensor) -> list[Tensor]:
+    """Return the patches of each of these photos, in float32."""
+    patches = photos.patches
+    return [patches[row].rows.float() for row in rows.tolist()]
 
 
-def accuracies(photos: PatchEmbeddings, usual: Embeddings, shot: int, seed: int) -> dict[str, float]:
+def as_drawn(photos: FeatureSet, rows: Tensor) -> FeatureSet:
+    """Return these photos in the order of `rows`, on which a coreset depends, with class indices as labels."""
+    return FeatureSet.of(Part.of(photos.take(rows)), photos.labels[rows], photos.encoder)
+
+
+def accuracies(photos: FeatureSet, usual: FeatureSet, shot: int, seed: int) -> dict[str, float]:
+    """Return each rule's accuracy on one draw. `photos` has the patches, and `usual` the default method's features."""
     classes = shuffled_classes(photos, seed)
-    support, test = torch.cat([x[:shot] for x in classes]), torch.cat([x[shot:] for x in classes])
-    labels, query = photos.labels[support], [photos.patches[x].rows.float() for x in test]
-    banks = [torch.cat([photos.patches[x].rows.float() for x in support[labels == c]]) for c in range(len(classes))]
-    scores = {"AnomalyDINO": anomaly_dino(query, banks), "DN4": dn4(query, banks)}
-    scores["patches"] = torch.stack([match.log_probs for match in ours(photos, support, labels, test)])
-    found = {name: float((x.argmax(1) == photos.labels[test]).double().mean()) for name, x in scores.items()}
-    return found | {"the default": FewShotClassifier().fit(subset(usual, support)).score(subset(usual, test))}
+    support, test = split_by_shot(classes, shot)
+    labels = photos.labels[support]
+    query = patches_at(photos, test)
+    banks = [torch.cat(patches_at(photos, support[labels == label])) for label in range(len(classes))]
+
+    def accuracy(scores: Tensor) -> float:
+        return float((scores.argmax(1) == photos.labels[test]).double().mean())
+
+    by_patches = FewShotClassifier(method="patches").with_examples(as_drawn(photos, support))
+    return {
+        "AnomalyDINO": accuracy(anomaly_dino(query, banks)),
+        "DN4": accuracy(dn4(query, banks)),
+        "patches": by_patches.score(as_drawn(photos, test)),
+        "the default": FewShotClassifier().fit(subset(usual, support)).score(subset(usual, test)),
+    }
 
 
-def aurocs(photos: PatchEmbeddings, usual: Embeddings, options: argparse.Namespace, seed: int) -> dict[str, float]:
+def similarity_to_good(photos: FeatureSet, support: Tensor, test: Tensor, max_patches: int) -> Tensor:
+    """Return minus the test photos' anomaly scores, against a coreset of at most that many patches."""
+    # An AUROC needs no threshold, so no photo is held out for one.
+    with mock.patch.object(coreset, "MAX_PATCHES", max_patches), mock.patch.object(patch_matching, "MAX_HELD_OUT", 0):
+        inspector = FewShotClassifier(method="patches").with_examples(good=as_drawn(photos, support))
+        return torch.from_numpy(inspector.score_samples(as_drawn(photos, test)))
+
+
+def aurocs(photos: FeatureSet, usual: FeatureSet, options: argparse.Namespace, seed: int) -> dict[str, float]:
+    """Return each rule's AUROC on one draw of good examples."""
     is_good = photos.labels_among(options.good) >= 0
-    good = is_good.nonzero()[:, 0][torch.randperm(int(is_good.sum()), generator=torch.Generator().manual_seed(seed))]
-    support, test = good[: options.shot], torch.cat([good[options.shot :], (~is_good).nonzero()[:, 0]])
-    tokens, labels = (
-        functional.normalize(usual.without_layers().take(torch.arange(len(usual)))),
-        torch.zeros_like(support),
-    )
+    good = is_good.nonzero()[:, 0]
+    good = good[torch.randperm(len(good), generator=torch.Generator().manual_seed(seed))]
+    support = good[: options.shot]
+    test = torch.cat([good[options.shot :], (~is_good).nonzero()[:, 0]])
+
+    tokens = functional.normalize(usual.vectors())
     scores = {"class token": tokens[test] @ tokens[support].mean(0)}
-    limits = (
-        {"all patches": 1 << 40, "coreset": options.coreset} if options.coreset else {"patches": coreset.MAX_PATCHES}
-    )
-    if not options.coreset:
-        bank = torch.cat([photos.patches[x].rows.float() for x in support])
-        scores["AnomalyDINO"] = anomaly_dino([photos.patches[x].rows.float() for x in test], [bank])[:, 0]
-    for name, limit in limits.items():
-        with mock.patch.object(coreset, "MAX_PATCHES", limit), mock.patch("fsl_fast.inference.patches.MAX_HELD_OUT", 0):
-            scores[name] = torch.tensor([match.score for match in ours(photos, support, labels, test)])
-    return {name: float(auroc(x[is_good[test]], x[~is_good[test]])) for name, x in scores.items()}
+    if options.coreset:
+        scores["all patches"] = similarity_to_good(photos, support, test, NO_LIMIT)
+        scores["coreset"] = similarity_to_good(photos, support, test, options.coreset)
+    else:
+        bank = torch.cat(patches_at(photos, support))
+        scores["AnomalyDINO"] = anomaly_dino(patches_at(photos, test), [bank])[:, 0]
+        scores["patches"] = similarity_to_good(photos, support, test, coreset.MAX_PATCHES)
+    return {name: float(auroc(values[is_good[test]], values[~is_good[test]])) for name, values in scores.items()}
+
+
+def encode_set(path: Path, options: argparse.Namespace) -> tuple[FeatureSet, FeatureSet]:
+    """Return the features of each class's first photos: those with patches, and the usual ones."""
+    images = read_labelled([path]).as_images()
+    labels, _ = numbered(images.labels)
+    kept = images.only((ranks_in_class(labels) < options.images).nonzero()[:, 0].tolist())
+    examples = Examples([ImageList(kept.files, kept.labels)])
+
+    usual = FewShotClassifier(backbone=options.backbone).encode(examples)
+    assert usual.encoder is not None and usual.encoder.decoding is not None
+    side = options.image_size or suited_side(usual.encoder.decoding.shape[-1], images.files, fine=bool(options.good))
+    photos = FewShotClassifier(backbone=options.backbone, method="patches", image_size=side).encode(examples)
+    return photos, usual
+
+
+def cell(values: list[float]) -> str:
+    """Return the mean in percent, with its 95% interval if there are several values."""
+    text = f"{100 * mean(values):.1f}"
+    if len(values) > 1:
+        text += f" ± {196 * stdev(values) / len(values) ** 0.5:.1f}"
+    return text
 
 
 def main() -> None:
@@ -100,30 +149,22 @@ def main() -> None:
     options = parser.parse_args()
     tune_process()
     warnings.filterwarnings("ignore", "The probabilities are a guess")
-    embedder, results = FewShotClassifier(backbone=options.backbone)._new_embedder(), defaultdict(dict)
+    results: dict[str, dict[str, list[float]]] = defaultdict(dict)  # by rule, and then by set
     for path in options.sets or sorted(Path(os.environ.get("FSLFAST_DATA", ".")).glob("photos/*/")):
-        (found,) = read_labelled([path])
-        kept = (ranks_in_class(numbered(found.labels)[0]) < options.images).nonzero()[:, 0].tolist()
-        images = [ImageList([found.files[x] for x in kept], [found.labels[x] for x in kept])]
-        encoder, usual = embedder.encoder_for(images), embedder.embed(images, layers=True)
-        side = options.image_size or suited_side(encoder, found.files, is_inspection=bool(options.good))
-        photos = embedder.patches_of(images, side)
-        draws = [
-            aurocs(photos, usual, options, seed) if options.good else accuracies(photos, usual, options.shot, seed)
-            for seed in range(options.draws)
-        ]
+        photos, usual = encode_set(path, options)
+        if options.good:
+            draws = [aurocs(photos, usual, options, seed) for seed in range(options.draws)]
+        else:
+            draws = [accuracies(photos, usual, options.shot, seed) for seed in range(options.draws)]
         for name in draws[0]:
             results[name][path.name] = [draw[name] for draw in draws]
 
-    def cell(values: list[float]) -> str:
-        return f"{100 * mean(values):.1f}" + (
-            f" ± {196 * stdev(values) / len(values) ** 0.5:.1f}" if values[1:] else ""
-        )
-
-    print_table(["", *next(iter(results.values()))], [[name, *map(cell, x.values())] for name, x in results.items()])
+    set_names = next(iter(results.values()))
+    print_table(["", *set_names], [[name, *map(cell, by_set.values())] for name, by_set in results.items()])
     if options.json:
+        assert photos.encoder is not None
         settings = {key: getattr(options, key) for key in ("good", "coreset", "shot", "images", "draws")}
-        options.json.write_text(json.dumps({"encoder": photos.encoder["name"], **settings, "results": results}))
+        options.json.write_text(json.dumps({"encoder": photos.encoder.name, **settings, "results": results}))
 
 
 if __name__ == "__main__":

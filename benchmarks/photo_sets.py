@@ -4,13 +4,12 @@ import argparse
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from fsl_fast import FewShotClassifier
-from fsl_fast.classifier.examples import ImageList, read_labelled
-from fsl_fast.store.embeddings import Embeddings
+from fsl_fast.classifier.examples import Examples, ImageList, read_labelled
+from fsl_fast.store.feature_set import FeatureSet, Label
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,36 +21,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=Path, help="write the figures there too")
 
 
-def embedded_sets(options: argparse.Namespace) -> Iterator[tuple[str, Embeddings]]:
-    """Of a set with splits, the test classes."""
+def embedded_sets(options: argparse.Namespace) -> Iterator[tuple[str, FeatureSet]]:
+    """Yield each set's name and its features. Of a set with splits, only the test classes are taken."""
     root = Path(os.environ.get("FSLFAST_DATA", "."))
-    embedder = FewShotClassifier(backbone=options.backbone, precision=options.precision)._new_embedder()
+    classifier = FewShotClassifier(backbone=options.backbone, precision=options.precision)
     for path in options.sets or [*sorted(root.glob("photos/*/")), root / "cifar-fs"]:
-        (images,) = read_labelled([path])
-        by_class: dict[Any, list[Any]] = {}
-        for file, label, split in zip(
-            images.files, images.labels, images.splits or ["test"] * len(images.files), strict=True
-        ):
-            if split == "test":
-                by_class.setdefault(label, []).append(file)
-        files, labels = zip(
-            *((x, label) for label, own in by_class.items() for x in own[: options.images]), strict=True
-        )
-        yield path.name, embedder.embed([ImageList(files, labels)], layers=True)
+        images = Examples([_test_images(path, options.images)])
+        classifier.load_encoder(images)  # the first set loads it, and the others share it
+        yield path.name, classifier.encode(images)
 
 
-def subset(examples: Embeddings, rows: torch.Tensor | list[int]) -> list[Embeddings]:
-    """In the form that `fit`, `score` and `suggest` take. The rows keep their order in `examples`."""
-    return [examples.only(torch.zeros(len(examples), dtype=torch.bool).index_fill(0, torch.as_tensor(rows), True))]
+def _test_images(path: Path, max_per_class: int) -> ImageList:
+    """Return the first images of each test class, one class after another."""
+    images = read_labelled([path]).as_images()
+    assert images.labels is not None
+    rows_by_class: dict[Label, list[int]] = {}
+    for row, label in enumerate(images.labels):
+        if not images.splits or images.splits[row] == "test":
+            rows_by_class.setdefault(label, []).append(row)
+    kept = images.only([row for rows in rows_by_class.values() for row in rows[:max_per_class]])
+    return ImageList(kept.files, kept.labels)
 
 
-def shuffled_classes(examples: Embeddings, seed: int) -> list[torch.Tensor]:
-    """The rows of each class."""
+def subset(examples: FeatureSet, rows: torch.Tensor | list[int]) -> FeatureSet:
+    """Return these rows, in the order that they have in `examples`."""
+    is_kept = torch.zeros(len(examples), dtype=torch.bool)
+    is_kept[torch.as_tensor(rows)] = True
+    return examples.only(is_kept)
+
+
+def shuffled_classes(examples: FeatureSet, seed: int) -> list[torch.Tensor]:
+    """Return the rows of each class. Both the classes and their rows are in a random order."""
     generator = torch.Generator().manual_seed(seed)
     order = torch.randperm(len(examples), generator=generator)
-    return [
-        order[examples.labels[order] == label] for label in torch.randperm(len(examples.classes), generator=generator)
-    ]
+    labels = torch.randperm(len(examples.classes), generator=generator)
+    return [order[examples.labels[order] == label] for label in labels]
+
+
+def split_by_shot(classes: list[torch.Tensor], shot: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the first `shot` rows of every class as the support set, and all the others as the test set."""
+    support = torch.cat([rows[:shot] for rows in classes])
+    test = torch.cat([rows[shot:] for rows in classes])
+    return support, test
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:

@@ -6,29 +6,32 @@ import warnings
 from statistics import mean
 
 import torch
-from photo_sets import add_arguments, embedded_sets, print_table, shuffled_classes, subset
+from photo_sets import add_arguments, embedded_sets, print_table, shuffled_classes, split_by_shot, subset
 
 from fsl_cli.process import tune_process
 from fsl_fast import FewShotClassifier
 from fsl_fast.evaluation.metrics import Reliability
-from fsl_fast.store.embeddings import Embeddings
+from fsl_fast.store.feature_set import FeatureSet
 
 
-def measure(examples: Embeddings, method: str, shot: int, draws: int) -> dict[str, float]:
-    """`method` may end in `+names`. At no shots, the names alone decide."""
-    head, plus, _ = method.partition("+names")
-    answers = []
+def measure(examples: FeatureSet, method: str, shot: int, draws: int) -> dict[str, float]:
+    """Return a method's accuracy and calibration error. It may end in `+names`, which alone decide at no shots."""
+    assert examples.encoder is not None
+    names = [str(label) for label in examples.classes] if method.endswith("+names") else None
+    method = method.removesuffix("+names")
+    confidences, verdicts = [], []
     for seed in range(draws if shot else 1):
-        classes = shuffled_classes(examples, seed)
-        support, (test,) = (
-            torch.cat([x[:shot] for x in classes]),
-            subset(examples, torch.cat([x[shot:] for x in classes])),
-        )
-        model = FewShotClassifier(method=head, backbone=None if shot else examples.encoder["backbone"])
-        model.fit(subset(examples, support) if shot else None, classes=examples.classes if plus else None)
-        confidence, best = torch.from_numpy(model.predict_proba([test])).max(1)
-        answers.append((confidence.float(), best == test.labels))
-    confidence, is_right = map(torch.cat, zip(*answers, strict=True))
+        support_rows, test_rows = split_by_shot(shuffled_classes(examples, seed), shot)
+        if shot:
+            model = FewShotClassifier(method=method).fit(subset(examples, support_rows), classes=names)
+        else:
+            model = FewShotClassifier(method=method, backbone=examples.encoder.backbone).fit(classes=names)
+        test = subset(examples, test_rows)
+        confidence, best = torch.from_numpy(model.predict_proba(test)).max(1)
+        confidences.append(confidence.float())
+        verdicts.append(best == test.labels)
+    confidence = torch.cat(confidences)
+    is_right = torch.cat(verdicts)
     return {
         "accuracy": float(is_right.double().mean()),
         "calibration_error": Reliability.of(confidence, is_right).error,
@@ -66,9 +69,9 @@ def main() -> None:
     print_table(["shots", "head", *sets, "mean", "calibration error", "fewer errors"], rows)
     if options.json:
         settings = {key: getattr(options, key) for key in ("precision", "images", "draws")}
-        options.json.write_text(
-            json.dumps({"encoder": next(iter(sets.values())).encoder["name"], **settings, "results": results})
-        )
+        encoder = next(iter(sets.values())).encoder
+        assert encoder is not None
+        options.json.write_text(json.dumps({"encoder": encoder.name, **settings, "results": results}))
 
 
 if __name__ == "__main__":

@@ -57,8 +57,9 @@ def main() -> None:
             rate(name, BATCH * BARE_BATCHES, lambda: [call(batch) for _ in range(BARE_BATCHES)])
 
     def predict(*arguments: object) -> None:
+        out = Path(folder, "out.csv")
         with redirect_stdout(io.StringIO()), suppress(SystemExit):
-            fslfast(["predict", *map(str, arguments), "--out", str(out := Path(folder, "out.csv"))])
+            fslfast(["predict", *map(str, arguments), "--out", str(out)])
         out.unlink()
 
     def process(*arguments: object) -> None:
@@ -69,16 +70,20 @@ def main() -> None:
     tune_process()  # which cannot be undone, and so comes after those
     with tempfile.TemporaryDirectory() as folder:
         os.environ["FSLFAST_CACHE_LIMIT"] = "0"
-        (classifier := FewShotClassifier().fit(options.support)).save(saved := Path(folder, "classifier"))
+        saved = Path(folder, "classifier")
+        classifier = FewShotClassifier().fit(options.support)
+        classifier.save(saved)
+        encoder = classifier._extractor.encoder  # no public method takes a batch of pixels without decoding it
+        assert encoder is not None
         for _ in range(ROUNDS):  # in turn, so that a drift in speed cancels
             bare(network, "bare encoder, with the command's malloc settings")
-            bare(classifier._embedder.encoder.embed, "fslfast's encoder alone")
+            bare(encoder.encode, "fslfast's encoder alone")
             for photos in options.photos:
-                files = read_unlabelled([photos])[0].files
+                files = read_unlabelled([photos]).files
                 for precision in ("float32", "auto"):
                     name = "predict, {} × {}, {}".format(*files[0].open().size, precision)
                     rate(name, len(files), partial(predict, photos, "--classifier", saved, "--precision", precision))
-        one = read_unlabelled(options.photos[:1])[0].files[0].path
+        one = read_unlabelled(options.photos[:1]).files[0].path
         commands = {
             "import torch": ["-c", "import torch"],
             "one photo": ["-m", "fsl_cli", "predict", one, "--classifier", saved],

@@ -60,8 +60,11 @@ def evaluation(
     rounds = 5
     each = episodes if device.type == "cuda" else max(1, episodes // rounds)
     testing = Testing("proto", data, device, way=WAY, shot=TEST_SHOT, query=TEST_QUERY)
-    images, sampler, backbone = testing.images, testing.sampler, testing.model.backbone
-    on_features = EpisodeSampler(replace(images, images=testing.features), WAY, TEST_SHOT, TEST_QUERY)
+    images = testing.images
+    sampler = testing.sampler
+    backbone = testing.model.backbone
+    embeddings = testing.episodes.query.embedding
+    on_features = EpisodeSampler(replace(images, images=embeddings), WAY, TEST_SHOT, TEST_QUERY)
     check_same_accuracy(testing, on_features)
     published, tuned, bare = (
         peer.classifier(backbone, as_published=True),
@@ -69,7 +72,7 @@ def evaluation(
         peer.classifier(None),
     )
     files = partial(peer.loader, peer.ImageFiles(images, folder), sampler)
-    features = partial(peer.loader, peer.stored_features(images, testing.features), sampler)
+    features = partial(peer.loader, peer.stored_features(images, embeddings), sampler)
 
     def theirs(name: str, model: torch.nn.Module, source: Callable[[int], peer.Tasks]) -> Job:
         return _peer_job(f"easyfsl {name}", partial(peer.evaluator, model, device=device), source, each, sampler)

@@ -104,7 +104,7 @@ def test_easyfsl_must_agree_before_it_is_timed(script, monkeypatch):
     data = Data("glyphs", "glyphs", images, ["train"] * 3 + ["test"] * 3, drawings=True)
     step = jobs.training_step("proto", data, CPU, way=3, shot=1, query=2)
     testing = jobs.Testing("proto", data, CPU, way=3)
-    features = ImageSet(testing.features, testing.images.names, testing.images.counts)
+    features = ImageSet(testing.episodes.query.embedding, testing.images.names, testing.images.counts)
     checks = [
         lambda: whole_job.check_same_loss(step),
         lambda: whole_job.check_same_accuracy(testing, EpisodeSampler(features, 3, 1, 3)),
