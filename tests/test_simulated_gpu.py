@@ -62,11 +62,12 @@ def test_it_allows_what_a_gpu_allows(gpu):
 
 
 def test_a_kernel_refuses_a_tensor_of_the_host(simulated, monkeypatch):
-    pytest.importorskip("triton")
-    stray = {"learned_scale": torch.ones(()), "fixed_scale": 1.0}
-    monkeypatch.setattr("fsl_kernels.fused.scoring.scale_operands", lambda problem: stray)
-    rows, labels = torch.eye(3, device=simulated), torch.arange(3, device=simulated)
-    with pytest.raises(ValueError, match="learned_scale cannot be accessed"):
+    plans = pytest.importorskip("fsl_kernels.fused.plans")
+    rows, labels, scale = torch.eye(3, device=simulated), torch.arange(3, device=simulated), torch.ones(())
+    assert ops.matching_loss(rows, rows, labels, labels, scale=scale).isfinite()  # the operation moves it
+    run = plans.Plan.run
+    monkeypatch.setattr(plans.Plan, "run", lambda plan, query, *rest: run(plan, query.cpu(), *rest))
+    with pytest.raises(ValueError, match="query cannot be accessed"):
         ops.matching_loss(rows, rows, labels, labels)
 
 

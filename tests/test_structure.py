@@ -147,7 +147,7 @@ def public_things():
 
 def parameters(thing):
     function = getattr(thing, "__func__", thing)
-    if isinstance(thing, property) or thing is fsl_fast.StoppedError:
+    if isinstance(thing, property) or thing in (fsl_fast.StoppedError, Predictions):  # which only fslfast makes
         return []
     return [name for name in inspect.signature(function).parameters if name not in ("self", "cls", "args", "kwargs")]
 

@@ -14,7 +14,7 @@ MAX_LISTED = 20  # of each kind, in the record
 MAX_SAID = 5  # and in a sentence
 MIN_MISTAKES_FOR_HINT = 2
 HINT = (
-    "Another method may do better, such as patches for small marks. To see: "
+    "Another method may do better on photos, such as patches for small marks. To see: "
     "fslfast compare --data SUPPORT --split all --method lda,patches"
 )
 SUSPECT = "  {path} is {label}, but looks like {looks_like} ({probability:.0%} against {own_probability:.0%})"

@@ -19,7 +19,7 @@ from fsl_fast.classifier.encoder_choice import EncoderRequest
 from fsl_fast.classifier.examples import Examples
 from fsl_fast.classifier.extractor import FeatureExtractor
 from fsl_fast.classifier.fitted import Fitted, Queries
-from fsl_fast.classifier.fitting import FitRequest, fit, fit_head
+from fsl_fast.classifier.fitting import FitRequest, default_method, fit, fit_head
 from fsl_fast.classifier.onnx_graph import export_onnx
 from fsl_fast.classifier.parameters import ClassifierParameters, as_list, parameters_of
 from fsl_fast.classifier.predictions import Predictions
@@ -95,9 +95,8 @@ class BaseFewShotClassifier(ClassifierParameters):
             calibration_set = task.read_examples(calibrate, None, self.load_options, [*support.classes, *names])
 
         tuning = FineTuning.asked(*map(self._parameter, ("finetune", "finetune_steps", "finetune_lr")))
-        extractor = self._new_extractor(
-            method=self._parameter("method") or task.default_method, fine_patches=task.needs_fine_patches
-        )
+        method = self._parameter("method") or default_method(task, self.model)
+        extractor = self._new_extractor(method=method, fine_patches=task.needs_fine_patches)
         vectors = None if metadata is None else Path(metadata).expanduser()
         unknown = self._parameter("unknown")
         fitted = fit(extractor, FitRequest(task, support, self.backend, unknown, names, vectors, tuning))

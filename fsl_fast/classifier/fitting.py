@@ -19,11 +19,13 @@ from fsl_fast.encoders.precision import PRECISIONS
 from fsl_fast.encoders.text import DEFAULT_TEXT_ENCODER
 from fsl_fast.inference.calibration import Calibration, Prior
 from fsl_fast.io.class_names import spelt_like
-from fsl_fast.methods import method_class, method_name
+from fsl_fast.methods import METHODS, MethodSource, method_class, method_name
+from fsl_fast.methods.base import Method
 from fsl_fast.methods.models import with_backend
 from fsl_fast.store.encoder_record import EncoderRecord
 from fsl_fast.store.feature_set import MAX_OFFSET, FeatureSet
 from fsl_fast.training.fine_tuning import FineTuning, tuned_encoder
+from fsl_fast.training.runs import is_of_method
 from fsl_kernels import dispatch
 
 logger = logging.getLogger(__name__)
@@ -40,6 +42,20 @@ class FitRequest:
     names: Sequence[str] = ()
     metadata: Path | None = None  # a zero-shot model's vectors, in place of examples
     tuning: FineTuning | None = None
+
+
+def default_method(task: Task, model: str | Path | Method | None) -> MethodSource | None:
+    """Return the task's method, or a run's own if that suits the task. None leaves the choice to the encoder."""
+    if task.default_method is None or model is None:
+        return task.default_method
+    of_run: MethodSource = type(model) if isinstance(model, Method) else task.default_method
+    if isinstance(model, str | Path):
+        of_run = next((name for name in METHODS if is_of_method(Path(model), name)), of_run)
+    try:
+        task.check_method(method_class(of_run))
+    except InputError:
+        return task.default_method
+    return of_run
 
 
 def fit(extractor: FeatureExtractor, request: FitRequest) -> Fitted:

@@ -124,9 +124,10 @@ def cached_features(record: EncoderRecord, cache_key: str, files: Sequence[Image
 
     threads = decoding_threads(torch.device("cpu"))
     with closing(cache), closing(ahead(look_up, files, CACHE_LEAD, threads)) as futures:
-        for batch in iter(lambda: list(islice(futures, CACHE_LEAD)), []):
-            stored = [None if future.exception() else future.result() for future in batch]
-            found = [content for content in stored if content]
+        # Each future is read before the next is taken, since the last step of `ahead` cancels those that still wait.
+        stored = (None if future.exception() else future.result() for future in futures)
+        for batch in iter(lambda: list(islice(stored, CACHE_LEAD)), []):
+            found = [content for content in batch if content]
             if len(found) < len(batch):
                 return None
             features = _from_bytes(record, found)

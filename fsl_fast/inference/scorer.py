@@ -20,7 +20,7 @@ from fsl_fast.store.features import Features
 
 PROBES = 16  # queries on which a restored head is compared with the fitted one
 COPIED_VALUES = 2**13  # the least that is assumed for a query's own copy of the support set
-NOT_NUMBERS = "The head's answers are not numbers. Try options nearer to their defaults."
+NOT_NUMBERS = "The method's answers are not numbers. Try options nearer to their defaults."
 
 
 @dataclass

@@ -151,8 +151,9 @@ def read_only(array: np.ndarray) -> Tensor:
 
 def checksum(tensor: Tensor, so_far: int = 0) -> int:
     """Return the CRC-32 of the tensor's bytes, continued from `so_far`."""
-    as_bytes = tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8)
-    return zlib.crc32(as_bytes.numpy().data, so_far)
+    values = tensor.detach().cpu().reshape(-1).contiguous()
+    values = values.as_strided(values.shape, (1,))  # a single value counts as contiguous with any stride
+    return zlib.crc32(values.view(torch.uint8).numpy().data, so_far)
 
 
 def _file_checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str:

@@ -153,7 +153,7 @@ def _usable(method: Method, trained: Method | None) -> Method:
     lacks_weights = set(weights_to_train(method)) - taken.keys()
     if lacks_weights or (method.needs_training and type(method) is not type(trained)):
         name = method_name(method)
-        message = f"This {name} head has weights of its own, so it must be trained: fslfast train"
+        message = f"This {name} method has weights of its own, so it must be trained: fslfast train"
         if name.startswith("custom:"):
             message += ". If it can do without, set its needs_training to False."
         raise InputError(message)

@@ -40,7 +40,7 @@ def freezing(model: Method, recipe: Recipe, group: ProcessGroup) -> Iterator[Cal
     try:
         encoder.requires_grad_(False)
         if not any(weight.requires_grad for weight in model.parameters()):
-            raise InputError("With --freeze there is nothing to train: this head has no weights. Use fslfast eval.")
+            raise InputError("With --freeze there is nothing to train: this method has no weights. Use fslfast eval.")
         if embeds_once:
             model.backbone = nn.Identity()
         yield embedded if embeds_once else _unchanged

@@ -236,9 +236,10 @@ def test_patches_in_batches_and_halved_give_the_cpus_scores_and_maps(good, dinov
     FewShotClassifier(backbone=dinov2[0], method="patches", precision="float32", device="cuda").fit(good="support/b")
     on_gpu = fit("cuda")  # of cached and new photos
     monkeypatch.setenv("FSLFAST_CACHE_LIMIT", "0")
-    expected, whole = fit("cpu").classify(queries(11)), on_gpu.classify(queries(11))
-    with limited(memory.needed_by(lambda: on_gpu.classify(queries(11))) // 2):
-        halved = on_gpu.classify(queries(11))
+    photos = [*queries(11), *queries(12)[::2]]  # the last six have one shape, and so are matched in one call
+    expected, whole = fit("cpu").classify(photos), on_gpu.classify(photos)
+    with limited(memory.needed_by(lambda: on_gpu.classify(photos)) // 2):
+        halved = on_gpu.classify(photos)
     assert memory.refusals
     for found in (whole, halved):
         assert [x["label"] for x in found] == [x["label"] for x in expected]

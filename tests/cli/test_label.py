@@ -15,7 +15,7 @@ from fastapi.testclient import TestClient
 
 from fsl_fast import FewShotClassifier
 from fsl_fast._utils.errors import InputError
-from fsl_fast.web.labelling import collection, fits, labels
+from fsl_fast.web.labelling import fits, labels
 from fsl_fast.web.labelling.app import make_app
 from fsl_fast.web.labelling.session import Session
 from tests.cli.processes import start
@@ -147,14 +147,14 @@ def test_classes_are_renamed_merged_and_deleted_and_all_is_undone():
 
 
 def test_labelling_begins_before_embedding_ends(monkeypatch):
-    batches, embed, asked = threading.Semaphore(0), collection.embed_files, []
+    batches, embed, asked = threading.Semaphore(0), FewShotClassifier.encode, []
 
-    def held(encoder, files, *given, **named):
+    def held(classifier, files):
         assert batches.acquire(timeout=60)
         asked.append([file.path for file in files])
-        return embed(encoder, files, *given, **named)
+        return embed(classifier, files)
 
-    monkeypatch.setattr(collection, "embed_files", held)
+    monkeypatch.setattr(FewShotClassifier, "encode", held)
     Path("photos/z.png").write_text("broken")
     with labelling() as page:
         assert len(page.ids("suggested")) == 20

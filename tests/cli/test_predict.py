@@ -187,7 +187,7 @@ def test_a_terminal_gets_a_bar(fslfast, monkeypatch):
         (f"predict new {PIXELS} --model run", "Leave out --model"),
         ("predict new --classifier taken.csv", "damaged"),
         ("predict new --classifier gone", "gone"),
-        ("predict new --classifier shop --method knn", "its own encoder and head"),
+        ("predict new --classifier shop --method knn", "its own encoder and method"),
         ("predict new --metadata taken.csv", "for a zeroshot run"),
         ("predict rows.npy --support support --backbone pixels", "have 5 values"),
         ("fit support --backbone pixels --finetune --out shop", "encoder with weights"),

@@ -210,11 +210,22 @@ def test_a_stored_classifier_answers_as_it_did_when_it_was_saved(path, files):
     assert_holds(saved_and_loaded(classifier, queries, **own), recorded)
 
 
-def test_a_stored_inspector_scores_as_it_did_when_it_was_saved(files):
-    inspector = FewShotClassifier.load(HERE / "inspector-version-2.fsl", device="cpu")
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_inspector_scores_as_it_did_when_it_was_saved(version, files):
+    inspector = FewShotClassifier.load(HERE / f"inspector-version-{version}.fsl", device="cpu")
     assert [*inspector.score_samples("new"), inspector.threshold_] == pytest.approx(
         [-0.1876, -0.1767, -0.16, -0.2613], abs=2e-3
     )
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_calibration_holds_and_from_version_3_on_outlasts_further_examples(version, files):
+    inspector = FewShotClassifier.load(HERE / f"calibrated-inspector-version-{version}.fsl", device="cpu")
+    assert inspector.threshold_ == pytest.approx(inspector.score_samples("real/ant").min(), abs=1e-4)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        inspector.add("test/ant")
+    is_lost = any("Calibrate again" in str(warning.message) for warning in caught)
+    assert is_lost == (version == 2) == (inspector.summary()["calibrated_on"] != "real")
 
 
 def as_lines(answers):

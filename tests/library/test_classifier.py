@@ -26,9 +26,9 @@ QUERIES = [look_alike(name, 9) for name in CLASSES]
 @pytest.fixture
 def embedded(monkeypatch, tmp_path):
     """The sizes of the batches that reach an encoder, from an empty cache."""
-    sizes, embed = [], Encoder.embed
+    sizes, embed = [], Encoder.encode
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(Encoder, "embed", lambda self, images: sizes.append(len(images)) or embed(self, images))
+    monkeypatch.setattr(Encoder, "encode", lambda self, images: sizes.append(len(images)) or embed(self, images))
     return sizes
 
 
@@ -118,6 +118,21 @@ def test_adding_and_removing_embed_only_what_is_new_and_equal_a_new_fit(transfor
         with pytest.raises(InputError, match=message):
             model.remove(**removal)
     assert list(model.classes_) == ["cat", "émeu"]
+
+
+def test_a_copy_with_other_examples_equals_a_new_fit_and_encodes_nothing(tmp_path, embedded):
+    paths = sorted(write_look_alikes(tmp_path / "photos", CLASSES, range(4)).glob("*/*"))
+    labels, unfitted = [path.parent.name for path in paths], FewShotClassifier(backbone="pixels")
+    assert unfitted.load_encoder(paths).name.startswith("pixels") and not embedded
+    features = unfitted.encode(paths)
+    copy, scaled = unfitted.with_examples(features, labels), unfitted.with_examples(features, labels, scale=2.0)
+    probabilities, held_out = copy.predict_proba(features), copy.held_out_answers()
+    assert sum(embedded) == len(paths) and not hasattr(unfitted, "classes_") and scaled.scale_ == 2
+    np.testing.assert_allclose(
+        probabilities, FewShotClassifier(backbone="pixels").fit(paths, labels).predict_proba(paths)
+    )
+    assert sorted((each["index"], each["label"]) for each in held_out) == list(enumerate(labels))
+    assert copy.predict([copy.decode(path) for path in paths]).tolist() == labels
 
 
 def test_the_cache_goes_by_content_and_by_encoder(transformer, embedded, tmp_path):

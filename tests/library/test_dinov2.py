@@ -17,6 +17,7 @@ from fsl_fast.datasets import from_files
 from fsl_fast.encoders import precision
 from fsl_fast.encoders.backbones import dinov2 as own
 from fsl_fast.encoders.backbones import from_hf, from_library, pooling
+from fsl_fast.encoders.encoder import Encoder
 from fsl_fast.io.decoding import Decoding
 from fsl_fast.io.tensor_files import read_tensors, write_tensors
 from fsl_kernels.native import library
@@ -170,9 +171,57 @@ def test_what_was_stored_with_no_precision_stays_in_float32(name, monkeypatch):
         header["encoder"] = {
             key: x for key, x in header["encoder"].items() if key not in ("precision", "features", "width")
         }
+        if "support" in header:
+            header["format_version"], header["support"]["encoder"]["features"] = 2, 1
         write_tensors(path, tensors, {key: x for key, x in header.items() if key != "crc32"})
     for old in (FewShotClassifier.load("file", device="cpu"), classifier(name).fit("old.safetensors")):
         np.testing.assert_array_equal(old.predict_proba("new"), model.predict_proba("new"))
+
+
+@pytest.mark.parametrize("method", [None, "patches"])
+@pytest.mark.parametrize("fitted_in", ["float32", "bfloat16", pytest.param("int8", marks=needs_int8)])
+def test_a_file_keeps_the_precision_that_auto_stood_for(fitted_in, method, name, monkeypatch):
+    monkeypatch.setenv("FSLFAST_CACHE_LIMIT", "0")
+    monkeypatch.setattr(precision, "fastest_precision", lambda _: fitted_in)
+    model = classifier(name, method=method).fit("support")
+    expected = model.predict_proba("new")
+    model.save("file")
+    model.save_embeddings("support", "rows.safetensors")
+    assert read_tensors(Path("file"))[1]["encoder"]["precision"] == fitted_in
+    from_rows = classifier(name).fit("rows.safetensors").predict_proba("new")
+
+    monkeypatch.setattr(precision, "fastest_precision", lambda _: "bfloat16" if fitted_in == "float32" else "float32")
+    np.testing.assert_array_equal(FewShotClassifier.load("file", device="cpu").predict_proba("new"), expected)
+    np.testing.assert_array_equal(classifier(name).fit("rows.safetensors").predict_proba("new"), from_rows)
+    assert not np.array_equal(classifier(name, method=method).fit("support").predict_proba("new"), expected)
+
+
+@needs_int8
+def test_a_file_of_int8_opens_in_float32_where_int8_cannot_run(name, monkeypatch):
+    model = classifier(name, precision="int8").fit("support")
+    model.save("file")
+    monkeypatch.setattr(precision, "_runs_int8", lambda _: False)
+    with pytest.warns(UserWarning, match="encoded in int8"):
+        loaded = FewShotClassifier.load("file", device="cpu")
+    assert loaded.predict("new").tolist() == model.predict("new").tolist()
+
+
+@pytest.mark.parametrize("method", ["proto", "lda", "patches"])
+def test_episodes_take_their_features_from_the_cache(method, name, monkeypatch):
+    encoded, encode = [], Encoder.encode
+    monkeypatch.setattr(Encoder, "encode", lambda self, images: encoded.append(len(images)) or encode(self, images))
+    settings = {"backbone": name, "method": method, "split": "all", "shot": 2, "episodes": 3, "device": "cpu"}
+    first = evaluate(None, "support", **settings)
+    assert sum(encoded) == 12
+    assert evaluate(None, "support", **settings) == first and sum(encoded) == 12
+
+
+def test_any_number_of_cached_photos_is_read_whole(name):
+    write_look_alikes(Path("many"), "a", range(40), flat=True)
+    paths = sorted(Path("many").iterdir())
+    expected = classifier(name).embed(paths)
+    for count in (1, 15, 16, 17, 33, 40):
+        np.testing.assert_array_equal(classifier(name).embed(paths[:count]), expected[:count])
 
 
 def test_a_precision_that_cannot_be_had_is_refused(name):

@@ -92,15 +92,17 @@ class NearestPatch(PatchMethod):
     """A second method of patches, and all that one needs: a photo is as like a class as its least like patch."""
 
     def condition(self, support, labels, num_classes):
-        rows = normalize(torch.cat([photo.rows for photo in support.patches]).float(), dim=1)
+        rows = torch.cat([photo.rows for photo in support.patches]).float()
+        centre = 0.9 * rows.mean(0)
+        rows = normalize(rows - centre, dim=1)
         of_row = labels.repeat_interleave(torch.tensor([len(photo.rows) for photo in support.patches]))
         absent = nn.functional.one_hot(of_row, num_classes).log().T  # [classes, rows]
 
         def classify(query):
-            cosines = normalize(query.patch_grids.float(), dim=3) @ rows.T
+            cosines = normalize(query.patch_grids.float() - centre, dim=3) @ rows.T
             by_class = (cosines[..., None, :] + absent).amax(-1)  # [N, height, width, classes]
             likeness = by_class.amin((1, 2))
-            return Scores((100 * likeness).log_softmax(1), likeness.amax(1), maps=1 - by_class.amax(3))
+            return Scores((10 * likeness).log_softmax(1), likeness.amax(1), maps=1 - by_class.amax(3))
 
         return classify
 

@@ -214,7 +214,7 @@ def test_a_subclass_is_not_fitted_from_blocks_as_its_parent(parent, way, monkeyp
     members = {"classifier": lambda self, rows, labels, num_classes: base.classifier(self, rows, 3 - labels, 4)}
     kind = type("Own", (Reversing, base), {}) if way == "mixin" else type("Own", (base,), members)
     expected = FewShotClassifier(method=kind).fit(ROWS, LABELS).predict(QUERIES)
-    monkeypatch.setattr("fsl_fast.store.embeddings.MAX_IN_MEMORY", 1)
+    monkeypatch.setattr("fsl_fast.store.buffer.MAX_IN_MEMORY", 1)
     assert (FewShotClassifier(method=kind).fit(ROWS, LABELS).predict(QUERIES) == expected).all()
 
 

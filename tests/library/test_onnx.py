@@ -21,8 +21,9 @@ def check(model, path, queries):
     if metadata["decoding"]:
         inputs = np.stack([Decoding(**metadata["decoding"]).pixels(image) for image in queries]) / np.float32(255)
     for count in (1, len(queries)):
-        probabilities, unknown = session.run(None, {session.get_inputs()[0].name: inputs[:count]})
+        probabilities, unknown, score = session.run(None, {session.get_inputs()[0].name: inputs[:count]})
         np.testing.assert_allclose(probabilities, model.predict_proba(queries[:count]), atol=1e-4)
+        np.testing.assert_allclose(score, model.score_samples(queries[:count]), atol=1e-4)
         assert unknown.tolist() == [label is None for label in model.predict(queries[:count])]
     return unknown
 

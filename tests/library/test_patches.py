@@ -307,7 +307,7 @@ def test_a_coreset_keeps_the_rare_patches_and_the_file_small(monkeypatch):
     queries = [surface(50, mark=8, colour="blue"), surface(51, mark=8, colour="red")]
     classifier().fit(good=photos).save("whole")
     monkeypatch.setattr(coreset, "MAX_PATCHES", 400)
-    monkeypatch.setattr(buffer, "MAX_IN_MEMORY", 12_000)
+    monkeypatch.setattr(buffer, "MAX_IN_MEMORY", 20_000)
     (model := classifier().fit(good=photos)).save("thin")
     assert 350 < sum(len(x.rows) for x in model._fitted.scorer.validated.patches) <= 400 + len(photos)
     known, new = -(loaded := FewShotClassifier.load("thin", device="cpu")).score_samples(queries)

@@ -121,6 +121,26 @@ def test_a_classifier_that_transformers_ran_answers_the_same_when_loaded(checkpo
     np.testing.assert_array_equal(loaded().predict_proba("new"), model.predict_proba("new"))
 
 
+def test_a_file_of_version_2_on_a_run_that_transformers_trained_keeps_the_network_that_fitted_it(checkpoints):
+    model = train("proto", "support", backbone=checkpoints["fslfast"], **TRAINING)
+    fitted = FewShotClassifier(model=model, method="lda", device="cpu").fit("support")
+    fitted.save("file")
+    tensors, header = read_tensors(Path("file"))
+    config = header["encoder"]["blueprint"]["backbone_config"]
+    del config["implementation"], header["crc32"]
+    config["decoding"]["floor"], header["format_version"] = True, 2
+    write_tensors(Path("file"), tensors, header)
+    np.testing.assert_array_equal(loaded().predict_proba("new"), fitted.predict_proba("new"))
+
+
+def test_a_moved_folder_is_run_as_the_file_says(checkpoints, tmp_path):
+    fitted = classifier(checkpoints["fslfast"]).fit("support")
+    fitted.save("file")
+    (tmp_path / "dinov2").rename(tmp_path / "moved")
+    moved = FewShotClassifier.load("file", backbone="hf:moved", device="cpu")
+    np.testing.assert_array_equal(moved.predict_proba("new"), fitted.predict_proba("new"))
+
+
 def test_the_stored_implementation_counts_for_more_than_the_decoding(checkpoints):
     inspector = classifier(checkpoints["transformers"]).fit(good="good")
     inspector.save("file")

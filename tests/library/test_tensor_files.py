@@ -28,7 +28,7 @@ def save(path, rows):
 
 
 def mapped_rows(path):
-    return read_embeddings([path], labelled=False, mapped=True).parts[0].rows.numpy()
+    return read_embeddings([path], labelled=False, mapped=True).parts[0].features.embedding.numpy()
 
 
 @pytest.mark.parametrize("mapped", [False, True])
