@@ -14,7 +14,7 @@ MAX_LISTED = 20  # of each kind, in the record
 MAX_SAID = 5  # and in a sentence
 MIN_MISTAKES_FOR_HINT = 2
 HINT = (
-    "Another method may do better on photos, such as patches for small marks. To see: "
+    "Another method may do better, such as patches for small marks. To see: "
     "fslfast compare --data SUPPORT --split all --method lda,patches"
 )
 SUSPECT = "  {path} is {label}, but looks like {looks_like} ({probability:.0%} against {own_probability:.0%})"
@@ -33,6 +33,7 @@ class Advice:
     uneven: dict[str, int]  # the largest class, then those that are far smaller
     suspects: list[dict[str, Any]]  # the examples that are most likely to be mislabelled
     unusual: list[dict[str, Any]]  # an inspector's examples that are far from all the others
+    hint: str | None  # what else to try
 
 
 def advise(fitted: Fitted) -> Advice:
@@ -51,6 +52,7 @@ def advise(fitted: Fitted) -> Advice:
         uneven=_uneven(support),
         suspects=_suspects(fitted),
         unusual=[_example(support, row) | {"anomaly_score": score} for row, score in unusual],
+        hint=_hint(fitted, confusion),
     )
 
 
@@ -92,9 +94,16 @@ def describe_advice(advice: Mapping[str, Any]) -> list[str]:
     if advice["suspects"]:
         sentences.append("Most likely to be mislabelled, worst first:")
         sentences += [SUSPECT.format(**suspect) for suspect in advice["suspects"][:MAX_SAID]]
-    if sum(pair["count"] for pair in advice["confusions"]) >= MIN_MISTAKES_FOR_HINT:
-        sentences.append(HINT)
+    if advice["hint"]:
+        sentences.append(advice["hint"])
     return sentences
+
+
+def _hint(fitted: Fitted, confusion: Confusion) -> str | None:
+    """Return the hint to compare methods, where a quick one makes mistakes on photos."""
+    are_photos = all(part.files for part in fitted.support.parts)
+    mistakes = sum(pair["count"] for pair in confusion.mistakes)
+    return HINT if are_photos and not fitted.method.is_slow and mistakes >= MIN_MISTAKES_FOR_HINT else None
 
 
 def _example(support: FeatureSet, row: int) -> dict[str, Any]:

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import torch
 
+from fsl_fast._utils.devices import choose_device
 from fsl_fast._utils.errors import InputError
-from fsl_fast.classifier.encoder_choice import EncoderRequest, announce, choose_encoder
+from fsl_fast.classifier.encoder_choice import EncoderRequest, announce, choose_encoder, method_on
 from fsl_fast.classifier.examples import Examples, ImageList
 from fsl_fast.encoders.encoder import Encoder
 from fsl_fast.encoders.network import embed_images, image_runner
@@ -18,6 +19,7 @@ from fsl_fast.encoders.text import embed_names
 from fsl_fast.io.decoding import warn_of_crop
 from fsl_fast.io.image_files import ImageFile, warn_of_skipped
 from fsl_fast.io.metadata import read_metadata
+from fsl_fast.methods import MethodSource
 from fsl_fast.methods.base import Method
 from fsl_fast.store.buffer import FeatureBuffer
 from fsl_fast.store.encoder_record import EncoderRecord, check_same_encoder
@@ -92,6 +94,7 @@ class FeatureExtractor:
     _cached: CachedEncoder | None = None  # an encoder that is not loaded, since the cache had all its features
     _cached_beside: EncoderRecord | None = None  # the stored features by which that one was chosen
     _input_record: EncoderRecord | None = None  # the maker of the rows that a run on embeddings was given
+    _last_method: tuple[tuple[object, ...], Method] | None = None  # with what it was built for
     _has_value_mapping: bool = False
     _has_warned_of_crop: bool = False
 
@@ -175,6 +178,15 @@ class FeatureExtractor:
             except InputError as error:
                 warnings.warn(f"The classifier takes only embeddings. {error}", stacklevel=3)
         return self.encoder
+
+    def method(self, asked: MethodSource | None, width: int) -> Method:
+        """Return a method for its features, on the device. It is kept, since building one walks the whole network."""
+        request = self.request
+        key = asked, width, self.encoder.network if self.encoder else None
+        if self._last_method is None or self._last_method[0] != key:
+            method = method_on(self.encoder, width, asked, request.options, request.seed)
+            self._last_method = key, method.to(choose_device(request.device))
+        return self._last_method[1]
 
     def of_metadata(self, path: Path) -> FeatureSet:
         """Return a zero-shot model's support set, from a file with a vector for each class."""

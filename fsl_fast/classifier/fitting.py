@@ -10,7 +10,7 @@ import torch
 
 from fsl_fast._utils.devices import choose_device
 from fsl_fast._utils.errors import InputError, check_choice, check_fraction
-from fsl_fast.classifier.encoder_choice import DEFAULT_METHOD, DEFAULT_WITH_LAYERS, method_on
+from fsl_fast.classifier.encoder_choice import DEFAULT_METHOD, DEFAULT_WITH_LAYERS
 from fsl_fast.classifier.examples import Examples
 from fsl_fast.classifier.extractor import FeatureExtractor
 from fsl_fast.classifier.fitted import Fitted, Precomputed
@@ -101,7 +101,7 @@ def fit_head(extractor: FeatureExtractor, request: FitRequest) -> Fitted:
     width = encoder.width if encoder else examples.stored[0].width
     device = choose_device(choice.device)
     asked = choice.method or (DEFAULT_WITH_LAYERS if takes_lda else None)
-    method = method_on(encoder, width, asked, choice.options, choice.seed).to(device)
+    method = extractor.method(asked, width)
     is_trained = encoder is not None and method is encoder.network and method.run_config is not None
 
     if request.metadata:
