@@ -1,4 +1,4 @@
-"""Accuracy of `predict` on real sets, with all classes at once. Every head gets the same draws of examples."""
+"""Accuracy of `predict` on real sets, with all classes at once. Every method gets the same draws of examples."""
 
 import argparse
 import json
@@ -66,7 +66,7 @@ def main() -> None:
         rows.append(
             [str(result["shot"]), f"`{result['method']}`", *(f"{100 * x:.1f}" for x in (*own, mean(own), error)), fewer]
         )
-    print_table(["shots", "head", *sets, "mean", "calibration error", "fewer errors"], rows)
+    print_table(["shots", "method", *sets, "mean", "calibration error", "fewer errors"], rows)
     if options.json:
         settings = {key: getattr(options, key) for key in ("precision", "images", "draws")}
         encoder = next(iter(sets.values())).encoder

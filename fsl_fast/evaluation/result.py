@@ -150,7 +150,7 @@ class Evaluation:
         return f"{method} on {encoder}, {training}"
 
     def _describe_calibration(self) -> str:
-        scale = "the scale fitted to each support set" if self.fit_scale else "the head's own scale"
+        scale = "the scale fitted to each support set" if self.fit_scale else "the method's own scale"
         text = f"calibration error {self.calibration_error:.2%} with {scale}"
         if self.auroc is not None:
             text += f"; open-set AUROC {self.auroc:.3f}"
