@@ -1,6 +1,7 @@
 """All that `FewShotClassifier` does. The commands use this class, since scikit-learn takes a second to import."""
 
 import copy
+import math
 import warnings
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -15,7 +16,7 @@ from fsl_fast._utils.devices import choose_device
 from fsl_fast._utils.errors import InputError, check_count, listed
 from fsl_fast.classifier.advice import advise, held_out_answers
 from fsl_fast.classifier.arrays import ARRAY
-from fsl_fast.classifier.encoder_choice import EncoderRequest
+from fsl_fast.classifier.encoder_choice import DEFAULT_METHOD, EncoderRequest
 from fsl_fast.classifier.examples import Examples
 from fsl_fast.classifier.extractor import FeatureExtractor
 from fsl_fast.classifier.fitted import Fitted, Queries
@@ -28,8 +29,9 @@ from fsl_fast.classifier.saving import load_classifier, save_classifier
 from fsl_fast.classifier.suggesting import suggestions
 from fsl_fast.classifier.tasks import task_for
 from fsl_fast.classifier.tasks.base import Task
+from fsl_fast.encoders.encoder import Encoder
 from fsl_fast.io.class_names import read_class_names
-from fsl_fast.methods import MethodSource
+from fsl_fast.methods import MethodSource, method_class
 from fsl_fast.store.feature_set import FeatureSet, Label
 from fsl_fast.training.fine_tuning import FineTuning
 
@@ -95,8 +97,7 @@ class BaseFewShotClassifier(ClassifierParameters):
             calibration_set = task.read_examples(calibrate, None, self.load_options, [*support.classes, *names])
 
         tuning = FineTuning.asked(*map(self._parameter, ("finetune", "finetune_steps", "finetune_lr")))
-        method = self._parameter("method") or default_method(task, self.model)
-        extractor = self._new_extractor(method=method, fine_patches=task.needs_fine_patches)
+        extractor = self._new_extractor_for(task)
         vectors = None if metadata is None else Path(metadata).expanduser()
         unknown = self._parameter("unknown")
         fitted = fit(extractor, FitRequest(task, support, self.backend, unknown, names, vectors, tuning))
@@ -104,7 +105,7 @@ class BaseFewShotClassifier(ClassifierParameters):
             features = extractor.extract(calibration_set, fitted.support)
             fitted = fitted.suited_to(features).calibrated_on(features)
         _ = fitted.calibration, fitted.threshold  # now, so that their warnings come from `fit`
-        self._extractor = extractor
+        self._keep(extractor)
         return self._set_fitted(fitted)
 
     def with_examples(
@@ -134,12 +135,18 @@ class BaseFewShotClassifier(ClassifierParameters):
         >>> features = classifier.encode(paths)
         >>> accuracy = classifier.with_examples(features, labels).advice()["accuracy"]
         """
+        if scale is not None and not 0 < scale < math.inf:
+            raise InputError(f"scale must be a positive number, not {scale}.")
         task, examples = task_for(support=examples, good=good)
         support = task.read_examples(examples, labels, self.load_options)
+        extractor = self._new_extractor_for(task)
+        method = extractor.request.method
+        task.check_method(method_class(method or DEFAULT_METHOD))
+        if self._has_extractor_of_parameters() and method in (None, self._extractor.request.method):
+            extractor = copy.copy(self._current_extractor())
+        fitted = fit_head(extractor, FitRequest(task, support, self.backend, self._parameter("unknown")))
         other = copy.copy(self)
-        other._extractor = self._current_extractor()
-        fitted = fit_head(other._extractor, FitRequest(task, support, self.backend, self._parameter("unknown")))
-        task.check_method(type(fitted.method))
+        other._keep(extractor)
         fitted.method.eval()  # for good, as `load_encoder` leaves the encoder
         return other._set_fitted(fitted if scale is None else fitted.with_scale(scale))
 
@@ -557,7 +564,7 @@ class BaseFewShotClassifier(ClassifierParameters):
         >>> classifier.save("steel.fsl")
         """
         fitted = self._fitted
-        save_classifier(self._extractor.encoder_of(fitted.support), fitted, Path(path).expanduser())
+        save_classifier(self._loaded_encoder(), fitted, Path(path).expanduser())
 
     @classmethod
     def load(
@@ -599,10 +606,9 @@ class BaseFewShotClassifier(ClassifierParameters):
         if method:
             parameters["method"] = method
         classifier = cls(**parameters, device=device, backend=backend)
-        request = EncoderRequest(
-            seed=fitted.seed, device=device, method=parameters["method"], options=parameters["method_options"] or {}
-        )
-        classifier._extractor = FeatureExtractor(request, encoder)
+        asked = classifier._new_extractor().request  # its encoder is the file's, and so need not be checked
+        request = EncoderRequest(seed=asked.seed, device=device, method=asked.method, options=asked.options)
+        classifier._keep(FeatureExtractor(request, encoder))
         return classifier._set_fitted(fitted)
 
     def export_onnx(self, path: str | Path) -> dict[str, Any]:
@@ -670,6 +676,16 @@ class BaseFewShotClassifier(ClassifierParameters):
         if unknown != self._state.unknown:  # it may be changed after the fit
             self._state = self._state.with_unknown(unknown)
         return self._state
+
+    def _new_extractor_for(self, task: Task) -> FeatureExtractor:
+        method = self._parameter("method") or default_method(task, self.model)
+        return self._new_extractor(method=method, fine_patches=task.needs_fine_patches)
+
+    def _loaded_encoder(self) -> Encoder | None:
+        """Return the encoder. A fit on cached or stored features has not needed it, so it may be loaded now."""
+        if not hasattr(self, "_state"):
+            return super()._loaded_encoder()
+        return self._current_extractor().encoder_of(self._state.support)
 
     def _set_fitted(self, fitted: Fitted) -> Self:
         self.classes_ = np.array(fitted.support.classes)

@@ -18,6 +18,7 @@ from fsl_fast.encoders.records import CachedEncoder
 from fsl_fast.encoders.text import embed_names
 from fsl_fast.io.decoding import warn_of_crop
 from fsl_fast.io.image_files import ImageFile, warn_of_skipped
+from fsl_fast.io.load_options import ValueMapping
 from fsl_fast.io.metadata import read_metadata
 from fsl_fast.methods import MethodSource
 from fsl_fast.methods.base import Method
@@ -183,10 +184,23 @@ class FeatureExtractor:
         """Return a method for its features, on the device. It is kept, since building one walks the whole network."""
         request = self.request
         key = asked, width, self.encoder.network if self.encoder else None
-        if self._last_method is None or self._last_method[0] != key:
-            method = method_on(self.encoder, width, asked, request.options, request.seed)
-            self._last_method = key, method.to(choose_device(request.device))
-        return self._last_method[1]
+        if self._last_method is not None and self._last_method[0] == key:
+            return self._last_method[1]
+        method = method_on(self.encoder, width, asked, request.options, request.seed).to(choose_device(request.device))
+        if type(method).__module__.startswith("fsl_fast."):  # a user's own may keep its fit in itself
+            self._last_method = key, method
+        return method
+
+    def set_value_mapping(self, value_mapping: ValueMapping) -> None:
+        """Read deep images in this way from now on, as far as it says how."""
+        decoding = self._cached.record.decoding if self._cached else None
+        if self.encoder:
+            decoding = self.encoder.decoding
+        if decoding is None or decoding.with_value_mapping(value_mapping) == decoding:
+            return
+        self._load([], [])
+        assert self.encoder is not None
+        self.encoder = replace(self.encoder, decoding=decoding.with_value_mapping(value_mapping))
 
     def of_metadata(self, path: Path) -> FeatureSet:
         """Return a zero-shot model's support set, from a file with a vector for each class."""

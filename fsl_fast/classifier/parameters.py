@@ -35,6 +35,7 @@ class ClassifierParameters:
     """The part of `FewShotClassifier` that needs no support set: its parameters, and the encoder that they choose."""
 
     _extractor: FeatureExtractor  # set by `fit`, `load` and `load_encoder`
+    _parameters_then: EncoderRequest  # what the parameters asked for at that time
 
     def __init__(
         self,
@@ -208,7 +209,8 @@ class ClassifierParameters:
             raise InputError("A zeroshot run takes no labelled photos. Leave out --model.")
         encoder.network.eval()  # for good, since threads that set and reset the mode would do so under each other
         extractor.warn_of_crop(images.files, encoder.record)
-        self._extractor = extractor
+        if extractor is not getattr(self, "_extractor", None):
+            self._keep(extractor)
         return encoder.record
 
     def encode(self, examples: Any) -> FeatureSet:
@@ -251,11 +253,23 @@ class ClassifierParameters:
         >>> classifier.predict([classifier.decode("new/1.jpg")])
         array(['crazing'], dtype='<U9')
         """
-        encoder = self._current_extractor().encoder
+        encoder = self._loaded_encoder()
         if encoder is None or encoder.decoding is None:
-            raise InputError("There is no encoder of images to decode for. Call load or load_encoder first.")
+            raise InputError("There is no encoder of images to decode for. Call fit, load or load_encoder first.")
         file = as_image_file(image)
-        return DecodedFile(file.path, file.read, file.is_file, decoded=encoder.decode(file, file.content()))
+        decoded = encoder.decode(file, file.content())
+        return DecodedFile(file.path, file.read, file.is_file, decoded=decoded, decoder_key=encoder.decoder_key)
+
+    def _loaded_encoder(self) -> Encoder | None:
+        return self._current_extractor().encoder
+
+    def _keep(self, extractor: FeatureExtractor) -> None:
+        self._extractor = extractor
+        self._parameters_then = self._new_extractor().request
+
+    def _has_extractor_of_parameters(self) -> bool:
+        """Return whether it has kept an extractor, and the parameters that chose it are unchanged."""
+        return hasattr(self, "_extractor") and self._parameters_then == self._new_extractor().request
 
     def _read(self, examples: Any, *, labelled: bool) -> Examples:
         return read_examples(examples, labelled=labelled, load_options=self.load_options)
@@ -279,22 +293,21 @@ class ClassifierParameters:
         return FeatureExtractor(replace(request, **changes), None, self.skip_broken, self.progress)
 
     def _current_extractor(self) -> FeatureExtractor:
-        """Return the extractor that it has kept, with the parameters that may change after a fit, or else a new one."""
-        if not hasattr(self, "_extractor"):
+        """Return the extractor that it has kept, or else a new one.
+
+        A fitted classifier keeps its own, and takes over only those parameters that may change after a fit.
+        """
+        if not (hasattr(self, "classes_") or self._has_extractor_of_parameters()):
             return self._new_extractor()
         extractor = self._extractor
         extractor.skip_broken = self.skip_broken
         extractor.progress = self.progress
-        encoder = extractor.encoder
-        if encoder and encoder.decoding:
-            decoding = encoder.decoding.with_value_mapping(self.load_options.value_mapping)
-            if decoding != encoder.decoding:
-                extractor.encoder = replace(encoder, decoding=decoding)
+        extractor.set_value_mapping(self.load_options.value_mapping)
         return extractor
 
     def _plain_extractor(self) -> FeatureExtractor:
         """Return an extractor of the encoder's usual embeddings, whatever the method."""
-        if hasattr(self, "_extractor"):
+        if hasattr(self, "classes_") or self._has_extractor_of_parameters():
             return self._current_extractor().without_patches()
         return self._new_extractor(allows_patches=False)
 

@@ -30,7 +30,7 @@ from fsl_fast.encoders.network import (
 )
 from fsl_fast.encoders.precision import resolve_precision
 from fsl_fast.encoders.tiles import TiledNetwork
-from fsl_fast.io.decoding import Decoded, Decoding
+from fsl_fast.io.decoding import Decoded, DecodedFile, Decoding
 from fsl_fast.io.image_files import ImageFile
 from fsl_fast.io.opening import LOSS, stored_size
 from fsl_fast.io.tensor_files import checksum
@@ -110,6 +110,8 @@ class Encoder:
 
     def decode(self, file: ImageFile, content: bytes) -> Decoded:
         """Return the pixels that `encode` takes for a file with this content."""
+        if isinstance(file, DecodedFile) and file.decoder_key == self.decoder_key:
+            return file.decoded
         decoding = self.input_decoding
         assert decoding is not None
         if self.tiles is None:
@@ -138,6 +140,12 @@ class Encoder:
             return self.decoding
         side = self.tiles.side
         return replace(self.decoding, size=side, fit="squash", crop=1.0, interpolation="bicubic", floor=False)
+
+    @property
+    def decoder_key(self) -> object:
+        """It is the same for two encoders that decode every file alike."""
+        tiling = (self.tiles.tile, self.tiles.cells) if self.tiles else None
+        return self.input_decoding, tiling, self._min_decoded_size
 
     @property
     def width(self) -> int:

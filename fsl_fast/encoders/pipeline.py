@@ -25,7 +25,7 @@ from fsl_fast._utils.transfers import OnDevice, stack_on_device
 from fsl_fast.datasets.mapped import DecodedOnDemand, MappedImages
 from fsl_fast.encoders.encoder import Encoder
 from fsl_fast.encoders.network import PIXELS_PER_CALL, image_runner, map_images
-from fsl_fast.io.decoding import Decoded, DecodedFile
+from fsl_fast.io.decoding import Decoded
 from fsl_fast.io.image_files import ImageFile, warn_of_losses
 from fsl_fast.store.buffer import FeatureBuffer
 from fsl_fast.store.embedding_cache import EmbeddingCache, as_row
@@ -174,7 +174,7 @@ def _load(
         stored = cache.get_bytes(key)
         if stored:
             return _Loaded(key, stored)
-        return _Loaded(key, source.decoded if isinstance(source, DecodedFile) else encoder.decode(source, content))
+        return _Loaded(key, encoder.decode(source, content))
 
     threads = decoding_threads(runner.device)
     lead = max(2 * runner.size, MIN_LEAD)

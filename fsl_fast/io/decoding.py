@@ -32,9 +32,10 @@ class Decoded(NamedTuple):
 
 @dataclass(frozen=True)
 class DecodedFile(ImageFile):
-    """A file that has already been decoded for the encoder that is about to take it."""
+    """A file that has already been decoded. Only an encoder with the same `decoder_key` takes those pixels."""
 
     decoded: Decoded = field(kw_only=True, compare=False)
+    decoder_key: object = field(kw_only=True, compare=False)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from fsl_fast.web.labelling.collection import Collection
 MAX_QUICK = 320  # examples
 UNKNOWN_SHARE = 0.05
 MIN_FOR_UNKNOWN = 19  # held-out examples, which that share needs
-QUICK_METHOD = "lda"
+QUICK_METHODS = (None, "lda")  # the default, unless that is a run's own method of patches
 Z_95 = 1.96
 
 
@@ -87,8 +87,9 @@ class Fitter:
     def __init__(self, chosen: BaseFewShotClassifier, files: Sequence[ImageFile]) -> None:
         self.unfitted = copy.copy(chosen)  # with no encoder, so that its parameters may still be changed
         self._chosen = self._quick = chosen
-        if chosen.load_encoder(files).patch_side is not None:
-            self._quick = with_method(self.unfitted, QUICK_METHOD, image_size=None)
+        for method in QUICK_METHODS:
+            if self._quick.load_encoder(files).patch_side is not None:
+                self._quick = with_method(self.unfitted, method, image_size=None)
         self.collection = Collection(files, self._quick)
 
     def check(self, labels: Mapping[int, str]) -> Check:
@@ -119,7 +120,9 @@ class Fitter:
         return Guesses(check.chosen, [self.collection.files[photo] for photo in photos])
 
 
-def with_method(unfitted: BaseFewShotClassifier, method: str, *, image_size: int | None) -> BaseFewShotClassifier:
+def with_method(
+    unfitted: BaseFewShotClassifier, method: str | None, *, image_size: int | None
+) -> BaseFewShotClassifier:
     """Return a classifier on the same network, with another method and none of the first one's options."""
     classifier = copy.copy(unfitted)
     classifier.method = method
