@@ -16,6 +16,7 @@ from fsl_kernels.fused.shapes import Shape
 
 ROWS = tl.constexpr(128)
 WIDTH = tl.constexpr(32)
+SPLITS = tl.constexpr(32)  # that are compared in one step; more spill registers under Triton 3.9
 SCAN = tl.constexpr(256)
 ROWS_PER_PROGRAM = 1024
 
@@ -103,8 +104,8 @@ def _common_centre_kernel(parts: tl.tensor, out: tl.tensor, splits: tl.tensor, D
     episode, _, strip = unravel(tl.program_id(0), (DIM + WIDTH - 1) // WIDTH, 1)
     dims = strip * WIDTH + tl.arange(0, WIDTH)
     refusals = tl.zeros((WIDTH,), tl.int32)
-    for start in range(0, splits, ROWS):
-        k = start + tl.arange(0, ROWS)
+    for start in range(0, splits, SPLITS):
+        k = start + tl.arange(0, SPLITS)
         centres = load_rows(parts, episode * splits + k, k < splits, dims, DIM).to(tl.float32)
         refusals += tl.sum(((centres == 0) & (k < splits)[:, None]).to(tl.int32), 0)
     centre = tl.load(parts + episode * splits * DIM + dims, mask=(dims < DIM) & (refusals == 0), other=0.0)
