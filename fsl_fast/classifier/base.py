@@ -252,7 +252,7 @@ class BaseFewShotClassifier(ClassifierParameters):
         Returns
         -------
         ndarray of shape [queries]
-            With `unknown` set, it holds objects, and None means unknown.
+            None stands for no label: the photo is unknown, or it could not be read as the examples were.
 
         Examples
         --------
@@ -265,7 +265,8 @@ class BaseFewShotClassifier(ClassifierParameters):
             classes, best = answers.classes, answers.indices[:, 0].masked_fill(answers.is_unknown, -1)
         else:
             classes, best = fitted.support.classes, fitted.best_classes(queries)
-        return fitted.task.labels(best, classes, fitted.threshold, may_reject=fitted.unknown is not None)
+        labels = fitted.task.labels(best, classes, fitted.threshold, may_reject=fitted.unknown is not None)
+        return _without_answers(labels, queries, None)
 
     def predict_proba(self, X: Any = None, *, examples: Any = None) -> np.ndarray:
         """Return each query's calibrated probabilities.
@@ -278,7 +279,7 @@ class BaseFewShotClassifier(ClassifierParameters):
         Returns
         -------
         ndarray of shape [queries, classes]
-            The columns are in the order of `classes_`.
+            The columns are in the order of `classes_`. A photo that could not be read as the examples were has NaN.
 
         Examples
         --------
@@ -288,7 +289,7 @@ class BaseFewShotClassifier(ClassifierParameters):
         self.task_.check_probabilities()
         fitted, queries = self._queries(_either(X, examples), may_skip=False)
         probabilities = fitted.probabilities(queries).double()
-        return probabilities.div_(probabilities.sum(1, keepdim=True)).numpy()
+        return _without_answers(probabilities.div_(probabilities.sum(1, keepdim=True)).numpy(), queries, np.nan)
 
     def score_samples(self, X: Any = None, *, examples: Any = None) -> np.ndarray:
         """Return how like the examples each query is. Below `threshold_`, it is unknown or anomalous.
@@ -301,14 +302,15 @@ class BaseFewShotClassifier(ClassifierParameters):
         Returns
         -------
         ndarray of shape [queries]
-            With good examples alone, it is minus the anomaly score.
+            With good examples alone, it is minus the anomaly score. A photo that could not be read as the examples
+            were has minus infinity, and so passes no threshold.
 
         Examples
         --------
         >>> anomaly_scores = -inspector.score_samples("new")
         """
         fitted, queries = self._queries(_either(X, examples), may_skip=False)
-        return fitted.similarity(queries).double().numpy()
+        return _without_answers(fitted.similarity(queries).double().numpy(), queries, -np.inf)
 
     def heat_maps(self, examples: Any) -> list[np.ndarray]:
         """Return where each photo is anomalous, or what in it speaks for its class. It needs a method of patches.
@@ -439,7 +441,7 @@ class BaseFewShotClassifier(ClassifierParameters):
             labelled = extractor.extract(given, photos) if given else None
             return suggestions(photos, n, labelled, seed=seed, backend=self.backend)
 
-        fitted, queries = self._queries(examples)
+        fitted, queries = self._queries(examples, allows_losses=False)
         guesses = None
         if len(fitted.support.classes) > 1:  # the only class would be certain for any photo
             guesses = fitted.probabilities(queries), fitted.support
@@ -692,17 +694,22 @@ class BaseFewShotClassifier(ClassifierParameters):
         self._state = fitted
         return self
 
-    def _queries(self, examples: Any, *, may_skip: bool = True) -> tuple[Fitted, Queries]:
-        """Return the queries' features, with the fitted classifier that takes them."""
+    def _queries(self, examples: Any, *, may_skip: bool = True, allows_losses: bool = True) -> tuple[Fitted, Queries]:
+        """Return the queries' features, with the fitted classifier that takes them.
+
+        A photo that cannot be read as the examples were is refused where it would sway a figure or another's answer.
+        """
         fitted = self._fitted
         given = self._checked(self._read(examples, labelled=False))
-        queries = self._current_extractor().queries(given, fitted.support, may_skip=may_skip)
+        allows_losses = allows_losses and not fitted.method.transductive
+        extractor = self._current_extractor()
+        queries = extractor.queries(given, fitted.support, may_skip=may_skip, allows_losses=allows_losses)
         return fitted.suited_to(queries), queries
 
     def _test_queries(self, examples: Any, labels: Any, *, may_skip: bool = True) -> tuple[Fitted, Queries]:
         fitted = self._fitted
         test = fitted.task.read_test(examples, labels, self.load_options, fitted.support.classes)
-        return self._queries(test, may_skip=may_skip)
+        return self._queries(test, may_skip=may_skip, allows_losses=False)
 
     def _labelled_features(self, examples: Any, labels: Any) -> tuple[Fitted, FeatureSet]:
         """Return the features of examples that are to be kept, with the fitted classifier that takes them."""
@@ -720,6 +727,17 @@ class BaseFewShotClassifier(ClassifierParameters):
                     f"but {type(self).__name__} is expecting {self.n_features_in_} features as input."
                 )
         return examples
+
+
+def _without_answers(values: np.ndarray, queries: Queries, missing: float | None) -> np.ndarray:
+    """Return the values with `missing` for each query that could not be read as the examples were."""
+    rows = list(queries.collected().losses)
+    if not rows:
+        return values
+    if missing is None:
+        values = values.astype(object)
+    values[rows] = missing
+    return values
 
 
 def _either(positional: Any, named: Any) -> Any:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -17,7 +18,7 @@ from fsl_fast.encoders.pipeline import ProgressCallback, cached_features, encode
 from fsl_fast.encoders.records import CachedEncoder
 from fsl_fast.encoders.text import embed_names
 from fsl_fast.io.decoding import warn_of_crop
-from fsl_fast.io.image_files import ImageFile, warn_of_skipped
+from fsl_fast.io.image_files import ImageFile, warn_of_losses, warn_of_skipped
 from fsl_fast.io.load_options import ValueMapping
 from fsl_fast.io.metadata import read_metadata
 from fsl_fast.methods import MethodSource
@@ -42,6 +43,7 @@ class ImageStream:
         *,
         keeps_layers: bool = True,
         keeps_patches: bool = True,
+        allows_losses: bool = False,
     ) -> None:
         self._encoder = encoder
         self._images = images
@@ -49,8 +51,15 @@ class ImageStream:
         self._keeps_patches = keeps_patches
         self._faults: dict[int, str] = {}
         self._buffer = FeatureBuffer(len(images.files))
-        faults = self._faults if skip_broken else None
-        self._batches = encode(encoder, images.files, streaming=not keeps_patches, faults=faults, progress=progress)
+        self._losses: dict[int, str] = {}
+        self._batches = encode(
+            encoder,
+            images.files,
+            streaming=not keeps_patches,
+            faults=self._faults if skip_broken else None,
+            losses=self._losses if allows_losses else None,
+            progress=progress,
+        )
 
     def batches(self, max_rows: int | None = None) -> Iterator[Features]:
         """Yield the features in order. A batch is one of the encoder's, and so small whatever `max_rows` is."""
@@ -64,9 +73,14 @@ class ImageStream:
 
     def collected(self) -> FeatureSet:
         """Encode the images that are left, and return what is kept of all."""
+        return self._collected
+
+    @cached_property
+    def _collected(self) -> FeatureSet:
         for _ in self.batches():
             pass
-        return _feature_set(self._buffer.features, self._warn_of_skipped(), self._encoder.record)
+        warn_of_losses(list(self._losses.values()))
+        return _feature_set(self._buffer.features, self._warn_of_skipped(), self._encoder.record, self._losses)
 
     def _warn_of_skipped(self) -> ImageList:
         """Warn of the images that could not be read, and return the others."""
@@ -100,9 +114,18 @@ class FeatureExtractor:
     _has_warned_of_crop: bool = False
 
     def extract(
-        self, examples: Examples, like: FeatureSet | None = None, *, layers: bool = False, may_skip: bool = True
+        self,
+        examples: Examples,
+        like: FeatureSet | None = None,
+        *,
+        layers: bool = False,
+        may_skip: bool = True,
+        allows_losses: bool = False,
     ) -> FeatureSet:
-        """Return the examples' features. If they will be compared with a set `like` them, they get what that has."""
+        """Return the examples' features. If they will be compared with a set `like` them, they get what that has.
+
+        An image of which much is lost in reading counts as broken, unless the caller will look at the set's `losses`.
+        """
         if like is not None:
             layers = like.has_layers
         sources = self.from_cache(examples, like, layers=layers)
@@ -113,7 +136,10 @@ class FeatureExtractor:
                 sets.append(self._of_stored(source) if layers else self._of_stored(source).without_layers())
                 continue
             assert encoder is not None
-            stream = ImageStream(encoder, source, may_skip and self.skip_broken, self.progress, keeps_layers=layers)
+            skips = may_skip and self.skip_broken
+            stream = ImageStream(
+                encoder, source, skips, self.progress, keeps_layers=layers, allows_losses=allows_losses
+            )
             try:
                 sets.append(stream.collected())
             except UnreadableImagesError:
@@ -125,13 +151,15 @@ class FeatureExtractor:
         self.warn_of_crop(examples.files, features.encoder)
         return features
 
-    def queries(self, examples: Examples, like: FeatureSet, *, may_skip: bool = True) -> FeatureSet | ImageStream:
+    def queries(
+        self, examples: Examples, like: FeatureSet, *, may_skip: bool, allows_losses: bool
+    ) -> FeatureSet | ImageStream:
         """Return the features of queries. Patches would pile up, so photos that have them come as a stream."""
         encoder = self.encoder_for(examples, like) if like.has_patches else None
         if encoder is None or examples.stored:
-            return self.extract(examples, like, may_skip=may_skip)
-        skip_broken = may_skip and self.skip_broken
-        return ImageStream(encoder, examples.as_images(), skip_broken, self.progress, keeps_patches=False)
+            return self.extract(examples, like, may_skip=may_skip, allows_losses=allows_losses)
+        images, skips = examples.as_images(), may_skip and self.skip_broken
+        return ImageStream(encoder, images, skips, self.progress, keeps_patches=False, allows_losses=allows_losses)
 
     def without_patches(self) -> "FeatureExtractor":
         """Return an extractor of the usual embeddings. It is this one, if that gives them."""
@@ -275,8 +303,10 @@ class FeatureExtractor:
         return FeatureSet(tuple(parts), features.labels, features.classes, encoder.record)
 
 
-def _feature_set(features: Features, images: ImageList, record: EncoderRecord) -> FeatureSet:
-    part = Part.of(features, [file.path for file in images.files], IMAGES)._replace(files=images.files)
+def _feature_set(
+    features: Features, images: ImageList, record: EncoderRecord, losses: dict[int, str] | None = None
+) -> FeatureSet:
+    part = Part.of(features, [file.path for file in images.files], IMAGES)._replace(files=images.files, losses=losses)
     return FeatureSet.of(part, images.labels, record)
 
 

@@ -16,7 +16,7 @@ from fsl_fast.classifier.answers import Answers, HeatMap
 from fsl_fast.classifier.fitted import Fitted
 from fsl_fast.classifier.report import map_pictures, prediction_page
 from fsl_fast.classifier.sorting import sort_into
-from fsl_fast.classifier.tasks.base import Table
+from fsl_fast.classifier.tasks.base import UNREADABLE, Table
 from fsl_fast.evaluation.report.heat_maps import upsampled
 from fsl_fast.io.tables import table_bytes
 
@@ -30,7 +30,8 @@ class Predictions:
     """The answers that `FewShotClassifier.classify` returns.
 
     Iterating gives a dict for each query, with its `path`, `label`, `probability`, `status` and `score`, and the best
-    classes as `top`. An inspector's answer has an `anomaly_score` too, and no probability.
+    classes as `top`. An inspector's answer has an `anomaly_score` too, and no probability. A photo that could not be
+    read as the examples were has the status "unreadable" and a `reason`, and no label or numbers.
 
     Examples
     --------
@@ -43,12 +44,17 @@ class Predictions:
         self._fitted = fitted
         self._answers = answers
         self._progress = progress
+        self._losses = answers.queries.losses
 
     def __len__(self) -> int:
         return len(self._answers.queries)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return self._fitted.task.records(self._answers)
+        for row, record in enumerate(self._fitted.task.records(self._answers)):
+            if row in self._losses:
+                unanswered = {"path": record["path"], "status": UNREADABLE, "top": [], "reason": self._losses[row]}
+                record = dict.fromkeys(record) | unanswered
+            yield record
 
     def table(self) -> Table:
         """Return the answers as `fslfast predict` prints them: a `header`, and `rows` of text.
@@ -58,7 +64,11 @@ class Predictions:
         >>> predictions.table().header
         ['path', 'label', 'probability', 'runners-up']
         """
-        return self._fitted.task.table(list(self), self._fitted.support.classes)
+        task = self._fitted.task
+        table = task.table(list(task.records(self._answers)), self._fitted.support.classes)
+        for row in self._losses:
+            table.rows[row][1:] = [f"({UNREADABLE})"] + [""] * (len(table.header) - 2)
+        return table
 
     def describe(self) -> str:
         """Return a phrase that says how many answers need a look.
@@ -68,7 +78,8 @@ class Predictions:
         >>> predictions.describe()
         '1 unknown, 0 for review'
         """
-        return self._fitted.task.describe_counts(Counter(record["status"] for record in self))
+        phrase = self._fitted.task.describe_counts(Counter(record["status"] for record in self))
+        return f"{phrase}, {len(self._losses):,} {UNREADABLE}" if self._losses else phrase
 
     def save(self, path: str | Path) -> None:
         """Write the answers to a file, and replace one that exists.
@@ -140,7 +151,8 @@ class Predictions:
         >>> next(predictions.heat_maps()).shape
         (300, 400)
         """
-        return (upsampled(heat.values, heat.size) for heat in self._maps())
+        maps = enumerate(self._maps())
+        return (self._heat_map(row, heat) for row, heat in maps)
 
     def pictures(self, index: int, side: int = 1200) -> dict[str, Image.Image]:
         """Draw one query's heat map. It needs a method of patches.
@@ -163,6 +175,8 @@ class Predictions:
         >>> predictions.pictures(0)["map"].show()
         """
         self._maps()
+        if index in self._losses:
+            raise InputError(self._losses[index])
         drawers = map_pictures(self._fitted, self._answers, index)
         return {name: draw(side if name == "map" else side // 4) for name, draw in drawers.items()}
 
@@ -181,6 +195,8 @@ class Predictions:
         folder = Path(folder).expanduser()
         names = _distinct_names([self._answers.queries.path(row) for row in range(len(self))])
         for row, (heat, name) in enumerate(zip(self._maps(), names, strict=True)):
+            if row in self._losses:
+                continue
             picture = map_pictures(self._fitted, self._answers, row)["map"](MAP_SIDE)
             with writing_atomically(folder / f"{name}_map.png") as file:
                 picture.save(file, "PNG", compress_level=3)
@@ -194,11 +210,21 @@ class Predictions:
             raise InputError(NO_MAPS)
         return self._answers.maps
 
+    def _heat_map(self, row: int, heat: HeatMap) -> np.ndarray:
+        if row in self._losses:
+            return np.full(heat.size, np.nan, dtype=np.float32)
+        return upsampled(heat.values, heat.size)
+
     def _csv_rows(self) -> Iterator[list[Any]]:
-        for row, record in enumerate(self):
-            cells = self._fitted.task.columns(record)
+        task = self._fitted.task
+        for row, record in enumerate(task.records(self._answers)):
+            cells = task.columns(record)
             if self._fitted.method.transductive:
                 cells["transductive"] = True
+            if row in self._losses:
+                cells = dict.fromkeys(cells) | {"path": record["path"], "status": UNREADABLE}
+            if self._losses:
+                cells["reason"] = self._losses.get(row)
             if row == 0:
                 yield list(cells)
             yield [round(cell, DIGITS) if isinstance(cell, float) else cell for cell in cells.values()]

@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import cache, partial
 
+import torch
 from PIL import Image
 from torch import Tensor
 
 from fsl_fast.classifier.advice import advise, describe_advice
 from fsl_fast.classifier.answers import Answers
 from fsl_fast.classifier.fitted import Fitted
-from fsl_fast.classifier.tasks.base import TRANSDUCTIVE, Measurement
+from fsl_fast.classifier.tasks.base import TRANSDUCTIVE, UNREADABLE, Measurement
 from fsl_fast.evaluation.metrics import Confusion, Reliability
 from fsl_fast.evaluation.report.heat_maps import close_up, overlay
 from fsl_fast.evaluation.report.page import NEIGHBOURS, Measured, Page, Query, Shown, neighbours_of
@@ -92,12 +93,18 @@ def _cards(fitted: Fitted, answers: Answers, *, has_truth: bool, is_wrong: Tenso
         sureness = answers.similarity
     else:
         sureness = answers.probabilities[:, 0] - answers.is_unknown.float()
+    losses = queries.losses
+    sureness = sureness.index_fill(0, torch.tensor(list(losses), dtype=torch.int64), -torch.inf)
     order = sureness.argsort(stable=True)[: MAX_SHOWN_WITH_MAPS if answers.maps else MAX_SHOWN]
     cosines, nearest = fitted.neighbours(queries, order, NEIGHBOURS, "query")
     rows = set(order.tolist())
     records = {row: record for row, record in enumerate(fitted.task.records(answers)) if row in rows}
     cards = []
     for row, neighbours in zip(order.tolist(), neighbours_of(cosines, nearest, example), strict=True):
+        if row in losses:
+            image = Shown(queries.path(row), None, _opener(queries, row))
+            cards.append(Query(image, losses[row], 0.0, UNREADABLE, [], score="no answer:"))
+            continue
         views = _views(fitted, answers, row) if answers.maps else []
         card = Query(
             image=Shown(queries.path(row), str(queries.label(row)) if has_truth else None, _opener(queries, row)),

@@ -17,7 +17,7 @@ from fsl_fast._utils.errors import InputError
 from fsl_fast.datasets.images import Data, ImageSet
 from fsl_fast.io.decoding import Decoding
 from fsl_fast.io.deep_images import values_of
-from fsl_fast.io.image_files import MAPPING_SAMPLES, ImageFile, value_mapping_of, warn_of_losses
+from fsl_fast.io.image_files import MAPPING_SAMPLES, ImageFile, refuse_losses, value_mapping_of
 from fsl_fast.io.load_options import ValueMapping
 from fsl_fast.io.opening import LOSS, NO_MAPPING, upright
 
@@ -69,7 +69,7 @@ def read_dataset(
         images_by_label[_label(label, where)].append(pixels)
     if not images_by_label:
         raise InputError(f"{name} is empty.")
-    warn_of_losses(losses)
+    refuse_losses(losses)
 
     labels = sorted(images_by_label)
     stacked = torch.stack([pixels for label in labels for pixels in images_by_label[label]])

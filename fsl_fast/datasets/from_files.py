@@ -26,6 +26,7 @@ from fsl_fast.io.decoding import Decoding, are_drawings, sample_of, suited_decod
 from fsl_fast.io.image_files import ImageFile, open_tree, spread_sample, value_mapping_of, warn_of_skipped
 from fsl_fast.io.layouts import Classes, find_classes
 from fsl_fast.io.load_options import AS_FOUND, LoadOptions, ValueMapping
+from fsl_fast.io.opening import LOSS
 from fsl_fast.io.trees import Tree
 from fsl_fast.store.embedding_files import read_files
 from fsl_fast.store.feature_set import FeatureSet, numbered
@@ -55,14 +56,15 @@ def load_folder(
         tree = stack.enter_context(closing(open_tree(path)))
         signature = file_signature(tree.files())
         classes = find_classes(tree, load_options)
-        if skip_broken:
-            classes = _readable(classes, tree, signature)
         files = [file for members in classes.values() for file in members]
         value_mapping = load_options.value_mapping
         if decoding:
             value_mapping = value_mapping | decoding.value_mapping
         if finds_value_mapping:
             value_mapping = value_mapping_of(files, value_mapping)
+        if skip_broken:
+            classes = _readable(classes, tree, signature, value_mapping)
+            files = [file for members in classes.values() for file in members]
         decoding, drawings = _choose_decoding(files, image_size, decoding, value_mapping)
         left_out = decoding.left_out(files)
         shape = (len(files), *decoding.shape)
@@ -149,16 +151,16 @@ def _as_data(name: str, path: Path, images: ImageSet, splits: Sequence[str | Non
     return Data(name, identity, images, class_splits, drawings=False, signature=signature, splits_drawn=not given)
 
 
-def _readable(classes: Classes, tree: Tree, signature: str) -> Classes:
+def _readable(classes: Classes, tree: Tree, signature: str, value_mapping: ValueMapping) -> Classes:
     """Leave out the images that cannot be read, with a warning. The result of the check is cached."""
     files = [file for members in classes.values() for file in members]
 
     def check() -> tuple[np.ndarray, list[str | None]]:
         logger.info("Checking %s images", f"{len(files):,}")
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            return np.empty(0, np.uint8), list(pool.map(_fault, files))
+            return np.empty(0, np.uint8), list(pool.map(partial(_fault, value_mapping), files))
 
-    _, faults = cached(f"faults {tree.root} {[file.path for file in files]}", signature, check)
+    _, faults = cached(f"faults {tree.root} {value_mapping} {[file.path for file in files]}", signature, check)
     warn_of_skipped([fault for fault in faults if fault])
     readable = {file.path for file, fault in zip(files, faults, strict=True) if not fault}
     if not readable:
@@ -167,13 +169,12 @@ def _readable(classes: Classes, tree: Tree, signature: str) -> Classes:
     return {key: members for key, members in classes.items() if members}
 
 
-def _fault(file: ImageFile) -> str | None:
-    """Return why the image cannot be read, or None if it can."""
+def _fault(value_mapping: ValueMapping, file: ImageFile) -> str | None:
+    """Return why the image cannot be read as the others are, or None if it can."""
     try:
-        file.open()
+        return file.open(value_mapping=value_mapping).info.get(LOSS)
     except UnreadableImageError as error:
         return str(error)
-    return None
 
 
 def _decoded_batches(files: Sequence[ImageFile], decoding: Decoding) -> Iterator[np.ndarray]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fsl_fast._utils.prefetch import decoding_threads
 from fsl_fast.io.decoding import Decoding
-from fsl_fast.io.image_files import ImageFile, warn_of_losses
+from fsl_fast.io.image_files import ImageFile, refuse_losses
 
 CPU = torch.device("cpu")
 
@@ -30,7 +30,7 @@ class DecodedOnDemand:
         files = [self.files[row] for row in rows.tolist()]
         with ThreadPoolExecutor(threads) as pool:
             pixels, losses = zip(*pool.map(self.decoding.read, files), strict=True)
-        warn_of_losses([loss for loss in losses if loss])
+        refuse_losses([loss for loss in losses if loss])
         return torch.from_numpy(np.ascontiguousarray(np.stack(pixels)))
 
 

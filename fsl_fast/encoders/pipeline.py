@@ -26,7 +26,7 @@ from fsl_fast.datasets.mapped import DecodedOnDemand, MappedImages
 from fsl_fast.encoders.encoder import Encoder
 from fsl_fast.encoders.network import PIXELS_PER_CALL, image_runner, map_images
 from fsl_fast.io.decoding import Decoded
-from fsl_fast.io.image_files import ImageFile, warn_of_losses
+from fsl_fast.io.image_files import ImageFile
 from fsl_fast.store.buffer import FeatureBuffer
 from fsl_fast.store.embedding_cache import EmbeddingCache, as_row
 from fsl_fast.store.encoder_record import EncoderRecord
@@ -61,19 +61,20 @@ def encode(
     *,
     streaming: bool = False,
     faults: dict[int, str] | None = None,
+    losses: dict[int, str] | None = None,
     progress: ProgressCallback | None = None,
 ) -> Iterator[Features]:
     """Yield the images' features in batches, in order and on the CPU.
 
     With `streaming`, patches stay on the encoder's device, and the cache is not used. With `faults`, an image that
-    cannot be read is left out, and what is wrong with it is noted there by its index.
+    cannot be read is left out, and what is wrong with it is noted there by its index. An image of which
+    much is lost in reading counts as such, unless there are `losses`: it is then encoded, and noted there by its row.
     """
     runner = _runner(encoder)
     cache_key = None if streaming else encoder.cache_key
     cache = EmbeddingCache(cache_key)
-    loading = _load(encoder, inputs, cache, runner, faults)
+    loading = _load(encoder, inputs, cache, runner, faults, allows_losses=losses is not None)
     batches = iter(lambda: list(islice(loading, runner.size)), [])
-    losses: list[str] = []
     done = 0
 
     def report_progress() -> None:
@@ -86,18 +87,17 @@ def encode(
             entries = []
             for images, features in _in_order(encoder, batch, encoded):
                 for row, (key, image) in enumerate(images):
-                    if isinstance(image, Decoded) and image.loss:
-                        losses.append(image.loss)  # it is not cached, and so is named each time
+                    if isinstance(image, Decoded) and image.loss and losses is not None:
+                        losses[done + row] = image.loss  # it is not cached, and so is found each time
                     elif isinstance(image, Decoded) and cache_key:
                         entries.append((key, _as_bytes(features[row : row + 1])))
+                done += len(images)
                 yield features
             if entries:
                 cache.put_bytes(entries)
-            done += len(batch)
             report_progress()
     if faults:
         report_progress()  # the last files may have been broken
-    warn_of_losses(losses)
 
 
 def encode_data(
@@ -158,7 +158,13 @@ def _inputs_of(images: Tensor | MappedImages, encoder: Encoder) -> list[Input]:
 
 
 def _load(
-    encoder: Encoder, inputs: Sequence[Input], cache: EmbeddingCache, runner: BatchRunner, faults: dict[int, str] | None
+    encoder: Encoder,
+    inputs: Sequence[Input],
+    cache: EmbeddingCache,
+    runner: BatchRunner,
+    faults: dict[int, str] | None,
+    *,
+    allows_losses: bool,
 ) -> Generator[_Loaded, None, None]:
     """Yield each image from the cache, or else decoded. Threads stay two of the runner's batches ahead."""
 
@@ -174,7 +180,10 @@ def _load(
         stored = cache.get_bytes(key)
         if stored:
             return _Loaded(key, stored)
-        return _Loaded(key, encoder.decode(source, content))
+        decoded = encoder.decode(source, content)
+        if decoded.loss and not allows_losses:
+            raise UnreadableImageError(decoded.loss)
+        return _Loaded(key, decoded)
 
     threads = decoding_threads(runner.device)
     lead = max(2 * runner.size, MIN_LEAD)

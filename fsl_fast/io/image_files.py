@@ -82,13 +82,19 @@ def warn_of_skipped(reasons: Sequence[str]) -> None:
 
 
 def warn_of_losses(losses: Sequence[str]) -> None:
-    """Warn with the first of these messages, and count the others."""
+    """Say why photos get no answer: with the first of these messages, and a count of the others."""
     if not losses:
         return
-    message = losses[0]
+    message = f"{losses[0]} It gets no answer."
     if len(losses) > 1:
         message += f" Likewise for {len(losses) - 1:,} more images."
     warnings.warn(message, stacklevel=3)
+
+
+def refuse_losses(losses: Sequence[str]) -> None:
+    """Refuse a data set in which much of some images is lost in reading."""
+    if losses:
+        raise UnreadableImageError(losses[0])
 
 
 def value_mapping_of(files: Sequence[ImageFile], given: ValueMapping) -> ValueMapping:

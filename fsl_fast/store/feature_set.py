@@ -1,7 +1,7 @@
 """Features with their labels and paths. They may lie in many files, and need not fit in memory."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
@@ -41,6 +41,7 @@ class Part(NamedTuple):
     source: str  # names the rows that have no path
     files: Sequence[ImageFile] = ()  # if they were encoded just now: to be shown or copied
     numbers: Tensor | None = None  # [N]: each row's number in its source, unless they count from 0
+    losses: Mapping[int, str] | None = None  # of queries, by row: why one could not be read as the examples were
 
     @classmethod
     def of(cls, features: Features, paths: Sequence[str] = (), source: str = "row") -> "Part":
@@ -168,6 +169,11 @@ class FeatureSet:
     def is_thinned(self) -> bool:
         """Whether only a coreset is left of some photo's patches."""
         return any(photo.kept is not None for photo in self.patches)
+
+    @property
+    def losses(self) -> dict[int, str]:
+        """The queries that could not be read as the examples were, by their indices, each with the reason."""
+        return {start + row: loss for start, part in self._with_starts() for row, loss in (part.losses or {}).items()}
 
     @property
     def value_mapping(self) -> ValueMapping:

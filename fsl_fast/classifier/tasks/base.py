@@ -16,6 +16,7 @@ from fsl_fast.methods.base import Method
 from fsl_fast.methods.scores import HeldOut
 from fsl_fast.store.feature_set import FeatureSet, Label
 
+UNREADABLE = "unreadable"  # the status of a photo that could not be read as the examples were
 TRANSDUCTIVE = "The method is transductive: each answer depends on the other queries."
 
 
