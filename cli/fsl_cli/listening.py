@@ -23,8 +23,8 @@ def address(host: str, listener: socket.socket) -> str:
 
 def run(app: Any, listener: socket.socket) -> None:
     """Serve an ASGI application on the socket until the process is interrupted."""
-    import uvicorn
+    from fsl_fast.web.stopping import Server
 
     # Otherwise each answer's body waits some 40 ms behind its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+    Server(app).run([listener])

@@ -1,5 +1,6 @@
 """`fslfast serve`."""
 
+import hashlib
 from pathlib import Path
 from typing import Annotated
 
@@ -25,7 +26,9 @@ def serve(
     from fsl_fast.web.service import make_app
 
     loaded = BaseFewShotClassifier.load(classifier, method=method, **hardware.given(), precision=precision)
-    app = make_app(loaded)
+    with classifier.expanduser().open("rb") as file:
+        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+    app = make_app(loaded, sha256)
     with listening.listen(host, port) as listener:
         notice(f"Serving {classifier} on {listening.address(host, listener)}. Ctrl-C stops it.")
         listening.run(app, listener)

@@ -19,6 +19,10 @@ class UnreadableImageError(InputError):
     """One image cannot be read. `skip_broken` goes on without it."""
 
 
+class ImageTooLargeError(UnreadableImageError):
+    """An image would be over a size limit once it is decoded."""
+
+
 class EncodingError(InputError):
     """A text file is not in the encoding that it is read in."""
 

@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 from PIL import Image
 
-from fsl_fast._utils.errors import InputError, UnreadableImageError
+from fsl_fast._utils.errors import ImageTooLargeError, InputError, UnreadableImageError
 from fsl_fast.io.deep_images import ORIENTATION, TIFF_STARTS, RawImage, in_8_bits, read_raw_image, values_of
 from fsl_fast.io.load_options import ValueMapping
 
@@ -75,7 +75,7 @@ def open_image(
         return upright(image, value_mapping, name)
     except Image.DecompressionBombError as error:
         limit = 2 * (Image.MAX_IMAGE_PIXELS or 0)
-        raise UnreadableImageError(f"{name} has over {limit:,} pixels. Scale it down.") from error
+        raise ImageTooLargeError(f"{name} has over {limit:,} pixels. Scale it down.") from error
     except InputError:
         raise
     except (*DECODER_ERRORS, zlib.error) as error:
@@ -99,6 +99,18 @@ def stored_size(content: bytes) -> tuple[int, int] | None:
     with suppress(*DECODER_ERRORS, zlib.error, Image.DecompressionBombError):
         return _open_lazily(content).size
     return None
+
+
+def decoded_bytes(content: bytes) -> int:
+    """Return how many bytes decoding this file will hold, from its header alone. Return 0 if that does not tell."""
+    with suppress(*DECODER_ERRORS, zlib.error, Image.DecompressionBombError):
+        if content.startswith(TIFF_STARTS):
+            import tifffile
+
+            return int(tifffile.TiffFile(io.BytesIO(content)).pages.first.nbytes)
+        image = _open_lazily(content)
+        return image.width * image.height * (1 if image.mode in ("1", "L") else 4)
+    return 0
 
 
 def upright(image: Image.Image, value_mapping: ValueMapping = NO_MAPPING, name: str = "An image") -> Image.Image:

@@ -5,7 +5,9 @@ import re
 import sqlite3
 import sys
 import time
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,9 +26,29 @@ KEPT = ("downloads", "native", "kernel-checks", "tunings")  # the folders from w
 OWN_FILE = re.compile(r"([0-9a-f-]{16,33}|[a-z-]+-\d+px)-v\d+\.(sqlite|bin|npy|safetensors)")
 ABANDONED_AFTER = 600  # seconds without a write to an unfinished file
 
+_are_off = ContextVar("caches_are_off", default=False)
+
+
+@contextmanager
+def caches_off() -> Iterator[None]:
+    """Neither read nor write the caches of embeddings and decoded images in this block. Other threads still do.
+
+    Examples
+    --------
+    >>> with caches_off():
+    ...     labels = classifier.predict("new")
+    """
+    token = _are_off.set(True)
+    try:
+        yield
+    finally:
+        _are_off.reset(token)
+
 
 def cache_limit() -> int:
-    """Return the limit that FSLFAST_CACHE_LIMIT sets, in bytes. 0 turns the caches off."""
+    """Return the limit that FSLFAST_CACHE_LIMIT sets, in bytes. It is 0 where the caches are off."""
+    if _are_off.get():
+        return 0
     text = os.environ.get("FSLFAST_CACHE_LIMIT", "").strip() or DEFAULT_LIMIT
     if text == "0":
         return 0

@@ -1,19 +1,20 @@
-"""Requests that arrive while the encoder is busy go through it together."""
+"""Requests that arrive while the encoder is busy go through it together, and each fails only by its own fault."""
 
 import asyncio
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, TypeAlias
 
-import torch
-
-from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.prefetch import decoding_threads
 from fsl_fast.classifier.base import BaseFewShotClassifier
 from fsl_fast.io.image_files import ImageFile
+from fsl_fast.store.caches import caches_off
 from fsl_fast.web.decoding_ahead import DecoderPool
+from fsl_fast.web.limits import MAX_DECODED_AT_ONCE, MAX_IMAGES, decoded_sizes
+from fsl_fast.web.memory import MemoryReleaser
+from fsl_fast.web.refusals import Refusal
 
-MAX_IMAGES = 64  # in a request, and in a batch
+Outcome: TypeAlias = list[dict[str, Any]] | Refusal
 
 
 @dataclass(eq=False)
@@ -22,7 +23,7 @@ class _Job:
 
     files: list[ImageFile]
     settings: dict[str, Any]  # of `classify`
-    outcome: list[dict[str, Any]] | InputError | torch.OutOfMemoryError | None = None
+    outcome: Outcome | None = None
 
 
 class Batcher:
@@ -33,19 +34,26 @@ class Batcher:
         self._turn = asyncio.Lock()
         self._waiting: list[_Job] = []
         self._may_join = not classifier.summary()["transductive"]  # or one caller's photos would sway another's answers
-        self._decoders = None
-        if classifier.device_.type == "cuda":  # on a CPU, the encoder needs the cores itself
-            self._decoders = DecoderPool(classifier.decode, decoding_threads(classifier.device_), 2 * MAX_IMAGES)
+        self._decoders = DecoderPool(
+            classifier.decode,
+            decoding_threads(classifier.device_),
+            max_images=2 * MAX_IMAGES,
+            max_bytes=MAX_DECODED_AT_ONCE,
+        )
+        self._memory = MemoryReleaser()
 
-    async def classify(self, files: list[ImageFile], **settings: Any) -> list[dict[str, Any]]:
-        """Return the answers to one request's files. The settings are those of the classifier's `classify`."""
-        if self._decoders is None:
-            return await self._in_turn(files, settings)
-        async with self._decoders.decoded(files) as decoded:
-            return await self._in_turn(decoded, settings)
+    async def classify(self, files: list[ImageFile], **settings: Any) -> Outcome:
+        """Return the answers to one request's files, or why there are none. The settings are those of `classify`."""
+        try:
+            sizes = await asyncio.to_thread(decoded_sizes, files)
+        except Exception as error:
+            return Refusal.of(error)
+        async with self._memory.request(sum(sizes)), self._decoders.decoded(files, sizes) as decoded:
+            if isinstance(decoded, Refusal):
+                return decoded
+            return await self._in_turn(_Job(decoded, settings))
 
-    async def _in_turn(self, files: list[ImageFile], settings: dict[str, Any]) -> list[dict[str, Any]]:
-        job = _Job(files, settings)
+    async def _in_turn(self, job: _Job) -> Outcome:
         self._waiting.append(job)
         try:
             async with self._turn:
@@ -53,8 +61,6 @@ class Batcher:
                     await asyncio.to_thread(self._answer, self._batch_with(job))
         finally:
             self._waiting.remove(job)
-        if isinstance(job.outcome, Exception):
-            raise job.outcome
         assert job.outcome is not None
         return job.outcome
 
@@ -70,20 +76,29 @@ class Batcher:
         return batch
 
     def _answer(self, batch: list[_Job]) -> None:
-        """Give each job its outcome."""
-        try:
-            files = [file for job in batch for file in job.files]
-            answers = iter(self._classifier.classify(files, **batch[0].settings))
-        except InputError as error:
-            if len(batch) == 1:
-                batch[0].outcome = error
-            else:  # a broken image fails only its own request
-                for job in batch:
-                    self._answer([job])
-            return
-        except torch.OutOfMemoryError as error:
-            for job in batch:  # a new error, since this one's traceback would hold on to the GPU's memory
-                job.outcome = torch.OutOfMemoryError(str(error))
+        """Give each job its outcome. If they cannot be answered together, each is tried alone."""
+        if len(batch) > 1 and self._answer_together(batch):
             return
         for job in batch:
-            job.outcome = list(islice(answers, len(job.files)))
+            try:
+                job.outcome = self._classify(job.files, job.settings)
+            except Exception as error:
+                job.outcome = Refusal.of(error)
+
+    def _answer_together(self, batch: list[_Job]) -> bool:
+        """Answer the jobs in one call, and return whether that has worked."""
+        files = [file for job in batch for file in job.files]
+        try:
+            answers = self._classify(files, batch[0].settings)
+        except Exception:
+            return False
+        if len(answers) != len(files):  # a file was left out, so an answer could go to the wrong client
+            return False
+        remaining = iter(answers)
+        for job in batch:
+            job.outcome = list(islice(remaining, len(job.files)))
+        return True
+
+    def _classify(self, files: list[ImageFile], settings: dict[str, Any]) -> list[dict[str, Any]]:
+        with caches_off():  # nothing of a client's is kept
+            return list(self._classifier.classify(files, **settings))

@@ -1,19 +1,30 @@
-"""Limits that refuse a request that is too large, too slow or one too many, before its body is taken in."""
+"""Limits that refuse a request that is too large, too slow or one too many. docs/data.md lists them."""
 
 import asyncio
+import math
+from collections.abc import Sequence
 
 from fastapi import HTTPException
 from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-MAX_BYTES = 50_000_000  # of a request
+from fsl_fast._utils.errors import ImageTooLargeError
+from fsl_fast.io.image_files import ImageFile
+from fsl_fast.io.opening import decoded_bytes
+
+MAX_BYTES = 50_000_000  # of a request, as it is sent
+MAX_IMAGES = 64  # in a request, and in a batch
+# A small file may hold a huge image, so these count the bytes of its pixels.
+MAX_DECODED_IMAGE = 220_000_000  # enough for a colour photo of 50 megapixels
+MAX_DECODED_REQUEST = 4_000_000_000  # enough for a full request of colour photos of 12 megapixels
+MAX_DECODED_AT_ONCE = 500_000_000  # of all requests together
 MAX_REQUESTS = 64  # being uploaded, waiting or being answered
 UPLOAD_SECONDS = 60.0  # for the body of a request to arrive
 
 
 class Limits:
-    """Middleware that limits uploads only, so that the health route answers under any load."""
+    """Middleware that refuses a body before it is taken in. It limits uploads only, so that /health always answers."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -33,6 +44,30 @@ class Limits:
                 await self._app(scope, _bounded(receive), send)
             finally:
                 self._requests -= 1
+
+
+def decoded_sizes(files: Sequence[ImageFile]) -> list[int]:
+    """Return the bytes to set aside for decoding each of a request's files, or refuse them. Only headers are parsed."""
+    sizes = []
+    for file in files:
+        size = decoded_bytes(file.content())
+        if size > MAX_DECODED_IMAGE:
+            raise ImageTooLargeError(
+                f"{file.path} has over {_megabytes(MAX_DECODED_IMAGE)} once it is decoded, which is the limit for an "
+                "image. Scale it down, or cut it into parts."
+            )
+        sizes.append(size)
+    if sum(sizes) > MAX_DECODED_REQUEST:
+        raise ImageTooLargeError(
+            f"These images have {_megabytes(sum(sizes))} once they are decoded, and a request may have "
+            f"{_megabytes(MAX_DECODED_REQUEST)}. Send fewer or smaller images at a time."
+        )
+    # An image whose header does not tell its size is given the room of the largest.
+    return [size or MAX_DECODED_IMAGE for size in sizes]
+
+
+def too_many_images() -> str:
+    return f"A request may have {MAX_IMAGES} images. Send fewer at a time."
 
 
 def _bounded(receive: Receive) -> Receive:
@@ -56,4 +91,8 @@ def _bounded(receive: Receive) -> Receive:
 
 
 def _too_large() -> str:
-    return f"A request may have {MAX_BYTES / 1e6:g} MB. Send fewer or smaller images at a time."
+    return f"A request may have {_megabytes(MAX_BYTES)}. Send fewer or smaller images at a time."
+
+
+def _megabytes(size: int) -> str:
+    return f"{math.ceil(size / 1e6):,} MB"

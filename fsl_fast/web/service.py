@@ -1,36 +1,59 @@
 """A classifier over HTTP."""
 
 import json
+import re
 import warnings
+from pathlib import Path
 from typing import Annotated
 
-import torch
-from fastapi import FastAPI, File, HTTPException, Query, Response, UploadFile
+from fastapi import FastAPI, File, HTTPException, Query, Request, Response, UploadFile
+from fastapi.exception_handlers import http_exception_handler
 from PIL import Image
+from prometheus_client.exposition import choose_encoder
+from starlette.exceptions import HTTPException as StarletteHTTPException
 
-from fsl_fast._utils.errors import InputError, UnreadableImageError
 from fsl_fast.classifier.base import BaseFewShotClassifier
 from fsl_fast.io.image_files import ImageFile
-from fsl_fast.web.batching import MAX_IMAGES, Batcher
-from fsl_fast.web.limits import Limits
+from fsl_fast.store.caches import caches_off
+from fsl_fast.web.batching import Batcher
+from fsl_fast.web.limits import MAX_IMAGES, Limits, too_many_images
+from fsl_fast.web.metrics import CountRequests, Metrics
+from fsl_fast.web.refusals import Refusal
 
 # What each status of /predict means, for the generated docs.
 REFUSALS = {
     408: "The upload was too slow",
-    413: "Too many bytes or images",
+    413: "Too many images, or too many bytes as they are sent or once they are decoded",
     422: "A broken image, which is named, or a bad parameter",
-    503: "Too many requests are waiting, or the GPU is out of memory",
+    503: "Too many requests are waiting, or the server is out of memory",
 }
+# An encoder's description starts with its library, if it has one, and then with any folders.
+FOLDERS = re.compile(r"(?:(?:hf|timm|torchvision):(?:hf[-_]hub:)?)?(.*[/\\])(?=[^,/\\])", re.DOTALL)
+HUB_OWNER = re.compile(r"\w[\w.-]*/")
 
 
-def make_app(classifier: BaseFewShotClassifier) -> FastAPI:
-    """Return the web application that serves a fitted classifier."""
-    with warnings.catch_warnings(action="ignore"):  # a classifier that takes no images fails now, and not at a request
+def make_app(classifier: BaseFewShotClassifier, sha256: str | None = None) -> FastAPI:
+    """Return the web application that serves a fitted classifier. `sha256` is the checksum of its file."""
+    # A classifier that takes no images fails now, and not at a request.
+    with warnings.catch_warnings(action="ignore"), caches_off():
         classifier.classify([Image.new("RGB", (8, 8))])
     batcher = Batcher(classifier)
+    metrics = Metrics(classifier)
     summary = classifier.summary()
+    folder = local_folder(summary["encoder"] or "")
+    if folder:
+        summary["encoder"] = summary["encoder"].replace(folder, "", 1)
+
     app = FastAPI(title="fslfast", summary="Labels images from a few examples of each class.", redoc_url=None)
     app.add_middleware(Limits)
+    app.add_middleware(CountRequests, metrics=metrics)  # it is the outer one, and so counts what `Limits` refuses
+
+    @app.exception_handler(StarletteHTTPException)
+    async def refuse(request: Request, error: StarletteHTTPException) -> Response:
+        # The parser of forms has limits of its own, far above ours, and calls a form beyond them malformed.
+        if error.status_code == 400 and error.detail.startswith(("Too many files", "Too many fields")):
+            error = HTTPException(413, too_many_images())
+        return await http_exception_handler(request, error)
 
     @app.get("/", include_in_schema=False)
     async def usage() -> Response:
@@ -38,8 +61,14 @@ def make_app(classifier: BaseFewShotClassifier) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        """Return the classifier's classes, encoder and method, once it is ready."""
-        return _json({"status": "ok", **summary})
+        """Return the classifier's classes, encoder and method, and the SHA-256 of its file, once it is ready."""
+        return _json({"status": "ok", "sha256": sha256, **summary})
+
+    @app.get("/metrics", response_class=Response)
+    async def scrape(request: Request) -> Response:
+        """Return counts of answers and requests, times, and the share of photos that are unlike the examples."""
+        encode, media_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(metrics.registry), media_type=media_type)
 
     @app.post("/predict", responses={code: {"description": text} for code, text in REFUSALS.items()})
     async def predict(
@@ -49,23 +78,41 @@ def make_app(classifier: BaseFewShotClassifier) -> FastAPI:
     ) -> Response:
         """Return what `fslfast predict --json` gives: `predictions` has each image's label and its probability."""
         if len(images) > MAX_IMAGES:
-            raise HTTPException(413, f"A request may have {MAX_IMAGES} images, and this has {len(images)}.")
+            raise HTTPException(413, too_many_images())
         files = [_as_image_file(upload, number) for number, upload in enumerate(images, 1)]
-        try:
-            predictions = await batcher.classify(files, top=top, min_confidence=min_confidence)
-        except InputError as error:
-            cause = error.__cause__  # which lacks the advice on a flag
-            raise HTTPException(422, str(cause if isinstance(cause, UnreadableImageError) else error)) from error
-        except torch.OutOfMemoryError as error:
-            raise HTTPException(503, str(error), {"Retry-After": "1"}) from error
-        return _json({"predictions": predictions, **summary, "support": None, "copied": None})
+        outcome = await batcher.classify(files, top=top, min_confidence=min_confidence)
+        if isinstance(outcome, Refusal):
+            raise _as_http_error(outcome, folder)
+        metrics.count_answers(outcome)
+        return _json({"predictions": outcome, **summary, "support": None, "copied": None})
 
     return app
 
 
+def local_folder(encoder: str) -> str | None:
+    """Return the folder that an encoder's description names, if it is a run or has local weights.
+
+    Clients must not see it. In "hf:facebook/dinov2-small", what looks like a folder is the model's owner.
+    """
+    match = FOLDERS.match(encoder)
+    if match is None:
+        return None
+    folder, has_library = match[1], match.start(1) > 0
+    if has_library and HUB_OWNER.fullmatch(folder) and not Path(folder).is_dir():
+        return None
+    return folder
+
+
+def _as_http_error(refusal: Refusal, folder: str | None) -> HTTPException:
+    """Return the error that FastAPI sends for a refusal, without the encoder's folder in its message."""
+    detail = refusal.detail.replace(folder, "") if folder else refusal.detail
+    headers = {"Retry-After": "1"} if refusal.status == 503 else None
+    return HTTPException(refusal.status, detail, headers)
+
+
 def _as_image_file(upload: UploadFile, number: int) -> ImageFile:
     def read() -> bytes:
-        upload.file.seek(0)  # a batch that fails is read again
+        upload.file.seek(0)  # it is read for its size, and again to be decoded
         return upload.file.read()
 
     return ImageFile(upload.filename or f"image {number}", read, is_file=False)
