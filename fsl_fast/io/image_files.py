@@ -9,21 +9,24 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
 
 from fsl_fast._utils.errors import InputError, UnreadableImageError, listed
-from fsl_fast.io.deep_images import RawImage, find_value_mapping, values_of
+from fsl_fast.io.deep_images import values_of
+from fsl_fast.io.image_formats import SUFFIXES
 from fsl_fast.io.load_options import ValueMapping
-from fsl_fast.io.opening import NO_MAPPING, SUFFIXES, open_image, open_raw_image, stored_size, upright
+from fsl_fast.io.opening import NO_MAPPING, open_image, open_raw_image, stored_size, upright
 from fsl_fast.io.trees import Tree
+from fsl_fast.io.value_ranges import Extremes, choose_range
 
 DECODING_SAMPLES = 48  # images that are looked at to choose a decoding
 SIZE_SAMPLES = 8  # to learn how large they are
 MAPPING_SAMPLES = 512  # to choose a value range
+FIRST_BANDS = (1, 2, 3)
 ALWAYS_8_BITS = (".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".gif", ".avif", ".heic", ".heif")
 
 Item = TypeVar("Item")
@@ -73,6 +76,7 @@ class ImageFile:
 
 
 def is_image_name(name: str) -> bool:
+    """Return whether it is a photo's name. One in a format that is not read counts too, and says so when opened."""
     return name.lower().endswith(SUFFIXES)
 
 
@@ -98,28 +102,88 @@ def refuse_losses(losses: Sequence[str]) -> None:
 
 
 def value_mapping_of(files: Sequence[ImageFile], given: ValueMapping) -> ValueMapping:
-    """Choose the range and the bands that suit these files, as far as they are not `given`, and log the choice."""
+    """Choose the range and the bands that suit these files, as far as they are not `given`, and log the choice.
+
+    A few deep images or stacks among ordinary photos choose nothing. Each is read by what it declares, or is refused.
+    """
     maybe_deep = [file for file in files if not file.path.lower().endswith(ALWAYS_8_BITS)]
     sample = spread_sample(maybe_deep, MAPPING_SAMPLES)
-    value_mapping, most_bands = find_value_mapping(_raw_images(sample), given)
-    if value_mapping.value_range and not given.value_range:
-        black, white = value_mapping.value_range
-        logger.info("The images have over 8 bits. Black is %.8g and white %.8g; --value-range sets that", black, white)
-    if value_mapping.bands and not given.bands:
-        used = ",".join(map(str, value_mapping.bands))
-        logger.info("The images have %s bands or pages. %s are used; --bands sets that", most_bands, used)
-    return value_mapping
+    images = list(_survey(sample, given))
+    if not images:
+        return given
+    # The sampled images, and the ordinary photos that would be among them if those had been sampled too.
+    total = len(images) + (len(files) - len(maybe_deep)) * len(sample) / len(maybe_deep)
+
+    bands = given.bands
+    if not bands:
+        stacks = [image for image in images if image.needs_bands_chosen]
+        if 2 * len(stacks) > total:
+            bands = _first_bands(stacks, files)
+        else:
+            images = [image for image in images if not image.needs_bands_chosen]
+        most_bands = max((image.band_count for image in images), default=0)
+        if bands or most_bands > 3 or any(image.is_paged for image in images):
+            used = ",".join(map(str, bands or FIRST_BANDS))
+            logger.info("The images have %s bands or pages. %s are used; --bands sets that", most_bands, used)
+
+    value_range = given.value_range
+    extremes = [image.extremes for image in images if image.extremes]
+    if not value_range and 2 * len(extremes) >= total:
+        value_range = choose_range(extremes)
+        logger.info("The images have over 8 bits. Black is %.8g and white %.8g; --value-range sets that", *value_range)
+    return ValueMapping(value_range, bands)
 
 
-def _raw_images(files: Sequence[ImageFile]) -> Iterator[tuple[RawImage, str]]:
-    """Yield the values and the path of each file that is no ordinary 8-bit image."""
+class _Surveyed(NamedTuple):
+    """What one image tells about how to read its set. An ordinary photo tells only that it is there."""
+
+    path: str
+    band_count: int = 3
+    needs_bands_chosen: bool = False
+    is_paged: bool = False
+    extremes: Extremes | None = None  # if it is deep
+
+
+def _survey(files: Sequence[ImageFile], given: ValueMapping) -> Iterator[_Surveyed]:
+    if given.bands and given.value_range:
+        return
     for file in files:
         try:
-            raw = open_raw_image(file.content(), file.path)
+            content = file.content()
+            raw = open_raw_image(content, file.path, given.bands)
+            if raw and not given.bands and len(raw.bands) < min(raw.band_count, 3):  # only its first page was read
+                raw = open_raw_image(content, file.path, FIRST_BANDS[: raw.band_count])
         except UnreadableImageError:  # it is named when it is embedded
             continue
-        if raw is not None:
-            yield raw, file.path
+        if raw is None:
+            yield _Surveyed(file.path)
+            continue
+        extremes = None
+        if raw.is_deep and not given.value_range and raw.extremes:
+            extremes = Extremes(*raw.extremes, is_float=raw.dtype.kind == "f")
+        yield _Surveyed(file.path, raw.band_count, raw.needs_bands_chosen, raw.is_paged, extremes)
+
+
+def _first_bands(stacks: Sequence[_Surveyed], files: Sequence[ImageFile]) -> tuple[int, ...]:
+    """Return the first three bands, or both of a set of pairs. No other image of the set may lose a colour by that."""
+    pairs = [stack for stack in stacks if stack.band_count == 2]
+    if 2 * len(pairs) <= len(stacks):
+        return FIRST_BANDS
+    pair_paths = {pair.path for pair in pairs}
+    for file in files:
+        if file.path not in pair_paths and _has_three_bands(file):
+            raise InputError(
+                f"{pairs[0].path} has 2 bands or pages, but {file.path} has more, so they cannot be read alike. "
+                "Remove one kind, or set --bands for them all."
+            )
+    return FIRST_BANDS[:2]
+
+
+def _has_three_bands(file: ImageFile) -> bool:
+    with suppress(UnreadableImageError):  # it is named when it is embedded
+        raw = open_raw_image(file.content(), file.path)
+        return file.open().mode == "RGB" if raw is None else raw.band_count >= 3
+    return False
 
 
 def _refuse(message: str) -> bytes:
@@ -197,7 +261,8 @@ def spread_sample(items: Sequence[Item], count: int = DECODING_SAMPLES) -> Seque
 def sample_sizes(files: Sequence[ImageFile]) -> list[tuple[int, int]]:
     """Return the two sides of a few of the images."""
     sizes = []
+    one_band = ValueMapping(bands=(1,))  # any stack has a first band
     for file in spread_sample(files, SIZE_SAMPLES):
         with suppress(UnreadableImageError):  # it is named when it is embedded
-            sizes.append(stored_size(file.content()) or file.open().size)
+            sizes.append(stored_size(file.content()) or file.open(value_mapping=one_band).size)
     return sizes

@@ -18,7 +18,7 @@ from fsl_kernels.cache import cache_dir
 if sys.platform != "win32":  # where a mapped file cannot be deleted anyway
     import fcntl
 
-CACHE_VERSION = 2  # raise it whenever the same files would decode to other pixels
+CACHE_VERSION = 3  # raise it whenever the same files would decode to other pixels
 DEFAULT_LIMIT = "20GB"
 LIMITED = ("embeddings", "decoded")  # the folders that count towards the limit
 KEPT = ("downloads", "native", "kernel-checks", "tunings")  # the folders from which nothing is deleted

@@ -37,6 +37,7 @@ def make_app(classifier: BaseFewShotClassifier, sha256: str | None = None) -> Fa
     # A classifier that takes no images fails now, and not at a request.
     with warnings.catch_warnings(action="ignore"), caches_off():
         classifier.classify([Image.new("RGB", (8, 8))])
+    warnings.filterwarnings("ignore", "(?s).* It gets no answer")  # the answer says so, and the name is the client's
     batcher = Batcher(classifier)
     metrics = Metrics(classifier)
     summary = classifier.summary()

@@ -181,7 +181,7 @@ def test_without_its_codecs_a_tiff_is_read_by_pillow_or_the_install_is_named(mon
         tifffile.imwrite("rgb.tif", values, compression="lzw", photometric="rgb"),
     )
 
-    def missing(*_):
+    def missing(*_, **__):
         raise ValueError("<COMPRESSION.LZW: 5> requires the 'imagecodecs' package")
 
     monkeypatch.setattr(sys.modules["tifffile"].TiffPage, "asarray", missing)

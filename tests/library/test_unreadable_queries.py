@@ -96,3 +96,14 @@ def test_it_is_refused_wherever_it_would_sway_anything_else():
             job()
     assert len(FewShotClassifier(**twelve_bits, skip_broken=True).fit("mixed").ids_) == 7
     assert evaluate(None, "mixed", **twelve_bits, **episodes, skip_broken=True).accuracy == 1
+
+
+def test_empty_frames_are_a_class_like_any_other():
+    noise = np.random.default_rng(0).integers(100, 140, (6, 24, 24, 3), dtype=np.uint16)
+    Path("wells/empty").mkdir(parents=True)
+    for number, frame in enumerate(noise[:5]):
+        tifffile.imwrite(f"wells/empty/{number}.tif", frame, photometric="rgb")
+        write(f"wells/full/{number}.tif", "a", number, gain=256)
+    write("eight bits.tif", "a", 9, gain=1)
+    classifier = FewShotClassifier(backbone="pixels").fit("wells")
+    assert classifier.predict([noise[5], "eight bits.tif"]).tolist() == ["empty", None]
