@@ -17,7 +17,10 @@ from fsl_fast.store.features import Features
 
 ARRAY = "the array"  # in messages, and in the names of its rows
 MAX_CHANNELS = 4  # of an image; a longer axis is no axis of channels
-MAX_FRACTIONS = 20  # more labels than this, all different and not whole, are a measurement
+MAX_BANDS = 16  # a last axis of up to this length, beside a far longer one, may be one image's bands
+MIN_FRAME_SIDE = 8  # an array with fewer rows is no picture
+LEEWAY = 1.7  # so that embeddings which are much like the support set's never count as a picture
+SAMPLED_ROWS = 64  # from which a picture is told from embeddings
 
 
 def as_sequence(examples: Any, *, has_labels: bool) -> Any:
@@ -29,6 +32,9 @@ def as_sequence(examples: Any, *, has_labels: bool) -> Any:
     if hasattr(examples, "to_numpy"):  # from pandas
         examples = examples.to_numpy()
     if not isinstance(examples, Tensor | np.ndarray):
+        is_map_style = hasattr(examples, "__getitem__") and hasattr(examples, "__len__")
+        if is_map_style and not isinstance(examples, Iterable) and not hasattr(examples, "__array__"):
+            return [examples[index] for index in range(len(examples))]  # a Dataset need not raise IndexError
         if isinstance(examples, Iterable) or not hasattr(examples, "__array__"):
             return list(examples)
         examples = np.asarray(examples)
@@ -43,6 +49,11 @@ def as_sequence(examples: Any, *, has_labels: bool) -> Any:
         return [examples]
     if examples.ndim == 3 and len(examples) == 3 and not has_labels:
         raise InputError(f"Shape {tuple(examples.shape)} may be one image or three. Give [image], or list(images).")
+    if examples.ndim == 3 and not has_labels and examples.shape[2] <= min(MAX_BANDS, examples.shape[1] // 4):
+        raise InputError(
+            f"Shape {tuple(examples.shape)} may be one image of many bands, or many narrow ones. "
+            "Give [image] with up to four of its bands, or list(images)."
+        )
     return examples
 
 
@@ -64,14 +75,51 @@ def checked_labels(given: Any, count: int) -> Any:
             if _is_missing(label):
                 raise InputError(f"Label {index} is {label}. Give each example a label.")
         labels = np.array([np.asarray(label).item() for label in labels.flat])
-    if labels.dtype.kind == "f" and (labels % 1).any() and len(np.unique(labels)) == count > MAX_FRACTIONS:
-        raise InputError("Unknown label type: continuous. No two labels are alike, so they are no classes.")
+    check_not_continuous(labels)
     if labels.ndim == 2:
         from sklearn.exceptions import DataConversionWarning
 
         message = "A column-vector y was passed when a 1d array was expected. It is read as one."
         warnings.warn(message, DataConversionWarning, stacklevel=4)
     return labels.reshape(-1)
+
+
+def check_not_continuous(labels: np.ndarray) -> None:
+    """Refuse labels that are numbers but not whole ones."""
+    if labels.dtype.kind != "f":
+        return
+    fractions = labels[np.isfinite(labels) & (labels != np.round(labels))]
+    if len(fractions):
+        raise InputError(
+            f"Unknown label type: continuous. A label such as {fractions[0]:g} is a measurement, and no class. "
+            "Group the values into classes, or give them as strings if they are names."
+        )
+
+
+def check_not_a_frame(rows: FeatureSet, support: FeatureSet) -> None:
+    """Refuse an array that may be one grey image: it has a trait of pictures that the encoder's embeddings lack."""
+    if len(rows) < MIN_FRAME_SIDE:
+        return
+    if _picture_traits(rows, leeway=1) - _picture_traits(support, leeway=LEEWAY):
+        raise InputError(
+            f"An array of shape ({len(rows)}, {rows.width}) is read as embeddings, but this one looks like a grey "
+            "image, and not like the encoder's embeddings. Give one image as [image]."
+        )
+
+
+def _picture_traits(features: FeatureSet, leeway: float) -> set[str]:
+    """Return what these rows share with the rows of a picture. With a `leeway` above 1, nearly so is enough."""
+    values = features.vectors(torch.arange(0, len(features), max(len(features) // SAMPLED_ROWS, 1)))
+    # An embedding's columns are in no order, so neighbours differ as much as any two.
+    near = (values - values.roll(1, dims=1)).abs().mean()
+    shuffled = torch.randperm(values.shape[1], generator=torch.Generator().manual_seed(0))
+    far = (values - values[:, shuffled]).abs().mean()
+    traits = {
+        "whole": (values == values.round()).all() and values.max() > 1,
+        "not negative": (values < 0).float().mean() <= (leeway - 1) / 4,
+        "smooth": near < leeway * far / 2,
+    }
+    return {name for name, holds in traits.items() if holds}
 
 
 def as_feature_set(rows: Any, labels: Any) -> FeatureSet:

@@ -15,7 +15,7 @@ from torch import nn
 from fsl_fast._utils.devices import choose_device
 from fsl_fast._utils.errors import InputError, check_count, listed
 from fsl_fast.classifier.advice import advise, held_out_answers
-from fsl_fast.classifier.arrays import ARRAY
+from fsl_fast.classifier.arrays import ARRAY, check_not_a_frame
 from fsl_fast.classifier.encoder_choice import DEFAULT_METHOD, EncoderRequest
 from fsl_fast.classifier.examples import Examples
 from fsl_fast.classifier.extractor import FeatureExtractor
@@ -94,7 +94,7 @@ class BaseFewShotClassifier(ClassifierParameters):
         support = Examples() if examples is None else task.read_examples(examples, labels, self.load_options)
         calibration_set = None
         if calibrate is not None:  # it is read now, so that a mistake shows before the long work
-            calibration_set = task.read_examples(calibrate, None, self.load_options, [*support.classes, *names])
+            calibration_set = task.read_calibration(calibrate, None, self.load_options, [*support.classes, *names])
 
         tuning = FineTuning.asked(*map(self._parameter, ("finetune", "finetune_steps", "finetune_lr")))
         extractor = self._new_extractor_for(task)
@@ -232,7 +232,7 @@ class BaseFewShotClassifier(ClassifierParameters):
         >>> classifier.calibrate("checked").summary()["calibrated_on"]
         'real'
         """
-        fitted, features = self._labelled_features(examples, labels)
+        fitted, features = self._labelled_features(examples, labels, to_calibrate=True)
         fitted = fitted.calibrated_on(features)
         _ = fitted.threshold  # now, for its warning
         return self._set_fitted(fitted)
@@ -711,16 +711,21 @@ class BaseFewShotClassifier(ClassifierParameters):
         test = fitted.task.read_test(examples, labels, self.load_options, fitted.support.classes)
         return self._queries(test, may_skip=may_skip, allows_losses=False)
 
-    def _labelled_features(self, examples: Any, labels: Any) -> tuple[Fitted, FeatureSet]:
+    def _labelled_features(self, examples: Any, labels: Any, to_calibrate: bool = False) -> tuple[Fitted, FeatureSet]:
         """Return the features of examples that are to be kept, with the fitted classifier that takes them."""
         fitted = self._fitted
-        given = self._checked(fitted.task.read_examples(examples, labels, self.load_options, fitted.support.classes))
+        read = fitted.task.read_calibration if to_calibrate else fitted.task.read_examples
+        given = self._checked(read(examples, labels, self.load_options, fitted.support.classes))
         features = self._current_extractor().extract(given, fitted.support)
         return fitted.suited_to(features), features
 
     def _checked(self, examples: Examples) -> Examples:
-        """Refuse an array of another width, in the words that scikit-learn's users know."""
+        """Refuse an array of another width, in the words that scikit-learn's users know, or a grey image."""
+        support = self._fitted.support
+        takes_images = support.encoder is not None and support.encoder.decoding is not None
         for features in examples.stored:
+            if features.source == ARRAY and takes_images:
+                check_not_a_frame(features, support)
             if features.source == ARRAY and features.width != self.n_features_in_:
                 raise InputError(
                     f"The widths differ: X has {features.width} features, "

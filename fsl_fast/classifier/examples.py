@@ -1,5 +1,6 @@
 """From what the user hands over to images or stored features, with their labels if they have any."""
 
+import logging
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -7,18 +8,25 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 
-from fsl_fast._utils.errors import InputError, NoClassesError
-from fsl_fast.classifier.arrays import as_feature_set, as_sequence, checked_labels, is_row
+from fsl_fast._utils.errors import InputError, NoClassesError, listed
+from fsl_fast.classifier.arrays import as_feature_set, check_not_continuous, checked_labels, is_row
+from fsl_fast.classifier.pairs import unpack
 from fsl_fast.classifier.sorting import folder_name
 from fsl_fast.io import listings
 from fsl_fast.io.image_files import ImageFile, is_image_name, open_tree
+from fsl_fast.io.inventory import Inventory
 from fsl_fast.io.layouts import find_classes
 from fsl_fast.io.load_options import AS_FOUND, LoadOptions
-from fsl_fast.store.embedding_files import are_large, embedding_files, read_embeddings
+from fsl_fast.io.spellings import known_spellings
+from fsl_fast.io.splits import SPLIT_WORDS, splits_of_images
+from fsl_fast.store.embedding_files import are_large, embedding_files, read_embeddings, read_files
 from fsl_fast.store.feature_set import NO_PATCHES, FeatureSet, Label, numbered
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,11 @@ class ImageList:
             None if self.labels is None else [self.labels[row] for row in rows],
             None if self.splits is None else [self.splits[row] for row in rows],
         )
+
+    def of_split(self, wanted: Sequence[str], source: object) -> "ImageList":
+        """Return the first of the `wanted` splits that there is, or all the images if there is none."""
+        rows = _rows_of_split(self.splits or (), wanted, self.labels, source)
+        return self if rows is None else self.only(rows)
 
 
 @dataclass(frozen=True)
@@ -88,18 +101,30 @@ class Examples:
 
 
 def read_examples(
-    given: Any, labels: Any = None, *, labelled: bool, known: Sequence[Label] = (), load_options: LoadOptions = AS_FOUND
+    given: Any,
+    labels: Any = None,
+    *,
+    labelled: bool,
+    known: Sequence[Label] = (),
+    load_options: LoadOptions = AS_FOUND,
+    splits: Sequence[str] = (),
 ) -> Examples:
-    """Read examples in any form that the classifier takes. `known` are the classes that it has so far."""
+    """Read examples in any form that the classifier takes. `known` are the classes that it has so far.
+
+    Of labelled files that have splits, only the first of `splits` that they have is read.
+    """
     if isinstance(given, Examples):  # they were read early, so that a mistake showed before any long work
         return given
     if isinstance(given, FeatureSet):
         return Examples([_relabelled(given, labels, labelled)])
-    items = as_sequence([] if given is None else given, has_labels=labels is not None)
+    knows_names = any(isinstance(label, str) for label in known)
+    items, own_labels = unpack([] if given is None else given, has_labels=labels is not None, by_name=knows_names)
+    if labelled and labels is None:
+        labels = own_labels
     if not len(items):
         raise InputError("There are no examples.")
     if labels is None and all(isinstance(item, str | os.PathLike) for item in items):
-        return read_labelled(items, known, load_options) if labelled else read_unlabelled(items, load_options)
+        return read_labelled(items, known, load_options, splits) if labelled else read_unlabelled(items, load_options)
     if labels is not None:
         labels = checked_labels(labels, len(items))
     elif labelled:
@@ -110,11 +135,22 @@ def read_examples(
 
 
 def read_labelled(
-    paths: Sequence[str | os.PathLike], known: Sequence[Label] = (), load_options: LoadOptions = AS_FOUND
+    paths: Sequence[str | os.PathLike],
+    known: Sequence[Label] = (),
+    load_options: LoadOptions = AS_FOUND,
+    splits: Sequence[str] = (),
 ) -> Examples:
-    """Read folders or zips of class folders, tables, or stored embeddings."""
+    """Read folders or zips of class folders, tables, or stored embeddings. `splits` is as in `read_examples`."""
     located, mapped = _locate(paths)
-    sources = [_labelled_source(path, stored, mapped, load_options) for path, stored in located]
+    sources: list[ImageList | FeatureSet] = []
+    for path, stored in located:
+        if stored:
+            sources.append(_labelled_embeddings(path, stored, mapped, splits))
+            continue
+        images = _labelled_images(path, load_options).of_split(splits, path)
+        if _is_table(path):
+            images = _with_known_spellings(images, [*known, *Examples(sources).classes], path)
+        sources.append(images)
     renamed: list[ImageList | FeatureSet] = []
     for source in sources:
         if isinstance(source, ImageList):
@@ -132,7 +168,7 @@ def read_unlabelled(paths: Sequence[str | os.PathLike], load_options: LoadOption
     located, mapped = _locate(paths)
     for path, stored in located:
         if not stored:
-            files += _image_files(path, load_options)
+            files += read_photos(path, load_options).files
             continue
         if files:
             sources.append(ImageList(files))
@@ -141,6 +177,26 @@ def read_unlabelled(paths: Sequence[str | os.PathLike], load_options: LoadOption
     if files:
         sources.append(ImageList(files))
     return Examples(sources)
+
+
+def read_photos(path: Path, load_options: LoadOptions, *, quiet: bool = False) -> ImageList:
+    """Read an image, or the photos of a table, a folder or a zip, with their splits and without labels.
+
+    Unless `quiet`, the files of a folder that are left out are counted in the log.
+    """
+    if _is_table(_existing(path)):
+        return replace(_as_list(listings.read_listing(path, load_options, labelled=False)), labels=None)
+    if not path.is_dir() and path.suffix.lower() != ".zip":
+        return ImageList([ImageFile.of_file(path)])
+    inventory = Inventory(open_tree(path))
+    files = [inventory.take(name) for name in inventory.photos]
+    if not files:
+        left_out = inventory.left_out()
+        raise InputError(f"{path} holds no images." + (f" Its files are left out as {left_out}." if left_out else ""))
+    if not quiet:
+        inventory.log()
+    split_of = splits_of_images(inventory.photos)
+    return ImageList(files, splits=[split_of.get(name, "") for name in inventory.photos] if split_of else None)
 
 
 def read_with_any_labels(paths: Sequence[str | os.PathLike], load_options: LoadOptions) -> Examples:
@@ -186,30 +242,65 @@ def _existing(typed: str | os.PathLike) -> Path:
     return path
 
 
-def _labelled_source(path: Path, stored: list[Path], mapped: bool, load_options: LoadOptions) -> ImageList | FeatureSet:
-    if stored:
-        return read_embeddings(stored, labelled=True, mapped=mapped)
-    if path.is_file() and path.suffix.lower() in listings.SUFFIXES:
-        files, labels = zip(*listings.read_listing(path, load_options), strict=True)
-        return ImageList(files, labels)
+def _is_table(path: Path) -> bool:
+    return path.is_file() and path.suffix.lower() in listings.SUFFIXES
+
+
+def _labelled_embeddings(path: Path, stored: list[Path], mapped: bool, wanted: Sequence[str]) -> FeatureSet:
+    files = read_files(stored, labelled=True, mapped=mapped)
+    features = FeatureSet.joined([file.features for file in files])
+    check_not_continuous(np.array(features.classes))
+    if not wanted or any(file.splits is None for file in files):
+        return features
+    indices, words = numbered(np.concatenate([np.ravel(file.splits) for file in files]))
+    splits = [SPLIT_WORDS.get(str(word).lower(), "") for word in words]
+    labels = [features.classes[label] for label in features.labels.tolist()]
+    rows = _rows_of_split([splits[index] for index in indices.tolist()], wanted, labels, path)
+    if rows is None:
+        return features
+    return features.only(torch.zeros(len(features), dtype=torch.bool).index_fill_(0, torch.tensor(rows), True))
+
+
+def _labelled_images(path: Path, load_options: LoadOptions) -> ImageList:
+    if _is_table(path):
+        return _as_list(listings.read_listing(path, load_options))
     if path.is_file() and path.suffix.lower() != ".zip":
         raise InputError(f"{path} has no labels. Give a folder or a zip of class folders, a table or embeddings.")
     classes = find_classes(open_tree(path), load_options)
-    entries = [(file, label, split) for (split, label), members in classes.items() for file in members]
-    files, labels, splits = zip(*entries, strict=True)
+    return _as_list([(split, label, file) for (split, label), members in classes.items() for file in members])
+
+
+def _as_list(entries: Sequence[tuple[str | None, str, ImageFile]]) -> ImageList:
+    splits, labels, files = zip(*entries, strict=True)
     return ImageList(files, labels, splits if all(splits) else None)
 
 
-def _image_files(path: Path, load_options: LoadOptions) -> list[ImageFile]:
-    if path.is_file() and path.suffix.lower() in listings.SUFFIXES:
-        return [file for file, _ in listings.read_listing(path, load_options, labelled=False)]
-    if not path.is_dir() and path.suffix.lower() != ".zip":
-        return [ImageFile.of_file(path)]
-    tree = open_tree(path)
-    files = [ImageFile.in_tree(tree, name) for name in tree.names if is_image_name(name)]
-    if not files:
-        raise InputError(f"{path} holds no images.")
-    return files
+def _rows_of_split(
+    splits: Sequence[str], wanted: Sequence[str], labels: Sequence[Label] | None, source: object
+) -> list[int] | None:
+    """Return the rows of the first `wanted` split that there is, and log the choice. None stands for all rows."""
+    present = set(splits)
+    split = next((name for name in wanted if name in present), None)
+    if split is None or len(present) == 1:
+        return None
+    rows = [row for row, name in enumerate(splits) if name == split]
+    message = f"{source} has splits. Its {split} part is used: {len(rows):,} of {len(splits):,} images"
+    if labels is not None:
+        absent = set(labels) - {labels[row] for row in rows}
+        if absent:
+            message += f", with none of {listed(sorted(map(str, absent)))}"
+    logger.info("%s", message)
+    return rows
+
+
+def _with_known_spellings(images: ImageList, known: Sequence[Label], path: Path) -> ImageList:
+    """Spell the labels of a table as the classes that there are already."""
+    spellings = known_spellings(map(str, images.classes), known)
+    if images.labels is None or not spellings:
+        return images
+    changes = [f"{label!r} as {spelling!r}" for label, spelling in sorted(spellings.items())]
+    logger.info("%s spells some classes in its own way. It is read with %s", path, listed(changes))
+    return replace(images, labels=[spellings.get(str(label), label) for label in images.labels])
 
 
 def _with_known_names(images: ImageList, known: set[Label]) -> ImageList:

@@ -19,6 +19,7 @@ from fsl_fast.encoders.precision import PRECISIONS
 from fsl_fast.encoders.text import DEFAULT_TEXT_ENCODER
 from fsl_fast.inference.calibration import Calibration, Prior
 from fsl_fast.io.class_names import spelt_like
+from fsl_fast.io.inventory import check_skipping_keeps_classes
 from fsl_fast.methods import METHODS, MethodSource, method_class, method_name
 from fsl_fast.methods.base import Method
 from fsl_fast.methods.models import with_backend
@@ -61,8 +62,6 @@ def default_method(task: Task, model: str | Path | Method | None) -> MethodSourc
 def fit(extractor: FeatureExtractor, request: FitRequest) -> Fitted:
     """Load the encoder, encode the examples, fine-tune if that was asked for, and say what has been fitted."""
     _check(extractor, request)
-    if any(images.splits for images in request.examples.image_lists):
-        warnings.warn("The support set has splits, and all are used. To use one, name its folder.", stacklevel=3)
     if request.names and not (extractor.request.names_encoder or request.examples.stored):
         extractor.request = replace(extractor.request, backbone=DEFAULT_TEXT_ENCODER)
     fitted = fit_head(extractor, request)
@@ -108,6 +107,8 @@ def fit_head(extractor: FeatureExtractor, request: FitRequest) -> Fitted:
         support = extractor.of_metadata(request.metadata)
     elif examples:
         support = extractor.extract(examples, layers=has_layers and method.takes_layers)
+        if extractor.skip_broken and examples.files:
+            check_skipping_keeps_classes(examples.classes, support.classes)
     else:
         assert names is not None
         support = names

@@ -23,6 +23,7 @@ from fsl_fast.classifier.fitted import Fitted
 from fsl_fast.encoders.encoder import Encoder
 from fsl_fast.io.decoding import DecodedFile
 from fsl_fast.io.load_options import KEYWORDS, LoadOptions
+from fsl_fast.io.splits import FOR_SUPPORT
 from fsl_fast.methods import MethodSource, merged_options, method_name
 from fsl_fast.methods.base import Method
 from fsl_fast.store.encoder_record import EncoderRecord
@@ -272,7 +273,7 @@ class ClassifierParameters:
         return hasattr(self, "_extractor") and self._parameters_then == self._new_extractor().request
 
     def _read(self, examples: Any, *, labelled: bool) -> Examples:
-        return read_examples(examples, labelled=labelled, load_options=self.load_options)
+        return read_examples(examples, labelled=labelled, load_options=self.load_options, splits=FOR_SUPPORT)
 
     def _new_extractor(self, **changes: Any) -> FeatureExtractor:
         """Return an extractor for the parameters as they are now, with these changes to its request."""

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fsl_fast._utils.files import ABANDONED_AFTER, PARTIAL, remove_partials, write_new
 from fsl_fast.io.image_files import ImageFile
-from fsl_fast.io.layouts import REVIEW
+from fsl_fast.io.inventory import REVIEW
 from fsl_fast.store.feature_set import Label
 
 # What some system forbids in a name, and what would hide a folder, leave the destination or pass for one of ours.

@@ -21,12 +21,13 @@ from fsl_fast.datasets.cache import cached, cached_images, file_signature
 from fsl_fast.datasets.images import Data, ImageSet
 from fsl_fast.datasets.mapped import DecodedOnDemand, MappedImages
 from fsl_fast.datasets.splits import draw_splits
-from fsl_fast.io.columns import SPLIT_WORDS
 from fsl_fast.io.decoding import Decoding, are_drawings, sample_of, suited_decoding
 from fsl_fast.io.image_files import ImageFile, open_tree, spread_sample, value_mapping_of, warn_of_skipped
+from fsl_fast.io.inventory import check_skipping_keeps_classes
 from fsl_fast.io.layouts import Classes, find_classes
 from fsl_fast.io.load_options import AS_FOUND, LoadOptions, ValueMapping
 from fsl_fast.io.opening import LOSS
+from fsl_fast.io.splits import SPLIT_WORDS
 from fsl_fast.io.trees import Tree
 from fsl_fast.store.embedding_files import read_files
 from fsl_fast.store.feature_set import FeatureSet, numbered
@@ -166,7 +167,9 @@ def _readable(classes: Classes, tree: Tree, signature: str, value_mapping: Value
     if not readable:
         raise InputError(f"No image of {tree.root} can be read.")
     classes = {key: [file for file in members if file.path in readable] for key, members in classes.items()}
-    return {key: members for key, members in classes.items() if members}
+    kept = {key: members for key, members in classes.items() if members}
+    check_skipping_keeps_classes((label for _, label in classes), (label for _, label in kept))
+    return kept
 
 
 def _fault(value_mapping: ValueMapping, file: ImageFile) -> str | None:

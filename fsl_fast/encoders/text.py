@@ -13,6 +13,7 @@ from fsl_fast.store.embedding_cache import EmbeddingCache
 from fsl_fast.store.encoder_record import EncoderRecord
 
 DEFAULT_TEXT_ENCODER = "hf:google/siglip-base-patch16-224"
+TEXT_VERSION = 2  # in the cache's key; it rises when the same prompts come to give other rows
 PROMPTS = ("{}", "a photo of {}.", "a photo of a {}.", "this is a photo of {}.", "an image of {}.")
 
 
@@ -25,7 +26,7 @@ def embed_names(record: EncoderRecord | None, names: Sequence[object]) -> Tensor
         raise _no_text_error(record.name)
     prompts = [[prompt.format(as_words(name)) for prompt in PROMPTS] for name in names]
     keys = [hashlib.sha256(ascii(of_name).encode()).digest() for of_name in prompts]
-    with closing(EmbeddingCache(f"names {repository} {record.identity}")) as cache:
+    with closing(EmbeddingCache(f"names {TEXT_VERSION} {repository} {record.identity}")) as cache:
         looked_up = {key: cache.get(key) for key in keys}
         rows = {key: row for key, row in looked_up.items() if row is not None}
         missing = {key: of_name for key, of_name in zip(keys, prompts, strict=True) if key not in rows}

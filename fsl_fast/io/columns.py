@@ -3,24 +3,36 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from fsl_fast._utils.errors import InputError, NoClassesError, listed
 from fsl_fast.io.image_files import is_image_name, spread_sample
 from fsl_fast.io.load_options import LoadOptions
+from fsl_fast.io.spellings import without_missing
+from fsl_fast.io.splits import SPLIT_WORDS
 from fsl_fast.io.tables import Table, as_typed, cell_at, count_filled
 
 # A column is chosen by its values. These headings only settle a tie.
 PATH_HEADERS = ("path", "filepath", "imagepath", "filename", "file", "image", "imagefile", "photo", "img")
 LABEL_HEADERS = ("label", "labels", "labelname", "classname", "class", "category", "target", "choice")
 ROW_NUMBER_HEADERS = ("", "index", "unnamed0")  # as pandas writes them
-SPLIT_SPELLINGS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
-SPLIT_WORDS = {word: split for split, words in SPLIT_SPELLINGS.items() for word in words}
+SPLIT_HEADERS = ("split", "subset", "set", "partition", "dataset", "datasplit", "phase", "usage")
+SPLIT_CELLS = SPLIT_WORDS | {"dev": "val", "trainval": "train"}
+MASK_HEADER = re.compile(r"mask|segment|groundtruth|annotation|^(gt|seg|label)")
 # The cells of a one-hot column.
 ONES = ("1", "1.0", "1,0", "true")
 ZEROS = ("0", "0.0", "0,0", "false", "")
 MEASUREMENT = re.compile(r"[-+]?\d*[.,]\d+(?:[eE][-+]?\d+)?|\d{4}-\d\d-\d\d.*")  # a decimal number or a date
 SAMPLED_ROWS = 200  # from which the path column is found
+
+
+class NoLikelyLabelsError(InputError):
+    """A table has further columns, but none of them looks like classes."""
+
+
+class UnknownSplitError(InputError):
+    """A row of a table has a split that is none of train, val and test."""
 
 
 class Labels(NamedTuple):
@@ -83,7 +95,13 @@ class Columns:
         if load_options.label_column is not None:
             label_column = _requested_column(load_options.label_column, [self.header], "--label-column", self.name)
         if label_column is not None and label_column != self.path_column:
-            return Labels(self.cells(label_column), self.title(label_column), is_explicit=True)
+            labels = without_missing(self.cells(label_column))
+            if load_options.label_column is None and _are_measurements(labels) and 2 * len(set(labels)) > len(labels):
+                raise InputError(
+                    f"The column {self.title(label_column)} of {self.name} holds measurements, such as {max(labels)}. "
+                    "Group them into classes, or name the column of classes with --label-column."
+                )
+            return Labels(labels, self.title(label_column), is_explicit=True)
 
         if not candidates:
             raise NoClassesError(f"{self.name} has no labels. Give it a column headed 'label'.")
@@ -92,6 +110,39 @@ class Columns:
             return Labels(self._one_hot_labels(flags), f"the {len(flags)} one-hot columns", is_explicit=True)
         label_column = self._only_likely_column(candidates)
         return Labels(candidates[label_column], self.title(label_column), is_explicit=False)
+
+    def splits(self, load_options: LoadOptions) -> list[str] | None:
+        """Return each row's split, or None if no column gives them."""
+        column = self._split_column
+        if column is None:
+            return None
+        requested = load_options.label_column
+        if requested is not None and column == _requested_column(requested, [self.header], "--label-column", self.name):
+            return None
+        cells = self.cells(column)
+        for line, cell in zip(self.rows, cells, strict=True):
+            if cell.lower() not in SPLIT_CELLS:
+                raise UnknownSplitError(
+                    f"Line {line} of {self.name} has {cell!r} as its split, in {self.title(column)}. "
+                    "Each must be train, val or test."
+                )
+        return [SPLIT_CELLS[cell.lower()] for cell in cells]
+
+    @cached_property
+    def _split_column(self) -> int | None:
+        """The column that is headed as the splits and has some, or else one that has nothing but several splits."""
+        label_column = find_column(self.header, LABEL_HEADERS)
+        unheaded = None
+        for column in range(max(map(len, self.rows.values()))):
+            if column in (self.path_column, label_column):
+                continue
+            values = {cell_at(row, column).lower() for row in self.rows.values()} - {""}
+            splits = {SPLIT_CELLS[value] for value in values if value in SPLIT_CELLS}
+            if splits and _plain_heading(cell_at(self.header, column)) in SPLIT_HEADERS:
+                return column
+            if len(splits) > 1 and values <= SPLIT_CELLS.keys():
+                unheaded = column
+        return unheaded
 
     def _check_row_lengths(self) -> None:
         if not self.header:
@@ -103,10 +154,15 @@ class Columns:
                 )
 
     def _other_columns(self) -> dict[int, list[str]]:
-        """Return the cells of each column that is neither the path column nor empty."""
+        """Return the cells of each column that is not empty, and holds neither paths nor splits."""
         width = max(map(len, self.rows.values()))
-        columns = {column: self.cells(column) for column in range(width) if column != self.path_column}
-        return {column: cells for column, cells in columns.items() if any(cells)}
+        columns = {}
+        for column in range(width):
+            cells = without_missing(self.cells(column))
+            has_other_text = any(cell and not is_image_name(cell) for cell in cells)
+            if has_other_text and column not in (self.path_column, self._split_column):
+                columns[column] = cells
+        return columns
 
     def _only_likely_column(self, candidates: dict[int, list[str]]) -> int:
         """Return the one candidate whose values can be labels, and refuse the table if there is not exactly one."""
@@ -117,9 +173,8 @@ class Columns:
                 likely.append(column)
         if len(likely) != 1:
             choices = listed([self.title(column) for column in likely or candidates])
-            raise InputError(
-                f"It is unclear which columns of {self.name} to read. Give --label-column one of: {choices}."
-            )
+            message = f"It is unclear which columns of {self.name} to read. Give --label-column one of: {choices}."
+            raise InputError(message) if likely else NoLikelyLabelsError(message)
         return likely[0]
 
     def _one_hot_labels(self, flags: dict[int, list[str]]) -> list[str]:
@@ -169,6 +224,9 @@ def _find_path_column(rows: list[list[str]], width: int, name: str, exists: Call
         best = headed
     if image_name_counts[best]:
         rivals = [column for column in columns if merits[column] == merits[best]]
+        rivals = _without_masks(rivals, next(row for row in rows if len(row) == width))
+        if best not in rivals:
+            best = rivals[0]
     else:
         # The cells have no extension. Where files are numbered, row numbers and numbered labels seem to name them too.
         eligible = columns if headed is None else [headed]
@@ -197,6 +255,14 @@ def _without_row_numbers_and_labels(columns: list[int], header: list[str]) -> li
     """Drop the columns that are headed as row numbers or as labels, unless none would be left."""
     unwanted = ROW_NUMBER_HEADERS + LABEL_HEADERS
     kept = [column for column in columns if _plain_heading(cell_at(header, column)) not in unwanted]
+    return kept or columns
+
+
+def _without_masks(columns: list[int], header: list[str]) -> list[int]:
+    """Drop the columns that are headed as masks, unless none would be left."""
+    if any(map(is_image_name, header)):  # it is a row of data
+        return columns
+    kept = [column for column in columns if not MASK_HEADER.search(_plain_heading(cell_at(header, column)))]
     return kept or columns
 
 

@@ -4,56 +4,67 @@ import posixpath
 import warnings
 from collections.abc import Collection
 from pathlib import PurePosixPath
-from typing import NamedTuple
 
 from fsl_fast._utils.errors import EncodingError, InputError, NoClassesError, listed
-from fsl_fast.io.columns import SPLIT_WORDS, find_column
-from fsl_fast.io.image_files import ImageFile, is_image_name
-from fsl_fast.io.listings import SUFFIXES, ImageFinder, Listing, labelled_entries, missing_file, parse_listing
+from fsl_fast.io.columns import UnknownSplitError, find_column
+from fsl_fast.io.inventory import Inventory
+from fsl_fast.io.listings import (
+    SUFFIXES,
+    Entry,
+    ImageFinder,
+    LabelledImage,
+    Listing,
+    labelled_entries,
+    missing_file,
+    parse_listing,
+)
 from fsl_fast.io.load_options import LoadOptions
+from fsl_fast.io.spellings import common_spellings, spelling_key
+from fsl_fast.io.splits import split_of_file, splits_of_images
 from fsl_fast.io.trees import Tree
 
 MAX_TABLES = 20  # with one suffix; more are notes on single images
 
 
-class LabelledImage(NamedTuple):
-    split: str | None
-    label: str
-    file: ImageFile
+def labelled_by_tables(
+    inventory: Inventory, tables: list[str], load_options: LoadOptions, folder_labels: dict[str, str]
+) -> list[LabelledImage]:
+    """Return the photos to which these tables of a folder give labels.
 
-
-def labelled_by_tables(tree: Tree, load_options: LoadOptions, folder_labels: dict[str, str]) -> list[LabelledImage]:
-    """Return the images to which the tables of a folder give labels.
-
-    `folder_labels` has each image's class folder. It is empty unless there are two or more of those.
+    `folder_labels` has each photo's class folder. It is empty unless there are two or more of those.
     """
-    images = dict.fromkeys(name for name in tree.names if is_image_name(name))  # a set that keeps its order
-    if not images:
+    if not inventory.photos or not tables:
         return []
-    listings = _read_tables(tree, images, load_options, folder_labels)
+    listings = _read_tables(inventory, tables, load_options, folder_labels)
     listings = _without_unlabelled_tests(listings)
     if folder_labels and listings:
-        message = f"The labels are those of {listed(list(listings))}, and not the names of the folders of {tree.root}."
+        root = inventory.tree.root
+        message = f"The labels are those of {listed(list(listings))}, and not the names of the folders of {root}."
         warnings.warn(f"{message} To use the folders, move the table out.", stacklevel=2)
-    return _merge_tables(tree, images, listings)
+    elif folder_labels:
+        listings = _read_split_tables(inventory, tables, load_options, folder_labels)
+    inventory.used.update(listings)
+    return _merge_tables(inventory, listings, load_options)
 
 
 def _read_tables(
-    tree: Tree, images: Collection[str], load_options: LoadOptions, folder_labels: dict[str, str]
+    inventory: Inventory, tables: list[str], load_options: LoadOptions, folder_labels: dict[str, str]
 ) -> dict[str, Listing]:
     """Return the tables that hold labels, by name. A fault in any other table is passed over where that is safe."""
     listings = {}
     test_error = None  # a competition's test table has all columns but the labels
-    for name in _table_names(tree):
+    tree, images = inventory.tree, inventory.masks.union(inventory.photos)
+    for name in tables:
+        finder = _finder(name, images, inventory.photos)
         try:
             # The warnings are held back until it is known that the table is used.
             with warnings.catch_warnings(record=True, action="always") as notices:
-                listing = parse_listing(tree.read(name), tree.describe(name), _finder(name, images), load_options)
+                listing = parse_listing(tree.read(name), tree.describe(name), finder, load_options)
         except NoClassesError:
             continue
         except EncodingError as error:
             # Whether it holds labels is unknown, so it is never passed over in silence.
-            is_likely_note = name.lower().endswith(".txt") and _split_of(name) is None
+            is_likely_note = name.lower().endswith(".txt") and split_of_file(name) is None
             if not folder_labels and not is_likely_note:
                 raise
             warnings.warn(f"A file is passed over, with any labels in it. {error}", stacklevel=3)
@@ -63,7 +74,7 @@ def _read_tables(
                 continue
             if folder_labels:
                 warnings.warn(f"The labels are the folders' names. {error}", stacklevel=3)
-            elif _split_of(name) == "test":
+            elif split_of_file(name) == "test":
                 test_error = error
             else:
                 raise
@@ -78,9 +89,30 @@ def _read_tables(
     return listings
 
 
+def _read_split_tables(
+    inventory: Inventory, tables: list[str], load_options: LoadOptions, folder_labels: dict[str, str]
+) -> dict[str, Listing]:
+    """Return the tables that give most photos of the class folders a split, with those folders as their labels."""
+    tree, photos = inventory.tree, set(inventory.photos)
+    listings = {}
+    for name in tables:
+        finder = _finder(name, photos, inventory.photos)
+        try:
+            with warnings.catch_warnings(action="ignore"):  # they were given when it was read for labels
+                listing = parse_listing(tree.read(name), tree.describe(name), finder, load_options, labelled=False)
+        except UnknownSplitError:
+            raise
+        except InputError:
+            continue
+        entries = [row._replace(label=folder_labels[row.path]) for row in listing.entries if row.path in folder_labels]
+        if len({entry.split for entry in entries}) > 1 and 2 * len(entries) > len(folder_labels):
+            listings[name] = listing._replace(entries=entries, labels_from="the folders")
+    return listings
+
+
 def _without_unlabelled_tests(listings: dict[str, Listing]) -> dict[str, Listing]:
     """Drop a test table whose labels were guessed to be in a column that no other table uses for them."""
-    label_columns = {listing.labels_from for name, listing in listings.items() if _split_of(name) != "test"}
+    label_columns = {listing.labels_from for name, listing in listings.items() if split_of_file(name) != "test"}
     if not label_columns:
         return listings
     return {
@@ -90,37 +122,51 @@ def _without_unlabelled_tests(listings: dict[str, Listing]) -> dict[str, Listing
     }
 
 
-def _merge_tables(tree: Tree, images: Collection[str], listings: dict[str, Listing]) -> list[LabelledImage]:
+def _merge_tables(inventory: Inventory, listings: dict[str, Listing], load_options: LoadOptions) -> list[LabelledImage]:
     """Join the rows of the tables. An image that two tables of one split list counts once, and they must agree."""
-    splits = {name: _split_of(name) for name in listings}
-    has_splits = len(set(splits.values())) > 1 and all(splits.values())
-    if not has_splits:
-        splits = dict.fromkeys(listings)
+    tree = inventory.tree
+    rows = []
+    for name, listing in listings.items():
+        entries = labelled_entries(listing, tree.describe(name))
+        rows += [(name, entry) for entry in entries if entry.path not in inventory.masks]
+    spellings = common_spellings(
+        (entry.label for _, entry in rows),
+        listed([tree.describe(name) for name in listings]),
+        trusts_letters=load_options.label_column is not None,
+    )
 
     labelled = []
-    first_mentions: dict[str, tuple[str, str]] = {}  # for each image, the first table that lists it, and its label
-    for name, listing in listings.items():
-        for entry in labelled_entries(listing, tree.describe(name)):
-            first_table, first_label = first_mentions.setdefault(entry.path or entry.cell, (name, entry.label))
-            if first_table != name:
-                if first_label != entry.label:
-                    raise InputError(
-                        f"{tree.describe(first_table)} and {name} give {entry.cell} different labels. "
-                        "Give one, in place of the folder."
-                    )
-                if splits[first_table] == splits[name]:
-                    continue
-            file = ImageFile.in_tree(tree, entry.path) if entry.path else missing_file(entry, tree.describe(name))
-            labelled.append(LabelledImage(splits[name], entry.label, file))
-
-    unlisted = [name for name in images if name not in first_mentions]
-    if labelled and unlisted:
-        message = f"Images of {tree.root} that no table gives a label are left out: {listed(unlisted, 3)}."
-        warnings.warn(message, stacklevel=3)
+    first_mentions: dict[str, tuple[str, Entry, str | None]] = {}  # for each image, its first table, row and split
+    for (name, entry), split in zip(rows, _splits_of_rows(rows), strict=True):
+        first_table, first, first_split = first_mentions.setdefault(entry.path or entry.cell, (name, entry, split))
+        if first_table != name:
+            differs_in_label = spellings[first.label] != spellings[entry.label]
+            if differs_in_label or (first.split and entry.split and first.split != entry.split):
+                raise InputError(
+                    f"{tree.describe(first_table)} and {name} give {entry.cell} different "
+                    f"{'labels' if differs_in_label else 'splits'}. Give one, in place of the folder."
+                )
+            if first_split == split:
+                continue
+        file = inventory.take(entry.path) if entry.path else missing_file(entry, tree.describe(name))
+        labelled.append(LabelledImage(split, spellings[entry.label], file))
     return labelled
 
 
-def _table_names(tree: Tree) -> list[str]:
+def _splits_of_rows(rows: list[tuple[str, Entry]]) -> list[str | None]:
+    """Return each row's split by its column, its table's name or its image's folder, if that gives one to all."""
+    of_table = {name: split_of_file(name) for name in {name for name, _ in rows}}
+    of_column = {entry.path: entry.split for _, entry in rows if entry.path and entry.split}
+    splits = [entry.split or of_table[name] or of_column.get(entry.path or "") for name, entry in rows]
+    if not all(splits) or len(set(splits)) < 2:
+        of_folder = splits_of_images(entry.path or entry.cell for _, entry in rows)
+        splits = [entry.split or of_folder.get(entry.path or entry.cell) for _, entry in rows]
+    if not all(splits) or len(set(splits)) < 2:
+        return [None] * len(rows)
+    return splits
+
+
+def table_names(tree: Tree) -> list[str]:
     """Return the files that may be tables of labels."""
     tables = []
     for suffix in SUFFIXES:
@@ -135,8 +181,8 @@ def _table_names(tree: Tree) -> list[str]:
     return tables
 
 
-def _finder(table: str, images: Collection[str]) -> ImageFinder:
-    """Return a finder that looks among the `images` of a tree, and first beside the table."""
+def _finder(table: str, images: Collection[str], photos: Collection[str]) -> ImageFinder:
+    """Return a finder that looks first beside the table. A path may be of any image, and a name only of a photo."""
     folder = posixpath.dirname(table)
 
     def resolve(cell: str) -> str | None:
@@ -147,8 +193,8 @@ def _finder(table: str, images: Collection[str]) -> ImageFinder:
         return None
 
     def list_images() -> Collection[str]:
-        below_table = [name for name in images if name.startswith(f"{folder}/")]
-        return below_table or images
+        below_table = [name for name in photos if name.startswith(f"{folder}/")]
+        return below_table or photos
 
     return ImageFinder(resolve, list_images)
 
@@ -158,7 +204,7 @@ def _holds_labels(name: str, listing: Listing, folder_labels: dict[str, str]) ->
 
     Beside class folders, a table may only describe the photos, repeat the folders, or hold our own predictions.
     """
-    is_of_split = _split_of(name) is not None
+    is_of_split = split_of_file(name) is not None
     examples = [(entry.path, entry.label) for entry in listing.entries if entry.path and entry.label]
     if not examples:
         # A table such as train.csv is kept, so that its missing images are reported.
@@ -168,7 +214,7 @@ def _holds_labels(name: str, listing: Listing, folder_labels: dict[str, str]) ->
         return False
     if not folder_labels:
         return listing.is_explicit or 2 * len(examples) > len(listing.entries)
-    if all(folder_labels.get(path) == label for path, label in examples):
+    if _repeats_folders(listing, folder_labels):
         return False
 
     is_in_class_folder = posixpath.dirname(name) in {posixpath.dirname(path) for path in folder_labels}
@@ -181,8 +227,6 @@ def _holds_labels(name: str, listing: Listing, folder_labels: dict[str, str]) ->
     return listing.is_explicit or (is_of_one_folder and has_classes)
 
 
-def _split_of(table: str) -> str | None:
-    """Return the split that a table's name mentions, or else the nearest of its folders that is a split."""
-    path = PurePosixPath(table.lower())
-    words = [*path.stem.replace("-", "_").split("_"), *reversed(path.parent.parts)]
-    return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), None)
+def _repeats_folders(listing: Listing, folder_labels: dict[str, str]) -> bool:
+    pairs = {(folder_labels.get(row.path, ""), row.label) for row in listing.entries if row.path and row.label}
+    return all(spelling_key(folder) == spelling_key(label) for folder, label in pairs)

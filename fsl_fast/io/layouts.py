@@ -1,93 +1,170 @@
 """The classes of a folder or a zip: class folders, or a published data set's own layout."""
 
+import logging
+import posixpath
 import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import partial
 from pathlib import PurePosixPath
 from typing import TypeAlias
 
 from fsl_fast._utils.errors import InputError, NoClassesError, listed
-from fsl_fast.io.columns import SPLIT_WORDS
-from fsl_fast.io.folder_tables import labelled_by_tables
-from fsl_fast.io.image_files import ImageFile, is_image_name
-from fsl_fast.io.listings import SUFFIXES
+from fsl_fast.io.detections import Annotations, find_annotations, label_photos
+from fsl_fast.io.folder_tables import labelled_by_tables, table_names
+from fsl_fast.io.image_files import ImageFile
+from fsl_fast.io.inventory import REVIEW, Inventory, is_in_review
 from fsl_fast.io.load_options import AS_FOUND, LoadOptions
 from fsl_fast.io.pickles import PICKLE_NAME, read_pickle
+from fsl_fast.io.spellings import spelling_key
+from fsl_fast.io.splits import SPLIT_WORDS, is_split_name, split_folders
 from fsl_fast.io.tables import read_text
 from fsl_fast.io.trees import Tree
 
-# A folder such as train_images.
-SPLIT_FOLDER = re.compile(rf"({'|'.join(SPLIT_WORDS)})[-_ ]?(images?|imgs?|photos|set|data)", re.IGNORECASE)
-REVIEW = "_review"  # where `predict --sort-into` puts the photos that it gives no class
+PHOTO_FOLDER = re.compile("(jpeg|png)?images?|imgs?|photos|data", re.IGNORECASE)  # in which an export keeps all photos
 CUB_MARKER = "attributes/class_attribute_labels_continuous.txt"  # the file by which CUB is recognised
 CUB_SPLITS = ("train", "val", "train", "test")  # which its classes are given in turn
 
 Classes: TypeAlias = dict[tuple[str | None, str], list[ImageFile]]  # by (split or None, class name)
+Entry: TypeAlias = tuple[str | None, str, str]  # a photo's split, class and name
+
+logger = logging.getLogger(__name__)
 
 
 def find_classes(tree: Tree, load_options: LoadOptions = AS_FOUND) -> Classes:
-    """Return the classes of the first layout that fits, sorted by name and then by split."""
-    layouts = (
-        _from_pickles,
-        _from_class_lists,
-        _from_cub,
-        partial(_from_tables, load_options=load_options),
-        _from_class_folders,
-    )
-    for layout in layouts:
-        classes = layout(tree)
-        if classes:
-            _check_not_only_splits(tree, classes)
-            return {key: classes[key] for key in sorted(classes, key=lambda key: (key[1], key[0] or ""))}
+    """Return the classes of the first layout that fits, sorted by name and then by split. Say what is left out."""
+    inventory = Inventory(tree)
+    classes = _from_pickles(inventory) or _from_class_lists(inventory) or _from_cub(inventory)
+    if not classes:
+        classes = _from_own_layout(inventory, load_options)
+    if not classes:
+        raise _no_classes_error(inventory)
 
-    images = _image_names(tree)
-    if images and all(REVIEW in name.split("/") for name in images):
-        raise NoClassesError(f"Every image of {tree.root} is still in {REVIEW}. Move them into class folders first.")
-    archives = [name for name in tree.names if name.lower().endswith((".zip", ".tar", ".tgz", ".gz"))]
+    inventory.log()
+    unused = inventory.unused_photos()
+    if unused:
+        message = f"Images of {tree.root} that have no class are left out: {len(unused):,} ({listed(unused, 3)})."
+        warnings.warn(message, stacklevel=2)
+    return {key: classes[key] for key in sorted(classes, key=lambda key: (key[1], key[0] or ""))}
+
+
+def _from_own_layout(inventory: Inventory, load_options: LoadOptions) -> Classes:
+    """Take the labels from tables, or else from a detection export, or else from the folders' names."""
+    annotations = find_annotations(inventory)
+    by_folders = _class_folder_entries(inventory.photos)
+    folder_labels = {name: label for _, label, name in by_folders}
+    if len({label for label in folder_labels.values() if not is_split_name(label)}) < 2:
+        folder_labels = {}
+
+    tables = table_names(inventory.tree)
+    if annotations:  # whose text files hold boxes and lists of splits
+        tables = [name for name in tables if not name.lower().endswith(".txt")]
+    images = labelled_by_tables(inventory, tables, load_options, folder_labels)
+    if images:
+        classes: Classes = defaultdict(list)
+        for image in sorted(images, key=lambda image: image.file.path):
+            classes[image.split, image.label].append(image.file)
+        return classes
+
+    if annotations and _annotations_give_the_classes(inventory.tree, annotations, folder_labels):
+        entries = label_photos(inventory, annotations)
+        logger.info("%s: labels from its %s annotations", inventory.tree.root, annotations.kind)
+        return _group_by_class(inventory, entries)
+
+    _check_splits(inventory, by_folders)
+    inventory.check_no_class_is_lost({posixpath.dirname(name) for _, _, name in by_folders})
+    return _group_by_class(inventory, by_folders)
+
+
+def _no_classes_error(inventory: Inventory) -> NoClassesError:
+    root = inventory.tree.root
+    if inventory.photos and all(map(is_in_review, inventory.photos)):
+        return NoClassesError(f"Every image of {root} is still in {REVIEW}. Move them into class folders first.")
+    archives = [name for name in inventory.others if name.lower().endswith((".zip", ".tar", ".tgz", ".gz"))]
     fix = f"Name one zip, or unpack: {listed(archives)}." if archives else "Put each class's images in a folder."
-    raise NoClassesError(f"{tree.root} holds no folders of images. {fix}")
+    if inventory.left_out() and not inventory.photos and not archives:
+        fix += f" Its files are left out as {inventory.left_out()}."
+    return NoClassesError(f"{root} holds no folders of images. {fix}")
 
 
-def _check_not_only_splits(tree: Tree, classes: Classes) -> None:
-    """Refuse classes such as train_images and test_images, whose real labels have not been found."""
-    has_tables = _has_tables(tree)
-    for _, label in classes:
-        is_split = SPLIT_FOLDER.fullmatch(label) or (has_tables and label.lower() in SPLIT_WORDS)
-        if not is_split:
-            return
-    message = f"The folders of {tree.root} are splits, and no table beside them has labels."
-    if has_tables:
-        message += " Give the table in place of the folder, to see why."
-    raise NoClassesError(message)
+def _annotations_give_the_classes(tree: Tree, annotations: Annotations, folder_labels: dict[str, str]) -> bool:
+    """Return whether the annotations give the classes, or only mark things in photos that lie in class folders."""
+    pairs = {
+        (folder_labels[photo], label)
+        for photo, classes in annotations.classes.items()
+        for label in classes
+        if photo in folder_labels
+    }
+    folders, marked = {folder for folder, _ in pairs}, {label for _, label in pairs}
+    if all(PHOTO_FOLDER.fullmatch(posixpath.basename(folder)) for folder in folders):
+        return True
+    share_names = not set(map(spelling_key, marked)).isdisjoint(spelling_key(posixpath.basename(x)) for x in folders)
+    if share_names or len(folders) == 1 or len(pairs) == len(folders):
+        return False
+    raise InputError(
+        f"The classes of {tree.root} may be its folders ({listed(sorted(folders), 3)}) or those of its "
+        f"{annotations.kind} annotations ({listed(sorted(marked), 3)}). "
+        "Move the annotations out, or put the photos into one folder."
+    )
 
 
-def _from_class_folders(tree: Tree) -> Classes:
-    """Take each folder of images for a class. The classes may lie in a folder for each split."""
-    images = [name for name in _image_names(tree) if f"/{REVIEW}/" not in f"/{name}"]
-    folders_of = _without_wrappers({name: name.split("/")[:-1] for name in images})
-    split_of = {name: SPLIT_WORDS.get(folders[0].lower()) for name, folders in folders_of.items()}
-    below_splits = {name: folders[1:] for name, folders in folders_of.items() if split_of[name] and len(folders) > 1}
-    splits = {split_of[name] for name in below_splits}
-    # Beside other classes, "train" is one of vehicles. Beside a flat "test", it holds the only labelled images.
-    if len(splits) > 1 or (splits and all(split_of.values())):
-        folders_of = below_splits
+def _check_splits(inventory: Inventory, entries: list[Entry]) -> None:
+    """Refuse splits that have no class folders in them, and a class that would be lost for lying in no split."""
+    root = inventory.tree.root
+    folders = {posixpath.dirname(name) for name in inventory.photos if not is_in_review(name)}
+    splits = split_folders(folders)
+    has_tables = bool(table_names(inventory.tree))
+    labels = {label for _, label, _ in entries}
+    # A lone "train" may be one more class of vehicles, and a lone "train2017" is none.
+    are_splits = all(is_split_name(label) and (has_tables or label.lower() not in SPLIT_WORDS) for label in labels)
+    if splits and len(labels) == 1:
+        are_splits = are_splits or bool(PHOTO_FOLDER.fullmatch(min(labels)))
+    if are_splits and (labels or splits):
+        message = f"The folders of {root} are splits, and no table beside them has labels."
+        if has_tables:
+            raise NoClassesError(f"{message} Give the table in place of the folder, to see why.")
+        raise NoClassesError(f"{message} Put class folders into them, or rename them if they are classes.")
 
-    left_out = [name for name in images if name not in folders_of]
-    if folders_of and left_out:
-        warnings.warn(
-            f"Images of {tree.root} that lie in no class's folder are left out: {listed(left_out, 3)}.", stacklevel=2
+    split_parents = {"/".join(folder.split("/")[:level]) for folder, (_, level) in splits.items()}
+    unsplit = sorted(folders - splits.keys() - split_parents - {""})
+    if len(split_parents) == 1:  # what lies right beside the splits, such as "unlabelled", is only left out
+        unsplit = [folder for folder in unsplit if not PurePosixPath(folder).is_relative_to(min(split_parents))]
+    if splits and unsplit:
+        raise InputError(
+            f"The classes of {root} have splits, but for: {listed(unsplit, 3)}. "
+            "Move those out, or put their images into a folder 'train'."
         )
-    entries = []
-    for name, folders in folders_of.items():
-        split = split_of[name] if len(splits) > 1 else None
-        entries.append((split, "/".join(folders), name))
-    return _group_by_class(tree, entries)
+
+
+def _class_folder_entries(photos: list[str]) -> list[Entry]:
+    """Take each folder of photos for a class. The folders of splits may lie above the classes or inside them."""
+    folder_of = {name: posixpath.dirname(name) for name in photos if not is_in_review(name)}
+    parts_of = {folder: folder.split("/") for folder in set(folder_of.values()) if folder}
+    splits = split_folders(parts_of)
+    if splits:
+        # What wraps all the splits is no class, even of a split that has no folders in it.
+        wrappers = len(PurePosixPath(posixpath.commonpath(list(splits))).parts)
+        parts_of = {
+            folder: _without_split(parts_of[folder][wrappers:], level - wrappers)
+            for folder, (_, level) in splits.items()
+        }
+    label_of = {folder: "/".join(parts) for folder, parts in _without_wrappers(parts_of).items()}
+    split_of = {folder: splits[folder][0] for folder in label_of if folder in splits}
+    if len(set(split_of.values())) < 2:  # beside a flat "test", "train" holds the only labelled images
+        split_of = {}
+    return [(split_of.get(folder), label_of[folder], name) for name, folder in folder_of.items() if folder in label_of]
+
+
+def _without_split(parts: list[str], level: int) -> list[str]:
+    """Return a path's folders without the split's, which an unpacked zip may have twice."""
+    below = parts[level + 1 :]
+    if len(below) > 1 and below[0] == parts[level]:
+        below = below[1:]
+    return parts[:level] + below
 
 
 def _without_wrappers(folders_of: dict[str, list[str]]) -> dict[str, list[str]]:
-    """Return each image's folders, less those that wrap all the classes. An image beside such a folder is dropped."""
+    """Return each path's folders, less those that wrap all the classes. A path that ends in one is dropped."""
     while True:
         folders_of = {name: folders for name, folders in folders_of.items() if folders}
         top_folders = {folders[0] for folders in folders_of.values()}
@@ -96,13 +173,15 @@ def _without_wrappers(folders_of: dict[str, list[str]]) -> dict[str, list[str]]:
         folders_of = {name: folders[1:] for name, folders in folders_of.items()}
 
 
-def _from_pickles(tree: Tree) -> Classes:
+def _from_pickles(inventory: Inventory) -> Classes:
     """Read miniImageNet's caches, of which there is one for each split."""
+    tree = inventory.tree
     classes: Classes = {}
     for name in tree.names:
         match = PICKLE_NAME.search(name)
         if match is None:
             continue
+        inventory.used.add(name)
         split = SPLIT_WORDS[match[1]]
         for label, images in read_pickle(tree.read(name), tree.describe(name)).items():
             classes[split, label] = [
@@ -112,31 +191,9 @@ def _from_pickles(tree: Tree) -> Classes:
     return classes
 
 
-def _from_tables(tree: Tree, load_options: LoadOptions) -> Classes:
-    """Read the labels from tables beside the images."""
-    if not _has_tables(tree):
-        return {}
-    images = labelled_by_tables(tree, load_options, _folder_labels(tree))
-    classes: Classes = defaultdict(list)
-    for image in sorted(images, key=lambda image: image.file.path):
-        classes[image.split, image.label].append(image.file)
-    return classes
-
-
-def _folder_labels(tree: Tree) -> dict[str, str]:
-    """Return the class folder of each image, or nothing unless two or more of those are no splits."""
-    with warnings.catch_warnings(action="ignore"):  # they are given later, if the folders are used
-        classes = _from_class_folders(tree)
-    labels = {label for _, label in classes if not SPLIT_FOLDER.fullmatch(label) and label.lower() not in SPLIT_WORDS}
-    if len(labels) < 2:
-        return {}
-    label_of_path = {file.path: label for (_, label), files in classes.items() for file in files}
-    path_of_name = {name: tree.describe(name) for name in tree.names}
-    return {name: label_of_path[path] for name, path in path_of_name.items() if path in label_of_path}
-
-
-def _from_class_lists(tree: Tree) -> Classes:
+def _from_class_lists(inventory: Inventory) -> Classes:
     """Read CIFAR-FS as data/<class>/, with splits/bertinetto/train.txt and its like."""
+    tree = inventory.tree
     split_of_list = {}
     for name in tree.names:
         if "splits/bertinetto/" in name and name.lower().endswith(".txt"):
@@ -147,7 +204,8 @@ def _from_class_lists(tree: Tree) -> Classes:
         return {}
 
     images_of_folder = defaultdict(list)
-    for name in _image_names(tree):
+    inventory.used.update(split_of_list)
+    for name in inventory.photos:
         images_of_folder[PurePosixPath(name).parent.name].append(name)
     entries = []
     for name, split in split_of_list.items():
@@ -155,32 +213,24 @@ def _from_class_lists(tree: Tree) -> Classes:
             if label not in images_of_folder:
                 raise InputError(f"{tree.describe(name)} lists {label}, which has no folder of images.")
             entries += [(split, label, image) for image in images_of_folder[label]]
-    return _group_by_class(tree, entries)
+    return _group_by_class(inventory, entries)
 
 
-def _from_cub(tree: Tree) -> Classes:
+def _from_cub(inventory: Inventory) -> Classes:
     """Read CUB-200-2011, split 100 / 50 / 50 as by Chen et al. (2019)."""
-    marker = next((name for name in tree.names if name.endswith(CUB_MARKER)), None)
+    marker = next((name for name in inventory.others if name.endswith(CUB_MARKER)), None)
     if marker is None:
         return {}
     folder = marker.removesuffix(CUB_MARKER) + "images/"
-    label_of = {name: PurePosixPath(name).parent.name for name in _image_names(tree) if name.startswith(folder)}
+    label_of = {name: PurePosixPath(name).parent.name for name in inventory.photos if name.startswith(folder)}
     labels = sorted(set(label_of.values()))
     split_of = {label: CUB_SPLITS[index % len(CUB_SPLITS)] for index, label in enumerate(labels)}
-    return _group_by_class(tree, ((split_of[label], label, name) for name, label in label_of.items()))
+    return _group_by_class(inventory, ((split_of[label], label, name) for name, label in label_of.items()))
 
 
-def _image_names(tree: Tree) -> list[str]:
-    return [name for name in tree.names if is_image_name(name)]
-
-
-def _has_tables(tree: Tree) -> bool:
-    return any(name.lower().endswith(SUFFIXES) for name in tree.names)
-
-
-def _group_by_class(tree: Tree, entries: Iterable[tuple[str | None, str, str]]) -> Classes:
+def _group_by_class(inventory: Inventory, entries: Iterable[Entry]) -> Classes:
     """Turn (split, label, image's name) into classes, each with its images in the order of their names."""
     classes: Classes = defaultdict(list)
     for split, label, name in sorted(entries, key=lambda entry: entry[2]):
-        classes[split, label].append(ImageFile.in_tree(tree, name))
+        classes[split, label].append(inventory.take(name))
     return classes

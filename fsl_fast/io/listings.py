@@ -7,22 +7,27 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from functools import cache, cached_property
+from itertools import repeat
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from fsl_fast._utils.errors import InputError, NoClassesError, listed
-from fsl_fast.io.columns import SAMPLED_ROWS, SPLIT_WORDS, Columns, Labels, find_column
+from fsl_fast.io.columns import SAMPLED_ROWS, Columns, Labels, find_column
 from fsl_fast.io.image_files import ImageFile, is_image_name, spread_sample
 from fsl_fast.io.load_options import AS_FOUND, LoadOptions
+from fsl_fast.io.masks import find_masks
 from fsl_fast.io.opening import SUFFIXES as IMAGE_SUFFIXES
-from fsl_fast.io.tables import Table, cell_at, parse_csv, read_table, read_text
+from fsl_fast.io.spellings import common_spellings
+from fsl_fast.io.splits import SPLIT_WORDS
+from fsl_fast.io.tables import Table, cell_at, parse_csv, read_sheets, read_table, read_text
 from fsl_fast.io.trees import walk
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".jsonl")
 SEARCH_DEPTH = 3  # of the folders beside a table in which its images are sought by name
 UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # which Label Studio puts before a file's name
 SEVERAL_LABELS = re.compile(r"""(\{"choices": *)?\[["'].*["'], *["'].*["']\]\}?""")  # a list, in Python or JSON
+BOX_HEADERS = ("xmin", "x1", "bbox", "bboxx", "xcenter")  # of a table that has a row for each box
 # An image's path, spaces, and a label.
 SPACED_ROW = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})) +([^,;|\t ].*)", re.IGNORECASE)
 
@@ -36,6 +41,13 @@ class Entry(NamedTuple):
     cell: str  # how the table names the image
     path: str | None  # of the image, if it is there
     label: str  # empty if it has none
+    split: str | None = None
+
+
+class LabelledImage(NamedTuple):
+    split: str | None
+    label: str
+    file: ImageFile
 
 
 class Listing(NamedTuple):
@@ -91,10 +103,8 @@ class ImageFinder:
         return index
 
 
-def read_listing(
-    path: Path, load_options: LoadOptions = AS_FOUND, *, labelled: bool = True
-) -> list[tuple[ImageFile, str]]:
-    """Return the images that a table lists, each with its label. Unless `labelled`, the labels are empty."""
+def read_listing(path: Path, load_options: LoadOptions = AS_FOUND, *, labelled: bool = True) -> list[LabelledImage]:
+    """Return the photos that a table lists, with their splits and labels. Unless `labelled`, the labels are empty."""
 
     def resolve(cell: str) -> str | None:
         # Unlike pathlib, os.path raises neither for an unknown ~user nor for a name that is too long.
@@ -105,31 +115,41 @@ def read_listing(
         return None
 
     def list_images() -> Iterable[str]:
-        return ((path.parent / name).as_posix() for name in walk(path.parent, SEARCH_DEPTH) if is_image_name(name))
+        paths = [(path.parent / name).as_posix() for name in walk(path.parent, SEARCH_DEPTH) if is_image_name(name)]
+        masks = masks_among(paths)
+        return [image for image in paths if image not in masks]
 
     finder = ImageFinder(resolve, list_images)
     listing = parse_listing(path.read_bytes(), str(path), finder, load_options, labelled=labelled)
     entries = labelled_entries(listing, str(path)) if labelled else listing.entries
+    masks = masks_among([entry.path for entry in entries if entry.path])
+    if masks:
+        logger.info("Left out of %s, as masks: %s (%s)", path, f"{len(masks):,}", listed(sorted(masks), 3))
+    entries = [entry for entry in entries if entry.path not in masks]
+    trusts_letters = load_options.label_column is not None
+    spellings = common_spellings((entry.label for entry in entries), str(path), trusts_letters=trusts_letters)
     examples = []
     for entry in entries:
         file = ImageFile.of_file(Path(entry.path)) if entry.path else missing_file(entry, str(path))
-        examples.append((file, entry.label))
+        examples.append(LabelledImage(entry.split, spellings[entry.label], file))
     return examples
+
+
+def masks_among(paths: Iterable[str]) -> set[str]:
+    """Return those of these images on disk that are certain to be masks."""
+    path_by_name = {path.replace(os.sep, "/"): path for path in paths}
+    masks = find_masks(list(path_by_name), lambda name: ImageFile.of_file(Path(name)).content())
+    return {path_by_name[name] for name in masks.certain}
 
 
 def parse_listing(
     content: bytes, name: str, finder: ImageFinder, load_options: LoadOptions, *, labelled: bool = True
 ) -> Listing:
     """Read a table, choose its columns, and find the image of each row."""
-    table = _read_rows(content, name, load_options.encoding)
-    # A path that is wrong must not be taken for another file of its name, so names count only where no path does.
-    sampled_cells = (cell for row in spread_sample(list(table.values()), SAMPLED_ROWS) for cell in row)
-    has_paths = any(finder.by_path(cell) for cell in sampled_cells if is_image_name(cell))
-
-    def exists(cell: str) -> bool:
-        return bool(finder.by_path(cell) if has_paths else finder.by_name(cell))
-
-    columns = Columns.of(table, name, exists, load_options)
+    if name.lower().endswith(".xlsx"):
+        columns, has_paths = _find_sheet(read_sheets(content, name), name, finder, load_options)
+    else:
+        columns, has_paths = _find_columns(_read_rows(content, name, load_options.encoding), name, finder, load_options)
     cells = columns.paths()
     paths_from = columns.title(columns.path_column)
     if has_paths:
@@ -145,8 +165,53 @@ def parse_listing(
         _warn_of_rows_for_review(columns)
     else:
         labels = Labels([""] * len(cells), source="", is_explicit=False)
-    entries = list(map(Entry, columns.rows, cells, paths, labels.values))
+    splits = columns.splits(load_options) or repeat(None)
+    entries = list(map(Entry, columns.rows, cells, paths, labels.values, splits))
     return Listing(entries, paths_from, labels.source, labels.is_explicit, columns.header)
+
+
+def _find_columns(table: Table, name: str, finder: ImageFinder, load_options: LoadOptions) -> tuple[Columns, bool]:
+    """Return a table's columns, and whether it gives its images by their paths, and not only by their names."""
+    # A path that is wrong must not be taken for another file of its name, so names count only where no path does.
+    sampled_cells = (cell for row in spread_sample(list(table.values()), SAMPLED_ROWS) for cell in row)
+    has_paths = any(finder.by_path(cell) for cell in sampled_cells if is_image_name(cell))
+
+    def exists(cell: str) -> bool:
+        return bool(finder.by_path(cell) if has_paths else finder.by_name(cell))
+
+    return Columns.of(table, name, exists, load_options), has_paths
+
+
+def _find_sheet(
+    sheets: dict[str, Table], name: str, finder: ImageFinder, load_options: LoadOptions
+) -> tuple[Columns, bool]:
+    """Return what `_find_columns` does for the one sheet that lists images."""
+    found = {}
+    errors = []
+    for title, table in sheets.items():
+        try:
+            found[title] = _find_columns(table, name, finder, load_options)
+        except NoClassesError:
+            continue
+        except InputError as error:
+            errors.append(error)
+    # Where files are numbered, the numbers on a sheet of totals seem to name them too.
+    with_file_names = [title for title, (columns, _) in found.items() if _has_file_names(columns)]
+    titles = with_file_names or list(found)
+    if len(titles) > 1:
+        raise InputError(f"Several sheets of {name} list images: {listed(titles)}. Hide all but one, or join them.")
+    if titles:
+        if len(sheets) > 1:
+            logger.info("%s has %s sheets, and %s is read", name, len(sheets), titles[0])
+        return found[titles[0]]
+    if errors:
+        raise errors[0]
+    seen = listed(list(sheets)) or "none"
+    raise NoClassesError(f"No visible sheet of {name} lists image files that are there. Those with cells: {seen}.")
+
+
+def _has_file_names(columns: Columns) -> bool:
+    return any(map(is_image_name, columns.cells(columns.path_column)))
 
 
 def labelled_entries(listing: Listing, name: str) -> list[Entry]:
@@ -163,7 +228,23 @@ def labelled_entries(listing: Listing, name: str) -> list[Entry]:
     if unlabelled:
         message = f"These lines of {name} have no label, and are left out: {listed(unlabelled)}. Label or delete them."
         warnings.warn(message, stacklevel=3)
-    return [entry for entry in listing.entries if entry.label]
+    entries = [entry for entry in listing.entries if entry.label]
+    if find_column(listing.header, BOX_HEADERS) is not None:
+        return _one_row_for_each_photo(entries, name)
+    return entries
+
+
+def _one_row_for_each_photo(boxes: list[Entry], name: str) -> list[Entry]:
+    """Return each photo's first box, and refuse a photo whose boxes are of several classes."""
+    first_boxes: dict[str, Entry] = {}
+    for box in boxes:
+        first = first_boxes.setdefault(box.path or box.cell, box)
+        if first.label != box.label:
+            raise InputError(
+                f"{name} lists boxes, and {box.cell} has several classes: {first.label}, {box.label}. "
+                "A photo can have one. Keep one, or delete its rows."
+            )
+    return list(first_boxes.values())
 
 
 def missing_file(entry: Entry, name: str) -> ImageFile:

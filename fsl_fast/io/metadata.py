@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from fsl_fast._utils.errors import InputError, listed
 from fsl_fast.io.matlab import class_names, read_mat
+from fsl_fast.io.spellings import without_missing
 from fsl_fast.io.tables import Table, cell_at, count_filled, read_table, read_text
 
 CUB_ATTRIBUTES = "class_attribute_labels_continuous.txt"
@@ -72,6 +73,13 @@ def _from_table(path: Path) -> Vectors:
     if not rows:
         raise InputError(f"{path} holds no metadata. Each row needs a class's name, then its numbers.")
     name_column, other_columns = _choose_columns(header, rows, path)
+    names = without_missing([cell_at(row, name_column) for row in rows.values()])
+    unnamed = [str(line) for line, name in zip(rows, names, strict=True) if not name]
+    if unnamed:
+        raise InputError(
+            f"These lines of {path} have no class name in column {name_column + 1}: {listed(unnamed)}. "
+            "Fill it in, or delete them."
+        )
 
     last_line = max(rows)
     if plain_name(cell_at(rows[last_line], name_column)) == "total":

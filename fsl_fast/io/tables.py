@@ -138,23 +138,30 @@ def _is_quoted_whole(row: list[str], line: str) -> bool:
     return line.startswith(f'"{first_cell}","')
 
 
-def _parse_workbook(content: bytes, name: str) -> Table:
-    """Return the first sheet that is not empty."""
+def read_sheets(content: bytes, name: str) -> dict[str, Table]:
+    """Return a workbook's sheets by title, but for those that are hidden or empty."""
     import openpyxl
 
+    sheets = {}
     try:
         with warnings.catch_warnings(action="ignore"):  # about styles and extensions
-            sheets = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True).worksheets
-            for sheet in sheets:
+            for sheet in openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True).worksheets:
+                if sheet.sheet_state != "visible":
+                    continue
                 sheet.reset_dimensions()  # some programs state them wrongly
                 rows = [list(map(_as_cell, row)) for row in sheet.iter_rows(values_only=True)]
-                if any(any(row) for row in rows):
-                    break
+                sheets[sheet.title] = _without_empty_rows(dict(enumerate(rows, 1)))
     except Exception as error:  # of zip, XML or openpyxl itself
         raise InputError(f"{name} is not a whole .xlsx workbook. Save it again, or as CSV.") from error
+    return {title: table for title, table in sheets.items() if table}
+
+
+def _parse_workbook(content: bytes, name: str) -> Table:
+    """Return the first sheet that is neither hidden nor empty."""
+    sheets = read_sheets(content, name)
     if len(sheets) > 1:
-        logger.info("%s has %s sheets, and %s is read", name, len(sheets), sheet.title)
-    return _without_empty_rows(dict(enumerate(rows, 1)))
+        logger.info("%s has %s sheets, and %s is read", name, len(sheets), next(iter(sheets)))
+    return next(iter(sheets.values()), {})
 
 
 def _parse_json_lines(text: str, name: str) -> Table:

@@ -1,9 +1,11 @@
 """A folder or a zip, as a list of files."""
 
 import os
+import re
 import warnings
 import zipfile
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from math import inf
@@ -16,12 +18,21 @@ MAX_ARCHIVE_BYTES = 1 << 38  # that a whole zip may expand to
 # Images barely compress. So a zip that expands past MAX_MEMBER_BYTES, and to this many times its size, holds none.
 MAX_EXPANSION = 100
 UTF_8_FLAG = 0x800  # the bit by which a zip says that a name is in UTF-8
+# What systems, file servers and editors keep among a user's files. "trash" and "recycled" may be classes.
+HIDDEN = re.compile(
+    r"\..*|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini|Icon\r|lost\+found|LOST\.DIR|FOUND\.\d{3}"
+    r"|\$RECYCLE\.BIN|(?-i:RECYCLER)|S-1-5-[\d-]+|System Volume Information|Network Trash Folder|Temporary Items"
+    r"|[#@]recycle|[#~]snapshot|@eaDir|@Recently-Snapshot|@__thumb",
+    re.IGNORECASE | re.DOTALL,
+)
+BIN_INDEX = "INFO2"  # the file by which the recycle bin of an old Windows is told from a class
 
 
 class Tree:
     """The files of a folder or a zip.
 
     `names` are sorted paths below the root, with forward slashes, and without what systems and editors hide.
+    That is in `hidden`, where a folder stands for all its files. `folders` are the other folders, even empty ones.
     """
 
     def __init__(self, root: Path) -> None:
@@ -29,7 +40,7 @@ class Tree:
         self._archive: zipfile.ZipFile | None = None
         self._members: dict[str, zipfile.ZipInfo] = {}
         if root.is_dir():
-            names = list(walk(root))
+            entries = list(walk(root, with_all=True))
         else:
             try:
                 self._archive = zipfile.ZipFile(root)
@@ -37,8 +48,9 @@ class Tree:
                 raise InputError(f"{root} is not a whole zip archive. Fetch or pack it again.") from error
             check_expansion(root, self._archive.infolist())
             self._members = {_member_name(member): member for member in self._archive.infolist() if not member.is_dir()}
-            names = list(self._members)
-        self.names = sorted(name for name in names if not any(map(_is_hidden, name.split("/"))))
+            folders = [f"{_member_name(member)}/" for member in self._archive.infolist() if member.is_dir()]
+            entries = [*self._members, *folders]
+        self.names, self.folders, self.hidden = _sort_out(entries)
 
     def read(self, name: str) -> bytes:
         if self._archive is None:
@@ -51,6 +63,9 @@ class Tree:
     def describe(self, name: str) -> str:
         """Return the path by which a message names that file."""
         return str(self.root / name)
+
+    def is_broken_link(self, name: str) -> bool:
+        return self._archive is None and not (self.root / name).exists()
 
     def files(self) -> list[Path]:
         """Return the files on disk whose change would change the tree's content."""
@@ -89,11 +104,41 @@ def _member_name(member: zipfile.ZipInfo) -> str:
     return PurePosixPath(name.replace("\\", "/")).as_posix().lstrip("/")
 
 
-def walk(folder: Path, depth: float = inf, above: frozenset[Path] = frozenset()) -> Iterator[str]:
+def _sort_out(entries: Sequence[str]) -> tuple[list[str], list[str], list[str]]:
+    """Return the files, the folders and the hidden ones among these paths. A folder's path ends in a slash."""
+    bins = {entry.removesuffix(f"/{BIN_INDEX}") for entry in entries if entry.endswith(f"/{BIN_INDEX}")}
+    names_by_folder = defaultdict(list)
+    for entry in entries:
+        folder, _, name = entry.rpartition("/")
+        names_by_folder[folder].append(name)
+
+    files, folders, hidden = [], set(), set()
+    for folder, names in names_by_folder.items():
+        parts = folder.split("/") if folder not in ("", ".") else []
+        for length, part in enumerate(parts, 1):
+            path = "/".join(parts[:length])
+            if _is_hidden(part) or path in bins:
+                hidden.add(path)
+                break
+            folders.add(path)
+        else:
+            for name in filter(None, names):
+                path = "/".join([*parts, name])
+                if _is_hidden(name):
+                    hidden.add(path)
+                else:
+                    files.append(path)
+    return sorted(files), sorted(folders), sorted(hidden)
+
+
+def walk(
+    folder: Path, depth: float = inf, above: frozenset[Path] = frozenset(), *, with_all: bool = False
+) -> Iterator[str]:
     """Yield the paths of the files below a folder, relative to it.
 
     Symbolic links are followed, but not back into one of the folders `above`. With a `depth`, the walk is only a
-    search, and passes in silence over what it cannot read.
+    search, and passes in silence over what it cannot read. `with_all` also yields each folder, with a slash at its
+    end, and the names of hidden files and folders, which are never entered.
     """
     is_search = depth < inf
     resolved = folder.resolve()
@@ -101,12 +146,16 @@ def walk(folder: Path, depth: float = inf, above: frozenset[Path] = frozenset())
         return
     if is_search and not os.access(folder, os.R_OK | os.X_OK):
         return
+    if with_all:
+        yield ""
     with os.scandir(folder) as entries:
         for entry in entries:
             if _is_hidden(entry.name):
+                if with_all:
+                    yield entry.name
                 continue
             if entry.is_dir():
-                for name in walk(folder / entry.name, depth - 1, above | {resolved}):
+                for name in walk(folder / entry.name, depth - 1, above | {resolved}, with_all=with_all):
                     yield f"{entry.name}/{name}"
             elif entry.is_file() or not Path(entry.path).exists():  # a broken link is named when it is read
                 yield entry.name
@@ -115,4 +164,4 @@ def walk(folder: Path, depth: float = inf, above: frozenset[Path] = frozenset())
 
 
 def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+    return bool(HIDDEN.fullmatch(name))

@@ -168,3 +168,11 @@ def test_what_names_cannot_do_is_said(two_towers, transformer):
     ):
         with pytest.raises(InputError, match=message):
             FewShotClassifier(**settings).fit("support", classes=NAMES)
+
+
+def test_siglip_gets_lower_case_and_the_classes_keep_their_spelling(two_towers):
+    name, network, _ = two_towers  # whose tokenizer, like SigLIP 2's, keeps the case
+    lower, capitals = (FewShotClassifier(backbone=name).fit(classes=names) for names in ("ant, bee", "Ant, BEE"))
+    assert capitals.classes_.tolist() == ["Ant", "BEE"]
+    are_alike = np.allclose(capitals.predict_proba("new"), lower.predict_proba("new"), atol=1e-6)
+    assert are_alike == (network.config.model_type == "siglip")

@@ -52,6 +52,10 @@ class Task(ABC):
     def read_examples(self, given: Any, labels: Any, options: LoadOptions, classes: Sequence[Label] = ()) -> Examples:
         """Read support or calibration examples, for a classifier that has those classes so far."""
 
+    def read_calibration(self, given: Any, labels: Any, options: LoadOptions, classes: Sequence[Label]) -> Examples:
+        """Read calibration examples, which a task may take from another part of a set than the support."""
+        return self.read_examples(given, labels, options, classes)
+
     @abstractmethod
     def check_method(self, method: type[Method]) -> None:
         """Refuse a method that does not suit the task."""

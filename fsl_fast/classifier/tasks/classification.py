@@ -16,6 +16,7 @@ from fsl_fast.evaluation.metrics import Confusion, Reliability, auroc, share_ci9
 from fsl_fast.evaluation.report.page import Measured, Query
 from fsl_fast.inference.calibration import Calibration, held_out_needed
 from fsl_fast.io.load_options import LoadOptions
+from fsl_fast.io.splits import FOR_CALIBRATION, FOR_SUPPORT, FOR_TEST
 from fsl_fast.methods.base import Method
 from fsl_fast.store.feature_set import FeatureSet, Label
 
@@ -27,7 +28,10 @@ class Classification(Task):
     examples_argument: ClassVar[str] = "support"
 
     def read_examples(self, given: Any, labels: Any, options: LoadOptions, classes: Sequence[Label] = ()) -> Examples:
-        return read_examples(given, labels, labelled=True, known=classes, load_options=options)
+        return read_examples(given, labels, labelled=True, known=classes, load_options=options, splits=FOR_SUPPORT)
+
+    def read_calibration(self, given: Any, labels: Any, options: LoadOptions, classes: Sequence[Label]) -> Examples:
+        return read_examples(given, labels, labelled=True, known=classes, load_options=options, splits=FOR_CALIBRATION)
 
     def check_method(self, method: type[Method]) -> None:
         """Accept any method."""
@@ -112,7 +116,7 @@ class Classification(Task):
         return {"probabilities": probabilities, "unknown": similarity < max(threshold, -1e30), "score": similarity}
 
     def read_test(self, given: Any, labels: Any, options: LoadOptions, classes: Sequence[Label]) -> Examples:
-        return self.read_examples(given, labels, options, classes)
+        return read_examples(given, labels, labelled=True, known=classes, load_options=options, splits=FOR_TEST)
 
     def targets(self, test: FeatureSet, support: FeatureSet) -> Tensor:
         return test.labels_among(support.classes)

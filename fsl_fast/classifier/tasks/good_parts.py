@@ -1,5 +1,6 @@
 """Reads an inspector's photos. One bad part among its good ones would teach it to pass their like."""
 
+import logging
 import os
 import warnings
 from collections.abc import Sequence
@@ -7,39 +8,69 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fsl_fast._utils.errors import InputError, listed
-from fsl_fast.classifier.examples import Examples, ImageList, read_examples, read_labelled
-from fsl_fast.io.image_files import ImageFile, is_image_name
+from fsl_fast._utils.errors import InputError, NoClassesError, listed
+from fsl_fast.classifier.examples import Examples, ImageList, read_examples, read_labelled, read_photos, read_unlabelled
+from fsl_fast.classifier.pairs import unpack
+from fsl_fast.io.columns import NoLikelyLabelsError
+from fsl_fast.io.image_files import ImageFile
 from fsl_fast.io.inspection import GOOD, good_among, is_bad, part_of_category
+from fsl_fast.io.listings import SUFFIXES, masks_among
 from fsl_fast.io.load_options import LoadOptions
-from fsl_fast.store.feature_set import Label
+from fsl_fast.io.splits import FOR_SUPPORT, FOR_TEST
+from fsl_fast.store.embedding_files import embedding_files
+from fsl_fast.store.feature_set import FeatureSet, Label
+
+logger = logging.getLogger(__name__)
 
 
 def read_good(given: Any, options: LoadOptions, label: Label) -> Examples:
     """Read images in any arrangement, and give all that label. Where folders or a table say so, only the good ones."""
     paths = _paths(given, f"train/{GOOD}")
     if not paths:
-        return read_examples(given, labelled=False, load_options=options).all_labelled(label)
-    files = [file for path in paths for file in _good_files(path, options)]
+        return read_examples(_good_items(given), labelled=False, load_options=options).all_labelled(label)
+    masks = masks_among(str(path) for path in paths if not _is_a_set(path))  # a shell's * names them too
+    if masks:
+        logger.info("Left out, as masks: %s (%s)", f"{len(masks):,}", listed(sorted(masks), 3))
+    files = [file for path in paths if str(path) not in masks for file in _good_files(path, options)]
     return Examples([ImageList(files)]).all_labelled(label)
 
 
 def read_test(given: Any, labels: Any, options: LoadOptions) -> Examples:
     """Read good and bad parts. Of a set with splits, only the test split is taken."""
-    examples = read_examples(_paths(given, "test") or given, labels, labelled=True, load_options=options)
-    return Examples([_of_split(each, "test") if isinstance(each, ImageList) else each for each in examples.sources])
+    given = _paths(given, "test") or given
+    return read_examples(given, labels, labelled=True, known=[GOOD], load_options=options, splits=FOR_TEST)
+
+
+def _good_items(given: Any) -> Any:
+    """Return examples that are in memory. If they come with labels of several classes, return only the good ones."""
+    if isinstance(given, Examples | FeatureSet):
+        return given
+    items, labels = unpack(given, has_labels=False, by_name=True)
+    classes = sorted({str(label) for label in labels or ()})
+    if labels is None or len(classes) == 1:
+        return items
+    good = good_among(classes)
+    if not good:
+        raise InputError(f"The good parts have several labels: {listed(classes, 3)}. Give only the good ones.")
+    return [item for item, label in zip(items, labels, strict=True) if str(label) in good]
+
+
+def _is_a_set(path: Path) -> bool:
+    return path.is_dir() or path.suffix.lower() in (".zip", *SUFFIXES)
 
 
 def _good_files(path: Path, options: LoadOptions) -> Sequence[ImageFile]:
-    all_files = read_examples([path], labelled=False, load_options=options).as_images().files
+    if embedding_files(path) or not _is_a_set(path):
+        return read_unlabelled([path], options).as_images().files
     labelled = None
-    if not is_image_name(path.name):
-        with suppress(InputError), warnings.catch_warnings(action="ignore"):  # it need have no labels
-            labelled = _of_split(read_labelled([path], (), options).as_images(), "train")
+    # It need have no labels. But those that it has must be clear, since they may call some parts bad.
+    with suppress(NoClassesError, NoLikelyLabelsError), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Images of .* that have no class")
+        labelled = read_labelled([path], (), options, FOR_SUPPORT).as_images()
     if labelled is None or labelled.labels is None:
         if path.is_dir() and is_bad(path.name):
             warnings.warn(f"{path} is taken for good parts, whatever its name says.", stacklevel=4)
-        return all_files
+        return read_photos(path, options).of_split(FOR_SUPPORT, path).files
 
     classes = sorted(set(labelled.labels), key=str)
     good = good_among(classes)
@@ -48,7 +79,7 @@ def _good_files(path: Path, options: LoadOptions) -> Sequence[ImageFile]:
         if others:
             warnings.warn(f"Only the good parts of {path} are used, and not: {listed(others)}.", stacklevel=4)
         elif not labelled.splits and path.is_dir():
-            return all_files
+            return read_photos(path, options, quiet=True).of_split(FOR_SUPPORT, path).files
         return [file for file, label in zip(labelled.files, labelled.labels, strict=True) if label in good]
 
     bad = [str(label) for label in classes if is_bad(label)]
@@ -57,14 +88,9 @@ def _good_files(path: Path, options: LoadOptions) -> Sequence[ImageFile]:
         raise InputError(f"{path} has bad parts too: {listed(bad)}. {fix}")
     if len(classes) > 1:
         warnings.warn(f"All of these in {path} are taken for good parts: {listed([*map(str, classes)])}.", stacklevel=4)
-    return labelled.files if labelled.splits else all_files
-
-
-def _of_split(images: ImageList, split: str) -> ImageList:
-    """Return the images of that split, or all if there is no such split."""
-    if not images.splits or split not in images.splits:
-        return images
-    return images.only([row for row, name in enumerate(images.splits) if name == split])
+    if labelled.splits:
+        return labelled.files
+    return read_photos(path, options, quiet=True).of_split(FOR_SUPPORT, path).files
 
 
 def _paths(given: Any, part: str) -> list[Path]:

@@ -74,6 +74,10 @@ def embed_texts(name: str, groups: Sequence[Sequence[str]]) -> Tensor | None:
     group_means = []
     for group in groups:
         texts = [text.encode(errors="replace").decode() for text in group]
+        if model.config.model_type.startswith(
+            "siglip"
+        ):  # it learnt lower case, which SigLIP 2's tokenizer may not make
+            texts = [text.lower() for text in texts]
         tokens = tokenizer(texts, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
         output = model.float().get_text_features(**tokens)
         features = getattr(output, "pooler_output", output)

@@ -1,0 +1,81 @@
+"""What the cells of a label column mean: some stand for no label, and several may spell one class."""
+
+import logging
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from fsl_fast._utils.errors import InputError, listed
+
+# A spreadsheet's errors in several languages, and what pandas and databases write for a missing value.
+NO_VALUE = re.compile(
+    r"#(N/A|N/D|N/B|NV|NA|Н/Д|SAKNAS|YOK|GETTING_DATA)|#[¡¿]?[^\W\d_][\w/ ]*[!?]|Err:\d{3}"
+    r"|NaN|nan|<NA>|N/A|n/a|NULL|\\N"
+)
+INVISIBLE = "\u200b\ufeff"  # spaces of no width, which come with pasted text
+
+logger = logging.getLogger(__name__)
+
+
+def without_missing(cells: Sequence[str]) -> list[str]:
+    """Return a column with empty cells in place of those that stand for no value."""
+    values = set(cells)
+    missing = {value for value in values if NO_VALUE.fullmatch(value)}
+    has_codes = any(re.fullmatch("[A-Z]{2}", value) for value in values - {"NA", "OK", "NG"})
+    if not has_codes:  # beside EU it is North America, and elsewhere R's missing value
+        missing.add("NA")
+    return ["" if cell in missing else cell for cell in cells]
+
+
+def spelling_key(label: str) -> str:
+    """Return what the spellings of one class share. Cells have been trimmed, unless their spaces are meant."""
+    single_spaced = re.sub(r"(?<=\S)\s+(?=\S)", " ", label.strip(INVISIBLE))
+    return unicodedata.normalize("NFC", single_spaced.lower())
+
+
+def common_spellings(labels: Iterable[str], name: str, *, trusts_letters: bool) -> dict[str, str]:
+    """Return for each label of the table `name` the commonest spelling of its class, and log those that change.
+
+    `a` and `A` may be two classes or one. They are two with `trusts_letters`, and are refused otherwise.
+    """
+    spellings_by_key = defaultdict(list)
+    for label, _ in Counter(labels).most_common():
+        spellings_by_key[spelling_key(label)].append(label)
+
+    common = {}
+    for spellings in spellings_by_key.values():
+        kept: list[str] = []
+        for spelling in spellings:
+            common[spelling] = next((other for other in kept if not _case_may_matter(spelling, other)), spelling)
+            if common[spelling] == spelling:
+                kept.append(spelling)
+        if len(kept) > 1 and not trusts_letters:
+            raise InputError(
+                f"{name} has the labels {kept[0]!r} and {kept[1]!r}. If they are one class, spell them alike. "
+                "If they are two, name their column with --label-column."
+            )
+    changes = [f"{label!r} as {spelling!r}" for label, spelling in common.items() if label != spelling]
+    if changes:
+        logger.info("%s spells some classes in several ways. It is read with %s", name, listed(changes))
+    return common
+
+
+def known_spellings(labels: Iterable[str], known: Iterable[object]) -> dict[str, str]:
+    """Return the labels that are another spelling of just one `known` class, each with that class."""
+    known_by_key = defaultdict(set)
+    for name in map(str, known):
+        known_by_key[spelling_key(name)].add(name)
+    found = {}
+    for label in labels:
+        matches = list(known_by_key[spelling_key(label)])
+        if len(matches) == 1 and matches != [label] and not _case_may_matter(label, matches[0]):
+            found[label] = matches[0]
+    return found
+
+
+def _case_may_matter(first: str, second: str) -> bool:
+    """Return whether two spellings differ only in the case of lone letters, as `a` and `A` or `Bb` and `BB` do."""
+    words = [re.findall(r"[^\W\d_]+", unicodedata.normalize("NFC", label)) for label in (first, second)]
+    differing = [word for word, other in zip(*words, strict=False) if word != other]
+    return bool(differing) and all(len(set(word.lower())) == 1 for word in differing)
