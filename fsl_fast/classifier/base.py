@@ -21,7 +21,6 @@ from fsl_fast.classifier.examples import Examples
 from fsl_fast.classifier.extractor import FeatureExtractor
 from fsl_fast.classifier.fitted import Fitted, Queries
 from fsl_fast.classifier.fitting import FitRequest, default_method, fit, fit_head
-from fsl_fast.classifier.onnx_graph import export_onnx
 from fsl_fast.classifier.parameters import ClassifierParameters, as_list, parameters_of
 from fsl_fast.classifier.predictions import Predictions
 from fsl_fast.classifier.report import evaluation_page
@@ -614,7 +613,9 @@ class BaseFewShotClassifier(ClassifierParameters):
         return classifier._set_fitted(fitted)
 
     def export_onnx(self, path: str | Path) -> dict[str, Any]:
-        """Write the classifier as one ONNX graph, which holds all but the resizing of an image.
+        """Write the classifier as one ONNX graph, which takes 8-bit RGB photos of any height and width.
+
+        The graph is first run beside the classifier, which needs onnxruntime. If the two disagree, nothing is written.
 
         Parameters
         ----------
@@ -624,14 +625,16 @@ class BaseFewShotClassifier(ClassifierParameters):
         Returns
         -------
         dict
-            What a caller of the graph must know: its `input` and that one's `shape`, its `outputs`, the `classes`, and
-            the `decoding` that resizes an image.
+            The graph's `input` with its `dtype` and `shape`, its `outputs`, `classes`, `threshold` and `opset`, and the
+            largest `difference` that the check found.
 
         Examples
         --------
         >>> classifier.export_onnx("steel.onnx")["outputs"]
         ['probabilities', 'unknown', 'score']
         """
+        from fsl_fast.classifier.onnx_export import export_onnx  # importing onnx would slow every other job
+
         fitted = self._fitted
         return export_onnx(self._extractor.encoder_of(fitted.support), fitted, Path(path).expanduser())
 

@@ -1,34 +1,37 @@
-"""A classifier as one ONNX graph: all but the resize."""
+"""A classifier as one ONNX graph. PyTorch traces the network and the head, and the photos' two ends are added."""
 
 import copy
-import json
 import logging
 import math
 import warnings
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
+from onnx import GraphProto, ModelProto, TensorProto, helper
 from torch import Tensor, nn
 
 from fsl_fast._utils.errors import InputError
-from fsl_fast._utils.files import write_atomically
 from fsl_fast._utils.tensors import evaluating
 from fsl_fast.classifier.fitted import Fitted, Precomputed
+from fsl_fast.classifier.onnx_nodes import Nodes, Value
+from fsl_fast.classifier.onnx_photos import as_squares, as_tiles, at_size_of
 from fsl_fast.encoders.encoder import Encoder
 from fsl_fast.methods import method_name
-from fsl_fast.store.features import Features
+from fsl_fast.store.features import Features, PatchBatch
 
-MAX_BYTES = 2**31 - 2**24  # a protobuf message holds 2 GiB
+OPSET = 20
 CPU = torch.device("cpu")
+# The names of the traced part's two ends, in a graph of photos.
+PIXELS = "prepared_pixels"
+GRID = "map_of_patches"
+TRACED_LENGTHS = {"batch": 2, "down": 2, "across": 2}  # PyTorch would take a length of 1 for a fixed one
 
 
 class _Graph(nn.Module):
-    """The path from pixels or embeddings to a task's outputs, as one module."""
+    """The path from prepared pixels or embeddings to a task's outputs, as one module."""
 
     def __init__(self, encoder: Encoder | None, fitted: Fitted) -> None:
         super().__init__()
@@ -47,7 +50,10 @@ class _Graph(nn.Module):
         scores = fitted.scorer.forward(self.head, query)
         assert scores.similarity is not None
         probabilities = fitted.calibration.probabilities(scores.log_probs)
-        return fitted.task.graph_outputs(probabilities, scores.similarity, self._threshold)
+        outputs = fitted.task.graph_outputs(probabilities, scores.similarity, self._threshold)
+        if scores.maps is not None:
+            outputs[GRID] = scores.maps.float()
+        return outputs
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, ...]:
         return tuple(self.outputs(inputs).values())
@@ -56,51 +62,73 @@ class _Graph(nn.Module):
         support = self._fitted.support
         if self._encoder is None:
             return support.layout.features(inputs)
-        return self._encoder.forward(inputs, "query", layers=support.has_layers)
+        features = self._encoder.forward(inputs, "query", layers=support.has_layers)
+        if isinstance(features.patches, PatchBatch):  # they are rounded as `Encoder.encode` rounds them
+            return replace(features, patches=PatchBatch(features.patches.grids.half().float()))
+        return features
 
 
-def export_onnx(encoder: Encoder | None, fitted: Fitted, path: Path) -> dict[str, Any]:
-    """Write the graph, and return what its caller must know."""
-    name = method_name(fitted.method)
-    if fitted.method.transductive:
-        raise InputError(f"{name} is transductive: a graph's answers would change with the batch.")
-    if encoder and sum(weight.nbytes for weight in encoder.network.state_dict().values()) > MAX_BYTES:
-        raise InputError("The encoder's weights pass the 2 GiB that one ONNX file holds.")
+def build_graph(encoder: Encoder | None, fitted: Fitted) -> ModelProto:
+    """Return the graph of a classifier. It computes in float32, whatever the encoder's precision is."""
     encoder, fitted = _on_plain_operators(encoder, fitted)
-    decoding = encoder.input_decoding if encoder else None
-    input_name = "images" if decoding else "embeddings"
-    shape = _input_shape(encoder, fitted)
-    example = torch.rand(3, *shape, generator=torch.Generator().manual_seed(0))
+    if encoder is None or encoder.input_decoding is None:
+        shape = encoder.image_shape if encoder else [fitted.support.row_width]
+        return _traced(encoder, fitted, "embeddings", ["batch", *shape])
+
+    decoding, nodes = encoder.input_decoding, Nodes("photo")
+    photos = Value(nodes, "images")
+    if encoder.tiles is None:
+        model = _traced(encoder, fitted, PIXELS, ["batch", *decoding.shape])
+        nodes.name(as_squares(photos, decoding), PIXELS)
+    else:
+        tile = encoder.tiles.tile
+        model = _traced(encoder, fitted, PIXELS, ["down", "across", "batch", decoding.channels, tile, tile])
+        nodes.name(as_tiles(photos, decoding, encoder.tiles), PIXELS)
+    graph = model.graph
+    graph.input[0].CopyFrom(helper.make_tensor_value_info("images", TensorProto.UINT8, ["batch", "height", "width", 3]))
+    for place, node in enumerate(nodes.written):
+        graph.node.insert(place, node)
+    if graph.output[-1].name == GRID:
+        _enlarge_map(graph)
+    return model
+
+
+def _enlarge_map(graph: GraphProto) -> None:
+    """Replace the last output, which has a value for each patch, by one that has a value for each pixel."""
+    nodes = Nodes("map")
+    nodes.name(at_size_of(Value(nodes, "images"), Value(nodes, GRID)), "map")
+    graph.node.extend(nodes.written)
+    graph.output[-1].CopyFrom(helper.make_tensor_value_info("map", TensorProto.FLOAT, ["batch", "height", "width"]))
+
+
+def _traced(encoder: Encoder | None, fitted: Fitted, input_name: str, shape: list[Any]) -> ModelProto:
+    """Return the graph for float inputs of that shape, in which a name stands for an axis of any length."""
+    named_axes = {axis: length for axis, length in enumerate(shape) if isinstance(length, str)}
+    lengths = [TRACED_LENGTHS.get(length, length) for length in shape]
+    example = torch.rand(lengths, generator=torch.Generator().manual_seed(0))
     with evaluating(fitted.method), _quietly():
         graph = _Graph(encoder, fitted).eval().requires_grad_(False)
-        outputs = list(graph.outputs(example[:2]))  # what is made on first use is thereby made outside the trace
+        outputs = list(graph.outputs(example))  # what is made on first use is thereby made outside the trace
         try:
             program = torch.onnx.export(
                 graph,
                 (example,),
                 input_names=[input_name],
                 output_names=outputs,
-                dynamic_shapes=({0: "batch"},),
+                opset_version=OPSET,
+                dynamic_shapes=(named_axes,),
                 custom_translation_table=_translations(),
                 verbose=False,
             )
         except torch.onnx.OnnxExporterError as error:
+            name = method_name(fitted.method)
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             hint = " Does it pass backend=self.backend to ops?" if name.startswith("custom:") else ""
             raise InputError(f"PyTorch cannot export {name} on this encoder to ONNX: {cause}{hint}") from error
     assert program is not None
-    interface = {
-        "input": input_name,
-        "shape": ["batch", *shape],
-        "outputs": outputs,
-        "classes": list(fitted.support.classes),
-        "decoding": decoding.as_json() if decoding else None,
-    }
-    program.model.metadata_props.update({key: json.dumps(interface[key]) for key in ("classes", "decoding")})
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # they hold stack traces, with this machine's paths
-    write_atomically(path, program.model_proto.SerializeToString())
-    return interface
+    return program.model_proto
 
 
 def _on_plain_operators(encoder: Encoder | None, fitted: Fitted) -> tuple[Encoder | None, Fitted]:
@@ -118,14 +146,6 @@ def _on_plain_operators(encoder: Encoder | None, fitted: Fitted) -> tuple[Encode
     calibration = replace(fitted.calibration, scale=fitted.calibration.scale.cpu())
     precomputed = Precomputed(calibration, state, fitted.scorer.unit_means)
     return encoder, replace(fitted, method=method.cpu(), support=support, device=CPU, precomputed=precomputed)
-
-
-def _input_shape(encoder: Encoder | None, fitted: Fitted) -> list[int]:
-    """Return the shape of one input. Where that follows a photo's, it is the shape of most examples."""
-    if encoder is None:
-        return [fitted.support.row_width]
-    shapes = Counter(tuple(encoder.input_shape_for(photo.size)) for photo in fitted.support.patches)
-    return list(shapes.most_common(1)[0][0]) if shapes else encoder.input_shape_for()
 
 
 def _translations() -> dict[Any, Any]:

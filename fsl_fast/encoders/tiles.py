@@ -45,58 +45,69 @@ class TiledNetwork(nn.Module):
             self.tile = tile_shape[-1]
         self.width = min(channels, MAX_WIDTH)
         self.overlap = self.cells // 4
-        self.side = self._length(self._tile_count(side))
+        self.side = self.length(self._tile_count(side))
 
     def shape_for(self, height: int, width: int) -> tuple[int, int]:
         """Return the size to which a photo is resized. Whole tiles fit, which stretches it by up to a third."""
-        longer = self._length(self._tile_count(self.side * max(height, width) / min(height, width)))
+        longer = self.length(self._tile_count(self.side * max(height, width) / min(height, width)))
         return (longer, self.side) if height > width else (self.side, longer)
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the pooled features `[N, features · D]` that `lda` takes, and the patches `[N, height, width, D]`."""
+    def cut(self, images: Tensor) -> Tensor:
+        """Return the tiles of `[N, C, height, width]` images, as `[down, across, N, C, tile, tile]`."""
         down, across = self._tile_count(images.shape[2]), self._tile_count(images.shape[3])
-        images = resized(images, (self._length(down), self._length(across)))
-        tops, lefts = self._starts(down), self._starts(across)
+        images = resized(images, (self.length(down), self.length(across)))
+        tops, lefts = self.starts(down), self.starts(across)
         tiles = torch.cat([images[..., y : y + self.tile, x : x + self.tile] for y in tops for x in lefts])
+        return tiles.unflatten(0, (down, across, -1))
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the pooled features `[N, features · D]` that `lda` takes, and the patches `[N, height, width, D]`.
+
+        The images may have been `cut` already, as they are in an exported graph.
+        """
+        tiles = self.cut(images) if images.ndim == 4 else images
+        down, across, count = tiles.shape[:3]
+        tiles = tiles.flatten(0, 2)
         batches: Sequence[Tensor] = [tiles]
         if not torch.compiler.is_compiling():
-            batches = tiles.split(TILES_PER_CALL if tiles.is_cpu else TILES_PER_CALL * len(images))
+            batches = tiles.split(TILES_PER_CALL if tiles.is_cpu else TILES_PER_CALL * count)
         embeddings, maps = zip(*(feature_maps(self.backbone, batch) for batch in batches), strict=True)
         with in_float32(images):
-            embedding = torch.cat(embeddings).unflatten(0, (down * across, -1)).mean(0)
-            layers = [self._joined(torch.cat(of_layer), down, across) for of_layer in zip(*maps, strict=True)]
+            embedding = torch.cat(embeddings).unflatten(0, (down * across, count)).mean(0)
+            by_layer = [torch.cat(layer).unflatten(0, (down, across, count)) for layer in zip(*maps, strict=True)]
+            layers = [self._joined(layer) for layer in by_layer]
             class_token = projected(embedding, self.width)[:, None]
             tokens = [torch.cat([class_token, layer.flatten(1, 2)], 1) for layer in layers]
             patches = torch.stack([functional.normalize(layer, dim=-1) for layer in layers]).sum(0)
             return pooling.pool(tokens, *patches.shape[1:3]), patches
 
-    def _joined(self, maps: Tensor, down: int, across: int) -> Tensor:
-        """Join the tiles' feature maps. Where two overlap, each gives the half that is nearer to its middle."""
-        tiles = maps.permute(0, 2, 3, 1).unflatten(0, (down, across, -1))
-        half = self.overlap // 2
+    def _joined(self, maps: Tensor) -> Tensor:
+        """Join the tiles' `[down, across, N, C, cells, cells]` feature maps into `[N, height, width, D]`."""
+        down, across = maps.shape[:2]
+        side_by_side = maps.permute(2, 0, 4, 1, 5, 3).flatten(3, 4).flatten(1, 2)
+        rows = side_by_side.index_select(1, self._used_cells(down, maps.device))
+        return projected(rows.index_select(2, self._used_cells(across, maps.device)), self.width)
 
-        def used_cells(number: int, count: int) -> slice:
-            start = half if number > 0 else 0
-            end = self.cells - (self.overlap - half) if number < count - 1 else self.cells
-            return slice(start, end)
-
-        rows = []
-        for y in range(down):
-            row = [tiles[y, x, :, used_cells(y, down), used_cells(x, across)] for x in range(across)]
-            rows.append(torch.cat(row, 2))
-        return projected(torch.cat(rows, 1), self.width)
+    def _used_cells(self, count: int, device: torch.device) -> Tensor:
+        """Return which cells of this many tiles in a row are used. Where two overlap, each gives its nearer half."""
+        step = self.cells - self.overlap
+        places = torch.arange(count * step + self.overlap, device=device)
+        tile_numbers = (places - self.overlap // 2).clamp(min=0) // step
+        is_past_the_end = tile_numbers >= count
+        return places + (tile_numbers - is_past_the_end.long()) * self.overlap
 
     def _tile_count(self, length: float) -> int:
         """Return how many tiles come nearest to covering this many pixels."""
         count = round((length / self.tile * self.cells - self.overlap) / (self.cells - self.overlap))
         return min(max(count, 1), MAX_TILES)
 
-    def _length(self, count: int) -> int:
+    def length(self, count: int) -> int:
         """Return how many pixels this many tiles cover."""
         return round((count * (self.cells - self.overlap) + self.overlap) * self.tile / self.cells)
 
-    def _starts(self, count: int) -> list[int]:
-        return [self._length(number) - self.tile for number in range(1, count + 1)]
+    def starts(self, count: int) -> list[int]:
+        """Return the pixel at which each of this many tiles starts."""
+        return [self.length(number) - self.tile for number in range(1, count + 1)]
 
 
 def suited_side(encoder_size: int, files: Sequence[ImageFile], *, fine: bool = False) -> int:

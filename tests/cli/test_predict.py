@@ -148,7 +148,9 @@ def test_a_saved_classifier_is_added_to_calibrated_and_exported(fslfast):
     write_look_alikes(Path("real"), ["leek", "kale"], range(30, 33))
     found = result(fslfast, "fit more --classifier shop --calibrate real --out shop --overwrite")
     assert (found["classes"], found["calibrated_on"]) == ([*CLASSES, "leek"], "real")
-    assert result(fslfast, "export shop --onnx shop.onnx")["shape"] == ["batch", 3, 4, 4]
+    printed = " ".join(fslfast("export shop --onnx shop.onnx")[1].split())
+    assert "in opset 20" in printed and "uint8 [batch, height, width, 3]" in printed
+    assert float(printed.partition("6 photos of 5 shapes, the largest difference from predict is")[2]) < 1e-3
 
 
 def test_a_zero_shot_run_takes_metadata(fslfast):

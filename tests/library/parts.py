@@ -1,5 +1,7 @@
 """What a user might bring: a data set, a backbone and a method, each as small as can be."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 from PIL import Image
@@ -78,6 +80,17 @@ def write_look_alikes(root, classes, numbers, flat=False):
         for number in numbers:
             look_alike(name, number).save(folder / f"{name.rpartition('/')[2] * flat}{number}.png")
     return root
+
+
+def run_graph(path, photos):
+    """A graph's outputs by name, for images of one size or a folder of them."""
+    import onnxruntime
+
+    if isinstance(photos, str | Path):
+        photos = [Image.open(file) for file in sorted(Path(photos).rglob("*.png"))]
+    session = onnxruntime.InferenceSession(path)
+    outputs = session.run(None, {"images": np.stack([photo.convert("RGB") for photo in photos])})
+    return {output.name: values for output, values in zip(session.get_outputs(), outputs, strict=True)}
 
 
 def clusters(classes, each, width=32, noise=1.0, seed=0, draw=0):

@@ -2,7 +2,6 @@ import json
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from PIL import Image
@@ -17,7 +16,7 @@ from fsl_fast.inference.calibration import Prior
 from fsl_fast.inference.names import WithNames
 from fsl_fast.io.class_names import read_class_names
 from fsl_fast.methods.lda import LDA
-from tests.library.parts import look_alike, write_look_alikes
+from tests.library.parts import look_alike, run_graph, write_look_alikes
 
 pytestmark = pytest.mark.filterwarnings("ignore:The probabilities are a guess")
 NAMES = ["ant", "sea lion", "cät"]
@@ -147,10 +146,7 @@ def test_names_are_saved_exported_and_changed_with_their_classes(two_towers, sup
         loaded = FewShotClassifier.load("file", device="cpu")
         np.testing.assert_allclose(loaded.predict_proba("new"), expected, atol=1e-6)
     loaded.export_onnx("graph.onnx")
-    images = pixels(from_library(two_towers[0])).numpy()
-    np.testing.assert_allclose(
-        onnxruntime.InferenceSession("graph.onnx").run(None, {"images": images})[0], expected, atol=1e-4
-    )
+    np.testing.assert_allclose(run_graph("graph.onnx", "new")["probabilities"], expected, atol=1e-4)
     loaded.add([look_alike(x, n) for x in ("ant", "bee") for n in (7, 8)], ["ant", "ant", "bee", "bee"]).remove("cät")
     assert len(loaded.classes_) == 3 and loaded.predict([look_alike("bee", 7)]) == ["bee"]
     assert json.dumps(loaded.advice()) and loaded.summary()["class_names"]

@@ -5,10 +5,8 @@ import pickle
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
-from PIL import Image
 from safetensors.torch import load_file
 
 from fsl_fast import FewShotClassifier, compare, evaluate
@@ -21,7 +19,7 @@ from fsl_fast.encoders.encoder import Encoder
 from fsl_fast.io.decoding import Decoding
 from fsl_fast.io.tensor_files import read_tensors, write_tensors
 from fsl_kernels.native import library
-from tests.library.parts import look_alike, write_look_alikes
+from tests.library.parts import look_alike, run_graph, write_look_alikes
 
 pytestmark = pytest.mark.filterwarnings("ignore:The probabilities are a guess")
 needs_int8 = pytest.mark.skipif(library.failure() is not None, reason="needs the native backend")
@@ -246,9 +244,7 @@ def test_only_a_large_jpeg_is_decoded_smaller_and_only_if_allowed(name, monkeypa
 def test_the_graph_has_the_layers_too(name):
     model = classifier(name, precision="float32").fit("support")
     model.export_onnx("graph.onnx")
-    decoding = from_library(name).decoding
-    images = np.stack([decoding.pixels(Image.open(x)) for x in sorted(Path("new").glob("*/*"))]) / np.float32(255)
-    found = onnxruntime.InferenceSession("graph.onnx").run(["probabilities"], {"images": images})[0]
+    found = run_graph("graph.onnx", "new")["probabilities"]
     np.testing.assert_allclose(np.log(found + 1e-35), np.log(model.predict_proba("new") + 1e-35), atol=0.01)
 
 

@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from PIL import Image
@@ -20,7 +19,7 @@ from fsl_fast.encoders.encoder import Encoder
 from fsl_fast.methods import METHODS, method_class
 from fsl_fast.methods.base import Validation
 from fsl_fast.store import buffer, feature_set
-from tests.library.parts import look_alike
+from tests.library.parts import look_alike, run_graph
 
 CLASSES = ["ant", "bee", "cat"]
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -187,8 +186,8 @@ class Walk:
                 loaded.export_onnx("graph.onnx")
         else:
             loaded.export_onnx("graph.onnx")
-            (found,) = onnxruntime.InferenceSession("graph.onnx").run([output], {"images": self.images("new").numpy()})
-            check(found, 3e-3 if self.kind.takes_patches else 1e-4)  # a graph does not round its patches to float16
+            found = run_graph("graph.onnx", "new")[output]
+            check(found, 3e-3 if self.kind.takes_patches else 1e-4)  # patches are rounded to float16, up or down
 
         monkeypatch.setattr(buffer, "MAX_IN_MEMORY", 1)
         monkeypatch.setattr(feature_set, "BLOCK", 50)

@@ -5,7 +5,6 @@ import pickle
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import timm
 import torch
@@ -27,6 +26,7 @@ from fsl_fast.methods.parts.patch_bank import PatchBank, whitening_of
 from fsl_fast.store import buffer
 from fsl_fast.store.features import Patches
 from tests.library.marks import distance_to, surface, write, write_classes
+from tests.library.parts import run_graph
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 CORNERS, LONG, CPU = [(0, 0), (0, 1), (1, 0), (1, 1)], (320, 64), torch.device("cpu")
@@ -243,13 +243,12 @@ def test_a_file_a_pickle_and_a_graph_answer_alike(kind, backbone):
     model.save("file")
     for other in (FewShotClassifier.load("file", backbone=own, device="cpu"), pickle.loads(pickle.dumps(model))):
         assert list(other.classify(photos)) == expected and other.advice() == model.advice()
-    interface = model.export_onnx("graph.onnx")
-    pixels = [x.resize(interface["shape"][:1:-1], Image.Resampling.BICUBIC) for x in photos]
-    found = onnxruntime.InferenceSession("graph.onnx").run(
-        None, {"images": np.float32(pixels).transpose(0, 3, 1, 2) / 255}
-    )
-    outputs = dict(zip(interface["outputs"], found, strict=True))
+    if kind == "classes" and backbone != "pixels":  # an export is slow, and its head is the same on any backbone
+        return
+    model.export_onnx("graph.onnx")
+    outputs = run_graph("graph.onnx", photos)
     np.testing.assert_allclose(outputs["score"], [x["score"] for x in expected], rtol=0.01)
+    np.testing.assert_allclose(outputs["map"], model.heat_maps(photos), atol=0.02)
     assert outputs["unknown"].tolist() == [x["status"] != "ok" for x in expected]
     if kind == "good":
         np.testing.assert_array_equal(outputs["anomaly_score"], -outputs["score"])
@@ -323,11 +322,9 @@ def test_the_score_behind_unknown_is_given_for_any_head():
     scores, answers = model.score_samples(photos), model.classify(photos)
     assert [x["label"] is None for x in answers] == (scores < model.threshold_).tolist() and np.ptp(scores) > 0
     answers.save("out.csv"), model.export_onnx("graph.onnx")
-    in_graph = onnxruntime.InferenceSession("graph.onnx").run(
-        ["score"], {"images": np.float32(photos).transpose(0, 3, 1, 2) / 255}
-    )
+    in_graph = run_graph("graph.onnx", photos)["score"]
     in_table = np.genfromtxt("out.csv", delimiter=",", names=True)["score"]
-    np.testing.assert_allclose([[x["score"] for x in answers], in_table, in_graph[0]], [scores] * 3, atol=1e-4)
+    np.testing.assert_allclose([[x["score"] for x in answers], in_table, in_graph], [scores] * 3, atol=1e-4)
 
 
 def test_what_patches_cannot_do_is_refused():

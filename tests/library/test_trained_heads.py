@@ -3,7 +3,6 @@
 import copy
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from PIL import Image
@@ -15,7 +14,7 @@ from fsl_fast._utils.errors import InputError
 from fsl_fast.methods import build_method
 from fsl_fast.methods.base import Info
 from fsl_fast.methods.models import build_model
-from tests.library.parts import Linear, blobs, noise_images, write_look_alikes
+from tests.library.parts import Linear, blobs, noise_images, run_graph, write_look_alikes
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 VARIANTS = [(name, {}) for name in ("relation", "feat", "ridge", "baseline++", "simpleshot", "maml")]
@@ -98,9 +97,8 @@ def test_maml_on_convolutions_classifies_photos_each_alone_and_lends_its_encoder
     alone = classifier.predict_proba([new / "c/5.png"])
     np.testing.assert_allclose(alone, classifier.predict_proba(new)[-1:], atol=1e-4)
     classifier.export_onnx(tmp_path / "graph.onnx")
-    pixels = model.run_config.image_decoding().pixels(Image.open(new / "c/5.png"))[None] / np.float32(255)
-    graph = onnxruntime.InferenceSession(tmp_path / "graph.onnx")
-    np.testing.assert_allclose(graph.run(["probabilities"], {"images": pixels})[0], alone, atol=1e-4)
+    found = run_graph(tmp_path / "graph.onnx", [Image.open(new / "c/5.png")])
+    np.testing.assert_allclose(found["probabilities"], alone, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["relation", "feat", "maml"])

@@ -94,9 +94,7 @@ class PatchHead:
             nearest = self.bank.nearest(grids.flatten(1, 2))
             evidence, similarity = self.evidence(query.as_rows(), nearest)
             log_probs = (evidence @ self.weights).log_softmax(-1)
-            if torch.compiler.is_exporting():  # a graph has no maps
-                return Scores(log_probs, similarity)
-            photos, answers = torch.arange(len(query), device=grids.device), log_probs.argmax(1)
+            photos, answers = torch.arange(grids.shape[0], device=grids.device), log_probs.argmax(1)
             heat = self._heat(nearest, evidence, answers)
         matched_rows = nearest.rows[photos, answers, heat.argmax(1)]
         return Scores(log_probs, similarity, heat.view(grids.shape[:3]), self.bank.origins[matched_rows])
@@ -142,7 +140,7 @@ class PatchHead:
         """Return `[N, P]`: each patch's lead for the answer or, with one class, its distance."""
         if self.discriminant is None:
             return nearest.distances[:, 0].sqrt()
-        photos = torch.arange(len(answers), device=answers.device)
+        photos = torch.arange(answers.shape[0], device=answers.device)
 
         def lead(scores: Tensor) -> Tensor:
             margins = _margins(scores)[photos, answers]
@@ -182,6 +180,11 @@ def held_out_evidence(
 
 
 def _top_mean(values: Tensor) -> Tensor:
+    if torch.compiler.is_exporting():  # a graph learns the number of patches only as it runs
+        ranks = torch.arange(1, values.shape[-1] + 1).double()
+        count = (ranks[-1] * torch.tensor(TOP_SHARE, dtype=torch.float64)).round().clamp(min=1)
+        in_order = values.sort(descending=True, stable=True).values
+        return (in_order * (ranks <= count)).sum(-1) / count.float()
     return values.topk(max(round(TOP_SHARE * values.shape[-1]), 1)).values.mean(-1)
 
 
