@@ -122,7 +122,7 @@ def encode_set(path: Path, options: argparse.Namespace) -> tuple[FeatureSet, Fea
     kept = images.only((ranks_in_class(labels) < options.images).nonzero()[:, 0].tolist())
     examples = Examples([ImageList(kept.files, kept.labels)])
 
-    usual = FewShotClassifier(backbone=options.backbone).encode(examples)
+    usual = FewShotClassifier(backbone=options.backbone, crop=options.crop).encode(examples)
     assert usual.encoder is not None and usual.encoder.decoding is not None
     side = options.image_size or suited_side(usual.encoder.decoding.shape[-1], images.files, fine=bool(options.good))
     photos = FewShotClassifier(backbone=options.backbone, method="patches", image_size=side).encode(examples)
@@ -143,6 +143,7 @@ def main() -> None:
     parser.add_argument("--good", nargs="+", metavar="CLASS")
     parser.add_argument("--coreset", type=int, metavar="PATCHES", help="with --good: set one of that size beside all")
     parser.add_argument("--backbone")
+    parser.add_argument("--crop", action="store_true", help="crop the photos for the methods that take no patches")
     for flag, default in (("--shot", 5), ("--images", 45), ("--draws", 10), ("--image-size", None)):
         parser.add_argument(flag, type=int, default=default)
     parser.add_argument("--json", type=Path, help="write the figures there too")

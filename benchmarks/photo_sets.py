@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("sets", type=Path, nargs="*", help="class folders; or $FSLFAST_DATA's photos/* and cifar-fs")
     parser.add_argument("--backbone")
     parser.add_argument("--precision", default="auto")
+    parser.add_argument("--crop", action="store_true", help="take the encoder's own crop, and not the whole photo")
     parser.add_argument("--images", type=int, default=45, help="the most of a class")
     parser.add_argument("--draws", type=int, default=50)
     parser.add_argument("--json", type=Path, help="write the figures there too")
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def embedded_sets(options: argparse.Namespace) -> Iterator[tuple[str, FeatureSet]]:
     """Yield each set's name and its features. Of a set with splits, only the test classes are taken."""
     root = Path(os.environ.get("FSLFAST_DATA", "."))
-    classifier = FewShotClassifier(backbone=options.backbone, precision=options.precision)
+    classifier = FewShotClassifier(backbone=options.backbone, precision=options.precision, crop=options.crop)
     for path in options.sets or [*sorted(root.glob("photos/*/")), root / "cifar-fs"]:
         images = Examples([_test_images(path, options.images)])
         classifier.load_encoder(images)  # the first set loads it, and the others share it

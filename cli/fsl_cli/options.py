@@ -111,7 +111,10 @@ class Encoder(Group):
         _encoder(help="pixels, torchvision:NAME, timm:NAME or hf:REPO.", show_default="hf:facebook/dinov2-small"),
     ] = None
     image_size: Annotated[int | None, _encoder(help="An image's side in pixels.", show_default="the encoder's")] = None
-    pad: Annotated[bool | None, _encoder("--pad", help="Pad long images to a square, and do not crop them.")] = None
+    pad: Annotated[bool | None, _encoder("--pad", help="Pad long images to a square, and do not stretch them.")] = None
+    crop: Annotated[
+        bool | None, _encoder("--crop", help="Take only each image's middle, by the encoder's own crop.")
+    ] = None
 
 
 @dataclass

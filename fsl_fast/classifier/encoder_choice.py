@@ -15,6 +15,7 @@ from fsl_fast._utils.devices import choose_device
 from fsl_fast._utils.errors import InputError, UnreadableImageError
 from fsl_fast._utils.randomness import seeded_torch
 from fsl_fast.encoders.backbones import DEFAULT_ENCODER, backbone_name, build_backbone, from_library, warn_if_random
+from fsl_fast.encoders.backbones.inputs import with_channels_for
 from fsl_fast.encoders.backbones.library import LibraryModel
 from fsl_fast.encoders.backbones.plain import Pixels
 from fsl_fast.encoders.encoder import Encoder
@@ -46,6 +47,7 @@ class EncoderRequest:
     backbone: str | nn.Module | None = None
     image_size: int | None = None
     pad: bool = False
+    crop: bool = False
     seed: int = 0
     device: str | torch.device = "auto"
     method: MethodSource | None = None
@@ -54,6 +56,10 @@ class EncoderRequest:
     value_mapping: ValueMapping = field(default_factory=ValueMapping)
     allows_patches: bool = True  # otherwise it gives the usual embeddings, whatever the method
     fine_patches: bool = False
+
+    def __post_init__(self) -> None:
+        if self.pad and self.crop:
+            raise InputError("A photo is either padded or cropped. Leave out --pad or --crop.")
 
     @property
     def names_encoder(self) -> bool:
@@ -90,11 +96,12 @@ class EncoderRequest:
         is_plain = self.method is None or method_class(self.method).takes_plain_features()
         if self.model is not None or not isinstance(backbone, str) or not is_plain:
             return None
-        decoding = self.stored_decoding_of(stored)
         settings = [
             self.image_size,
             self.pad,
-            decoding.as_json() if decoding else None,
+            self.crop,
+            self.names_encoder,
+            stored.decoding.as_json() if stored and stored.decoding else None,
             self.precision_beside(stored),
             self.value_mapping.as_json(),
         ]
@@ -214,8 +221,7 @@ def _plain_encoder(
     if stored_decoding:
         decoding, shape = stored_decoding, list(stored_decoding.shape)
     if decoding:
-        if request.pad:
-            decoding = replace(decoding, fit="pad", crop=1.0)
+        decoding = _framed(decoding, network.backbone, request, stored)
         value_mapping = request.value_mapping | decoding.value_mapping
         if stored:
             value_mapping |= stored.value_mapping
@@ -229,13 +235,26 @@ def _plain_encoder(
     )
 
 
+def _framed(decoding: Decoding, backbone: nn.Module, request: EncoderRequest, stored: EncoderRecord | None) -> Decoding:
+    """Return a copy that makes photos square as was asked, or else as was done for the `stored` features."""
+    if stored and stored.decoding:
+        decoding = decoding.framed_like(stored.decoding)
+    if request.pad:
+        return replace(decoding, fit="pad", crop=1.0)
+    if not request.crop or decoding.crops:
+        return decoding
+    if isinstance(backbone, LibraryModel):
+        return decoding.framed_like(backbone.decoding)
+    return replace(decoding, fit="crop")
+
+
 def _load_backbone(
     backbone: str | nn.Module, request: EncoderRequest, files: Sequence[ImageFile], stored: EncoderRecord | None
 ) -> tuple[Network, Decoding]:
     warn_if_random(backbone)
     source = from_library(backbone)
     if isinstance(source, LibraryModel):
-        decoding = source.decoding
+        decoding = source.decoding.whole()
     elif stored and stored.decoding:
         decoding = stored.decoding
     elif files:
@@ -243,6 +262,7 @@ def _load_backbone(
     else:
         raise InputError("Embeddings are used as they are. Leave out --backbone, or give images.")
     decoding = replace(decoding, size=request.image_size or decoding.size)
+    decoding = with_channels_for(source, decoding)
     with seeded_torch(request.seed, torch.device("cpu")):
         return Network(build_backbone(source, decoding.shape)), decoding
 

@@ -31,7 +31,9 @@ class FewShotClassifier(BaseFewShotClassifier, ClassifierMixin, BaseEstimator):
     image_size : int, optional
         The side in pixels that the encoder sees.
     pad : bool, default=False
-        Whether to pad a long image to a square, in place of cropping it.
+        Whether to pad a long image to a square, which keeps its proportions. By default it is stretched to one.
+    crop : bool, default=False
+        Whether to take only the middle of each image, as the encoder's own preprocessing does.
     finetune : bool, default=False
         Whether to train a copy of the encoder on the support set.
     finetune_steps, finetune_lr : optional

@@ -17,7 +17,6 @@ from fsl_fast.encoders.network import embed_images, image_runner
 from fsl_fast.encoders.pipeline import ProgressCallback, cached_features, encode
 from fsl_fast.encoders.records import CachedEncoder
 from fsl_fast.encoders.text import embed_names
-from fsl_fast.io.decoding import warn_of_crop
 from fsl_fast.io.image_files import ImageFile, warn_of_losses, warn_of_skipped
 from fsl_fast.io.load_options import ValueMapping
 from fsl_fast.io.metadata import read_metadata
@@ -111,7 +110,6 @@ class FeatureExtractor:
     _input_record: EncoderRecord | None = None  # the maker of the rows that a run on embeddings was given
     _last_method: tuple[tuple[object, ...], Method] | None = None  # with what it was built for
     _has_value_mapping: bool = False
-    _has_warned_of_crop: bool = False
 
     def extract(
         self,
@@ -148,7 +146,6 @@ class FeatureExtractor:
         features = FeatureSet.joined(sets)
         if like is not None:
             features = features.comparable_with(like)
-        self.warn_of_crop(examples.files, features.encoder)
         return features
 
     def queries(
@@ -190,7 +187,6 @@ class FeatureExtractor:
             self._cached, self._cached_beside = cached, beside
         for feature_set in stored:
             check_same_encoder(feature_set.encoder, feature_set.source, cached.record, IMAGES)
-        self.warn_of_crop(examples.files, cached.record)
         return Examples(sources)
 
     def encoder_for(self, examples: Examples, like: FeatureSet | None = None) -> Encoder | None:
@@ -245,12 +241,6 @@ class FeatureExtractor:
         """Return the class names as features of the encoder of that record."""
         part = Part.of(Features(embed_names(record, names)), [str(name) for name in names], "the class names")
         return FeatureSet.of(part, names, record)
-
-    def warn_of_crop(self, files: Sequence[ImageFile], record: EncoderRecord | None) -> None:
-        """Warn once if the encoder cuts off much of these photos."""
-        if files and record and record.crop_decoding and not self._has_warned_of_crop:
-            left_out = record.crop_decoding.left_out(files)
-            self._has_warned_of_crop = warn_of_crop(left_out, "fit with --method patches or --pad")
 
     def _settle_value_mapping(self, files: Sequence[ImageFile], stored: EncoderRecord | None) -> None:
         """Choose how deep images are read, by the first that it meets, which are the support set's."""

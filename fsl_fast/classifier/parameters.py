@@ -51,6 +51,7 @@ class ClassifierParameters:
         unknown: float | None = None,
         image_size: int | None = None,
         pad: bool = False,
+        crop: bool = False,
         finetune: bool = False,
         finetune_steps: int | None = None,
         finetune_lr: float | None = None,
@@ -76,6 +77,7 @@ class ClassifierParameters:
         self.unknown = unknown
         self.image_size = image_size
         self.pad = pad
+        self.crop = crop
         self.finetune = finetune
         self.finetune_steps = finetune_steps
         self.finetune_lr = finetune_lr
@@ -209,7 +211,6 @@ class ClassifierParameters:
         if encoder.network.zero_shot:
             raise InputError("A zeroshot run takes no labelled photos. Leave out --model.")
         encoder.network.eval()  # for good, since threads that set and reset the mode would do so under each other
-        extractor.warn_of_crop(images.files, encoder.record)
         if extractor is not getattr(self, "_extractor", None):
             self._keep(extractor)
         return encoder.record
@@ -284,6 +285,7 @@ class ClassifierParameters:
             backbone=self.backbone,
             image_size=self._parameter("image_size"),
             pad=self._parameter("pad"),
+            crop=self._parameter("crop"),
             seed=self._parameter("seed"),
             device=self._parameter("device"),
             method=self._parameter("method"),
@@ -342,6 +344,7 @@ def parameters_of(encoder: Encoder | None, fitted: Fitted) -> dict[str, Any]:
         parameters["backbone"] = encoder.network.backbone
     if encoder.decoding:
         parameters["pad"] = encoder.decoding.fit == "pad"
+        parameters["crop"] = encoder.decoding.crops
         parameters["image_size"] = encoder.patch_side or (None if encoder.is_run else encoder.decoding.size)
         parameters |= vars(encoder.decoding.value_mapping)
     return parameters

@@ -48,10 +48,12 @@ def load_folder(
     read_once: bool = False,
     load_options: LoadOptions = AS_FOUND,
     finds_value_mapping: bool = True,
+    is_published: bool = False,
 ) -> Data:
     """Load a folder or a zip of labelled images.
 
     With `read_once`, as for a test, a large set is not decoded ahead, so only the split that is used ever is.
+    With no `decoding`, photos are kept whole, unless the set `is_published`: a benchmark's protocol crops them.
     """
     with ExitStack() as stack:
         tree = stack.enter_context(closing(open_tree(path)))
@@ -66,8 +68,7 @@ def load_folder(
         if skip_broken:
             classes = _readable(classes, tree, signature, value_mapping)
             files = [file for members in classes.values() for file in members]
-        decoding, drawings = _choose_decoding(files, image_size, decoding, value_mapping)
-        left_out = decoding.left_out(files)
+        decoding, drawings = _choose_decoding(files, image_size, decoding, value_mapping, is_published)
         shape = (len(files), *decoding.shape)
         pixels: Tensor | MappedImages
         if read_once and math.prod(shape) > MAX_DECODED_AHEAD:
@@ -79,16 +80,15 @@ def load_folder(
             pixels = cached_images(key, signature, shape, _decoded_batches(files, decoding))
     images = ImageSet(pixels, [label for _, label in classes], [len(members) for members in classes.values()])
     data = _as_data(name, path, images, [split for split, _ in classes], signature)
-    data = replace(data, drawings=drawings, decoding=decoding, left_out=left_out)
+    data = replace(data, drawings=drawings, decoding=decoding)
 
-    uncropped = replace(decoding, fit="squash", crop=1.0)
-    if decoding.fit == "pad" or decoding == uncropped:
+    if not decoding.crops:
         return data
     load_uncropped = partial(
         load_folder,
         path,
         name,
-        decoding=uncropped,
+        decoding=decoding.whole(),
         skip_broken=skip_broken,
         read_once=read_once,
         load_options=load_options,
@@ -98,11 +98,17 @@ def load_folder(
 
 
 def _choose_decoding(
-    files: list[ImageFile], image_size: int | None, wanted: Decoding | None, value_mapping: ValueMapping
+    files: list[ImageFile],
+    image_size: int | None,
+    wanted: Decoding | None,
+    value_mapping: ValueMapping,
+    is_published: bool,
 ) -> tuple[Decoding, bool]:
     """Return the decoding that is `wanted`, or else one that suits the images, and whether they are drawings."""
     samples = [sample_of(file.open(value_mapping=value_mapping)) for file in spread_sample(files)]
     suited = suited_decoding(samples, image_size)
+    if is_published and not suited.ink:
+        suited = replace(suited, fit="crop")
     decoding = replace(wanted, ink=wanted.ink and are_drawings(samples)) if wanted else suited
     decoding = decoding.with_value_mapping(value_mapping)
     return decoding, suited.ink or decoding.ink

@@ -87,7 +87,6 @@ class Data:
     decoding: Decoding | None = None  # None for embeddings, and for a Dataset's own tensors
     signature: str | None = None  # of the files, if it was read from a path; it changes when they do
     splits_drawn: bool = False  # by fslfast, since the files give none
-    left_out: float = 0.0  # the share of each photo that the decoding cuts off
     whole: Callable[[], "Data"] | None = None  # reads the photos again, squashed and not cropped
     with_layers: Callable[[], Tensor] | None = None  # reads stored embeddings again, with other layers' features
 

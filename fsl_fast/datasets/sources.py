@@ -18,6 +18,7 @@ from fsl_fast.datasets.images import Data
 from fsl_fast.datasets.mapped import MappedImages
 from fsl_fast.datasets.omniglot import load_omniglot
 from fsl_fast.io.decoding import Decoding, check_image_size
+from fsl_fast.io.layouts import CUB_MARKER
 from fsl_fast.io.load_options import AS_FOUND, LoadOptions
 from fsl_fast.io.matlab import XLSA_FEATURES
 from fsl_fast.store.embedding_files import embedding_files
@@ -31,6 +32,7 @@ PUBLISHED = {
     "cifar-fs": ("cifar-fs", "cifar_fs", "cifarfs", "CIFAR-FS"),
     "cub": ("cub", "CUB", "CUB_200_2011"),
 }
+PUBLISHED_MARKERS = (CUB_MARKER, "splits/bertinetto", "mini-imagenet-cache-*.pkl")  # what only their folders hold
 MAX_BUILT_IN_SIZE = 300  # pixels; they are held in memory, and Omniglot then takes 3 GB
 
 
@@ -83,11 +85,22 @@ def load_data(
         read_once=read_once,
         load_options=load_options,
         finds_value_mapping=finds_value_mapping,
+        is_published=is_published(source),
     )
 
 
 def is_built_in(source: DataSource) -> bool:
     return isinstance(source, str) and source.lower() in BUILT_IN
+
+
+def is_published(source: DataSource | None) -> bool:
+    """Return whether the source is one of the `PUBLISHED` benchmarks: by its name, its folder's name or its files."""
+    if not isinstance(source, str | Path) or is_built_in(source):
+        return False
+    _, path = _locate(source)
+    if _published_name(path.stem) or _published_name(path.parent.name):
+        return True
+    return any(any(path.glob(wrapper + marker)) for marker in PUBLISHED_MARKERS for wrapper in ("", "*/"))
 
 
 def stores_embeddings(source: DataSource | None) -> bool:

@@ -249,6 +249,8 @@ class Encoder:
             words.append(f"{self.decoding.size} px")
             if self.decoding.fit == "pad":
                 words.append("padded")
+            elif self.decoding.crops:
+                words.append("cropped")
         if self.decoding and self.decoding.value_mapping:
             words.append(str(self.decoding.value_mapping))
         if self.is_tuned:

@@ -64,7 +64,7 @@ def _weight_files(library: str, name: str) -> list[Path] | None:
         return []
     if library == "hf" and Path(name).is_dir():
         return list(Path(name).iterdir())
-    if library not in PACKAGES or not re.fullmatch(r"[\w./-]+", name):
+    if library not in PACKAGES or Path(name).exists() or not re.fullmatch(r"[\w./-]+", name):
         return None
     from huggingface_hub import constants
 

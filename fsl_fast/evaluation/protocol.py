@@ -12,8 +12,9 @@ from torch import nn
 from fsl_fast._utils.errors import InputError, listed
 from fsl_fast.datasets.images import Data
 from fsl_fast.datasets.metadata import with_metadata
-from fsl_fast.datasets.sources import BUILT_IN, DataSource, load_data
+from fsl_fast.datasets.sources import BUILT_IN, DataSource
 from fsl_fast.datasets.splits import recorded_splits
+from fsl_fast.encoders.backbones.inputs import load_data_for
 from fsl_fast.encoders.backbones.library import LibraryModel
 from fsl_fast.io.load_options import LoadOptions
 from fsl_fast.methods.run_config import RunConfig
@@ -37,15 +38,14 @@ def load_test_data(
     if metadata is not None and not (config and config.metadata):
         raise InputError("--metadata is for a zeroshot run.")
     if config is None:
-        decoding = encoder.decoding if isinstance(encoder, LibraryModel) else None
         source = "omniglot" if source is None else source
         # A pretrained encoder takes far longer over an image than decoding it does.
-        return load_data(
+        return load_data_for(
+            encoder,
             source,
             image_size,
-            decoding,
             skip_broken=skip_broken,
-            read_once=decoding is not None,
+            read_once=isinstance(encoder, LibraryModel),
             load_options=LoadOptions.of(**load_options),
         )
 

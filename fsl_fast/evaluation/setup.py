@@ -36,7 +36,6 @@ from fsl_fast.evaluation.protocol import default_split, load_test_data, warn_if_
 from fsl_fast.evaluation.result import Evaluation
 from fsl_fast.inference.calibration import Prior
 from fsl_fast.inference.episodes import EmbeddedEpisodes
-from fsl_fast.io.decoding import warn_of_crop
 from fsl_fast.io.load_options import AS_FOUND, LoadOptions
 from fsl_fast.methods import MethodSource, method_name
 from fsl_fast.methods.base import Method, check_way
@@ -121,9 +120,7 @@ class EvaluationSetup:
 
     def _encode(self, network: Network) -> Features:
         images = self.images
-        if not network.takes_patches:
-            warn_of_crop(self.data.left_out)
-        elif self.data.whole:
+        if network.takes_patches and self.data.whole:
             whole = replace(self.data, images=self.data.whole().images)
             images = _placed(whole.split(self.split, rotations=self.rotations), self.device)
         # A small network embeds an image in less time than the cache takes to look it up.

@@ -1,16 +1,15 @@
 """From a picture to the pixels that a backbone takes."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
-from statistics import mean, median
+from statistics import median
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from fsl_fast._utils.errors import InputError, check_count
-from fsl_fast.io.image_files import ImageFile, sample_sizes
+from fsl_fast.io.image_files import ImageFile
 from fsl_fast.io.load_options import ValueMapping
 from fsl_fast.io.opening import LOSS, is_blank, open_image
 
@@ -18,7 +17,6 @@ DRAWING_SIZE = 28  # pixels a side, as for Omniglot
 PHOTO_SIZE = 84  # as for miniImageNet
 THUMBNAIL_SIZE = 64  # at which drawings are told from photos
 MAX_SIZE = 4096  # of --image-size
-MUCH_LEFT_OUT = 0.4  # of a photo; the usual crop leaves out 0.23 of a square one, and 0.43 at 4:3
 MAX_ASPECT_RATIO = 16  # of an image's sides; a longer one is cut before it is enlarged
 
 
@@ -76,6 +74,19 @@ class Decoding:
         return replace(self, value_mapping=value_mapping | self.value_mapping)
 
     @property
+    def crops(self) -> bool:
+        """Whether it may cut off a part of a photo."""
+        return self.fit == "crop" or (self.fit == "squash" and self.crop < 1)
+
+    def whole(self) -> Self:
+        """Return a decoding that keeps all of a photo: this one, or a copy that squashes where this one crops."""
+        return replace(self, fit="squash", crop=1.0, floor=False) if self.crops else self
+
+    def framed_like(self, other: "Decoding") -> Self:
+        """Return a copy that makes a photo square in the way that `other` does."""
+        return replace(self, fit=other.fit, crop=other.crop, floor=other.floor)
+
+    @property
     def shape(self) -> tuple[int, int, int]:
         return self.channels, self.size, self.size
 
@@ -101,7 +112,8 @@ class Decoding:
         pixels = self.pixels(image)
         loss = image.info.get(LOSS)
         if not loss and is_blank(pixels.transpose(1, 2, 0)) and not is_blank(np.asarray(image), tolerance=32):
-            loss = f"{file.path} is blank as the encoder sees it, though its file is not. Try --pad or --image-size."
+            fix = "Fit or train again without the crop" if self.crops else "Raise --image-size"
+            loss = f"{file.path} is blank as the encoder sees it, though its file is not. {fix}."
         return pixels, loss
 
     def pixels(self, image: Image.Image) -> np.ndarray:
@@ -125,18 +137,6 @@ class Decoding:
     def stretched(self, image: Image.Image, height: int, width: int) -> np.ndarray:
         """Return the whole image, with nothing cropped, as uint8 `[channels, height, width]`."""
         return _channels_first(self._convert(image).resize((width, height), self._resampling))
-
-    def left_out(self, files: Sequence[ImageFile]) -> float:
-        """Return the share of each photo that the crop cuts off, on average over a sample of the files."""
-        if self.fit != "crop" and self.crop >= 1:
-            return 0
-        shares_shown = []
-        for size in sample_sizes(files):
-            share = min(self.crop, 1) ** 2
-            if self.fit == "crop":
-                share *= min(size) / max(size)
-            shares_shown.append(share)
-        return 1 - mean(shares_shown) if shares_shown else 0
 
     @property
     def _resampling(self) -> Image.Resampling:
@@ -162,15 +162,6 @@ def check_image_size(size: int | None) -> None:
             raise InputError(f"Images of {size} px would not fit in memory. Lower --image-size.")
 
 
-def warn_of_crop(left_out: float, fix: str = "use --method patches") -> bool:
-    """Warn if the crop leaves out much of each photo, and return whether it does."""
-    is_much = left_out > MUCH_LEFT_OUT
-    if is_much:
-        message = f"The encoder sees only the middle of these photos, and leaves out {left_out:.0%} of each."
-        warnings.warn(f"{message} If something there matters, {fix}.", stacklevel=3)
-    return is_much
-
-
 def drawing_decoding(size: int | None = None) -> Decoding:
     return Decoding(size or DRAWING_SIZE, channels=1, ink=True, fit="pad")
 
@@ -183,14 +174,17 @@ def sample_of(image: Image.Image) -> Image.Image:
 
 
 def suited_decoding(samples: Sequence[Image.Image], size: int | None = None) -> Decoding:
-    """Choose a decoding from a sample of the images, for a backbone with no preprocessing of its own."""
+    """Choose a decoding from a sample of the images, for a backbone with no preprocessing of its own.
+
+    It keeps all of each image.
+    """
     are_grey = all(_is_grey(image) for image in samples)
     if are_grey and are_drawings(samples):
         return drawing_decoding(size)
     if not size:
         usual_side = int(median(min(image.size) for image in samples))
         size = min(PHOTO_SIZE, usual_side)
-    return Decoding(size, channels=1 if are_grey else 3)
+    return Decoding(size, channels=1 if are_grey else 3, fit="squash")
 
 
 def are_drawings(samples: Sequence[Image.Image]) -> bool:

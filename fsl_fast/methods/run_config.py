@@ -76,7 +76,7 @@ class RunConfig:
             return Decoding.of(self.decoding)
         shape = self.image_shape
         if len(shape) == 3 and shape[0] in (1, 3):
-            return Decoding(size=shape[-1], channels=shape[0])
+            return Decoding(size=shape[-1], channels=shape[0], fit="squash")
         return None
 
     def data_source(self) -> str | Path:

@@ -79,11 +79,6 @@ class EncoderRecord:
     def value_mapping(self) -> ValueMapping:
         return self.decoding.value_mapping if self.decoding else ValueMapping()
 
-    @property
-    def crop_decoding(self) -> Decoding | None:
-        """The decoding by which it may cut off a part of a photo. An encoder of patches sees all."""
-        return self.decoding if self.patch_side is None else None
-
     def needs_images_for(self, other: "EncoderRecord | None") -> bool:
         """Return whether it gives patches, which features of that other encoder lack."""
         return self.patch_side is not None and (other is None or other.patch_side is None)
@@ -101,9 +96,12 @@ def check_same_encoder(
     if first is None or second is None:
         return
     if first.identity != second.identity or _fingerprints_differ(first, second):
+        fix = "Embed both with one."
+        if first.decoding and second.decoding and first.decoding.crops != second.decoding.crops:
+            fix += " Only one of these crops its photos, as --crop does."
         raise InputError(
             f"Embeddings of two encoders cannot be compared: {first.name} ({first.identity[:8]}) for {first_source}, "
-            f"and {second.name} ({second.identity[:8]}) for {second_source}. Embed both with one."
+            f"and {second.name} ({second.identity[:8]}) for {second_source}. {fix}"
         )
     if first.value_mapping and second.value_mapping and first.value_mapping != second.value_mapping:
         warnings.warn(

@@ -17,8 +17,8 @@ from fsl_fast.datasets.metadata import with_metadata
 from fsl_fast.datasets.sources import load_data, stores_embeddings
 from fsl_fast.datasets.splits import chosen_splits, record_splits
 from fsl_fast.encoders.backbones import RANDOM, from_library
+from fsl_fast.encoders.backbones.inputs import load_data_for
 from fsl_fast.encoders.backbones.library import LibraryModel
-from fsl_fast.io.decoding import warn_of_crop
 from fsl_fast.io.tensor_files import checksum
 from fsl_fast.methods import method_class, method_name
 from fsl_fast.methods.base import Method
@@ -98,7 +98,6 @@ def make_plan(
     data = start.data
     if arguments.data.metadata is not None:
         data = with_metadata(data, Path(arguments.data.metadata))
-    warn_of_crop(data.left_out, "pad them to squares first")
     test_classes = arguments.data.test_class_names()
     if test_classes is not None:
         data = _with_test_classes(data, test_classes)
@@ -160,8 +159,7 @@ def _load_backbone_and_data(arguments: TrainingArguments, checkpoint: Checkpoint
     if arguments.model.init is not None:
         backbone, run = load_backbone(Path(arguments.model.init), arguments.model.backbone)
         return _with_data_like_run(arguments, backbone, run, sorted(run.seen_classes()))
-    finds_value_mapping = checkpoint is None or checkpoint.config.reading is not None
-    return _new_backbone_and_data(arguments, finds_value_mapping)
+    return _new_backbone_and_data(arguments, checkpoint.config if checkpoint else None)
 
 
 def _holds_the_encoder(checkpoint: Checkpoint, model: ModelArguments) -> bool:
@@ -191,7 +189,7 @@ def _with_data_like_run(
     )
 
 
-def _new_backbone_and_data(arguments: TrainingArguments, finds_value_mapping: bool) -> _BackboneAndData:
+def _new_backbone_and_data(arguments: TrainingArguments, resumed: RunConfig | None) -> _BackboneAndData:
     method = arguments.model.required_method()
     source = arguments.data.data
     backbone = arguments.model.backbone
@@ -203,14 +201,16 @@ def _new_backbone_and_data(arguments: TrainingArguments, finds_value_mapping: bo
             image_size = defaults["image_size"]
     if backbone is not None:
         backbone = from_library(backbone, pretrained=arguments.model.pretrained is not False)
-    data = load_data(
-        source,
-        image_size,
-        backbone.decoding if isinstance(backbone, LibraryModel) else None,
-        skip_broken=arguments.data.skip_broken,
-        load_options=arguments.data.load_options(),
-        finds_value_mapping=finds_value_mapping,
-    )
+    finds_value_mapping = resumed is None or resumed.reading is not None
+    options: dict[str, Any] = {
+        "skip_broken": arguments.data.skip_broken,
+        "load_options": arguments.data.load_options(),
+        "finds_value_mapping": finds_value_mapping,
+    }
+    if resumed and resumed.decoding:  # it goes on with the crop that it began with, if any
+        data = load_data(source, image_size, resumed.image_decoding(), **options)
+    else:
+        data = load_data_for(backbone, source, image_size, **options)
     return _BackboneAndData(
         backbone=backbone,
         data=data,

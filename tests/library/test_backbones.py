@@ -126,7 +126,7 @@ def test_what_cannot_be_built_is_explained(monkeypatch, tmp_path):
 
     monkeypatch.setattr(models._api.WeightsEnum, "get_state_dict", offline)
     for backbone, message in (
-        (f"hf:{tmp_path}", "cannot make|cannot be fetched"),
+        (f"hf:{tmp_path}", "cannot make|cannot be loaded"),
         ("timm:resnet19", "timm cannot make 'resnet19'"),
         ("torchvision:vgg", "It has: vgg11, "),
         ("torchvision:squeezenet1_1", "cannot be fetched.*no route"),

@@ -154,17 +154,6 @@ def test_the_default_encoder_is_named(transformer, monkeypatch, caplog):
     assert f"hf:{transformer[1]}, 16 px (the default)" in caplog.text
 
 
-def test_padding_keeps_what_a_crop_would_lose():
-    def long_image(name, number):
-        image = Image.new("RGB", (96, 24), "grey")
-        image.paste(look_alike(name, number))
-        return image
-
-    images = [long_image(name, 0) for name in CLASSES]
-    assert np.ptp(FewShotClassifier(backbone="pixels").embed(images), axis=0).max() == 0
-    assert np.ptp(FewShotClassifier(backbone="pixels", pad=True).embed(images), axis=0).max() > 0.3
-
-
 def test_a_saved_classifier_needs_nothing_else(transformer, tmp_path):
     model = FewShotClassifier(backbone=f"hf:{transformer[1]}", method="knn", k=5, unknown=0.2, pad=True)
     model.fit(IMAGES, LABELS).calibrate([look_alike(name, n) for name in CLASSES for n in (5, 6, 7, 8)], LABELS)

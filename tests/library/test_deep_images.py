@@ -202,8 +202,8 @@ def test_a_drawing_on_transparency_shows(ink, page):
 
 def test_a_picture_that_the_crop_leaves_blank_is_named():
     ImageDraw.Draw(image := Image.new("RGB", (200, 40), "grey")).ellipse((2, 2, 30, 30), "red")
-    with pytest.warns(match="leaves out 80%"), pytest.warns(match="image 0 is blank as the encoder sees it"):
-        classifier().embed([image])
+    with pytest.warns(match="image 0 is blank as the encoder sees it.*without the crop"):
+        classifier(crop=True).embed([image])
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))

@@ -157,21 +157,17 @@ def test_classes_are_told_by_a_mark_anywhere_and_the_map_shows_it():
     assert example[max(y - 3, 0) : y + 4, max(x - 3, 0) : x + 4, 2].max() == 255
 
 
-def test_a_crop_is_named_once_and_the_advice_hints_at_patches():
-    with pytest.warns(UserWarning, match="leaves out 80% of each") as caught:
-        model = classifier().fit(write_classes("support", 0, 6, size=LONG))
-        model.predict("support")
-    assert len(caught) == 1 and "fslfast compare" in describe_advice(model.advice())[-1]
-    assert classifier(pad=True).fit("support").summary()["encoder"].endswith("padded")
+def test_the_advice_hints_at_patches():
+    model = classifier().fit(write_classes("support", 0, 6, size=LONG))
+    assert "fslfast compare" in describe_advice(model.advice())[-1]
     assert "compare" not in " ".join(describe_advice(classifier(method="patches").fit("support").advice()))
 
 
-def test_episodes_see_the_whole_photo():
+def test_episodes_see_the_whole_photo_even_where_a_benchmark_crops_it():
     settings = {"backbone": "pixels", "image_size": 48, "split": "all", "shot": 3, "episodes": 4}
-    write_classes("data", 0, 6, size=(128, 64), at=(0, 1))
-    assert evaluate(None, "data", method="patches", **settings).accuracy == 1
-    with pytest.warns(UserWarning, match="leaves out 50%"):
-        rows = compare(data="data", method=["proto", "patches"], **settings).rows
+    data = Path(write_classes("mini-imagenet", 0, 6, size=(128, 64), at=(0, 1)))
+    assert evaluate(None, data, method="patches", **settings).accuracy == 1
+    rows = compare(data=data, method=["proto", "patches"], **settings).rows
     assert rows[0]["accuracy"] < 0.9 and rows[1]["accuracy"] == 1
 
 

@@ -86,6 +86,12 @@ def edit_backbone_config(edit, path=Path("file")):
     write_tensors(path, tensors, header)
 
 
+def as_in_an_old_file(config):
+    """Such a file names no implementation, and has "floor" only if transformers ran its encoder."""
+    if config.pop("implementation") == "fslfast":
+        del config["decoding"]["floor"]
+
+
 def stop_training(backbone):
     calls = count(1)
     with pytest.raises(StoppedError):
@@ -110,7 +116,7 @@ def test_an_inspector_on_dinov2_scores_the_same_when_loaded(checkpoints, impleme
     _, header = read_tensors(Path("file"))
     assert header["encoder"]["blueprint"]["backbone_config"]["implementation"] == implementation
     if not says_so:
-        edit_backbone_config(lambda config: config.pop("implementation"))
+        edit_backbone_config(as_in_an_old_file)
     np.testing.assert_array_equal(loaded().score_samples("new"), inspector.score_samples("new"))
 
 
@@ -188,7 +194,7 @@ def test_an_old_run_on_dinov2_resumes_and_keeps_its_config(checkpoints, implemen
 
     def load_as_before(*arguments):
         model = load(*arguments)
-        del model.config["implementation"]
+        as_in_an_old_file(model.config)
         return model
 
     with monkeypatch.context() as patch:

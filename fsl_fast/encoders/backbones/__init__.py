@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -37,6 +38,11 @@ DOWNLOAD_PACKAGES = (
     "safetensors",
     "urllib3",
 )
+WEIGHTS_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".pth.tar")
+LOCAL_WEIGHTS = (
+    "For weights on this machine, give the folder that holds them with their config.json, as hf:FOLDER or "
+    "timm:FOLDER. Or build the network in Python, and pass it as backbone=."
+)
 DEFAULT_ENCODER = "hf:facebook/dinov2-small"
 
 
@@ -58,19 +64,34 @@ def from_library(
     """
     if not isinstance(backbone, str):
         return backbone
+    if config is None and backbone.lower().endswith(WEIGHTS_SUFFIXES):
+        _refuse_weights_file(backbone)
     library, colon, name = backbone.partition(":")
     if not colon or library not in LIBRARIES:
         return backbone
     try:
         model = _load(library, name, pretrained, config)
+    except (InputError, ImportError):
+        raise
     except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        if config is None and Path(name.removeprefix("local-dir:")).exists():  # wrong files fail in any way
+            raise InputError(f"{backbone} cannot be loaded: {cause.rstrip('.:')}. {LOCAL_WEIGHTS}") from error
         package = type(error).__module__.partition(".")[0]
         if not isinstance(error, OSError) and package not in DOWNLOAD_PACKAGES:
             raise
-        cause = str(error).strip().partition("\n")[0]
         raise InputError(f"{backbone} cannot be fetched. Check its name and the network. {cause}") from error
     model.config.setdefault("pretrained", pretrained)
     return model
+
+
+def _refuse_weights_file(backbone: str) -> None:
+    """Refuse weights that come alone. A guess at their network or its preprocessing could be wrong unnoticed."""
+    if not Path(backbone.rpartition(":")[2]).is_dir():
+        raise InputError(
+            f"{backbone} names a file of weights, which does not say what network they are for, nor how that takes "
+            f"images. {LOCAL_WEIGHTS}"
+        )
 
 
 def _load(library: str, name: str, pretrained: bool, config: dict[str, Any] | None) -> LibraryModel:

@@ -102,7 +102,9 @@ def _load_published(name: str) -> Dinov2 | None:
         network.load_state_dict(load_file(weights_file, backend="pread"), assign=True)
     except (OSError, ValueError, RuntimeError, SafetensorError):  # transformers may read it, or say what is wrong
         return None
-    config = processor_steps(processor) | {"model": settings, "use_pooler": True, "implementation": IMPLEMENTATION}
+    steps = processor_steps(processor)
+    steps["decoding"]["floor"] = True  # as its processor places the crop
+    config = steps | {"model": settings, "use_pooler": True, "implementation": IMPLEMENTATION}
     return Dinov2(f"hf:{name}", network.float(), config)
 
 

@@ -132,6 +132,11 @@ def _load_published(name: str, pretrained: bool, **options: Any) -> tuple[Any, d
             name, config=model_config, output_loading_info=True, **no_kernels, **options
         )
         missing_keys = report["missing_keys"]
+        if 2 * len(missing_keys) > len(model.state_dict()):  # transformers would go on with random ones
+            raise InputError(
+                f"The weights of hf:{name} are not those of the network in its config.json. Give the folder as "
+                "save_pretrained writes it."
+            )
     else:
         model = transformers.AutoModel.from_config(model_config, trust_remote_code=False)
         missing_keys = []

@@ -1,10 +1,12 @@
-"""`timm:NAME`: any of its models, as pooled features."""
+"""`timm:NAME` and `timm:FOLDER`: any of its models, as pooled features."""
 
 import json
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import timm
+import torch
 from torch import nn
 
 from fsl_fast._utils.errors import InputError
@@ -49,14 +51,47 @@ ARGUMENTS_IF_PRETRAINED = {"fbnetc_100": {"bn_eps": 1e-3}}
 def load(name: str, pretrained: bool, config: dict[str, Any] | None) -> LibraryModel:
     """Return the model of this name, or the one that a stored `config` describes."""
     if config is None:
-        network = _create(name, pretrained=pretrained, num_classes=0)
+        source = _source(name)
+        if pretrained and source.startswith("local-dir:"):
+            network = _from_folder(source)
+        else:
+            network = _create(source, pretrained=pretrained, num_classes=0)
         config = _preprocessing_of(network)
-        config["model"] = _describe(name, network, pretrained)
+        config["model"] = _describe(source, network, pretrained)
     elif "model" in config and not pretrained:
         network = _rebuild(name, config["model"])
     else:  # an older file holds only the name
         network = _create(name, pretrained=pretrained, num_classes=0)
     return LibraryModel(f"timm:{name}", network, config)
+
+
+def _source(name: str) -> str:
+    """Return what timm calls the model. It takes a folder only with a prefix."""
+    if name and Path(name).is_dir() and not timm.is_model(name):
+        return f"local-dir:{name}"
+    try:
+        timm.models.parse_model_name(name)
+    except (ValueError, AssertionError) as error:
+        raise InputError(
+            f"timm cannot make {name!r}, which is no folder and none of its names. Give timm:NAME, "
+            "timm:hf-hub:REPO, or timm:FOLDER for one that holds weights and their config.json."
+        ) from error
+    return name
+
+
+def _from_folder(source: str) -> nn.Module:
+    """Return a folder's network. timm passes over weights that do not fit it, so it is compared with a random twin."""
+    with torch.random.fork_rng([]):
+        twin = _create(source, pretrained=False, num_classes=0)
+    network = _create(source, pretrained=True, num_classes=0)
+    pairs = zip(network.parameters(), twin.parameters(), strict=True)
+    is_random = [weight.equal(drawn) for weight, drawn in pairs if weight.ndim > 1]
+    if 2 * sum(is_random) > len(is_random):
+        raise InputError(
+            f"The weights in {source.removeprefix('local-dir:')} are not those of the network in its config.json. "
+            "Give the folder as timm writes it."
+        )
+    return network
 
 
 def _create(name: str, **arguments: Any) -> nn.Module:
