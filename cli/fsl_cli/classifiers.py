@@ -31,6 +31,7 @@ def obtain_classifier(
         )
     if classes.classifier is None:
         settings = model_options.given() | runtime.given()
+        settings["trust_good"] = bool(classes.trust_good)
         return BaseFewShotClassifier(**settings, unknown=classes.unknown, progress=progress).fit(
             support or None,
             classes=classes.classes,
@@ -45,6 +46,8 @@ def obtain_classifier(
     classifier.progress = progress
     if classes.unknown is not None:
         classifier.unknown = classes.unknown
+    if classes.trust_good:
+        classifier.trust_good = True
     if support or classes.good:
         further = {"support": support, "good": classes.good}[classifier.task_.examples_argument]
         if not further:

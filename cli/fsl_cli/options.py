@@ -181,6 +181,9 @@ class Classes(Group):
     good: Annotated[
         list[Path] | None, Option(metavar="DIR", help="Photos of good parts alone. Others get an anomaly score.")
     ] = None
+    trust_good: Annotated[
+        bool | None, Option("--trust-good", help="Each good photo is of a different good part, so leave none out.")
+    ] = None
     classifier: Annotated[
         Path | None, Option(metavar="FILE", help="What 'fslfast fit' saved. A support set adds to it.")
     ] = None

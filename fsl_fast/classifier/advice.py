@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from fsl_fast._utils.errors import listed
-from fsl_fast.classifier.fitted import UNUSUAL, Fitted
+from fsl_fast.classifier.fitted import Fitted
+from fsl_fast.classifier.left_out import LeftOut, describe_left_out
 from fsl_fast.evaluation.metrics import Confusion
 from fsl_fast.store.feature_set import FeatureSet
 
@@ -17,6 +18,7 @@ HINT = (
     "Another method may do better, such as patches for small marks. To see: "
     "fslfast compare --data SUPPORT --split all --method lda,patches"
 )
+UNUSUAL = "These good photos are kept, but score well above most others. Check that they are good: {}"
 SUSPECT = "  {path} is {label}, but looks like {looks_like} ({probability:.0%} against {own_probability:.0%})"
 
 
@@ -32,7 +34,8 @@ class Advice:
     duplicates: list[list[dict[str, Any]]]
     uneven: dict[str, int]  # the largest class, then those that are far smaller
     suspects: list[dict[str, Any]]  # the examples that are most likely to be mislabelled
-    unusual: list[dict[str, Any]]  # an inspector's examples that are far from all the others
+    unusual: list[dict[str, Any]]  # an inspector's examples that score well above most others
+    left_out: list[LeftOut]  # the photos that would have misled an inspector
     hint: str | None  # what else to try
 
 
@@ -52,6 +55,7 @@ def advise(fitted: Fitted) -> Advice:
         uneven=_uneven(support),
         suspects=_suspects(fitted),
         unusual=[_example(support, row) | {"anomaly_score": score} for row, score in unusual],
+        left_out=list(fitted.left_out),
         hint=_hint(fitted, confusion),
     )
 
@@ -77,6 +81,7 @@ def describe_advice(advice: Mapping[str, Any]) -> list[str]:
     sentences = []
     if advice["classes"] > 1:
         sentences.append(_held_out_accuracy(advice))
+    sentences += describe_left_out(advice["left_out"])
     if advice["unusual"]:
         sentences.append(UNUSUAL.format(listed([example["path"] for example in advice["unusual"]], MAX_SAID)))
     if advice["confusions"]:

@@ -99,7 +99,8 @@ class BaseFewShotClassifier(ClassifierParameters):
         extractor = self._new_extractor_for(task)
         vectors = None if metadata is None else Path(metadata).expanduser()
         unknown = self._parameter("unknown")
-        fitted = fit(extractor, FitRequest(task, support, self.backend, unknown, names, vectors, tuning))
+        request = FitRequest(task, support, self.backend, unknown, names, vectors, tuning, bool(self.trust_good))
+        fitted = fit(extractor, request)
         if calibration_set is not None:
             features = extractor.extract(calibration_set, fitted.support)
             fitted = fitted.suited_to(features).calibrated_on(features)
@@ -143,11 +144,12 @@ class BaseFewShotClassifier(ClassifierParameters):
         task.check_method(method_class(method or DEFAULT_METHOD))
         if self._has_extractor_of_parameters() and method in (None, self._extractor.request.method):
             extractor = copy.copy(self._current_extractor())
-        fitted = fit_head(extractor, FitRequest(task, support, self.backend, self._parameter("unknown")))
+        request = FitRequest(task, support, self.backend, self._parameter("unknown"), trust_good=bool(self.trust_good))
+        fitted = fit_head(extractor, request)
         other = copy.copy(self)
         other._keep(extractor)
         fitted.method.eval()  # for good, as `load_encoder` leaves the encoder
-        return other._set_fitted(fitted if scale is None else fitted.with_scale(scale))
+        return other._set_fitted(fitted.screened() if scale is None else fitted.with_scale(scale))
 
     def add(self, examples: Any, labels: Any = None) -> Self:
         """Add examples of old or new classes. Only they are encoded.
@@ -525,7 +527,7 @@ class BaseFewShotClassifier(ClassifierParameters):
         -------
         dict
             Its held-out `accuracy`, its `confusions`, `duplicates` and `uneven` classes, and the `suspects` that are
-            likely to be mislabelled.
+            likely to be mislabelled. For an inspector, `left_out` names the photos that would have misled it.
 
         Examples
         --------
@@ -720,7 +722,7 @@ class BaseFewShotClassifier(ClassifierParameters):
         read = fitted.task.read_calibration if to_calibrate else fitted.task.read_examples
         given = self._checked(read(examples, labels, self.load_options, fitted.support.classes))
         features = self._current_extractor().extract(given, fitted.support)
-        return fitted.suited_to(features), features
+        return fitted.suited_to(features).with_trust(bool(self.trust_good)), features
 
     def _checked(self, examples: Examples) -> Examples:
         """Refuse an array of another width, in the words that scikit-learn's users know, or a grey image."""

@@ -28,6 +28,9 @@ class FewShotClassifier(BaseFewShotClassifier, ClassifierMixin, BaseEstimator):
     unknown : float, optional
         Answer None for a photo that is far from every class, and turn away at most this share of known photos. It may
         be changed after `fit`.
+    trust_good : bool, default=False
+        Whether to take each good photo for a different good part. Otherwise the few that are unlike the rest are left
+        out, and several shots of one part count once.
     image_size : int, optional
         The side in pixels that the encoder sees.
     pad : bool, default=False

@@ -3,7 +3,7 @@
 import logging
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Protocol, Self, TypeVar
@@ -15,6 +15,7 @@ from fsl_fast._utils.batches import BYTES_PER_VALUE, BatchRunner, GpuMemoryError
 from fsl_fast._utils.errors import InputError, check_count, check_fraction, listed
 from fsl_fast._utils.transfers import map_tensors
 from fsl_fast.classifier.answers import Answers, best_first, heat_maps_of
+from fsl_fast.classifier.left_out import CALIBRATION, EXAMPLES, LeftOut, leave_out
 from fsl_fast.classifier.tasks.base import Task
 from fsl_fast.encoders.backbones import DEFAULT_ENCODER
 from fsl_fast.inference.calibration import NARROW, Calibration, Prior
@@ -32,7 +33,6 @@ from fsl_fast.store.features import Features, Role
 VALUES_PER_CALL = 1 << 23
 MAX_QUERIES = 4096  # in a call
 MIN_QUERIES_A_CLASS = 2  # for a transductive head
-UNUSUAL = "These good photos are unlike the others, which raises the threshold. Check that they are good: {}"
 
 Result = TypeVar("Result")
 
@@ -78,6 +78,8 @@ class Fitted:
     is_tuned: bool = False  # the encoder has seen the support set
     precomputed: Precomputed = field(default_factory=Precomputed)
     progress: Callable[[str, int, int], None] | None = None
+    trust_good: bool = False  # the user says that each photo is of a different part, and belongs
+    left_out: Sequence[LeftOut] = ()  # the photos that were given, and would have misled it
 
     def __post_init__(self) -> None:
         check_fraction("unknown", self.unknown)
@@ -133,7 +135,7 @@ class Fitted:
 
         # With twice as many as a threshold needs, no single photo sets it.
         min_held_out = math.ceil(2 / max(self.unknown, 1e-9)) if self.unknown else 0
-        return Validation(folds, min_held_out, progress=self.progress)
+        return Validation(folds, min_held_out, progress=self.progress, originals=lambda: self.folds.originals)
 
     def _prepare(self, features: Features, role: Role) -> Features:
         """Return those of these stored features that the method takes in that role, on the device."""
@@ -264,7 +266,7 @@ class Fitted:
 
     @cached_property
     def folds(self) -> Folds:
-        return choose_folds(self.support, self.scorer.support, self.method, self.seed)
+        return choose_folds(self.support, self.scorer.support, self.method, self.seed, find_shots=not self.trust_good)
 
     @cached_property
     def held_out(self) -> HeldOut:
@@ -297,7 +299,7 @@ class Fitted:
         elif self.on_calibration_set is not None:
             calibration = Calibration.of(self.on_calibration_set, prior, "real")
         else:
-            calibration = Calibration.of(self.held_out, prior)
+            calibration = Calibration.of(self.held_out, prior, originals=self.folds.originals)
         if calibration.source == "prior" and self._needs_examples_for_scale:
             warnings.warn(
                 "The probabilities are a guess: with one example a class, none can be held out to fit their scale. "
@@ -365,6 +367,16 @@ class Fitted:
         kept = ("scorer", "folds", "held_out", "on_calibration_set", "calibration")
         return self._keeping(kept, unknown=share)
 
+    def with_trust(self, trust_good: bool) -> Self:
+        """Return the classifier that takes further photos so. What has been fitted stays as it is."""
+        kept = ("scorer", "folds", "held_out", "on_calibration_set", "calibration", "threshold")
+        return self._keeping(kept, trust_good=trust_good)
+
+    def screened(self) -> Self:
+        """Return a classifier that has just been made, without the examples that would mislead it."""
+        support, left_out = self._screened(self.support, len(self.support))
+        return replace(self, support=support, left_out=left_out) if left_out else self
+
     def with_scale(self, scale: float) -> Self:
         """Return the classifier with this scale, so that no example is held out."""
         calibration = Calibration(torch.tensor([scale]), torch.empty(0), "support")
@@ -380,18 +392,16 @@ class Fitted:
             message = f"The calibration leaves out classes that the support set lacks: {listed(unknown_classes)}."
             warnings.warn(message, stacklevel=2)
         unseen = self._unseen(examples)
-        if unseen is None:
-            fix = "Give others, or leave out --calibrate."
-            raise InputError(f"The calibration photos are all among the examples. {fix}")
         if unseen is examples:
             self.warn_if_seen(examples, "calibration")
+        kept, left_out = self._screened_calibration(unseen)
+        if kept is None:
+            fix = "Give photos of other parts, or leave out --calibrate."
+            raise InputError(f"The calibration photos are all among the examples, or show the same parts. {fix}")
+        left_out = [record for record in self.left_out if record["source"] != CALIBRATION] + left_out
         precomputed = replace(self.precomputed, calibration=None, on_calibration_set=None)
-        changed = self._keeping(("scorer", "folds", "held_out"), calibration_set=unseen, precomputed=precomputed)
-        assert changed.on_calibration_set is not None
-        unusual = [unseen.path(row) for row, _ in self.task.unusual(changed.on_calibration_set)]
-        if unusual:
-            warnings.warn(UNUSUAL.format(listed(unusual, 5)), stacklevel=3)
-        return changed
+        results = ("scorer", "folds", "held_out")
+        return self._keeping(results, calibration_set=kept, left_out=left_out, precomputed=precomputed)
 
     def with_support(self, support: FeatureSet, names: FeatureSet | None = None) -> Self:
         """Return the classifier on another support set. It is calibrated again, wherever that can be done."""
@@ -401,7 +411,8 @@ class Fitted:
             warnings.warn("The calibration photos were matched with the old examples. Calibrate again.", stacklevel=4)
             changed.calibration_set = None
         elif self.calibration_set is not None:
-            changed.calibration_set = changed._unseen(self.calibration_set)
+            changed.calibration_set, left_out = changed._screened_calibration(changed._unseen(self.calibration_set))
+            changed.left_out = [*self.left_out, *left_out]
             if changed.calibration_set is None:
                 logger.info("The calibration photos are all among the examples, which calibrate in their place")
 
@@ -429,7 +440,11 @@ class Fitted:
         again = len(replaced[replaced >= 0].unique())
         if again:
             logger.info("%s examples were there already, and take their new labels", f"{again:,}")
-        return self.with_support(self.support.extended(further, replaced), names)
+        support, left_out = self._screened(self.support.extended(further, replaced), len(further))
+        if self.left_out:  # some of which may be given again now
+            paths = {further.path(row) for row in range(len(further))}
+            left_out = [record for record in self.left_out if record["path"] not in paths] + left_out
+        return self._keeping(("scorer", "calibration"), left_out=left_out).with_support(support, names)
 
     def warn_if_seen(self, examples: FeatureSet, purpose: str) -> None:
         count = int((self._same_examples(examples, spread_indices(len(examples), MAX_CHECKED)) >= 0).sum())
@@ -451,6 +466,20 @@ class Fitted:
             return examples
         is_seen = self._same_examples(examples, torch.arange(len(examples))) >= 0
         return None if is_seen.all() else examples.only(~is_seen)
+
+    def _screened(self, support: FeatureSet, new: int) -> tuple[FeatureSet, list[LeftOut]]:
+        """Leave out those of the last `new` examples that would mislead the task."""
+        if self.trust_good:
+            return support, []
+        reasons = self.task.misleading_examples(support, self.device, self.method.backend)
+        return leave_out(support, {row: why for row, why in reasons.items() if row >= len(support) - new}, EXAMPLES)
+
+    def _screened_calibration(self, photos: FeatureSet | None) -> tuple[FeatureSet | None, list[LeftOut]]:
+        """Leave out the calibration photos that would mislead the task. It gives None if none are left."""
+        if photos is None or self.trust_good:
+            return photos, []
+        reasons = self.task.misleading_calibration(photos, self.support, self.device, self.method.backend)
+        return (None, []) if len(reasons) == len(photos) else leave_out(photos, reasons, CALIBRATION)
 
     def _keeping(self, results: tuple[str, ...], **changes: Any) -> Self:
         """Return a changed copy that keeps these of the results that have been computed."""

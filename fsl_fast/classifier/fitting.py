@@ -43,6 +43,7 @@ class FitRequest:
     names: Sequence[str] = ()
     metadata: Path | None = None  # a zero-shot model's vectors, in place of examples
     tuning: FineTuning | None = None
+    trust_good: bool = False
 
 
 def default_method(task: Task, model: str | Path | Method | None) -> MethodSource | None:
@@ -64,7 +65,7 @@ def fit(extractor: FeatureExtractor, request: FitRequest) -> Fitted:
     _check(extractor, request)
     if request.names and not (extractor.request.names_encoder or request.examples.stored):
         extractor.request = replace(extractor.request, backbone=DEFAULT_TEXT_ENCODER)
-    fitted = fit_head(extractor, request)
+    fitted = fit_head(extractor, request).screened()
 
     offset = fitted.support.offset
     if offset > MAX_OFFSET and not fitted.method.validates_itself:  # such a head centres its features itself
@@ -123,6 +124,7 @@ def fit_head(extractor: FeatureExtractor, request: FitRequest) -> Fitted:
         names=names,
         is_tuned=encoder is not None and encoder.is_tuned,
         progress=extractor.progress,
+        trust_good=request.trust_good,
     )
 
 

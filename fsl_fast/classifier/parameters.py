@@ -49,6 +49,7 @@ class ClassifierParameters:
         prototypes: int | None = None,
         method_options: dict[str, Any] | None = None,
         unknown: float | None = None,
+        trust_good: bool = False,
         image_size: int | None = None,
         pad: bool = False,
         crop: bool = False,
@@ -75,6 +76,7 @@ class ClassifierParameters:
         self.prototypes = prototypes
         self.method_options = method_options
         self.unknown = unknown
+        self.trust_good = trust_good
         self.image_size = image_size
         self.pad = pad
         self.crop = crop
@@ -331,6 +333,7 @@ def parameters_of(encoder: Encoder | None, fitted: Fitted) -> dict[str, Any]:
     parameters["method"] = method_name(fitted.method)
     parameters["method_options"] = options or None
     parameters["unknown"] = fitted.unknown
+    parameters["trust_good"] = fitted.trust_good
     parameters["seed"] = fitted.seed
     if encoder is None:
         return parameters

@@ -45,6 +45,8 @@ def save_classifier(encoder: Encoder | None, fitted: Fitted, path: Path) -> None
         "head_is_on_encoder": network is not None and method.backbone is network.backbone,
         "prior": fitted.prior,
         "seed": fitted.seed,
+        "trust_good": fitted.trust_good,
+        "left_out": list(fitted.left_out),
     }
     tensors = {"known": fitted.calibration.known, "means": scorer.unit_means}
     if network:
@@ -113,6 +115,8 @@ def load_classifier(
         names=_load_features("names", tensors, header),
         is_tuned=encoder is not None and encoder.is_tuned,
         precomputed=precomputed,
+        trust_good=header.get("trust_good", False),
+        left_out=header.get("left_out", ()),
     )
     return encoder, fitted
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from fsl_fast._utils.tensors import ranks_in_class
 from fsl_fast._utils.transfers import to_device
 from fsl_fast.methods.base import Method
 from fsl_fast.methods.scores import HeldOut
@@ -42,9 +43,16 @@ class Calibration:
     source: str  # what it was fitted on: "support", "real" for a calibration set, "prior" or "untuned"
 
     @classmethod
-    def of(cls, held_out: HeldOut, prior: Prior, source: str = "support") -> "Calibration":
+    def of(
+        cls, held_out: HeldOut, prior: Prior, source: str = "support", originals: Tensor | None = None
+    ) -> "Calibration":
+        """Fit it to held-out answers. Examples that have the same entry in `originals` count once for a threshold."""
         scale = fit_scale(held_out.log_probs, held_out.targets, prior)
-        known = held_out.similarity.flatten().sort().values.cpu()
+        known, order = held_out.similarity.flatten().cpu().sort()
+        if originals is not None:
+            # Each group gives its median. Eight shots of a part say no more about the next part than one does.
+            groups = originals[held_out.indices[order]]
+            known = known[ranks_in_class(groups) == (groups.bincount()[groups] - 1) // 2]
         return cls(scale, known, source if len(held_out.indices) else "prior")
 
     def probabilities(self, log_probs: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from fsl_fast._utils.randomness import random_uniform, stream_key
 from fsl_fast._utils.tensors import ranks_in_class
-from fsl_fast.inference.bursts import same_burst
+from fsl_fast.inference.bursts import same_part
 from fsl_fast.inference.held_out import stratified_folds
 from fsl_fast.inference.support import InMemory, Support
 from fsl_fast.methods.base import Method
@@ -24,7 +24,7 @@ MAX_SCORES = 1 << 25  # held-out rows times classes
 SAME_IMAGE = 1e-5  # 1 − cosine, up to rounding
 NEAR_COPY = 0.05  # of the usual 1 − cosine within a class
 COPIES_SOUGHT = 4
-MAX_BURST = 6  # other shots of one part
+PATCH_COPIES_SOUGHT = 7
 
 logger = logging.getLogger(__name__)
 
@@ -32,11 +32,15 @@ logger = logging.getLogger(__name__)
 class Folds(NamedTuple):
     indices: list[Tensor]
     is_sample: bool
-    duplicates: list[list[int]]  # groups of examples that show one picture
+    duplicates: list[list[int]]  # groups of examples that show one picture, or one part
+    originals: Tensor | None = None  # for each example, the first of its group and class; None if none were sought
 
 
-def choose_folds(stored: FeatureSet, support: Support, method: Method, seed: int) -> Folds:
-    """Return the folds of a support set. `support` holds the `stored` features as the method takes them."""
+def choose_folds(stored: FeatureSet, support: Support, method: Method, seed: int, *, find_shots: bool = True) -> Folds:
+    """Return the folds of a support set. `support` holds the `stored` features as the method takes them.
+
+    With `find_shots`, patches tell which photos show one part, and those stay together as copies do.
+    """
     is_large = len(stored) > MAX_CHECKED or len(stored) * len(stored.classes) > MAX_SCORES
     if is_large or not isinstance(support, InMemory):
         fold = _sample(stored, seed)
@@ -44,7 +48,7 @@ def choose_folds(stored: FeatureSet, support: Support, method: Method, seed: int
         logger.info(message, f"{len(fold):,}", f"{len(stored):,}")
         return Folds([fold], True, [])
 
-    originals = _originals(_copies(stored, support))
+    originals = _originals(_copies(stored, support, find_shots))
     count = len(stored)
     # A group is the copies of one picture within one class.
     group_keys, groups = (stored.labels * count + originals).unique(return_inverse=True)
@@ -56,7 +60,9 @@ def choose_folds(stored: FeatureSet, support: Support, method: Method, seed: int
     folds = stratified_folds(group_labels[order], method, order.argsort()[groups])
 
     repeated = (originals.bincount() > 1).nonzero()[:, 0]
-    return Folds(folds, False, [(originals == original).nonzero()[:, 0].tolist() for original in repeated])
+    duplicates = [(originals == original).nonzero()[:, 0].tolist() for original in repeated]
+    firsts = torch.full_like(group_keys, count).scatter_reduce(0, groups, torch.arange(count), "amin")
+    return Folds(folds, False, duplicates, firsts[groups])
 
 
 def calibration_sample(indices: Tensor, num_classes: int, seed: int) -> Tensor:
@@ -77,19 +83,21 @@ def _sample(stored: FeatureSet, seed: int) -> Tensor:
     return drawn[ranks_in_class(labels) < limits[labels]]
 
 
-def _copies(stored: FeatureSet, support: InMemory) -> Tensor:
+def _copies(stored: FeatureSet, support: InMemory, find_shots: bool) -> Tensor:
     """Return `[S, k]`: the indices of each example's copies, filled up with its own."""
-    if stored.has_patches:
-        # Photos of one product are all much alike. With every feature at the same spread, only copies still are.
-        is_copy, others = _near_copies(support, _standardised(support.features.as_rows()), stored, MAX_BURST + 1)
-        is_copy |= same_burst(stored.patches, stored.labels, others)
-    else:
-        is_copy, others = _near_copies(support, support.features.pooled, stored, COPIES_SOUGHT)
-    return others.where(is_copy, torch.arange(len(others))[:, None])
+    if not stored.has_patches:
+        return _near_copies(support, support.features.pooled, stored, COPIES_SOUGHT, NEAR_COPY)
+    # Photos of one product are all much alike. With every feature at the same spread, only copies still are.
+    rows = _standardised(support.features.as_rows())
+    if not find_shots:
+        return _near_copies(support, rows, stored, PATCH_COPIES_SOUGHT, 0)
+    copies = _near_copies(support, rows, stored, PATCH_COPIES_SOUGHT, NEAR_COPY)
+    parts = same_part(stored, support.features.embedding.device, support.backend)
+    return torch.cat([copies, parts[:, None]], 1)
 
 
-def _near_copies(support: InMemory, rows: Tensor, stored: FeatureSet, k: int) -> tuple[Tensor, Tensor]:
-    """Return which of each row's k nearest are far nearer than its class usually is, and their indices."""
+def _near_copies(support: InMemory, rows: Tensor, stored: FeatureSet, k: int, share: float) -> Tensor:
+    """Return those of each row's k nearest within that share of its class's usual distance, filled up with itself."""
     if offset_of(rows) > MAX_OFFSET:  # as from a barely trained encoder: all cosines would be 1
         rows = rows - rows.mean(0)
     support = replace(support, features=Features(rows))
@@ -100,9 +108,9 @@ def _near_copies(support: InMemory, rows: Tensor, stored: FeatureSet, k: int) ->
         # The length of a class's mean gives the mean cosine between its members.
         squared_lengths = support.unit_means[0].cpu().double().square().sum(1)
         usual_cosine = ((counts**2 * squared_lengths).sum() - counts.sum()) / pairs
-        limit = max(limit, NEAR_COPY * float(1 - usual_cosine))
+        limit = max(limit, share * float(1 - usual_cosine))
     cosines, others = support.nearest(support.features, k)
-    return 1 - cosines[0].cpu() < limit, others[0].cpu()
+    return others[0].cpu().where(1 - cosines[0].cpu() < limit, torch.arange(len(rows))[:, None])
 
 
 def _standardised(rows: Tensor) -> Tensor:

@@ -104,7 +104,7 @@ def _range_and_loss(raw: RawImage, set_range: Range | None, name: str) -> tuple[
             return (low, high), None
         doubt = "and does not say which value is white, while the other images have 8 bits"
         return (low, high), f"{values}, {doubt}. Set --value-range, such as 0,4095 for 12 bits."
-    if _is_in_smaller_units(raw.extremes, (low, high)) or _is_clipped(raw, low, high):
+    if _is_in_other_units(raw.extremes, raw.dtype, (low, high)) or _is_clipped(raw, low, high):
         return (low, high), f"{values}, and is read as {low:g} to {high:g}, which loses much. Set --value-range."
     if _has_fewer_bits(raw, (low, high)):
         doubt = f"and ends there as if it had fewer bits than the other images, which go to {high:g}"
@@ -112,14 +112,18 @@ def _range_and_loss(raw: RawImage, set_range: Range | None, name: str) -> tuple[
     return (low, high), None
 
 
-def _is_in_smaller_units(extremes: Range, set_range: Range) -> bool:
-    """Return whether it is all but blank in the set's range, and a picture in a usual smaller one.
+def _is_in_other_units(extremes: Range, dtype: np.dtype, set_range: Range) -> bool:
+    """Return whether it is all but blank in the set's range, because its values mean something else.
 
-    An empty well or a dark frame holds only noise, which fills none, and so is read as the dark image that it is.
+    They do if they fill a usual smaller range, or are floats beside a sensor's whole numbers. An empty well or a dark
+    frame holds only noise, and is read as the dark image that it is.
     """
     span = extremes[1] - extremes[0]
-    is_faint = span * 255 < MIN_SPAN_IN_RANGE * (set_range[1] - set_range[0])
-    return is_faint and any(extremes[1] <= 1.5 * top and span >= top / 4 for top in SMALL_TOPS)
+    if not 0 < span * 255 < MIN_SPAN_IN_RANGE * (set_range[1] - set_range[0]):
+        return False
+    if dtype.kind == "f" and set_range[1] in DEEP_TOPS:
+        return True
+    return any(extremes[1] <= 1.5 * top and span >= top / 4 for top in SMALL_TOPS)
 
 
 def _is_shallower(declared: Range, set_range: Range) -> bool:

@@ -21,7 +21,8 @@ NOTE = re.compile(
     re.IGNORECASE,
 )
 NO_CLASS = re.compile(
-    rf"{REVIEW}|docs?|documentation|annotations?|meta(data)?|splits?|scripts?|src|runs|logs|outputs?|results|checkpoints",
+    rf"{REVIEW}|docs?|documentation|annotations?|meta(data)?|splits?|scripts?|src|runs|logs|outputs?|results|checkpoints"
+    r"|caches?|venv|__pycache__",
     re.IGNORECASE,
 )
 SHOWN = 3  # files that a message names for each reason

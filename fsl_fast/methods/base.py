@@ -72,6 +72,7 @@ class Validation:
     min_held_out: int = 0  # how many the threshold for "unknown" needs
     state: Mapping[str, Tensor] = field(default_factory=dict)  # that of an earlier fit, which is then kept
     progress: Callable[[str, int, int], None] | None = None
+    originals: Callable[[], Tensor | None] | None = None  # gives, for each example, the first of its copies and shots
 
 
 class ValidatedHead(Protocol):

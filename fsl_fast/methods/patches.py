@@ -51,7 +51,8 @@ class PatchMatching(PatchMethod):
             )
             folds = [] if validation.state else validation.folds()
             limit = max(MAX_HELD_OUT, validation.min_held_out)
-            evidence = held_out_evidence(examples, folds, limit, validation.progress)
+            asked = _worth_asking(folds, limit, validation)
+            evidence = held_out_evidence(examples, folds, asked, limit, validation.progress)
             return PatchHead.of(examples, whitening, validation.state.get("weights")).weighed(evidence)
 
     def _discriminant(self, rows: Tensor, labels: Tensor, num_classes: int, width: int) -> Classifier:
@@ -62,6 +63,14 @@ class PatchMatching(PatchMethod):
 
     def _scale_of_cosines(self) -> float:
         return USUAL_COSINE_SCALE  # held-out photos have set its scale, so calibration starts from a factor of 1
+
+
+def _worth_asking(folds: Sequence[Tensor], limit: int, validation: Validation) -> Sequence[Tensor]:
+    """Return the photos of each fold to score. Where not all can be, one shot stands for its part."""
+    if validation.originals is None or sum(len(fold) for fold in folds) <= limit:
+        return folds
+    originals = validation.originals()
+    return folds if originals is None else [fold[originals[fold] == fold] for fold in folds]
 
 
 def _folds(labels: Tensor) -> Sequence[Tensor]:

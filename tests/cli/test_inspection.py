@@ -107,12 +107,23 @@ def test_bad_parts_never_set_the_threshold_in_silence(fslfast):
     write("cloth/test/good", range(60, 65))
     assert threshold("--good cloth --calibrate cloth/test")[0] < 1.5 * usual
     write("flat", range(60, 70)), write("flat", [70], mark=8)
-    assert "Check that they are good: flat/070.png" in threshold("--good cloth --calibrate flat")[1]
+    calibrated, err = threshold("--good cloth --calibrate flat")
+    assert calibrated < 1.5 * usual and "unlike the other good photos: flat/070.png" in err
     assert "all among the examples" in threshold("--good cloth --calibrate cloth")[1]
     assert "no verdict" in threshold("--good cloth --unknown 0")[1]
     fslfast(f"fit --good cloth {PIXELS} --out x"), fslfast(f"fit --good cloth/train/good/000.png {PIXELS} --out few")
     assert "100.0%" not in fslfast("suggest cloth/test --classifier x")[1]
     assert "unknown" not in json.loads(fslfast("export few --onnx few.onnx --json")[1])["outputs"]
+
+
+def test_a_bad_part_among_the_good_is_left_out_unless_the_user_trusts_it(fslfast):
+    write("flat", range(19)), write("flat", [70], mark=8)
+    _, out, err = fslfast(f"fit --good flat {PIXELS} --out x --json")
+    record = {"path": "flat/070.png", "source": "examples", "reason": "unlike the other good photos"}
+    assert json.loads(out)["support"]["left_out"] == [record] and "flat/070.png" in err and "--trust-good" in err
+    for source in (f"--good flat {PIXELS}", "--classifier x --good flat/070.png"):
+        advice = json.loads(fslfast(f"predict flat/000.png {source} --trust-good --json")[1])["support"]
+        assert (advice["left_out"], advice["examples"]) == ([], 20)
 
 
 def test_the_accuracy_of_one_class_is_no_headline(fslfast):

@@ -171,7 +171,8 @@ def noting_decodes(monkeypatch):
 
     def noted(encoder, file, content):
         decoded = decode(encoder, file, content)
-        names.append(file.path)
+        if decoded is not getattr(file, "decoded", None):
+            names.append(file.path)
         return decoded
 
     monkeypatch.setattr(Encoder, "decode", noted)

@@ -156,22 +156,19 @@ def test_missing_values_and_hot_pixels_do_not_set_the_range():
 
 
 @pytest.mark.parametrize("form", ["12 bits in 16", "kelvin, compressed", "a page a channel"])
-def test_a_classifier_of_ordinary_photos_answers_as_before_and_says_what_is_lost(form):
+def test_a_classifier_of_ordinary_photos_gives_no_answer_until_a_flag_settles_it(form):
     model, (make, save, _) = classifier().fit(write("plain", range(2), lambda x: x, by_pillow("PNG"))), FORMS[form]
     write("new", [5], make, save, "b")
-    for _ in range(2):
-        with pytest.warns(UserWarning, match=r"5\.tif has .* Set --"):
-            rows = model.embed("new")
-    first = np.asarray(Image.open(io.BytesIO(Path("new/b/5.tif").read_bytes())))
-    before = (first / 257).round() if first.dtype == np.uint16 else first.clip(0, 255)
-    np.testing.assert_allclose(rows.reshape(3, 24, 24)[0], before / 255, atol=1e-6)
-    model.set_params(value_range=(0, 4095) if "12" in form else (280, 312), bands=(1, 2, 3)).embed("new")
+    with pytest.warns(UserWarning, match=r"5\.tif has .* Set --"):
+        assert model.predict("new").tolist() == [None]
+    model.set_params(value_range=(0, 4095) if "12" in form else (280, 312), bands=(1, 2, 3))
+    assert model.predict("new").tolist() == ["b"]
 
 
 def test_a_range_that_flattens_another_cameras_images_is_named():
     model = classifier().fit(write("deep", range(2), *FORMS["12 bits in 16"][:2]))
     with pytest.warns(UserWarning, match="is read as 0 to 4095"):
-        model.predict(write("thermal", [5], *FORMS["kelvin, compressed"][:2]))
+        assert not any(model.predict(write("thermal", [5], *FORMS["kelvin, compressed"][:2])))
 
 
 def test_without_its_codecs_a_tiff_is_read_by_pillow_or_the_install_is_named(monkeypatch):
@@ -202,7 +199,7 @@ def test_a_drawing_on_transparency_shows(ink, page):
 
 def test_a_picture_that_the_crop_leaves_blank_is_named():
     ImageDraw.Draw(image := Image.new("RGB", (200, 40), "grey")).ellipse((2, 2, 30, 30), "red")
-    with pytest.warns(match="image 0 is blank as the encoder sees it.*without the crop"):
+    with pytest.raises(InputError, match=r"image 0 is blank as the encoder sees it.*without the crop"):
         classifier(crop=True).embed([image])
 
 

@@ -46,6 +46,7 @@ def photos(tmp_path):
 
 
 def assert_same_rows(found, expected):
+    assert not isinstance(found, Exception), found
     np.testing.assert_allclose(found[0], expected[0], atol=1e-5)
     np.testing.assert_array_equal(found[1], expected[1])
 

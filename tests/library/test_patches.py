@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -174,6 +175,8 @@ def test_episodes_see_the_whole_photo_even_where_a_benchmark_crops_it():
 def test_the_stated_share_of_good_photos_is_turned_away():
     photos = [surface(seed, (24, 24)) for seed in range(400)]
     models = (classifier(image_size=24, unknown=0.2).fit(good=photos[x : x + 9]) for x in range(0, 180, 9))
+    with warnings.catch_warnings(action="ignore"):  # the share must hold where a good photo is left out, too
+        models = list(models)
     shares = [(model.predict(photos[200 + 10 * n :][:10]) == "anomalous").mean() for n, model in enumerate(models)]
     assert 0.08 < np.mean(shares) < 0.26
     assert [inspector(count).summary()["unknown"] for count in (9, 18, 19)] == [0.1, 0.1, 0.05]
@@ -197,7 +200,8 @@ def test_a_tight_class_is_not_taken_for_shots_of_one_part(shot):
 @pytest.mark.parametrize("count", [3, 4, 6])
 def test_the_photos_beside_an_odd_one_are_not_taken_for_shots_of_one_part(count):
     photos = [*(surface(seed) for seed in range(count)), surface(50, mark=40)]
-    assert classifier(unknown=0.25).fit(good=photos).advice()["duplicates"] == []
+    with warnings.catch_warnings(action="ignore"):  # the odd one is left out where there are enough to tell
+        assert classifier(unknown=0.25).fit(good=photos).advice()["duplicates"] == []
 
 
 def test_a_module_of_one_size_gets_the_size_that_was_asked_for():
@@ -215,9 +219,9 @@ def test_one_example_gives_a_score_and_no_verdict():
         model.predict_proba([surface(5)])
 
 
-def test_a_bad_part_among_the_good_is_named():
+def test_a_bad_part_that_the_user_vouches_for_is_still_named():
     write("good", range(10)), write("good", [10], mark=8)
-    assert classifier().fit(good="good").advice()["unusual"][0]["path"] == "good/010.png"
+    assert classifier(trust_good=True).fit(good="good").advice()["unusual"][0]["path"] == "good/010.png"
 
 
 def test_copies_are_held_out_together_and_are_not_enough_for_a_threshold():
@@ -300,10 +304,10 @@ def test_an_inspector_never_becomes_a_classifier():
 def test_a_coreset_keeps_the_rare_patches_and_the_file_small(monkeypatch):
     photos = [*(surface(seed) for seed in range(30)), surface(30, mark=8, colour="blue")]
     queries = [surface(50, mark=8, colour="blue"), surface(51, mark=8, colour="red")]
-    classifier().fit(good=photos).save("whole")
+    classifier(trust_good=True).fit(good=photos).save("whole")
     monkeypatch.setattr(coreset, "MAX_PATCHES", 400)
     monkeypatch.setattr(buffer, "MAX_IN_MEMORY", 20_000)
-    (model := classifier().fit(good=photos)).save("thin")
+    (model := classifier(trust_good=True).fit(good=photos)).save("thin")
     assert 350 < sum(len(x.rows) for x in model._fitted.scorer.validated.patches) <= 400 + len(photos)
     known, new = -(loaded := FewShotClassifier.load("thin", device="cpu")).score_samples(queries)
     assert new > 2 * known and Path("thin").stat().st_size < Path("whole").stat().st_size / 3

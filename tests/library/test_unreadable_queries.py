@@ -99,7 +99,7 @@ def test_it_is_refused_wherever_it_would_sway_anything_else():
 
 
 def test_empty_frames_are_a_class_like_any_other():
-    noise = np.random.default_rng(0).integers(100, 140, (6, 24, 24, 3), dtype=np.uint16)
+    noise = np.random.default_rng(0).integers(300, 340, (6, 24, 24, 3), dtype=np.uint16)
     Path("wells/empty").mkdir(parents=True)
     for number, frame in enumerate(noise[:5]):
         tifffile.imwrite(f"wells/empty/{number}.tif", frame, photometric="rgb")

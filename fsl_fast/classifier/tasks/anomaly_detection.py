@@ -20,14 +20,20 @@ from fsl_fast.classifier.tasks.good_parts import read_good, read_test
 from fsl_fast.evaluation.metrics import auroc
 from fsl_fast.evaluation.report.heat_maps import upsampled
 from fsl_fast.evaluation.report.page import Query
+from fsl_fast.inference.bursts import same_part
 from fsl_fast.inference.calibration import Calibration, held_out_needed
+from fsl_fast.inference.outliers import find_outliers
 from fsl_fast.io.inspection import ANOMALOUS, GOOD, good_among, mask_of
 from fsl_fast.io.load_options import LoadOptions
 from fsl_fast.methods.base import Method
 from fsl_fast.methods.scores import HeldOut
 from fsl_fast.store.feature_set import FeatureSet, Label
 
-# A good photo is unusual if its score passes the median by this many absolute deviations, and by this share of it.
+# Why a photo is left out.
+OUTLIER = "unlike the other good photos"
+SHOT_OF_EXAMPLE = "of a part that is among the examples"
+FURTHER_SHOT = "of a part that another photo shows"
+# A good photo that stays is unusual if it passes the median score by so many absolute deviations, and by this share.
 UNUSUAL_DEVIATIONS = 4
 UNUSUAL_EXCESS = 0.2
 # The ends of the colour scale, in units of a good photo's usual score.
@@ -65,10 +71,31 @@ class AnomalyDetection(Task):
         if not calibration.rank(share):
             warnings.warn(
                 "There are too few good photos for a threshold, so each photo gets a score and no verdict. Turning "
-                f"away a share of {share:g} needs {held_out_needed(share)} of different parts.",
+                f"away a share of {share:g} needs {held_out_needed(share)} different parts, and these show "
+                f"{max(len(calibration.known), 1):,}. Several shots of one part count once. Add photos of other parts "
+                "or, if each photo is of a different good part, give --trust-good.",
                 stacklevel=2,
             )
         return calibration.threshold(share)
+
+    def misleading_examples(self, support: FeatureSet, device: torch.device, backend: str) -> dict[int, str]:
+        self.check_classes(support.classes, None)  # a photo of another class is refused, and not left out
+        is_outlier = find_outliers(support.patches, same_part(support, device, backend), device, backend)
+        return dict.fromkeys(is_outlier.nonzero()[:, 0].tolist(), OUTLIER)
+
+    def misleading_calibration(
+        self, photos: FeatureSet, support: FeatureSet, device: torch.device, backend: str
+    ) -> dict[int, str]:
+        """Keep one photo of each good part that the examples do not show. Only those are like the next new part."""
+        parts = same_part(FeatureSet.joined([support, photos]), device, backend)[len(support) :] - len(support)
+        reasons = {}
+        for row, first in enumerate(parts.tolist()):
+            if first != row:
+                reasons[row] = SHOT_OF_EXAMPLE if first < 0 else FURTHER_SHOT
+        rest = (parts == torch.arange(len(photos))).nonzero()[:, 0]
+        patches = [photo for row, photo in enumerate(photos.patches) if row not in reasons]
+        is_outlier = find_outliers(patches, torch.arange(len(rest)), device, backend, support.patches)
+        return reasons | dict.fromkeys(rest[is_outlier].tolist(), OUTLIER)
 
     def unusual(self, held_out: HeldOut) -> list[tuple[int, float]]:
         if not len(held_out.indices):

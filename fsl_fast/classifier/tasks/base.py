@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fsl_fast.classifier.answers import Answers, HeatMap
@@ -67,6 +68,16 @@ class Task(ABC):
     @abstractmethod
     def threshold(self, calibration: Calibration, share: float) -> float:
         """Return the similarity below which a query is turned away, and warn if there can be none."""
+
+    def misleading_examples(self, support: FeatureSet, device: torch.device, backend: str) -> dict[int, str]:
+        """Return the rows of the support set that must be left out, each with the reason."""
+        return {}
+
+    def misleading_calibration(
+        self, photos: FeatureSet, support: FeatureSet, device: torch.device, backend: str
+    ) -> dict[int, str]:
+        """Return the rows of a calibration set that must be left out, each with the reason."""
+        return {}
 
     def unusual(self, held_out: HeldOut) -> list[tuple[int, float]]:
         """Return the examples that may not belong, the worst first, each with its anomaly score."""

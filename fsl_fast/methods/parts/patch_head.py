@@ -154,20 +154,24 @@ class PatchHead:
 
 
 def held_out_evidence(
-    support: PatchSupport, folds: Sequence[Tensor], limit: int, progress: Callable[[str, int, int], None] | None = None
+    support: PatchSupport,
+    folds: Sequence[Tensor],
+    asked: Sequence[Tensor],
+    limit: int,
+    progress: Callable[[str, int, int], None] | None = None,
 ) -> HeldOutEvidence:
-    """Return the evidence on up to `limit` photos, each from a head that has seen nothing of its fold."""
+    """Return evidence on up to `limit` of the `asked` photos, each from a head that has seen nothing of its fold."""
     device = support.pooled.device
     indices: list[int] = []
     evidence = [support.pooled.new_empty(0, support.num_classes, len(RULES))]
     similarity = [support.pooled.new_empty(0)]
-    total = min(limit, sum(len(fold) for fold in folds))
-    for fold in folds:
-        count = min(len(fold), limit - len(indices))
+    total = min(limit, sum(len(photos) for photos in asked))
+    for fold, photos in zip(folds, asked, strict=True):
+        count = min(len(photos), limit - len(indices))
         if not count:
             continue
         head = PatchHead.of(support.without(fold))
-        for index in fold[torch.arange(count) * len(fold) // count].tolist():
+        for index in photos[torch.arange(count) * len(photos) // count].tolist():
             nearest = head.bank.nearest(to_device(support.photos[index].rows, device)[None])
             photo_evidence, photo_similarity = head.evidence(support.pooled[index, None], nearest)
             evidence.append(photo_evidence)
