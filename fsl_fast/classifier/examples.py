@@ -22,7 +22,7 @@ from fsl_fast.io.inventory import Inventory
 from fsl_fast.io.layouts import find_classes
 from fsl_fast.io.load_options import AS_FOUND, LoadOptions
 from fsl_fast.io.spellings import known_spellings
-from fsl_fast.io.splits import SPLIT_WORDS, splits_of_images
+from fsl_fast.io.splits import FOR_SUPPORT, SPLIT_WORDS, splits_of_images
 from fsl_fast.store.embedding_files import are_large, embedding_files, read_embeddings, read_files
 from fsl_fast.store.feature_set import NO_PATCHES, FeatureSet, Label, numbered
 
@@ -147,7 +147,9 @@ def read_labelled(
         if stored:
             sources.append(_labelled_embeddings(path, stored, mapped, splits))
             continue
-        images = _labelled_images(path, load_options).of_split(splits, path)
+        images = read_labelled_images(path, load_options)
+        _check_support_has_every_class(images.splits or (), splits, images.labels or (), path)
+        images = images.of_split(splits, path)
         if _is_table(path):
             images = _with_known_spellings(images, [*known, *Examples(sources).classes], path)
         sources.append(images)
@@ -255,24 +257,44 @@ def _labelled_embeddings(path: Path, stored: list[Path], mapped: bool, wanted: S
     indices, words = numbered(np.concatenate([np.ravel(file.splits) for file in files]))
     splits = [SPLIT_WORDS.get(str(word).lower(), "") for word in words]
     labels = [features.classes[label] for label in features.labels.tolist()]
-    rows = _rows_of_split([splits[index] for index in indices.tolist()], wanted, labels, path)
+    split_of_row = [splits[index] for index in indices.tolist()]
+    _check_support_has_every_class(split_of_row, wanted, labels, path)
+    rows = _rows_of_split(split_of_row, wanted, labels, path)
     if rows is None:
         return features
     return features.only(torch.zeros(len(features), dtype=torch.bool).index_fill_(0, torch.tensor(rows), True))
 
 
-def _labelled_images(path: Path, load_options: LoadOptions) -> ImageList:
-    if _is_table(path):
+def read_labelled_images(path: Path, load_options: LoadOptions, *, of_good_parts: bool = False) -> ImageList:
+    """Read all the splits of a table, a folder or a zip. `of_good_parts` is as in `find_classes`."""
+    if _is_table(_existing(path)):
         return _as_list(listings.read_listing(path, load_options))
     if path.is_file() and path.suffix.lower() != ".zip":
         raise InputError(f"{path} has no labels. Give a folder or a zip of class folders, a table or embeddings.")
-    classes = find_classes(open_tree(path), load_options)
+    classes = find_classes(open_tree(path), load_options, of_good_parts=of_good_parts)
     return _as_list([(split, label, file) for (split, label), members in classes.items() for file in members])
 
 
 def _as_list(entries: Sequence[tuple[str | None, str, ImageFile]]) -> ImageList:
     splits, labels, files = zip(*entries, strict=True)
     return ImageList(files, labels, splits if all(splits) else None)
+
+
+def _check_support_has_every_class(
+    splits: Sequence[str], wanted: Sequence[str], labels: Sequence[Label], source: object
+) -> None:
+    """Refuse a support set whose part lacks a class. Splits that share no class, as in a benchmark, are meant so."""
+    split = next((name for name in wanted if name in splits), None)
+    if split is None or wanted != FOR_SUPPORT:
+        return
+    used = {label for label, name in zip(labels, splits, strict=True) if name == split}
+    others = {label for label, name in zip(labels, splits, strict=True) if name != split}
+    absent = sorted(map(str, others - used))
+    if absent and others & used:
+        raise InputError(
+            f"The {split} part of {source} lacks classes of its other parts: {listed(absent)}. "
+            "Move some of their examples into it, or give that part alone."
+        )
 
 
 def _rows_of_split(

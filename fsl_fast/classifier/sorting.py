@@ -11,10 +11,11 @@ from pathlib import Path
 from fsl_fast._utils.files import ABANDONED_AFTER, PARTIAL, remove_partials, write_new
 from fsl_fast.io.image_files import ImageFile
 from fsl_fast.io.inventory import REVIEW
+from fsl_fast.io.trees import is_hidden
 from fsl_fast.store.feature_set import Label
 
 # What some system forbids in a name, and what would hide a folder, leave the destination or pass for one of ours.
-UNSAFE = re.compile(r'[\x00-\x1f<>:"\\|?*]|^\.|[. ]$|^_(?=review$|_MACOSX$)|^@(?=eaDir$)')
+UNSAFE = re.compile(r'[\x00-\x1f<>:"\\|?*]|^\.|[. ]$|^_(?=review$)')
 MAX_NAME_BYTES = 240  # most file systems allow 255, and a number and an ending may be added
 
 
@@ -23,8 +24,7 @@ def folder_name(label: Label) -> str:
     parts = str(label).split("/")
     if not all(parts):  # no folder has an empty name
         parts = [str(label).replace("/", "%2F") or "%00"]
-    escaped = [UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", part) for part in parts]
-    return "/".join(map(_shortened, escaped))
+    return "/".join(_shortened(_escaped(part)) for part in parts)
 
 
 def sort_into(
@@ -84,6 +84,13 @@ def _numbered_names(path: Path, numbers: Iterator[int]) -> Iterator[str]:
     """Yield the names to try for a copy: "a.jpg", "a (2).jpg" and so on."""
     for number in numbers:
         yield path.name if number == 1 else f"{_shortened(path.stem)} ({number}){path.suffix}"
+
+
+def _escaped(name: str) -> str:
+    name = UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", name)
+    if is_hidden(name):  # the folder would be left out when it is read
+        return f"%{ord(name[0]):02X}{name[1:]}"
+    return name
 
 
 def _shortened(name: str) -> str:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fsl_fast._utils.errors import InputError, NoClassesError, listed
 from fsl_fast.io.image_files import is_image_name, spread_sample
 from fsl_fast.io.load_options import LoadOptions
-from fsl_fast.io.spellings import without_missing
+from fsl_fast.io.spellings import sure_values, without_missing
 from fsl_fast.io.splits import SPLIT_WORDS
 from fsl_fast.io.tables import Table, as_typed, cell_at, count_filled
 
@@ -95,13 +95,13 @@ class Columns:
         if load_options.label_column is not None:
             label_column = _requested_column(load_options.label_column, [self.header], "--label-column", self.name)
         if label_column is not None and label_column != self.path_column:
-            labels = without_missing(self.cells(label_column))
+            labels = sure_values(self.cells(label_column))
             if load_options.label_column is None and _are_measurements(labels) and 2 * len(set(labels)) > len(labels):
                 raise InputError(
                     f"The column {self.title(label_column)} of {self.name} holds measurements, such as {max(labels)}. "
                     "Group them into classes, or name the column of classes with --label-column."
                 )
-            return Labels(labels, self.title(label_column), is_explicit=True)
+            return Labels(without_missing(self.cells(label_column)), self.title(label_column), is_explicit=True)
 
         if not candidates:
             raise NoClassesError(f"{self.name} has no labels. Give it a column headed 'label'.")
@@ -109,7 +109,7 @@ class Columns:
         if self.header and len(flags) > 1 and not any(map(_could_be_labels, not_flags)):
             return Labels(self._one_hot_labels(flags), f"the {len(flags)} one-hot columns", is_explicit=True)
         label_column = self._only_likely_column(candidates)
-        return Labels(candidates[label_column], self.title(label_column), is_explicit=False)
+        return Labels(without_missing(self.cells(label_column)), self.title(label_column), is_explicit=False)
 
     def splits(self, load_options: LoadOptions) -> list[str] | None:
         """Return each row's split, or None if no column gives them."""
@@ -158,7 +158,7 @@ class Columns:
         width = max(map(len, self.rows.values()))
         columns = {}
         for column in range(width):
-            cells = without_missing(self.cells(column))
+            cells = sure_values(self.cells(column))
             has_other_text = any(cell and not is_image_name(cell) for cell in cells)
             if has_other_text and column not in (self.path_column, self._split_column):
                 columns[column] = cells

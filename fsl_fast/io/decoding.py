@@ -17,6 +17,8 @@ DRAWING_SIZE = 28  # pixels a side, as for Omniglot
 PHOTO_SIZE = 84  # as for miniImageNet
 THUMBNAIL_SIZE = 64  # at which drawings are told from photos
 MAX_SIZE = 4096  # of --image-size
+MIN_CONTRAST = 32  # grey levels
+MAX_SPECK = 0.001  # of a picture's pixels
 MAX_ASPECT_RATIO = 16  # of an image's sides; a longer one is cut before it is enlarged
 
 
@@ -111,7 +113,7 @@ class Decoding:
         image = open_image(content, file.path, min_size, self.value_mapping)
         pixels = self.pixels(image)
         loss = image.info.get(LOSS)
-        if not loss and is_blank(pixels.transpose(1, 2, 0)) and not is_blank(np.asarray(image), tolerance=32):
+        if not loss and is_blank(pixels.transpose(1, 2, 0)) and _shows_something(np.asarray(image)):
             fix = "Fit or train again without the crop" if self.crops else "Raise --image-size"
             loss = f"{file.path} is blank as the encoder sees it, though its file is not. {fix}."
         return pixels, loss
@@ -153,6 +155,14 @@ class Decoding:
         """Return where a centred crop starts, along a side of that length."""
         excess = side - self.size
         return excess // 2 if self.floor else round(excess / 2)
+
+
+def _shows_something(pixels: np.ndarray) -> bool:
+    """Return whether a picture has more than a speck on its background."""
+    step = max(min(pixels.shape[:2]) // 512, 1)
+    sample = np.atleast_3d(pixels[::step, ::step]).astype(np.int16)
+    differs = (abs(sample - np.median(sample, axis=(0, 1))) > MIN_CONTRAST).any(2)
+    return bool(differs.mean() > MAX_SPECK)
 
 
 def check_image_size(size: int | None) -> None:

@@ -177,7 +177,8 @@ def _read_sidecars(
     for stem, files in files_by_stem.items():
         for file in files:
             pairs += [(photo, file) for photo in _nearest(file, photos_by_stem[stem])]
-    if not any(parse(tree.read(file)) for _, file in spread_sample(pairs, SAMPLED_FILES)):
+    sample = [parse(tree.read(file)) for _, file in spread_sample(pairs, SAMPLED_FILES)]
+    if not any(sample) or 2 * sample.count(None) >= len(sample):  # a note may look like an annotation by chance
         return annotations
     for photo, file in pairs:
         classes = parse(tree.read(file))

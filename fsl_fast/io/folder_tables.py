@@ -19,8 +19,10 @@ from fsl_fast.io.listings import (
     parse_listing,
 )
 from fsl_fast.io.load_options import LoadOptions
+from fsl_fast.io.mask_names import repeated_by_masks, sought_by_name
 from fsl_fast.io.spellings import common_spellings, spelling_key
 from fsl_fast.io.splits import split_of_file, splits_of_images
+from fsl_fast.io.tables import notes_name
 from fsl_fast.io.trees import Tree
 
 MAX_TABLES = 20  # with one suffix; more are notes on single images
@@ -54,8 +56,9 @@ def _read_tables(
     listings = {}
     test_error = None  # a competition's test table has all columns but the labels
     tree, images = inventory.tree, inventory.masks.union(inventory.photos)
+    named = sought_by_name(images, inventory.masks)
     for name in tables:
-        finder = _finder(name, images, inventory.photos)
+        finder = _finder(name, images, named)
         try:
             # The warnings are held back until it is known that the table is used.
             with warnings.catch_warnings(record=True, action="always") as notices:
@@ -128,16 +131,19 @@ def _merge_tables(inventory: Inventory, listings: dict[str, Listing], load_optio
     rows = []
     for name, listing in listings.items():
         entries = labelled_entries(listing, tree.describe(name))
-        rows += [(name, entry) for entry in entries if entry.path not in inventory.masks]
+        masks = repeated_by_masks(((entry.path, entry.label) for entry in entries), inventory.masks)
+        rows += [(name, entry) for entry in entries if entry.path not in masks]
+    is_from_page = all(notes_name(name) in tree.hidden for name in listings)
+    splits = [None] * len(rows) if is_from_page else _splits_of_rows(rows)
     spellings = common_spellings(
         (entry.label for _, entry in rows),
         listed([tree.describe(name) for name in listings]),
-        trusts_letters=load_options.label_column is not None,
+        trusts_letters=is_from_page or load_options.label_column is not None,
     )
 
     labelled = []
     first_mentions: dict[str, tuple[str, Entry, str | None]] = {}  # for each image, its first table, row and split
-    for (name, entry), split in zip(rows, _splits_of_rows(rows), strict=True):
+    for (name, entry), split in zip(rows, splits, strict=True):
         first_table, first, first_split = first_mentions.setdefault(entry.path or entry.cell, (name, entry, split))
         if first_table != name:
             differs_in_label = spellings[first.label] != spellings[entry.label]

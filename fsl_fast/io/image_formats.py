@@ -31,7 +31,7 @@ class UnreadFormat(NamedTuple):
 
     kind: str
     remedy: str
-    suffixes: tuple[str, ...] = ()  # only those that mean a photo
+    suffixes: tuple[str, ...] = ()  # only those that mean a photo, as .raw and .hdr need not
     signature: bytes | None = None  # a pattern for the start of the file
 
     def error(self, name: str) -> UnreadableImageError:
@@ -44,7 +44,7 @@ CAMERA_RAW = UnreadFormat(
     "Export it as JPEG or TIFF, for example with darktable or rawpy.",
     _words(
         ".dng .cr2 .cr3 .crw .nef .nrw .arw .sr2 .srf .raf .orf .rw2 .rwl .pef .srw .x3f .3fr .fff .iiq .erf .kdc "
-        ".dcr .mef .mos .mrw .gpr .raw"
+        ".dcr .mef .mos .mrw .gpr"
     ),
     rb"II\*\x00....CR\x02|....ftypcrx |FUJIFILMCCD|IIR[OS]|MMOR|IIU\x00|FOVb|\x00MRM|II....HEAPCCDR",
 )
@@ -56,7 +56,7 @@ UNREAD_FORMATS = (
     UnreadFormat(
         "high dynamic range",
         "Convert it to TIFF, for example with oiiotool.",
-        (".exr", ".hdr", ".dpx"),
+        (".exr", ".dpx"),
         rb"v/1\x01|#\?RADIANCE|#\?RGBE|SDPX|XPDS",
     ),
     UnreadFormat(

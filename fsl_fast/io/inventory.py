@@ -4,11 +4,12 @@ import logging
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from fsl_fast._utils.errors import InputError, listed
 from fsl_fast.io.image_files import ImageFile, is_image_name
 from fsl_fast.io.image_formats import CAMERA_RAW
+from fsl_fast.io.mask_names import may_be_a_class
 from fsl_fast.io.masks import find_masks
 from fsl_fast.io.splits import is_split_name
 from fsl_fast.io.trees import Tree
@@ -19,6 +20,10 @@ NOTE = re.compile(
     r"\.(txt|md|rst|csv|tsv|xlsx?|jsonl?|xml|ya?ml|toml|ini|cfg|log|html?|names|cache|py|ipynb|sh"
     r"|fsl|onnx|safetensors|pth?|ckpt)$|(^|/)(readme|licen[cs]e)[^/]*$",
     re.IGNORECASE,
+)
+# These are mostly strays too. But they may have been meant as examples, so a folder of them is named in the log.
+ATTACHMENT = re.compile(
+    r"\.(pdf|docx?|pptx?|od[tsp]|rtf|np[yz]|mat|h5|hdf5|pkl|parquet|db|sqlite|mp4|mov|avi|mkv|webm)$", re.IGNORECASE
 )
 NO_CLASS = re.compile(
     rf"{REVIEW}|docs?|documentation|annotations?|meta(data)?|splits?|scripts?|src|runs|logs|outputs?|results|checkpoints"
@@ -41,13 +46,15 @@ class Inventory:
         masks = find_masks(images, tree.read)
         if masks.doubtful:
             raise InputError(
-                f"These files of {tree.root} look like masks, but have not the shape of their photos: "
-                f"{listed(masks.doubtful, SHOWN)}. If they are masks, move them out. If not, rename their folder."
+                f"These files of {tree.root} look like masks, but may be drawings, as no photo fits them: "
+                f"{listed(masks.doubtful, SHOWN)}. If they are masks, move them out. "
+                "If not, rename them or their folder, or give a table that lists them."
             )
         self.masks = set(masks.certain)
         self.photos = [name for name in images if name not in self.masks]
         self.others = [name for name in tree.names if not is_image_name(name)]
         self.used: set[str] = set()
+        self._folders_without_images: list[str] = []  # that lie among the classes
 
     def take(self, name: str) -> ImageFile:
         """Return a photo as a file, and note that it is used."""
@@ -61,9 +68,10 @@ class Inventory:
     def left_out(self) -> str:
         """Return a count of the other files that are left out, by reason. It is empty if there are none."""
         by_reason = {
-            "masks": sorted(self.masks),
+            "masks": sorted(self.masks - self.used),
             "the RAW files of photos that are there": sorted(self.raw_copies),
             "not in an image format": [name for name in self.others if name not in self.used],
+            "folders with no image": self._folders_without_images,
             "waiting for review": [name for name in self.photos if name not in self.used and is_in_review(name)],
             "hidden or of the system": self.tree.hidden,
         }
@@ -76,8 +84,15 @@ class Inventory:
         if left_out:
             logger.info("Left out of %s, as %s", self.tree.root, left_out)
 
-    def check_no_class_is_lost(self, class_folders: Collection[str]) -> None:
-        """Refuse a folder that lies among the classes' folders and has no image that could be used."""
+    def check_no_class_is_lost(
+        self, class_folders: Collection[str], is_needed: Callable[[str], bool] | None = None
+    ) -> None:
+        """Refuse a folder that lies among the classes' folders and has no image that could be used.
+
+        With `is_needed`, only a folder whose name passes that test is refused.
+        """
+        if is_needed is None:
+            self._check_no_class_passes_for_masks(class_folders)
         with_images = {posixpath.dirname(name) for name in (*self.photos, *self.masks)}
         with_images |= {parent for folder in with_images for parent in _parents(folder)}
         parents = {posixpath.dirname(folder) for folder in class_folders}
@@ -97,7 +112,12 @@ class Inventory:
             unusable = [name for name in files_below[folder] if not NOTE.search(name)]
             if parent not in parents:  # it lies above the classes, so only its subfolders can be classes
                 unusable = [name for name in unusable if posixpath.dirname(name) != folder]
-            if unusable:
+            if is_needed and not is_needed(own_name):
+                self._folders_without_images.append(folder)
+                continue
+            if unusable and all(map(ATTACHMENT.search, unusable)) and not is_needed:
+                self._folders_without_images.append(folder)
+            elif unusable:
                 raise InputError(
                     f"{self.tree.describe(folder)} looks like a class, but none of its files is in an image format "
                     f"that is read: {listed(unusable, SHOWN)}. Convert them to PNG or JPEG, or move the folder out."
@@ -111,6 +131,25 @@ class Inventory:
             is_like_a_class = posixpath.dirname(name) in parents and "." not in posixpath.basename(name)
             if is_like_a_class and self.tree.is_broken_link(name):
                 raise InputError(f"{self.tree.describe(name)} is a link that leads nowhere. Mend it, or remove it.")
+
+    def _check_no_class_passes_for_masks(self, class_folders: Collection[str]) -> None:
+        parents = {posixpath.dirname(folder) for folder in class_folders}
+        class_names = {posixpath.basename(folder) for folder in class_folders}
+        with_photos = {folder for name in self.photos for folder in _parents(name)}
+        masks_in = defaultdict(list)
+        for name in sorted(self.masks):
+            masks_in[posixpath.dirname(name)].append(name)
+        for folder, masks in masks_in.items():
+            parent, own_name = posixpath.split(folder)
+            if folder in with_photos or parent not in parents:
+                continue
+            photos = [name for name in self.photos if name.startswith(posixpath.join(parent, ""))]
+            if may_be_a_class(own_name, masks, photos, class_names):
+                raise InputError(
+                    f"{self.tree.describe(folder)} may be a class, but all its images look like masks: "
+                    f"{listed(masks, SHOWN)}. If they are masks, call the folder 'masks'. "
+                    "If not, give the labels in a table, or use names without a word such as 'mask' or 'label'."
+                )
 
 
 def check_skipping_keeps_classes(given: Iterable[object], kept: Iterable[object]) -> None:

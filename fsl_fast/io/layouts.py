@@ -13,11 +13,12 @@ from fsl_fast._utils.errors import InputError, NoClassesError, listed
 from fsl_fast.io.detections import Annotations, find_annotations, label_photos
 from fsl_fast.io.folder_tables import labelled_by_tables, table_names
 from fsl_fast.io.image_files import ImageFile
+from fsl_fast.io.inspection import is_bad, is_good
 from fsl_fast.io.inventory import REVIEW, Inventory, is_in_review
 from fsl_fast.io.load_options import AS_FOUND, LoadOptions
 from fsl_fast.io.pickles import PICKLE_NAME, read_pickle
 from fsl_fast.io.spellings import spelling_key
-from fsl_fast.io.splits import SPLIT_WORDS, is_split_name, split_folders
+from fsl_fast.io.splits import SPLIT_WORDS, is_split_name, parse_split_name, split_folders
 from fsl_fast.io.tables import read_text
 from fsl_fast.io.trees import Tree
 
@@ -31,12 +32,15 @@ Entry: TypeAlias = tuple[str | None, str, str]  # a photo's split, class and nam
 logger = logging.getLogger(__name__)
 
 
-def find_classes(tree: Tree, load_options: LoadOptions = AS_FOUND) -> Classes:
-    """Return the classes of the first layout that fits, sorted by name and then by split. Say what is left out."""
+def find_classes(tree: Tree, load_options: LoadOptions = AS_FOUND, *, of_good_parts: bool = False) -> Classes:
+    """Return the classes of the first layout that fits, sorted by name and then by split. Say what is left out.
+
+    With `of_good_parts` the classes serve only to tell good parts from others, and what has no bearing on that passes.
+    """
     inventory = Inventory(tree)
     classes = _from_pickles(inventory) or _from_class_lists(inventory) or _from_cub(inventory)
     if not classes:
-        classes = _from_own_layout(inventory, load_options)
+        classes = _from_own_layout(inventory, load_options, of_good_parts)
     if not classes:
         raise _no_classes_error(inventory)
 
@@ -48,7 +52,7 @@ def find_classes(tree: Tree, load_options: LoadOptions = AS_FOUND) -> Classes:
     return {key: classes[key] for key in sorted(classes, key=lambda key: (key[1], key[0] or ""))}
 
 
-def _from_own_layout(inventory: Inventory, load_options: LoadOptions) -> Classes:
+def _from_own_layout(inventory: Inventory, load_options: LoadOptions, of_good_parts: bool) -> Classes:
     """Take the labels from tables, or else from a detection export, or else from the folders' names."""
     annotations = find_annotations(inventory)
     by_folders = _class_folder_entries(inventory.photos)
@@ -66,13 +70,16 @@ def _from_own_layout(inventory: Inventory, load_options: LoadOptions) -> Classes
             classes[image.split, image.label].append(image.file)
         return classes
 
+    if annotations and of_good_parts and _only_marks_components(inventory, annotations, folder_labels):
+        annotations = None
     if annotations and _annotations_give_the_classes(inventory.tree, annotations, folder_labels):
         entries = label_photos(inventory, annotations)
         logger.info("%s: labels from its %s annotations", inventory.tree.root, annotations.kind)
         return _group_by_class(inventory, entries)
 
     _check_splits(inventory, by_folders)
-    inventory.check_no_class_is_lost({posixpath.dirname(name) for _, _, name in by_folders})
+    class_folders = {posixpath.dirname(name) for _, _, name in by_folders}
+    inventory.check_no_class_is_lost(class_folders, is_good if of_good_parts else None)
     return _group_by_class(inventory, by_folders)
 
 
@@ -85,6 +92,17 @@ def _no_classes_error(inventory: Inventory) -> NoClassesError:
     if inventory.left_out() and not inventory.photos and not archives:
         fix += f" Its files are left out as {inventory.left_out()}."
     return NoClassesError(f"{root} holds no folders of images. {fix}")
+
+
+def _only_marks_components(inventory: Inventory, annotations: Annotations, folder_labels: dict[str, str]) -> bool:
+    """Return whether the annotations mark things that every part has, and so say nothing of which parts are good."""
+    marked = {photo: classes for photo, classes in annotations.classes.items() if classes}
+    if any(is_good(label) or is_bad(label) for label in set().union(*marked.values())):
+        return False
+    folders = {posixpath.dirname(photo) for photo in marked}
+    if any(photo not in marked and posixpath.dirname(photo) in folders for photo in inventory.photos):
+        return False  # what only some photos have may be a defect
+    return bool(folder_labels) or any(len(classes) > 1 for classes in marked.values())
 
 
 def _annotations_give_the_classes(tree: Tree, annotations: Annotations, folder_labels: dict[str, str]) -> bool:
@@ -117,6 +135,8 @@ def _check_splits(inventory: Inventory, entries: list[Entry]) -> None:
     labels = {label for _, label, _ in entries}
     # A lone "train" may be one more class of vehicles, and a lone "train2017" is none.
     are_splits = all(is_split_name(label) and (has_tables or label.lower() not in SPLIT_WORDS) for label in labels)
+    if len(labels) > 1 and len(set(map(parse_split_name, labels))) == 1:  # "test1" and "test2" are no two splits
+        are_splits = False
     if splits and len(labels) == 1:
         are_splits = are_splits or bool(PHOTO_FOLDER.fullmatch(min(labels)))
     if are_splits and (labels or splits):

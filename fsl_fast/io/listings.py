@@ -16,11 +16,12 @@ from fsl_fast._utils.errors import InputError, NoClassesError, listed
 from fsl_fast.io.columns import SAMPLED_ROWS, Columns, Labels, find_column
 from fsl_fast.io.image_files import ImageFile, is_image_name, spread_sample
 from fsl_fast.io.load_options import AS_FOUND, LoadOptions
+from fsl_fast.io.mask_names import repeated_by_masks, sought_by_name
 from fsl_fast.io.masks import find_masks
 from fsl_fast.io.opening import SUFFIXES as IMAGE_SUFFIXES
 from fsl_fast.io.spellings import common_spellings
-from fsl_fast.io.splits import SPLIT_WORDS
-from fsl_fast.io.tables import Table, cell_at, parse_csv, read_sheets, read_table, read_text
+from fsl_fast.io.splits import SPLIT_WORDS, is_split_name, splits_of_images
+from fsl_fast.io.tables import Table, cell_at, notes_name, parse_csv, read_sheets, read_table, read_text
 from fsl_fast.io.trees import walk
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".jsonl")
@@ -116,23 +117,37 @@ def read_listing(path: Path, load_options: LoadOptions = AS_FOUND, *, labelled: 
 
     def list_images() -> Iterable[str]:
         paths = [(path.parent / name).as_posix() for name in walk(path.parent, SEARCH_DEPTH) if is_image_name(name)]
-        masks = masks_among(paths)
-        return [image for image in paths if image not in masks]
+        return sought_by_name(paths, masks_among(paths))
 
     finder = ImageFinder(resolve, list_images)
     listing = parse_listing(path.read_bytes(), str(path), finder, load_options, labelled=labelled)
     entries = labelled_entries(listing, str(path)) if labelled else listing.entries
     masks = masks_among([entry.path for entry in entries if entry.path])
+    masks = repeated_by_masks(((entry.path, entry.label) for entry in entries), masks)
     if masks:
         logger.info("Left out of %s, as masks: %s (%s)", path, f"{len(masks):,}", listed(sorted(masks), 3))
     entries = [entry for entry in entries if entry.path not in masks]
-    trusts_letters = load_options.label_column is not None
+    is_from_page = path.with_name(notes_name(path.name)).is_file()  # each of its rows was labelled to be used as it is
+    if not is_from_page:
+        entries = _with_splits_of_folders(entries, path.parent)
+    trusts_letters = is_from_page or load_options.label_column is not None
     spellings = common_spellings((entry.label for entry in entries), str(path), trusts_letters=trusts_letters)
     examples = []
     for entry in entries:
         file = ImageFile.of_file(Path(entry.path)) if entry.path else missing_file(entry, str(path))
         examples.append(LabelledImage(entry.split, spellings[entry.label], file))
     return examples
+
+
+def _with_splits_of_folders(entries: list[Entry], folder: Path) -> list[Entry]:
+    """Give rows that have no split that of their image's folder, if this gives one to all, and not the same."""
+    if any(entry.split for entry in entries) or all(map(is_split_name, {entry.label for entry in entries})):
+        return entries
+    paths = [(entry.path or str(folder / entry.cell)).replace("\\", "/") for entry in entries]
+    split_of = splits_of_images(paths)
+    if split_of.keys() != set(paths) or len(set(split_of.values())) < 2:
+        return entries
+    return [entry._replace(split=split_of[path]) for entry, path in zip(entries, paths, strict=True)]
 
 
 def masks_among(paths: Iterable[str]) -> set[str]:

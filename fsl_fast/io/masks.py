@@ -1,42 +1,48 @@
 """Which images of a set are masks. Their names pick the candidates, and their pixels tell."""
 
 import io
-import re
-from collections import Counter, defaultdict
+import posixpath
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from enum import Enum
-from functools import cache, cached_property
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageFilter
 
 from fsl_fast._utils.errors import InputError
 from fsl_fast.io.image_files import spread_sample
+from fsl_fast.io.mask_names import (
+    CLEAR_WORD,
+    IMAGES_FOLDER,
+    LIKELY_WORD,
+    TWIN,
+    USUAL_WORD,
+    MaskNames,
+    stem_of,
+    suffix_of,
+)
 from fsl_fast.io.opening import DECODER_ERRORS, open_image, stored_size
 
-# Short hints must be whole words, where a capital starts a word too: "length" holds no "gt".
-HINT = re.compile(
-    r"(?i:masks?|label(?:ids|s)?|annot[a-z]*|segment[a-z]*|ground[-_ ]?truths?|trimaps?|mattes?)"
-    r"|(?<![A-Za-z])(?i:gts?|segs?|anns?|lbls?|gtfine|gtcoarse|manual|targets?|truth)(?![a-z])"
-    r"|(?<=[a-z])(?:GT|Seg)(?![a-z])"
-)
-PHOTO_WORD = re.compile(r"images?|imgs?|photos?")  # which a photo's name may have where its mask's has a hint
-TWIN = "twin"  # the hint of x.png beside x.jpg
-JPEG_SUFFIXES = ("jpg", "jpeg", "jfif")
-SAMPLED_CANDIDATES = 16  # of those that are named alike; if they agree, the others are not opened
+SAMPLED_CANDIDATES = 16  # of those that are named alike; if they agree, the others may not need to be opened
 SAMPLED_PHOTOS = 8  # with which one candidate is compared
 MAX_PARTNERS = 255  # images of one name among which those are sought
 SAMPLED_SIDE = 256  # about as many rows and columns of an image are looked at
 MAX_VALUES = 40  # in a mask; Cityscapes has 35 classes
 MIN_EVEN_SHARE = 0.7  # of a mask's pixels that equal their neighbour
 MAX_EDGE_SHARE = 0.03  # of a black and white mask's pixels that JPEG or resizing may have made grey
+MIN_SOFT_EVEN_SHARE = 0.5  # of the pixels of a mask with soft edges that equal two neighbours
+MIN_AREA_SHARE = 0.001  # of its pixels that a colour needs to count as an area's
+COLOUR_TOLERANCE = 16  # by which JPEG or resizing may have moved an area's colour
+EDGE_RADIUS = 7  # of a window that is wider than any soft edge
+MAX_WINDOW_SHARE = 0.7  # of such a window that edges may fill
 
 
 class Masks(NamedTuple):
     certain: list[str]
-    doubtful: list[str]  # named and drawn as masks of photos, whose shape they do not have
+    doubtful: list[str]  # named and drawn as masks, but without a photo that they fit
 
 
 class _Verdict(Enum):
@@ -52,112 +58,103 @@ class _Look(NamedTuple):
 
 def find_masks(names: Sequence[str], read: Callable[[str], bytes]) -> Masks:
     """Return the masks among these images. `names` are paths with forward slashes, and `read` gives one's bytes."""
-    judge = _Judge(names, read)
+    mask_names = MaskNames(names)
+    judge = _Judge(mask_names, read)
     named_alike = defaultdict(list)
-    for name, hints in judge.hints.items():
+    for name, hints in mask_names.hints.items():
         if hints:
-            named_alike[hints, name.count("/"), _suffix(name)].append(name)
+            named_alike[hints, name.count("/"), suffix_of(name)].append(name)
 
     found: dict[_Verdict, list[str]] = defaultdict(list)
     for group in named_alike.values():
         verdicts = {judge.verdict(name) for name in spread_sample(group, SAMPLED_CANDIDATES)}
-        if len(verdicts) == 1:
-            found[verdicts.pop()] += group
+        if verdicts == {_Verdict.PHOTO}:
             continue
         for name in group:
-            found[judge.verdict(name)].append(name)
+            # No file is left out unseen, unless its own path calls it the mask of an image that is there.
+            if verdicts == {_Verdict.MASK} and mask_names.has_word(name, LIKELY_WORD) and mask_names.namesakes(name):
+                found[_Verdict.MASK].append(name)
+            else:
+                found[judge.verdict(name)].append(name)
     return Masks(sorted(found[_Verdict.MASK]), sorted(found[_Verdict.DOUBTFUL]))
 
 
 class _Judge:
-    """Compares a candidate with the photos that it may belong to, which are images with fewer hints in their paths."""
+    """Compares a candidate with the photos that it may belong to."""
 
-    def __init__(self, names: Sequence[str], read: Callable[[str], bytes]) -> None:
-        self.hints = _hints_by_name(names)
+    def __init__(self, names: MaskNames, read: Callable[[str], bytes]) -> None:
+        self._names = names
         self._look = cache(lambda name: _look_at(name, read))
-        self._photo_samples: dict[int, Sequence[str]] = {}
+        self._photo_sample = cache(self._sample_photos)
+        self._is_all_flat = cache(self._holds_only_flat_images)
+        self._names_by_folder = defaultdict(list)
+        for name in names.hints:
+            self._names_by_folder[posixpath.dirname(name)].append(name)
 
     def verdict(self, name: str) -> _Verdict:
         own = self._look(name)
         if own is None or not own.is_flat:
             return _Verdict.PHOTO
-        # Where all photos have one name, as in 1/image.png and 1/mask.png, the folder finds the right one at once.
-        partners = self._names_by_place[_place(name)]
-        if not any(self._may_be_photo_of(partner, name) for partner in partners):
-            partners = self._names_by_key[_key(name)]
-        namesakes = self._photos_among(partners, name)
-        # "x_mask" beside "x" says enough, even among drawings. A class folder called "mask" does not.
-        has_own_hint = bool(HINT.search(_stem(name)))
-        if has_own_hint and any(photo.sides == own.sides or not photo.is_flat for photo in namesakes):
-            return _Verdict.MASK
-        # So does masks/x beside images/x.
-        counterparts = [partner for partner in partners[:MAX_PARTNERS] if _has_folder_of_photos(partner, name)]
-        if any(photo.sides == own.sides for photo in self._photos_among(counterparts, name)):
-            return _Verdict.MASK
-
+        namesakes = self._looks(self._names.namesakes(name), name)
+        photos = [look for look in namesakes.values() if not look.is_flat]
+        if photos:
+            return self._beside_photos(name, own, photos)
         if namesakes:
-            photos = [photo for photo in namesakes if not photo.is_flat]
-            if any(_have_one_shape(own.sides, photo.sides) for photo in photos):
-                return _Verdict.MASK
-            return _Verdict.DOUBTFUL if photos and TWIN not in self.hints[name] else _Verdict.PHOTO
+            return self._beside_drawings(name, [other for other, look in namesakes.items() if look.sides == own.sides])
+        return self._without_namesake(name, own)
 
-        of_same_number = self._photos_among(self._names_by_number[_number(name)], name)
-        others = [*of_same_number, *self._photos_among(self._photo_sample(len(self.hints[name])), name)]
-        if any(photo.sides == own.sides and not photo.is_flat for photo in others):
+    def _beside_photos(self, name: str, own: _Look, photos: list[_Look]) -> _Verdict:
+        if any(photo.sides == own.sides for photo in photos):
             return _Verdict.MASK
+        # A mask may have been scaled, but then its path must say more.
+        stem = stem_of(name)
+        if LIKELY_WORD.search(stem) and not LIKELY_WORD.match(stem):
+            return _Verdict.MASK
+        is_called_mask = self._names.has_word(name, LIKELY_WORD) or self._names.lies_in(name, USUAL_WORD)
+        if any(_have_one_shape(own.sides, photo.sides) for photo in photos):
+            is_named_after = TWIN in self._names.hints[name] or USUAL_WORD.search(stem)
+            return _Verdict.MASK if is_called_mask or is_named_after else _Verdict.PHOTO
+        return _Verdict.DOUBTFUL if is_called_mask else _Verdict.PHOTO
+
+    def _beside_drawings(self, name: str, drawings: list[str]) -> _Verdict:
+        """Judge an image whose namesakes are as flat as it is, so that only the paths can tell."""
+        names, stem = self._names, stem_of(name)
+        if names.lies_in(name, LIKELY_WORD) and any(names.lies_in(other, IMAGES_FOLDER) for other in drawings):
+            return _Verdict.MASK
+        for other in drawings:
+            has_mask_ending = stem.startswith(stem_of(other)) and LIKELY_WORD.search(stem.removeprefix(stem_of(other)))
+            is_in_mirror = names.lies_in(name, CLEAR_WORD) and names.folders(name)[-1:] == names.folders(other)[-1:]
+            if has_mask_ending or is_in_mirror:
+                return _Verdict.DOUBTFUL
         return _Verdict.PHOTO
 
-    def _may_be_photo_of(self, name: str, candidate: str) -> bool:
-        return len(self.hints[name]) < len(self.hints[candidate])
+    def _without_namesake(self, name: str, own: _Look) -> _Verdict:
+        is_in_mask_folder = self._names.lies_in(name, USUAL_WORD)
+        is_called_mask = self._names.has_word(name, CLEAR_WORD)
+        if not is_in_mask_folder and not is_called_mask:
+            return _Verdict.PHOTO
+        others = self._looks(self._photo_sample(len(self._names.hints[name])), name)
+        if not any(look.sides == own.sides and not look.is_flat for look in others.values()):
+            return _Verdict.PHOTO
+        if is_in_mask_folder and self._is_all_flat(posixpath.dirname(name)):
+            return _Verdict.MASK
+        return _Verdict.DOUBTFUL if is_called_mask else _Verdict.PHOTO
 
-    def _photos_among(self, names: Sequence[str], candidate: str) -> list[_Look]:
-        photos = [name for name in spread_sample(names, MAX_PARTNERS) if self._may_be_photo_of(name, candidate)]
+    def _holds_only_flat_images(self, folder: str) -> bool:
+        return all(look is None or look.is_flat for look in map(self._look, self._names_by_folder[folder]))
+
+    def _looks(self, names: Sequence[str], candidate: str) -> dict[str, _Look]:
         # Every class may have a photo of that name. A mask's own is in folders that are named most like its own.
         folders = set(candidate.split("/")[:-1])
-        photos.sort(key=lambda name: -len(folders.intersection(name.split("/"))))
-        looks = map(self._look, photos[:SAMPLED_PHOTOS])
-        return [look for look in looks if look is not None]
+        nearest = sorted(
+            spread_sample(names, MAX_PARTNERS), key=lambda name: -len(folders.intersection(name.split("/")))
+        )
+        looks = {name: self._look(name) for name in nearest[:SAMPLED_PHOTOS]}
+        return {name: look for name, look in looks.items() if look is not None}
 
-    def _photo_sample(self, hint_count: int) -> Sequence[str]:
-        if hint_count not in self._photo_samples:
-            photos = [name for name, hints in self.hints.items() if len(hints) < hint_count]
-            self._photo_samples[hint_count] = spread_sample(photos, SAMPLED_PHOTOS)
-        return self._photo_samples[hint_count]
-
-    @cached_property
-    def _names_by_place(self) -> dict[str, list[str]]:
-        return self._names_by(_place)
-
-    @cached_property
-    def _names_by_key(self) -> dict[str, list[str]]:
-        return self._names_by(_key)
-
-    @cached_property
-    def _names_by_number(self) -> dict[str, list[str]]:
-        return self._names_by(_number)
-
-    def _names_by(self, key: Callable[[str], str]) -> dict[str, list[str]]:
-        index = defaultdict(list)
-        for name in self.hints:
-            index[key(name)].append(name)
-        return index
-
-
-def _hints_by_name(names: Sequence[str]) -> dict[str, tuple[str, ...]]:
-    """Return what in each path suggests a mask."""
-    hints_of_folder = cache(HINT.findall)
-    stem_counts = Counter(name.rpartition(".")[0] for name in names)
-    hints_by_name = {}
-    for name in names:
-        without_suffix = name.rpartition(".")[0]
-        folder, _, stem = without_suffix.rpartition("/")
-        hints = [*hints_of_folder(folder), *HINT.findall(stem)]
-        if stem_counts[without_suffix] > 1 and _suffix(name) not in JPEG_SUFFIXES:
-            hints.append(TWIN)
-            if _suffix(name) == "png":  # as the mask of x.tif or x.bmp, it needs one hint more than they have
-                hints.append(TWIN)
-        hints_by_name[name] = tuple(hints)
-    return hints_by_name
+    def _sample_photos(self, hint_count: int) -> Sequence[str]:
+        photos = [name for name, hints in self._names.hints.items() if len(hints) < hint_count]
+        return spread_sample(photos, SAMPLED_PHOTOS)
 
 
 def _look_at(name: str, read: Callable[[str], bytes]) -> _Look | None:
@@ -170,7 +167,8 @@ def _look_at(name: str, read: Callable[[str], bytes]) -> _Look | None:
     height, width = pixels.shape[:2]
     sides = stored_size(content) or (width, height)
     sample = pixels[:: max(height // SAMPLED_SIDE, 1), :: max(width // SAMPLED_SIDE, 1)]
-    return _Look((min(sides), max(sides)), _is_flat(np.atleast_3d(sample)))
+    sample = np.atleast_3d(sample)
+    return _Look((min(sides), max(sides)), _is_flat(sample) or _is_flat_with_soft_edges(sample))
 
 
 def _values(content: bytes, name: str) -> np.ndarray:
@@ -197,41 +195,32 @@ def _is_flat(pixels: np.ndarray) -> bool:
     return bool(min(dark, bright) > 0 and edges <= min(MAX_EDGE_SHARE, 2 * dark, 2 * bright))
 
 
+def _is_flat_with_soft_edges(pixels: np.ndarray) -> bool:
+    """Return whether `[H, W, C]` is made of even areas, with other colours only in thin lines such as their edges."""
+    if pixels.dtype != np.uint8 or min(pixels.shape[:2]) <= 2 * EDGE_RADIUS:
+        return False
+    inner = pixels[:-1, :-1]
+    is_even = ((inner == pixels[1:, :-1]) & (inner == pixels[:-1, 1:])).all(axis=2)
+    if is_even.mean() < MIN_SOFT_EVEN_SHARE:
+        return False
+    colours, counts = np.unique(inner[is_even], axis=0, return_counts=True)
+    is_common = counts >= MIN_AREA_SHARE * is_even.size
+    if is_common.sum() > MAX_VALUES:
+        return False
+
+    area_colours: list[np.ndarray] = []
+    is_stray = np.ones(pixels.shape[:2], dtype=bool)
+    for colour in colours[is_common][np.argsort(-counts[is_common])].astype(np.int16):
+        # Close colours count once, or the steps of a smooth gradient would pass for areas.
+        if all(np.abs(colour - other).max() > 3 * COLOUR_TOLERANCE for other in area_colours):
+            area_colours.append(colour)
+            is_stray &= np.abs(pixels - colour).max(axis=2) > COLOUR_TOLERANCE
+    stray_shares = Image.fromarray(is_stray).convert("L").filter(ImageFilter.BoxBlur(EDGE_RADIUS))
+    # A photo of low contrast has no stray colours, but neither has it a second area, or an edge.
+    has_edges = len(area_colours) > 1 or np.ptp(pixels, axis=(0, 1)).max() > 6 * COLOUR_TOLERANCE
+    return bool(has_edges and np.asarray(stray_shares).max() <= 255 * MAX_WINDOW_SHARE)
+
+
 def _have_one_shape(first: tuple[int, int], second: tuple[int, int]) -> bool:
     """Return whether the sides are in the same ratio, since either image may have been scaled."""
     return abs(first[0] / first[1] - second[0] / second[1]) < 0.01
-
-
-def _key(name: str) -> str:
-    """Return what the names of a photo and of its mask share."""
-    return _without_hints(_stem(name))
-
-
-def _place(name: str) -> str:
-    """Return what their whole paths share, if they are laid out alike."""
-    folder = name.rpartition("/")[0]
-    return f"{_without_hints(folder)}/{_key(name)}"
-
-
-def _without_hints(text: str) -> str:
-    return re.sub(r"[\W_]", "", PHOTO_WORD.sub("", HINT.sub("", text).lower()))
-
-
-def _has_folder_of_photos(name: str, candidate: str) -> bool:
-    """Return whether an image lies in a folder such as "images", which the candidate does not."""
-    own_folders = set(name.lower().split("/")[:-1]) - set(candidate.lower().split("/")[:-1])
-    return any(PHOTO_WORD.fullmatch(folder) for folder in own_folders)
-
-
-def _number(name: str) -> str:
-    """Return the first number in a file's name, or else the name."""
-    match = re.search(r"0*(\d+)", _stem(name))
-    return match[1] if match else name
-
-
-def _stem(name: str) -> str:
-    return name.rpartition("/")[2].rpartition(".")[0]
-
-
-def _suffix(name: str) -> str:
-    return name.rpartition(".")[2].lower()

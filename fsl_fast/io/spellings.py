@@ -8,11 +8,13 @@ from collections.abc import Iterable, Sequence
 
 from fsl_fast._utils.errors import InputError, listed
 
-# A spreadsheet's errors in several languages, and what pandas and databases write for a missing value.
+# A spreadsheet's errors in several languages, and the signs of pandas and databases for a missing value.
 NO_VALUE = re.compile(
     r"#(N/A|N/D|N/B|NV|NA|Н/Д|SAKNAS|YOK|GETTING_DATA)|#[¡¿]?[^\W\d_][\w/ ]*[!?]|Err:\d{3}"
-    r"|NaN|nan|<NA>|N/A|n/a|NULL|\\N"
+    r"|<NA>|\\N"
 )
+MAYBE_NO_VALUE = {"NA", "N/A", "n/a", "NaN", "nan", "NULL"}  # programs write these for no value, and people for a class
+VERDICTS = {"ok", "ng"}  # short words whose case means nothing
 INVISIBLE = "\u200b\ufeff"  # spaces of no width, which come with pasted text
 
 logger = logging.getLogger(__name__)
@@ -20,17 +22,30 @@ logger = logging.getLogger(__name__)
 
 def without_missing(cells: Sequence[str]) -> list[str]:
     """Return a column with empty cells in place of those that stand for no value."""
-    values = set(cells)
-    missing = {value for value in values if NO_VALUE.fullmatch(value)}
-    has_codes = any(re.fullmatch("[A-Z]{2}", value) for value in values - {"NA", "OK", "NG"})
-    if not has_codes:  # beside EU it is North America, and elsewhere R's missing value
-        missing.add("NA")
+    missing = {value for value in set(cells) if NO_VALUE.fullmatch(value)}
     return ["" if cell in missing else cell for cell in cells]
+
+
+def sure_values(cells: Sequence[str]) -> list[str]:
+    """Return a column with empty cells also in place of those that may stand for no value."""
+    doubtful = _doubtful(set(cells))
+    return ["" if cell in doubtful else cell for cell in without_missing(cells)]
+
+
+def _doubtful(values: set[str]) -> set[str]:
+    """Return the values of a column that may be a class or stand for none."""
+    has_codes = any(re.fullmatch("[A-Z]{2}", value) for value in values - {"NA", "OK", "NG"})
+    if has_codes:  # beside EU, NA is North America
+        return values & (MAYBE_NO_VALUE - {"NA"})
+    return values & MAYBE_NO_VALUE
 
 
 def spelling_key(label: str) -> str:
     """Return what the spellings of one class share. Cells have been trimmed, unless their spaces are meant."""
     single_spaced = re.sub(r"(?<=\S)\s+(?=\S)", " ", label.strip(INVISIBLE))
+    whole_number = re.fullmatch(r"(-?\d+)[.,]00?", single_spaced)  # as pandas writes 1 in a column with gaps
+    if whole_number:
+        return whole_number[1]
     return unicodedata.normalize("NFC", single_spaced.lower())
 
 
@@ -38,9 +53,20 @@ def common_spellings(labels: Iterable[str], name: str, *, trusts_letters: bool) 
     """Return for each label of the table `name` the commonest spelling of its class, and log those that change.
 
     `a` and `A` may be two classes or one. They are two with `trusts_letters`, and are refused otherwise.
+    Likewise `NA` is then a class, and is refused otherwise.
     """
+    counts = Counter(labels)
+    doubtful = sorted(_doubtful(set(counts)))
+    if doubtful and not trusts_letters:
+        raise InputError(
+            f"{name} has the label {doubtful[0]!r}. If that stands for no label, empty those cells. "
+            "If it is a class, name its column with --label-column."
+        )
+    if doubtful:
+        logger.info("%s has labels that may stand for none. They are read as classes: %s", name, listed(doubtful))
+
     spellings_by_key = defaultdict(list)
-    for label, _ in Counter(labels).most_common():
+    for label, _ in counts.most_common():
         spellings_by_key[spelling_key(label)].append(label)
 
     common = {}
@@ -75,7 +101,9 @@ def known_spellings(labels: Iterable[str], known: Iterable[object]) -> dict[str,
 
 
 def _case_may_matter(first: str, second: str) -> bool:
-    """Return whether two spellings differ only in the case of lone letters, as `a` and `A` or `Bb` and `BB` do."""
+    """Return whether two spellings differ only in the case of short words, as `a` and `A` or `Co` and `CO` do."""
     words = [re.findall(r"[^\W\d_]+", unicodedata.normalize("NFC", label)) for label in (first, second)]
     differing = [word for word, other in zip(*words, strict=False) if word != other]
-    return bool(differing) and all(len(set(word.lower())) == 1 for word in differing)
+    if not differing or any(word.lower() in VERDICTS for word in differing):
+        return False
+    return all(len(word) <= 2 or len(set(word.lower())) == 1 for word in differing)

@@ -10,6 +10,9 @@ SPLIT_SPELLINGS = {"train": ("train", "training"), "val": ("val", "valid", "vali
 SPLIT_WORDS = {word: split for split, words in SPLIT_SPELLINGS.items() for word in words}
 FILLER = r"images?|imgs?|photos|dataset|set|data|split"  # words that say nothing about a class
 SPLIT_WORD = re.compile(rf"({'|'.join(SPLIT_WORDS)})(?:{FILLER})?")
+# Rarer words, which count only in the names of folders that lie beside another split.
+DEV_WORD = re.compile(r"(?<![a-z])dev(?![a-z])", re.IGNORECASE)
+HELD_OUT_WORD = re.compile(r"(?<![a-z])(eval|evaluation|h[oe]ld[ _-]?out)(?![a-z])", re.IGNORECASE)
 
 # The parts that serve a purpose, of which the first that a set has is taken.
 FOR_SUPPORT = ("train", "val")
@@ -56,25 +59,48 @@ def split_folders(folders: Iterable[str]) -> dict[str, tuple[str, int]]:
     """Return, for each of these folders that is a split or lies in one, that split and the level of its folder.
 
     Folders are splits if they lie side by side and differ only in the split that they name. So "train" beside "car"
-    is a class, and so is "train station" beside "test tube".
+    is a class, and so is "train station" beside "test tube". The `folders` are those that directly hold photos.
     """
-    mentions = defaultdict(list)
-    splits_side_by_side = defaultdict(set)
-    for folder in set(folders):
-        parts = folder.split("/")
-        for level, part in enumerate(parts):
-            parsed = parse_split_name(part)
-            if parsed:
-                mentions[folder].append((level, parsed))
-                splits_side_by_side[tuple(parts[:level]), parsed.rest].add(parsed.split)
-    patterns = {(len(parent), rest) for (parent, rest), splits in splits_side_by_side.items() if len(splits) > 1}
+    paths = {tuple(folder.split("/")) for folder in folders if folder}
+    children = defaultdict(set)
+    for path in paths:
+        for level, name in enumerate(path):
+            children[path[:level]].add(name)
+
+    mentions = {parent: _mentions(names) for parent, names in children.items()}
+    patterns = set()
+    among_classes = set()
+    for parent, own_mentions in mentions.items():
+        splits_by_rest = defaultdict(set)
+        for mention in own_mentions.values():
+            splits_by_rest[mention.rest].add(mention.split)
+        split_names = {name for name, mention in own_mentions.items() if len(splits_by_rest[mention.rest]) > 1}
+        are_flat = not any((*parent, name) in children for name in split_names)
+        if split_names and are_flat and any((*parent, name) in paths for name in children[parent] - split_names):
+            among_classes.add(parent)  # as "train" and "test" are beside "car" and "bus"
+        else:
+            patterns |= {(len(parent), own_mentions[name].rest) for name in split_names}
 
     found: dict[str, tuple[str, int]] = {}
-    for folder, own_mentions in mentions.items():
-        for level, parsed in own_mentions:
-            if (level, parsed.rest) in patterns:
-                found.setdefault(folder, (parsed.split, level))
+    for path in paths:
+        for level, name in enumerate(path):
+            parsed = mentions[path[:level]].get(name)
+            if parsed and (level, parsed.rest) in patterns and path[:level] not in among_classes:
+                found.setdefault("/".join(path), (parsed.split, level))
     return found
+
+
+def _mentions(names: set[str]) -> dict[str, SplitName]:
+    """Return the split that each of these neighbouring folders mentions, if it mentions one."""
+    usual = {name: parse_split_name(name) for name in names}
+    has_test = any(parsed and parsed.split == "test" for parsed in usual.values())
+    mentions = {}
+    for name, parsed in usual.items():
+        reworded = HELD_OUT_WORD.sub("val" if has_test else "test", DEV_WORD.sub("val", name))
+        mention = parsed or parse_split_name(reworded)
+        if mention:
+            mentions[name] = mention
+    return mentions
 
 
 def splits_of_images(names: Iterable[str]) -> dict[str, str]:

@@ -198,6 +198,12 @@ def _without_empty_rows(table: Table) -> Table:
     return {line: row for line, row in table.items() if any(row)}
 
 
+def notes_name(table_name: str) -> str:
+    """Return the name of the hidden file that the labelling page keeps beside its table, and by which that is known."""
+    folder, slash, name = table_name.rpartition("/")
+    return f"{folder}{slash}.{name}.json"
+
+
 def cell_at(row: list[str], column: int) -> str:
     """Return the cell in that column, which is empty if the row ends before it."""
     return row[column] if column < len(row) else ""

@@ -18,10 +18,11 @@ MAX_ARCHIVE_BYTES = 1 << 38  # that a whole zip may expand to
 # Images barely compress. So a zip that expands past MAX_MEMBER_BYTES, and to this many times its size, holds none.
 MAX_EXPANSION = 100
 UTF_8_FLAG = 0x800  # the bit by which a zip says that a name is in UTF-8
-# What systems, file servers and editors keep among a user's files. "trash" and "recycled" may be classes.
+# What systems, file servers and editors keep among a user's files. "trash" and "recycle bin" may be classes.
 HIDDEN = re.compile(
     r"\..*|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini|Icon\r|lost\+found|LOST\.DIR|FOUND\.\d{3}"
-    r"|\$RECYCLE\.BIN|(?-i:RECYCLER)|S-1-5-[\d-]+|System Volume Information|Network Trash Folder|Temporary Items"
+    r"|\$RECYCLE[. ]BIN|RECYCLE\.BIN|(?-i:RECYCLER|RECYCLE BIN|Recycle Bin)|S-1-5-[\d-]+"
+    r"|System Volume Information|Network Trash Folder|Temporary Items"
     r"|[#@]recycle|[#~]snapshot|@eaDir|@Recently-Snapshot|@__thumb",
     re.IGNORECASE | re.DOTALL,
 )
@@ -117,14 +118,14 @@ def _sort_out(entries: Sequence[str]) -> tuple[list[str], list[str], list[str]]:
         parts = folder.split("/") if folder not in ("", ".") else []
         for length, part in enumerate(parts, 1):
             path = "/".join(parts[:length])
-            if _is_hidden(part) or path in bins:
+            if is_hidden(part) or path in bins:
                 hidden.add(path)
                 break
             folders.add(path)
         else:
             for name in filter(None, names):
                 path = "/".join([*parts, name])
-                if _is_hidden(name):
+                if is_hidden(name):
                     hidden.add(path)
                 else:
                     files.append(path)
@@ -150,7 +151,7 @@ def walk(
         yield ""
     with os.scandir(folder) as entries:
         for entry in entries:
-            if _is_hidden(entry.name):
+            if is_hidden(entry.name):
                 if with_all:
                     yield entry.name
                 continue
@@ -163,5 +164,5 @@ def walk(
                 warnings.warn(f"{entry.path} is a pipe or a device, and is left out.", stacklevel=2)
 
 
-def _is_hidden(name: str) -> bool:
+def is_hidden(name: str) -> bool:
     return bool(HIDDEN.fullmatch(name))

@@ -8,6 +8,7 @@ from fsl_fast.io.deep_images import DEEP_TOPS, USUAL_INTEGER_TOPS, Range
 USUAL_FLOAT_TOPS = (1, 255)
 MIN_IMAGES = 4  # among fewer, none can be called an outlier
 OUTLIER_SHARE = 0.1  # of the images, at each end
+NEARLY_FULL = 0.75  # of a depth
 FAR = 3  # times the range of the other images
 
 
@@ -49,18 +50,32 @@ def _without_outliers(images: Sequence[Extremes]) -> Sequence[Extremes]:
     """Leave out the few images, such as those of another camera, that would flatten all the others."""
     if len(images) < MIN_IMAGES:
         return images
+    images = _without_deeper_minority(images)
     suspects = _suspect_count(images)
 
     low, high = _range_of(sorted(images, key=lambda image: image.high)[:-suspects])
     if low < high:
         ceiling = high + FAR * (high - low)
         if low >= 0:
-            ceiling = min(ceiling, 2 * high)  # more bits a value
+            # Beyond this, an image has more bits a value. Within the depth that the others need, it is only bright.
+            depth = min((top for top in DEEP_TOPS if top >= high), default=0)
+            is_in_depth = high > USUAL_INTEGER_TOPS[0] and not any(image.is_float for image in images)
+            ceiling = max(min(ceiling, 2 * high), depth if is_in_depth else 0)
         images = [image for image in images if image.high <= ceiling]
 
     low, high = _range_of(sorted(images, key=lambda image: image.low)[suspects:])
     if low < high:
         images = [image for image in images if image.low >= low - FAR * (high - low)]
+    return images
+
+
+def _without_deeper_minority(images: Sequence[Extremes]) -> Sequence[Extremes]:
+    """Return those that end just below the top of a usual depth, if they are most, and all others go far beyond it."""
+    for top in DEEP_TOPS:
+        within = [image for image in images if image.high <= top]
+        has_gap = not any(top < image.high <= 2 * top for image in images)
+        if 2 * len(within) > len(images) and has_gap and _range_of(within)[1] >= NEARLY_FULL * top:
+            return within
     return images
 
 

@@ -197,6 +197,13 @@ def test_a_drawing_on_transparency_shows(ink, page):
     assert shown[29, 0, 0] == page and np.ptp(shown) == 255
 
 
+@pytest.mark.parametrize("crop", [False, True])
+def test_a_blank_page_with_a_speck_is_a_blank_page(crop):
+    page = Image.new("L", (850, 1100), 255)
+    page.putpixel((3, 3), 0)
+    assert np.ptp(classifier(crop=crop, image_size=24).embed([page])) < 0.01
+
+
 def test_a_picture_that_the_crop_leaves_blank_is_named():
     ImageDraw.Draw(image := Image.new("RGB", (200, 40), "grey")).ellipse((2, 2, 30, 30), "red")
     with pytest.raises(InputError, match=r"image 0 is blank as the encoder sees it.*without the crop"):

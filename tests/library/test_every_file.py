@@ -14,10 +14,12 @@ from PIL import Image, ImageDraw
 from fsl_fast import FewShotClassifier
 from fsl_fast._utils.errors import InputError
 from fsl_fast.classifier.examples import read_labelled, read_unlabelled
+from fsl_fast.classifier.sorting import folder_name
 from fsl_fast.classifier.tasks.good_parts import read_good, read_test
 from fsl_fast.datasets.sources import load_data
 from fsl_fast.io.load_options import AS_FOUND
 from fsl_fast.io.masks import find_masks
+from fsl_fast.web.labelling.labels import Labels
 from tests.library.parts import look_alike, photo, write_look_alikes
 
 MARKED = Path(os.environ.get("FSLFAST_DATA", "absent")) / "marked"
@@ -147,7 +149,15 @@ def test_real_masks_are_found(name, count):
 
 @pytest.mark.parametrize(
     "folder",
-    ["$RECYCLE.BIN/S-1-5-21-7", "$Recycle.Bin", "RECYCLER", "System Volume Information", "#recycle/a", "a/@__thumb"],
+    [
+        "$RECYCLE.BIN/S-1-5-21-7",
+        "Recycle Bin",
+        "$Recycle.Bin",
+        "RECYCLER",
+        "System Volume Information",
+        "#recycle/a",
+        "a/@__thumb",
+    ],
 )
 def test_a_systems_folder_is_no_class(folder, caplog):
     shoot("set/a/0.png", "set/trash/0.png", "set/recycled/0.png", f"set/{folder}/0.png", "set/Recycled old/0.png")
@@ -235,7 +245,7 @@ def test_support_is_the_training_part_and_a_test_the_test_part(folder):
         ("{kind}", "path,label,subset", "{0},{1},{2}", ["set/list.csv", "set"]),
         ("{kind}", "path,split", "{0},{2}", ["set"]),
         ("{kind}", "path,split,camera", "{0},{2},c{2}", ["set"]),
-        ("{split}", "path,label", "{0},{1}", ["set"]),
+        ("{split}", "path,label", "{0},{1}", ["set/list.csv", "set"]),
     ],
 )
 def test_a_table_gives_splits_too(folder, header, row, sources):
@@ -379,3 +389,63 @@ def test_a_raw_file_beside_its_jpeg_is_left_out_and_one_alone_is_refused(tmp_pat
     (folder / "a/7.CR2").write_bytes(b"II*\0 raw")
     with pytest.raises(InputError, match=r"7\.CR2"):
         FewShotClassifier(backbone="pixels").fit(folder)
+
+
+def test_good_parts_need_not_be_fit_for_a_classifier_but_bad_ones_are_refused():
+    shoot("days/day1/0.png", "days/day1/1.png")
+    Path("days/day2").mkdir()
+    assert len(read_good("days", AS_FOUND, "good").files) == 2
+    shoot("days/broken/0.png")
+    with pytest.raises(InputError, match="has bad parts too: broken"):
+        read_good("days", AS_FOUND, "good")
+
+    yolo({("day1", "0"): [0, 1], ("day1", "1"): [1]}, "{split}", "{split}")
+    Path("set/data.yaml").write_text("names: [screw, nut]")
+    assert len(read_good("set", AS_FOUND, "good").files) == 2
+    Path("set/data.yaml").write_text("names: [scratch, nut]")
+    with pytest.raises(InputError, match="scratch"):
+        read_good("set", AS_FOUND, "good")
+
+
+@pytest.mark.parametrize("names", [["bus", "car", "test", "train"], ["invalid", "test", "valid"], ["test1", "test2"]])
+def test_class_folders_may_be_named_like_splits(names):
+    shoot(*(f"set/{name}/0.png" for name in names))
+    assert rows("set") == [("0", name, None) for name in names]
+
+
+@pytest.mark.parametrize("names", [("dev", "test"), ("val", "holdout"), ("eval", "test"), ("dev", "Evaluation")])
+def test_splits_have_rarer_names_too(names):
+    write_splits("{split}/{kind}", ("train", *names))
+    check_parts("set")
+
+
+def test_stray_files_are_counted_and_stop_nothing(caplog):
+    shoot("set/a/0.png", "set/a/1.png", "set/b/2.png")
+    for name in ("reports/x.pdf", "embeddings/x.npy", "clips/x.mp4", "a/calib.raw", "a/notes.hdr", "a/1.txt"):
+        at(f"set/{name}").write_text("a cat")
+    Path("set/a/0.txt").write_text("1 2 3 4 5")
+    assert counts("set") == {"a": 2, "b": 1}
+    assert "folders with no image: 3 (clips, embeddings, reports)" in caplog.text
+
+
+def test_the_labelling_pages_table_is_read_whole_and_as_it_is():
+    given = {"train/0.png": "a", "train/1.png": "A", "test/2.png": "NA"}
+    shoot(*(f"set/{path}" for path in given))
+    Labels(Path("set/labels.csv")).give(given)
+    assert rows("set/labels.csv") == rows("set") == [("0", "a", None), ("1", "A", None), ("2", "NA", None)]
+
+
+def test_a_class_that_the_training_part_lacks_is_refused_unless_the_splits_share_none():
+    shoot("set/train/good/0.png", "set/train/worn/1.png", "set/val/rare/2.png")
+    assert FewShotClassifier(backbone="pixels").fit("set").classes_.tolist() == ["good", "worn"]
+    shoot("both/train/good/0.png", "both/train/worn/1.png", "both/val/rare/2.png", "both/val/good/3.png")
+    with pytest.raises(InputError, match="lacks classes of its other parts: rare"):
+        FewShotClassifier(backbone="pixels").fit("both")
+    with pytest.warns(UserWarning, match="Only the good parts"):
+        assert paths(read_good("both", AS_FOUND, "good")) == ["both/train/good/0.png"]
+
+
+def test_no_label_is_sorted_into_a_hidden_folder():
+    labels = ["#recycle", "lost+found", "Recycle Bin", "a/Thumbs.db", "__MACOSX", "@eaDir"]
+    shoot(*(f"set/{folder_name(label)}/0.png" for label in labels))
+    assert sorted(read_labelled(["set"], labels).classes) == sorted(labels)

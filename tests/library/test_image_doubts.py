@@ -143,6 +143,15 @@ def test_a_signed_image_does_not_shift_the_range_of_a_sensor():
     assert "--value-range" in loss_of(signed, (0, 4095))
 
 
+def test_a_minority_of_more_bits_does_not_set_the_range():
+    assert mapping_of([tiff(widened(grey(seed), 16 if seed < 3 else 12)) for seed in range(12)]) == TWELVE_BITS
+
+
+def test_a_few_bright_images_within_the_sensors_depth_are_no_outliers():
+    dim = [tiff(grey(seed).astype(np.uint16) * 4 + 150) for seed in range(19)]
+    assert mapping_of([*dim, *(tiff(widened(grey(seed), 12)) for seed in range(2))]) == TWELVE_BITS
+
+
 def test_a_bright_class_is_no_outlier():
     assert mapping_of([tiff(widened(grey(seed), 12 if seed < 3 else 9)) for seed in range(9)]) == TWELVE_BITS
 

@@ -59,6 +59,7 @@ def write_workbook(sheets):
     [
         ("crazing", "Crazing"),
         ("OK", "ok"),
+        ("1", "1.0"),
         ("café", DECOMPOSED),
         ("sea lion", "\u00a0Sea  lion\u200b"),
         ("Type A", "type a"),
@@ -78,7 +79,7 @@ def test_spellings_are_joined_across_the_tables_of_a_folder():
     assert sorted(labels_of("set")) == ["cup"] * 3 + ["mug"] * 3
 
 
-@pytest.mark.parametrize("pair", [["A", "a"], ["BB", "Bb"], ["letter Ж", "letter ж"]])
+@pytest.mark.parametrize("pair", [["A", "a"], ["BB", "Bb"], ["CO", "Co"], ["letter Ж", "letter ж"]])
 def test_the_case_of_a_lone_letter_is_refused_until_the_column_is_named(pair):
     for source in (write_table(pair * 3), "set"):
         with pytest.raises(InputError, match="--label-column"):
@@ -86,7 +87,7 @@ def test_the_case_of_a_lone_letter_is_refused_until_the_column_is_named(pair):
         assert sorted(set(labels_of(source, label_column="label"))) == pair
 
 
-@pytest.mark.parametrize("cell", ["#N/A", "#DIV/0!", "#NAME?", "#REF!", "#NV", "#¡VALOR!", "Err:502", "NaN", "NA"])
+@pytest.mark.parametrize("cell", ["#N/A", "#DIV/0!", "#NAME?", "#REF!", "#NV", "#¡VALOR!", "Err:502", "<NA>"])
 def test_a_spreadsheets_error_is_no_label(cell):
     labels = ["#1", cell, "none"]
     rows = [["file", "label"], *([f"p{number}.png", label] for number, label in enumerate(labels))]
@@ -94,6 +95,14 @@ def test_a_spreadsheets_error_is_no_label(cell):
         with pytest.warns(UserWarning, match="have no label, and are left out: 3"):
             assert labels_of(source) == ["#1", "none"]
     assert labels_of(write_table(["NA", "EU"])) == ["NA", "EU"]
+
+
+@pytest.mark.parametrize("cell", ["NA", "N/A", "nan", "NULL"])
+def test_a_word_that_may_mean_no_label_is_refused_until_the_column_is_named(cell):
+    for source in (write_table([cell, "Ca", "K"]), "set"):
+        with pytest.raises(InputError, match="empty those cells"):
+            labels_of(source)
+    assert labels_of("set/list.csv", label_column="label") == [cell, "Ca", "K"]
 
 
 def test_the_sheet_that_is_read_is_the_visible_one_that_lists_images():

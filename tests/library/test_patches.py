@@ -66,7 +66,7 @@ def backbone(request):
 
 
 def test_a_mark_is_found_in_each_corner_of_a_long_photo(backbone):
-    model, places = inspector(9, LONG, backbone=backbone), [*CORNERS, (0.5, 0.37)]
+    model, places = inspector(9, LONG, backbone=backbone, trust_good=True), [*CORNERS, (0.5, 0.37)]
     marked = [surface(50 + n, LONG, 8, at) for n, at in enumerate(places)]
     for heat, at in zip(model.heat_maps(marked), places, strict=True):
         assert heat.shape == LONG[::-1] and distance_to(heat, at, 8) <= 8

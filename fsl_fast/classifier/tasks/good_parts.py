@@ -9,7 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from fsl_fast._utils.errors import InputError, NoClassesError, listed
-from fsl_fast.classifier.examples import Examples, ImageList, read_examples, read_labelled, read_photos, read_unlabelled
+from fsl_fast.classifier.examples import (
+    Examples,
+    ImageList,
+    read_examples,
+    read_labelled_images,
+    read_photos,
+    read_unlabelled,
+)
 from fsl_fast.classifier.pairs import unpack
 from fsl_fast.io.columns import NoLikelyLabelsError
 from fsl_fast.io.image_files import ImageFile
@@ -66,7 +73,7 @@ def _good_files(path: Path, options: LoadOptions) -> Sequence[ImageFile]:
     # It need have no labels. But those that it has must be clear, since they may call some parts bad.
     with suppress(NoClassesError, NoLikelyLabelsError), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Images of .* that have no class")
-        labelled = read_labelled([path], (), options, FOR_SUPPORT).as_images()
+        labelled = read_labelled_images(path, options, of_good_parts=True).of_split(FOR_SUPPORT, path)
     if labelled is None or labelled.labels is None:
         if path.is_dir() and is_bad(path.name):
             warnings.warn(f"{path} is taken for good parts, whatever its name says.", stacklevel=4)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.files import write_atomically
-from fsl_fast.io.tables import as_typed, cell_at, read_table, table_bytes
+from fsl_fast.io.tables import as_typed, cell_at, notes_name, read_table, table_bytes
 
 HEADER = ["path", "label"]
 MAX_UNDONE = 200  # changes that can be undone
@@ -33,7 +33,7 @@ class Labels:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._notes_path = path.with_name(f".{path.name}.json")
+        self._notes_path = path.with_name(notes_name(path.name))
         self._history: list[tuple[str, State]] = []  # each change's description, and the state before it
         self._stamp: tuple[int, int] | None = None  # of the file, when it was last read or written
         self.state = State()
