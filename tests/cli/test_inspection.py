@@ -94,10 +94,10 @@ def test_bad_parts_never_set_the_threshold_in_silence(fslfast):
 
     usual = threshold("--good cloth")[0]
     rows = [
-        f"{path},{path.parent.name}"
+        f"{path},{path.parent.name},train"  # or the paths would give the splits, and leave the bad parts out by those
         for path in sorted([*Path("cloth/train").glob("*/*"), *Path("cloth/test/stain").iterdir()])
     ]
-    Path("list.csv").write_text("\n".join(["path,label", *rows]))
+    Path("list.csv").write_text("\n".join(["path,label,split", *rows]))
     shutil.make_archive("cloth", "zip", ".", "cloth")
     assert (
         threshold("--good cloth.zip")[0] == usual == (found := threshold("--good list.csv"))[0]
