@@ -13,7 +13,7 @@ from fsl_fast._utils.errors import InputError
 from fsl_fast.classifier.encoder_choice import EncoderRequest, announce, choose_encoder, method_on
 from fsl_fast.classifier.examples import Examples, ImageList
 from fsl_fast.encoders.encoder import Encoder
-from fsl_fast.encoders.network import embed_images, image_runner
+from fsl_fast.encoders.network import embed_images, image_runner, is_built_in
 from fsl_fast.encoders.pipeline import ProgressCallback, cached_features, encode
 from fsl_fast.encoders.records import CachedEncoder
 from fsl_fast.encoders.text import embed_names
@@ -211,7 +211,7 @@ class FeatureExtractor:
         if self._last_method is not None and self._last_method[0] == key:
             return self._last_method[1]
         method = method_on(self.encoder, width, asked, request.options, request.seed).to(choose_device(request.device))
-        if type(method).__module__.startswith("fsl_fast."):  # a user's own may keep its fit in itself
+        if is_built_in(method):  # a user's own may keep its fit in itself
             self._last_method = key, method
         return method
 

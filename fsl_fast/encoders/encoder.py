@@ -25,6 +25,7 @@ from fsl_fast.encoders.network import (
     as_input,
     embed_images,
     image_roles,
+    is_built_in,
     num_layers,
     overrides_embed,
 )
@@ -127,12 +128,6 @@ class Encoder:
         """Return the encoder that gives the network's usual embeddings."""
         return self if self.tiles is None else replace(self, patch_side=None)
 
-    def input_shape_for(self, size: tuple[int, int] | None = None) -> list[int]:
-        """Return the shape in which a photo of that height and width, or a square one, enters `encode`."""
-        if self.tiles is None:
-            return self.image_shape
-        return [self.image_shape[0], *self.tiles.shape_for(*(size or (1, 1)))]
-
     @property
     def input_decoding(self) -> Decoding | None:
         """How a photo is resized for `encode`."""
@@ -208,7 +203,7 @@ class Encoder:
     def _has_users_code(self) -> bool:
         # Patches come from the backbone alone, whichever method holds it.
         parts = [self.network.backbone] if self.tiles is not None else [self.network, self.network.backbone]
-        return any(type(part).__module__.partition(".")[0] != "fsl_fast" for part in parts)
+        return not all(map(is_built_in, parts))
 
     @cached_property
     def _checksums(self) -> dict[str, int]:

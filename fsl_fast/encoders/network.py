@@ -71,6 +71,11 @@ class Network(nn.Module):
         return cls.embed is Network.embed
 
 
+def is_built_in(module: nn.Module) -> bool:
+    """Return whether a method or a backbone is fslfast's own, and not the user's code."""
+    return type(module).__module__.startswith("fsl_fast.")
+
+
 def overrides_embed(network: Network) -> bool:
     return type(network).embed is not Network.embed
 

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from fsl_fast._utils.errors import InputError
 from fsl_fast.datasets.episodes import Episodes
-from fsl_fast.encoders.network import Network, overrides_embed
+from fsl_fast.encoders.network import Network, is_built_in, overrides_embed
 from fsl_fast.methods.parts.head import Classifier
 from fsl_fast.methods.run_config import RunConfig
 from fsl_fast.methods.scores import HeldOut, Scores
@@ -348,7 +348,7 @@ def check_log_probs(method: Method, log_probs: Any, query: Tensor, num_classes: 
 
     The built-in methods are tested, so only a user's own is looked at.
     """
-    if type(method).__module__.startswith("fsl_fast.") or torch.compiler.is_compiling():
+    if is_built_in(method) or torch.compiler.is_compiling():
         return
     name = type(method).__name__
     shape = (*query.shape[:2], num_classes)

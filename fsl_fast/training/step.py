@@ -11,6 +11,7 @@ from fsl_fast._utils.tensors import evaluating
 from fsl_fast.datasets.augment import augment, augment_photos
 from fsl_fast.datasets.episodes import Episodes, EpisodeSampler
 from fsl_fast.datasets.images import ImageSet, as_float
+from fsl_fast.encoders.network import is_built_in
 from fsl_fast.methods.base import Method, check_log_probs
 from fsl_fast.training.recipes import Recipe
 from fsl_fast.training.update import Update
@@ -45,7 +46,7 @@ class Step(Update):
 
     def check_head(self) -> None:
         """Check, before the first step, that the head of a user's own method gives log-probabilities."""
-        if type(self.model).__module__.startswith("fsl_fast."):
+        if is_built_in(self.model):
             return
         episodes = self._episodes()
         with evaluating(self.model):

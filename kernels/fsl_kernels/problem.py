@@ -124,10 +124,6 @@ def chunks(episodes: int, rows: int, max_rows: int) -> Iterator[tuple[slice, sli
             yield some_episodes, some_rows
 
 
-def part_of(tensor: Tensor | None, *where: slice) -> Tensor | None:
-    return None if tensor is None else tensor[where]
-
-
 def flat_index(index: Tensor, count: int) -> Tensor:
     """`[e, n]` indices below `count`, as indices into the episodes laid end to end."""
     if len(index) == 1:

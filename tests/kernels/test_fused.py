@@ -66,6 +66,17 @@ def test_the_centre_is_the_median_wherever_taking_it_off_is_exact(rows_per_progr
         assert torch.equal(moved.to(dtype).double()[labels >= 0], moved[labels >= 0])
 
 
+def test_any_of_many_splits_can_forbid_a_centre(monkeypatch):
+    monkeypatch.setattr(centres, "ROWS_PER_PROGRAM", 128)
+    step = centres.SPLITS.value
+    splits = [0, step - 1, step, step + 1]  # at both ends of the first step of their comparison, and in the second
+    support = torch.full((1, 128 * (step + 2), 5), 30.0, dtype=torch.float16, device=DEVICE)
+    for dim, split in enumerate(splits):
+        support[0, 128 * split + 7, dim] = 0
+    labels = torch.zeros(support.shape[:2], dtype=torch.int64, device=DEVICE)
+    assert fused.centre(support, labels).tolist() == [[0, 0, 0, 0, 30]]
+
+
 @pytest.mark.parametrize("operation", ["matching_loss", "proto_loss"])
 def test_the_centre_and_the_means_beyond_an_episodes_size(operation, monkeypatch):
     monkeypatch.setattr(centres, "ROWS_PER_PROGRAM", 128)
