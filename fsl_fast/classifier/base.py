@@ -14,6 +14,7 @@ from torch import nn
 
 from fsl_fast._utils.devices import choose_device
 from fsl_fast._utils.errors import InputError, check_count, listed
+from fsl_fast.classifier import updating
 from fsl_fast.classifier.advice import advise, held_out_answers
 from fsl_fast.classifier.arrays import ARRAY, check_not_a_frame
 from fsl_fast.classifier.encoder_choice import DEFAULT_METHOD, EncoderRequest
@@ -150,6 +151,32 @@ class BaseFewShotClassifier(ClassifierParameters):
         other._keep(extractor)
         fitted.method.eval()  # for good, as `load_encoder` leaves the encoder
         return other._set_fitted(fitted.screened() if scale is None else fitted.with_scale(scale))
+
+    def updated(self, examples: Any = None, labels: Any = None, *, without: Any = ()) -> Self:
+        """Return a copy with a few examples more or fewer. It keeps this one's scale and threshold.
+
+        Where `can_update_` is true, the fit is updated and not repeated, so the time hardly grows with the support set.
+
+        Parameters
+        ----------
+        examples : path, sequence, or what `encode` returns, optional
+            The further examples. Unlike in `add`, they are not compared with those that are there.
+        labels : sequence, optional
+            A label for each, unless the files hold them.
+        without : sequence of int, optional
+            The `ids_` of the examples to drop.
+
+        Returns
+        -------
+        FewShotClassifier
+
+        Examples
+        --------
+        >>> classifier = classifier.updated(classifier.encode(paths[:1]), ["dent"], without=classifier.ids_[:1])
+        """
+        fitted, further = (self._fitted, None) if examples is None else self._labelled_features(examples, labels)
+        rows = fitted.support.indices_of_ids(np.asarray(without).reshape(-1).tolist())
+        return copy.copy(self)._set_fitted(updating.updated(fitted, further, rows))
 
     def add(self, examples: Any, labels: Any = None) -> Self:
         """Add examples of old or new classes. Only they are encoded.
@@ -667,6 +694,11 @@ class BaseFewShotClassifier(ClassifierParameters):
     def ids_(self) -> np.ndarray:
         """The ids of the support examples, in their order. An example keeps its id, and none is given twice."""
         return self._fitted.support.ids.numpy().copy()
+
+    @property
+    def can_update_(self) -> bool:
+        """Whether `updated` is quick however many examples there are, as it is with `lda` on the default encoder."""
+        return updating.can_update(self._fitted)
 
     @property
     def has_heat_maps_(self) -> bool:

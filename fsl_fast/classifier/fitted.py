@@ -5,13 +5,14 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from fsl_fast._utils.batches import BYTES_PER_VALUE, BatchRunner, GpuMemoryError
+from fsl_fast._utils.caching import cached_property
 from fsl_fast._utils.errors import InputError, check_count, check_fraction, listed
 from fsl_fast._utils.transfers import map_tensors
 from fsl_fast.classifier.answers import Answers, best_first, heat_maps_of
@@ -23,11 +24,12 @@ from fsl_fast.inference.folds import MAX_CHECKED, Folds, calibration_sample, cho
 from fsl_fast.inference.held_out import hold_out
 from fsl_fast.inference.names import WithNames
 from fsl_fast.inference.scorer import Scorer, values_per_query
-from fsl_fast.inference.support import InBlocks, InMemory, Support
+from fsl_fast.inference.support import InBlocks, InMemory, Support, keeps_moments
 from fsl_fast.methods import method_name
 from fsl_fast.methods.base import Method, Validation, check_way
+from fsl_fast.methods.parts.moments import Moments
 from fsl_fast.methods.scores import HeldOut, Scores
-from fsl_fast.store.feature_set import FeatureSet, are_same, numbered, spread_indices
+from fsl_fast.store.feature_set import FeatureSet, Label, are_same, numbered, spread_indices
 from fsl_fast.store.features import Features, Role
 
 VALUES_PER_CALL = 1 << 23
@@ -57,6 +59,7 @@ class Precomputed:
     unit_means: Tensor | None = None
     held_out: HeldOut | None = None
     on_calibration_set: HeldOut | None = None
+    moments: Moments | None = None  # of the support set, where they have been updated
 
 
 @dataclass
@@ -111,12 +114,11 @@ class Fitted:
     def scorer(self) -> Scorer:
         stored, method, num_classes = self.support, self.method, len(self.support.classes)
         support: Support
-        if stored.fits_in_memory:
+        if stored.fits_in_memory and self.precomputed.moments is None:
             features = self._prepare(stored.take(), "support").map_pooled(Tensor.contiguous)
             support = InMemory(features, stored.labels.to(self.device), num_classes, method.backend)
         else:
-            prepare = partial(self._prepare, role="support")
-            support = InBlocks(stored, prepare, stored.labels, num_classes, method.backend)
+            support = replace(self._in_blocks(stored, stored.classes), moments=self.precomputed.moments)
         max_queries = None
         if not method.transductive:
             max_queries = min(max(VALUES_PER_CALL // self._values_per_query, 1), MAX_QUERIES)
@@ -128,6 +130,21 @@ class Fitted:
         if self.precomputed.unit_means is not None:
             scorer.unit_means = self.precomputed.unit_means.to(self.device)
         return scorer
+
+    @cached_property
+    def moments(self) -> Moments:
+        """Those of the support set, for a method that keeps them."""
+        return self.precomputed.moments or self.moments_of(self.support, self.support.classes)
+
+    def moments_of(self, examples: FeatureSet, classes: Sequence[Label]) -> Moments:
+        blocks = self._in_blocks(examples, classes).for_method(self.method)
+        assert keeps_moments(self.method)
+        with torch.no_grad():
+            return self.method.moments(blocks, len(classes))
+
+    def _in_blocks(self, examples: FeatureSet, classes: Sequence[Label]) -> InBlocks:
+        labels = examples.labels if classes is examples.classes else examples.labels_among(classes)
+        return InBlocks(examples, partial(self._prepare, role="support"), labels, len(classes), self.method.backend)
 
     def _validation(self) -> Validation:
         def folds() -> list[Tensor]:

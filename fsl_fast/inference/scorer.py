@@ -2,13 +2,13 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fsl_fast._utils.caching import cached_property
 from fsl_fast._utils.errors import DivergedError
 from fsl_fast._utils.randomness import seeded_torch
 from fsl_fast._utils.tensors import evaluating, own_tensors, set_tensors

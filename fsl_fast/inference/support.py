@@ -2,21 +2,30 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, Self, TypeAlias
+from typing import Any, Protocol, Self, TypeAlias, TypeGuard
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fsl_fast._utils.caching import cached_property
 from fsl_fast._utils.transfers import to_device
-from fsl_fast.methods.base import Method
+from fsl_fast.methods.base import Blocks, Method
 from fsl_fast.methods.parts.head import one_hot
+from fsl_fast.methods.parts.moments import Moments
 from fsl_fast.store.feature_set import FeatureSet
 from fsl_fast.store.features import Features
 from fsl_kernels import in_blocks, ops
 
 FittedHead: TypeAlias = Callable[[Any], Any]  # what `Method.condition` returns
+
+
+class KeepsMoments(Protocol):
+    """A method whose head follows from its examples' moments, and so can be updated."""
+
+    def moments(self, blocks: Blocks, num_classes: int) -> Moments: ...
+
+    def condition_on_moments(self, moments: Moments, blocks: Blocks) -> FittedHead: ...
 
 
 @dataclass(frozen=True)
@@ -84,6 +93,7 @@ class InBlocks:
     labels: Tensor
     num_classes: int
     backend: str
+    moments: Moments | None = None  # of these examples, where they are known
     episodes: int = 1
 
     @cached_property
@@ -99,11 +109,17 @@ class InBlocks:
             yield features, to_device(self.labels[span], features.embedding.device)
 
     def condition(self, method: Method) -> FittedHead:
-        if _reads_blocks(method):
-            head = method.condition_on_blocks(_MethodsBlocks(self, method), self.num_classes)
+        blocks = self.for_method(method)
+        if self.moments is not None and keeps_moments(method):
+            return method.condition_on_moments(self.moments, blocks)
+        if _defines(method, "condition_on_blocks"):
+            head = method.condition_on_blocks(blocks, self.num_classes)
             if head is not None:
                 return head
         return self.whole().condition(method)
+
+    def for_method(self, method: Method) -> Blocks:
+        return _MethodsBlocks(self, method)
 
     def whole(self) -> InMemory:
         """Read the examples that are not held out into memory."""
@@ -112,7 +128,7 @@ class InBlocks:
         return InMemory(features, self.labels[kept].to(features.embedding.device), self.num_classes, self.backend)
 
     def without(self, indices: Tensor) -> Self:
-        return replace(self, labels=self.labels.index_fill(0, indices, -1))
+        return replace(self, labels=self.labels.index_fill(0, indices, -1), moments=None)
 
     def sample(self, count: int) -> Features:
         return self.prepare(self.stored.take(_spread(len(self.labels), count)))
@@ -145,6 +161,9 @@ class _MethodsBlocks:
         for features, labels in self.support.blocks():
             yield self.method.head_input(features)[0], labels
 
+    def take(self, indices: Tensor) -> Tensor:
+        return self.method.head_input(self.support.prepare(self.support.stored.take(indices)))[0]
+
     def prototypes(self, *, normalise: bool) -> Tensor:
         support = self.support
         if normalise and not support.stored.has_layers:
@@ -152,11 +171,15 @@ class _MethodsBlocks:
         return in_blocks.prototypes(self, support.num_classes, normalise=normalise, backend=support.backend)
 
 
-def _reads_blocks(method: Method) -> bool:
-    """Return whether its `condition_on_blocks` is its own. A parent's would fit another head than a subclass's."""
+def keeps_moments(method: Method) -> TypeGuard[KeepsMoments]:
+    return _defines(method, "condition_on_moments")
+
+
+def _defines(method: Method, name: str) -> bool:
+    """Return whether that way to fit is the method's own. A parent's would fit another head than a subclass's."""
     for method_type in type(method).mro():
-        if vars(method_type).keys() & {"condition", "classifier", "condition_on_blocks"}:
-            return "condition_on_blocks" in vars(method_type)
+        if vars(method_type).keys() & {"condition", "classifier", "condition_on_blocks", name}:
+            return name in vars(method_type)
     return False
 
 

@@ -60,6 +60,9 @@ class Blocks(Protocol):
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield `[S, D]` rows, which may be in half precision, with their `[S]` labels."""
 
+    def take(self, indices: Tensor) -> Tensor:
+        """Return a few of the rows, in float32."""
+
     def prototypes(self, *, normalise: bool) -> Tensor:
         """Return `[classes, D]`: the means of the rows, or of the rows at unit length."""
 

@@ -16,6 +16,7 @@ from fsl_fast.methods.base import Blocks, Info
 from fsl_fast.methods.feature_head import FeatureHead
 from fsl_fast.methods.parts.discriminant import TINY, Whitening, left_out_distances
 from fsl_fast.methods.parts.head import Head
+from fsl_fast.methods.parts.moments import Moments
 
 MAX_LEFT_OUT = 256  # the most rows that are left out to weigh the features
 MAX_SCORES = 1 << 20  # the most of those rows times the classes
@@ -56,31 +57,29 @@ class LDA(FeatureHead):
             return self._head(means, counts, whitening, within, rows[:, :, left_out], labels[left_out])
 
     def condition_on_blocks(self, blocks: Blocks, num_classes: int) -> Head:
-        counts = _class_counts(blocks.labels, num_classes)
-        is_left_out = torch.zeros_like(blocks.labels, dtype=torch.bool)
-        is_left_out[_choose_left_out(blocks.labels, counts)] = True
+        return self.condition_on_moments(self.moments(blocks, num_classes), blocks)
+
+    def moments(self, blocks: Blocks, num_classes: int) -> Moments:
+        """Return the moments of these rows. Those of two sets add up to those of both."""
         sums = self._class_sums(blocks, num_classes)
-        counts = counts.to(sums.device)
-        means = (sums / counts.clamp(min=1)[:, None]).float()
-
-        scatter = sums.new_zeros(())
-        left_out_rows = []
-        left_out_labels = []
-        start = 0
+        counts = _class_counts(blocks.labels, num_classes).to(sums.device)
+        means = sums / counts.clamp(min=1)[:, None]
+        rounded_means = means.float()
+        scatter = sums.new_zeros(len(sums), sums.shape[2], sums.shape[2])
         for block, labels in blocks:
-            rows = self._features(block.float())
-            is_chosen = is_left_out[start : start + len(labels)]
-            left_out_rows.append(rows[:, is_chosen])
-            left_out_labels.append(labels[is_chosen])
-            residuals = rows.sub_(means[:, labels]).mul_(labels[:, None] >= 0)
-            scatter = scatter + (residuals.mT @ residuals).double()
-            start += len(labels)
+            residuals = self._features(block.float()).sub_(rounded_means[:, labels]).mul_(labels[:, None] >= 0)
+            scatter += residuals.mT @ residuals
+        return Moments(counts, means, scatter)
 
-        whitening = Whitening.of_scatter(scatter.float()[None], _degrees_of_freedom(counts))
-        within = scatter.diagonal(0, 1, 2).sum(1).float()
-        return self._head(
-            means[None], counts, whitening, within[None], torch.cat(left_out_rows, 1)[None], torch.cat(left_out_labels)
-        )
+    def condition_on_moments(self, moments: Moments, blocks: Blocks) -> Head:
+        """Fit the head to the blocks that have these moments. It reads only the few rows that weigh the features."""
+        counts = moments.counts
+        left_out = _choose_left_out(blocks.labels, counts.cpu())
+        rows = self._features(blocks.take(left_out))
+        labels = blocks.labels[left_out].to(counts.device)
+        whitening = Whitening.of_scatter(moments.scatter.float()[None], _degrees_of_freedom(counts))
+        within = moments.scatter.diagonal(0, 1, 2).sum(1).float()
+        return self._head(moments.means.float()[None], counts, whitening, within[None], rows[None], labels)
 
     def _class_sums(self, blocks: Blocks, num_classes: int) -> Tensor:
         """Return the `[features, classes, D]` sums of each class's rows, in float64."""

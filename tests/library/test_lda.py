@@ -80,3 +80,40 @@ def test_blocks_give_the_same_head(monkeypatch):
     monkeypatch.setattr(feature_set, "BLOCK", 512 * 7)
     np.testing.assert_allclose(log_probs(), expected, atol=2e-3)
     assert expected.std() > 0.1
+
+
+def stored(rows, labels=None):
+    encoder = EncoderRecord(name="made up", identity="", layout=RowLayout(layers=8))
+    return FeatureSet.of(Part.of(encoder.layout.features(rows)), labels, encoder)
+
+
+@pytest.mark.parametrize(("noise", "seed"), [(1.0, 0), (1.0, 1), (0.02, 2)])
+@pytest.mark.filterwarnings("ignore:The probabilities are a guess|The embeddings share")
+def test_an_updated_fit_is_the_fit_on_the_same_examples(noise, seed, monkeypatch):
+    rows, kinds = features([150] * 4, 3, seed, noise)
+    rows[:, 3 * 64 : 4 * 64] = 2 + (rows[:, 3 * 64 : 4 * 64] - 2) * noise / 4  # so that the answers are not all sure
+    random, query = np.random.default_rng(seed), stored(rows[::7])
+    photos = random.permutation(450)[:300].tolist()  # the fourth class comes later
+    names = [f"class {kind}" for kind in kinds[photos].tolist()]
+    first = classifier = FewShotClassifier().with_examples(stored(rows[photos], names))
+    before = first.predict_proba(query)
+    assert first.can_update_
+    for step, (added, dropped) in enumerate([(1, 0), (0, 1), (40, 30), (5, 0), (0, 0), (1, 1), (2, 200), (90, 0)]):
+        is_kept = np.ones(len(photos), bool)
+        is_kept[random.choice(len(photos), dropped, replace=False)] = False
+        if step == 3:
+            is_kept &= np.array(names) != "class 0"
+        new = random.choice(np.arange(150, 600), added).tolist()
+        new_names = [f"class {kind}" if kind < 3 else "a new one" for kind in kinds[new].tolist()]
+        photos = [*np.array(photos)[is_kept].tolist(), *new]
+        names = [*np.array(names)[is_kept].tolist(), *new_names]
+        with monkeypatch.context() as patch:
+            patch.setattr(LDA, "condition", None)  # which would fit anew
+            examples = stored(rows[new], new_names) if new else None
+            classifier = classifier.updated(examples, without=classifier.ids_[~is_kept])
+            found = classifier.predict_proba(query)
+        expected = FewShotClassifier().with_examples(stored(rows[photos], names), scale=first.scale_)
+        assert classifier.classes_.tolist() == expected.classes_.tolist()
+        np.testing.assert_allclose(found, expected.predict_proba(query), atol=1e-3)
+        np.testing.assert_allclose(classifier.score_samples(query), expected.score_samples(query), atol=1e-5)
+    np.testing.assert_array_equal(first.predict_proba(query), before)

@@ -94,3 +94,22 @@ def test_a_method_that_keeps_its_fit_in_itself_is_not_shared():
 def test_a_scale_must_be_positive(scale):
     with pytest.raises(InputError, match="positive"):
         FewShotClassifier().with_examples(*clusters(3, 4), scale=scale)
+
+
+@pytest.mark.parametrize("method", ["lda", "proto", "logistic"])
+def test_an_updated_classifier_keeps_its_calibration_and_is_a_whole_one(dinov2, paths, method):
+    labels = [path.parent.name for path in paths]
+    first = FewShotClassifier(backbone=dinov2[0], method=method, unknown=0.2).fit(paths[:9], labels[:9])
+    classifier = first.updated(paths[9:], labels[9:], without=first.ids_[:1])
+    assert classifier.can_update_ == (method == "lda") and len(first.ids_) == 9
+    assert (classifier.scale_, classifier.threshold_) == (first.scale_, first.threshold_)
+    unfitted = FewShotClassifier(backbone=dinov2[0], method=method)
+    expected = unfitted.with_examples(paths[1:], labels[1:], scale=first.scale_).predict_proba(paths)
+    classifier.save("updated.fsl")
+    for found in (classifier, FewShotClassifier.load("updated.fsl")):
+        np.testing.assert_allclose(found.predict_proba(paths), expected, atol=1e-3)
+    assert classifier.add(paths[:1], labels[:1]).advice()["accuracy"] == first.fit(paths, labels).advice()["accuracy"]
+    with pytest.raises(InputError, match="every example"):
+        first.updated(without=first.ids_)
+    with pytest.raises(InputError, match="No example has these ids"):
+        first.updated(without=[99])

@@ -1,0 +1,44 @@
+"""A fitted classifier with a few examples more or fewer, at a cost that does not grow with the rest."""
+
+from dataclasses import replace
+
+import torch
+
+from fsl_fast._utils.errors import InputError
+from fsl_fast.classifier.fitted import Fitted
+from fsl_fast.inference.support import keeps_moments
+from fsl_fast.methods.scores import HeldOut
+from fsl_fast.store.feature_set import FeatureSet
+
+MAX_WIDTH = 768  # of an embedding, beyond which factoring the scatter takes longer than most fits
+
+
+def can_update(fitted: Fitted) -> bool:
+    """Return whether `updated` updates this head, and need not fit it again."""
+    return keeps_moments(fitted.method) and not fitted.names and fitted.support.width <= MAX_WIDTH
+
+
+def updated(fitted: Fitted, further: FeatureSet | None, rows_to_drop: list[int]) -> Fitted:
+    """Return the classifier without those rows and with the further ones. Its calibration stays."""
+    old = fitted.support
+    is_dropped = torch.zeros(len(old), dtype=torch.bool)
+    is_dropped[rows_to_drop] = True
+    if is_dropped.all() and further is None:
+        raise InputError("That would remove every example.")
+    support = old.only(~is_dropped) if rows_to_drop else old
+    if further is not None:
+        support = support.extended(further, replaced=torch.full((len(further),), -1))
+
+    changed = fitted.with_support(support)
+    held_out = HeldOut.empty(len(changed.support.classes), fitted.device)
+    precomputed = replace(changed.precomputed, calibration=fitted.calibration, held_out=held_out)
+    if can_update(fitted) and not is_dropped.all():
+        moments = fitted.moments
+        if rows_to_drop:
+            moments -= fitted.moments_of(old.only(is_dropped), old.classes)
+        index_of = {str(label): index for index, label in enumerate(old.classes)}
+        moments = moments.for_classes(torch.tensor([index_of.get(str(label), -1) for label in support.classes]))
+        if further is not None:
+            moments += fitted.moments_of(further, support.classes)
+        precomputed = replace(precomputed, moments=moments)
+    return replace(changed, precomputed=precomputed)
