@@ -8,6 +8,7 @@ import time
 import warnings
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -50,30 +51,55 @@ def seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def page(count: int, folder: Path) -> dict[str, dict[str, float]]:
-    """Return the milliseconds from a label to its predictions. A label comes every 0.7 s, and checks run between."""
+def summary(times: list[float]) -> dict[str, float]:
+    return {"median": 1000 * statistics.median(times), "slowest": 1000 * max(times)}
+
+
+def page(count: int, folder: Path) -> dict[str, dict[str, Any]]:
+    """Return the milliseconds from a label to the new guesses for a page of photos, beside those of a whole fit."""
     for number in range(count):
         (folder / f"{number:06}.jpg").touch()
 
     session = Session(MadeUpClassifier(), [folder], [], folder / "labels.csv")
     client = TestClient(make_app(session), "http://127.0.0.1")
+    unlabelled = iter(range(count))
+
+    def send(**command: object) -> None:
+        client.post("/api/command", json={"session": session.id, **command}).raise_for_status()
+
+    def label_after(pause: float) -> float:
+        time.sleep(pause)
+        photo = next(unlabelled)
+        command = {"photos": [photo], "name": str(photo % CLASSES), "shown": [*range(photo, photo + 20)]}
+        return seconds(partial(send, action="label", **command))
+
+    def label_during_check() -> float:
+        """Time the label of a user who comes back from a pause, just after the background has begun to check."""
+        while not (session.is_checking or session.is_checked):
+            time.sleep(0.01)
+        return label_after(0.1)
+
+    def fit_anew() -> None:
+        labels = session.examples()
+        examples = session.collection.examples(list(labels), list(labels.values()))
+        FewShotClassifier().with_examples(examples, scale=1.0).predict_proba(session.collection.features(20))
+
     result = {}
     with session.running(), client:
-
-        def send(**command: object) -> None:
-            client.post("/api/command", json={"session": session.id, **command}).raise_for_status()
-
         while not session.collection.is_complete:
             time.sleep(0.1)
         for labelled in (50, 500, 5000):
-            send(action="accept", photos=[*range(labelled)], names=[str(x % CLASSES) for x in range(labelled)])
-            times = []
-            for photo in range(labelled, labelled + CLICKS):
-                time.sleep(0.7)
-                command = {"photos": [photo], "names": [str(photo % CLASSES)], "shown": [*range(photo, photo + 20)]}
-                times.append(1000 * seconds(partial(send, action="label", **command)))
-            result[f"{labelled} labels"] = {"median": statistics.median(times), "slowest": max(times)}
-            result[f"{labelled} labels"]["next suggestions"] = 1000 * seconds(partial(send, view="suggested"))
+            photos = list(islice(unlabelled, max(labelled - len(session.by_photo()), CLASSES)))
+            for name in range(CLASSES):
+                send(action="label", photos=[photo for photo in photos if photo % CLASSES == name], name=str(name))
+            send(view="suspects")  # which waits for a check
+            result[f"{labelled} labels"] = {
+                "a fit on all labels": summary([seconds(fit_anew) for _ in range(5)]),
+                "a label every 0.7 s": summary([label_after(0.7) for _ in range(CLICKS)]),
+                "a label during a check": summary([label_during_check() for _ in range(CLICKS // 5)]),
+                "likely mislabelled": 1000 * seconds(partial(send, view="suspects")),
+                "next suggestions": 1000 * seconds(partial(send, view="suggested")),
+            }
     return result
 
 

@@ -1,5 +1,6 @@
 """Writing a file so that a reader sees all of it or none of it."""
 
+import itertools
 import os
 import shutil
 import tempfile
@@ -15,9 +16,9 @@ PARTIAL = ".fslfast-partial"  # the suffix of the hidden folder in which a file 
 ABANDONED_AFTER = 24 * 3600  # seconds, after which such a folder is taken to be a killed process's
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    with writing_atomically(path) as file:
-        file.write(content)
+def write_atomically(path: Path, content: bytes, *, mode_of: Path | None = None) -> None:
+    with replacing(path, mode_of=mode_of) as partial:
+        partial.write_bytes(content)
 
 
 @contextmanager
@@ -28,8 +29,11 @@ def writing_atomically(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write, which then takes the place of `path`."""
+def replacing(path: Path, *, mode_of: Path | None = None) -> Iterator[Path]:
+    """Yield a path to write, which then takes the place of `path`.
+
+    It gets the permissions of the file that it replaces, or those of `mode_of`, so that a private file stays private.
+    """
     prefix = f".{path.name[:50]}."
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -44,6 +48,8 @@ def replacing(path: Path) -> Iterator[Path]:
                 partial.chmod(mode)
             with partial.open("r+b") as file:
                 os.fsync(file.fileno())
+            with suppress(OSError):  # there is no such file yet, or this file system has no permissions
+                shutil.copymode(mode_of or path, partial)
             partial.replace(path)
     except OSError as error:
         if error.errno and (error.filename is None or PARTIAL in str(error.filename)):
@@ -64,6 +70,15 @@ def write_new(folder: Path, names: Iterator[str], content: bytes) -> None:
     except OSError as error:
         _name_in_error(error, path)
         raise
+
+
+def keep_aside(path: Path) -> Path:
+    """Copy a file that is about to be replaced to `NAME-old-1`, or the next number that is free, and return that."""
+    numbered = (path.with_name(f"{path.stem}-old-{number}{path.suffix}") for number in itertools.count(1))
+    aside = next(name for name in numbered if not os.path.lexists(name))
+    with replacing(aside, mode_of=path) as partial:
+        shutil.copy2(path, partial)
+    return aside
 
 
 def _claim_name(partial: Path, path: Path) -> bool:

@@ -1,9 +1,11 @@
 import shlex
+from pathlib import Path
 
 import pytest
 
 from fsl_cli.main import main
 from fsl_fast.datasets import glyphs
+from tests.library.parts import write_look_alikes
 
 
 @pytest.fixture
@@ -23,3 +25,35 @@ def fslfast(tmp_path, monkeypatch, capsys):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    from tests.cli.label_page import launch
+
+    with sync_playwright() as playwright:
+        yield launch(playwright)
+
+
+@pytest.fixture
+def open_tab(fslfast, browser):
+    """Opens the labelling page on 90 photos of three kinds. The first call starts `open_tab.server`."""
+    from tests.cli.label_page import LAPTOP, Server, Tab
+
+    write_look_alikes(Path("photos"), "abc", range(10, 40), flat=True)
+    context, server, tabs = browser.new_context(viewport=LAPTOP), Server(), []
+
+    def opened(port=None):
+        if not (port or server.port):
+            server.start()
+        tabs.append(Tab(context, f"http://127.0.0.1:{port or server.port}/"))
+        return tabs[-1]
+
+    opened.server, opened.context = server, context
+    yield opened
+    context.close()
+    if server.port:
+        server.stop()
+    assert not [fault for tab in tabs for fault in tab.faults]

@@ -431,7 +431,9 @@ def test_stray_files_are_counted_and_stop_nothing(caplog):
 def test_the_labelling_pages_table_is_read_whole_and_as_it_is():
     given = {"train/0.png": "a", "train/1.png": "A", "test/2.png": "NA"}
     shoot(*(f"set/{path}" for path in given))
-    Labels(Path("set/labels.csv")).give(given)
+    labels = Labels(Path("set/labels.csv"), str)
+    for path, name in given.items():
+        labels.give([path], name)
     assert rows("set/labels.csv") == rows("set") == [("0", "a", None), ("1", "A", None), ("2", "NA", None)]
 
 

@@ -13,16 +13,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fsl_fast._utils.errors import InputError, UnreadableImageError
 from fsl_fast.web.labelling import views
+from fsl_fast.web.labelling.commands import Command, carry_out
 from fsl_fast.web.labelling.heat_maps import HeatMaps
-from fsl_fast.web.labelling.labels import Labels
+from fsl_fast.web.labelling.saving import Saver
 from fsl_fast.web.labelling.session import Session
 
-# The file and the media type of each route.
-ASSETS = {
-    "": ("index.html", "text/html"),
-    "page.css": ("page.css", "text/css"),
-    "page.js": ("page.js", "text/javascript"),
-}
+MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}  # of the page's files, by their endings
 SIDES = {"small": 400, "large": 2000}  # the longer side of a photo as it is sent, in pixels
 HOSTS = ("127.0.0.1", "localhost")
 # Every response has these, so that no other site can embed the page or its photos.
@@ -31,23 +27,6 @@ HEADERS = {
     "cross-origin-resource-policy": "same-origin",
     "x-content-type-options": "nosniff",
 }
-
-
-class Command(BaseModel):
-    """A request to change the labels or to look at photos.
-
-    `session` keeps a page from before a restart, whose numbers may mean other photos, from doing anything.
-    """
-
-    session: str
-    action: Literal["look", "label", "accept", "clear", "pass", "add", "rename", "delete", "undo"] = "look"
-    photos: list[NonNegativeInt] = []
-    names: list[str] = []  # one; the old and the new; or for "accept", one for each photo
-    shown: list[NonNegativeInt] = []  # the photos whose cards are wanted, unless a `view` chooses them
-    view: views.View | None = None
-    label: str | None = None
-    start: NonNegativeInt = 0
-    revision: int | None = None  # of the labels, as the page last saw them
 
 
 class SaveRequest(BaseModel):
@@ -65,11 +44,11 @@ def make_app(session: Session) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.add_middleware(OwnPageOnly)
     photo_files = session.collection.files
-    heat_maps = HeatMaps(session)
+    heat_maps, saver = HeatMaps(session), Saver(session)
 
     def check(session_id: str, *photos: int) -> None:
         if session_id != session.id:
-            raise HTTPException(409, "fslfast has been started again. Reload the page.")
+            raise HTTPException(409, "fslfast has been started again, on other photos. Reload the page.")
         if not all(0 <= photo < len(photo_files) for photo in photos):
             raise HTTPException(404, "There is no such photo.")
 
@@ -77,7 +56,7 @@ def make_app(session: Session) -> FastAPI:
     @app.exception_handler(OSError)
     def refuse(_: Request, error: Exception) -> Response:
         if isinstance(error, OSError) and error.filename:
-            return _json({"detail": f"Nothing was saved. {error.filename}: {error.strerror}."}, 507)
+            return _json({"detail": f"{error.filename}: {error.strerror}."}, 507)
         return _json({"detail": str(error)}, 422)
 
     @app.get("/api/overview")
@@ -87,21 +66,15 @@ def make_app(session: Session) -> FastAPI:
 
     @app.post("/api/command")
     def command(request: Command) -> Response:
-        check(request.session, *request.photos, *request.shown)
+        check(request.session, *request.photos, *request.skip, *(request.shown or ()))
         with session.current():
-            _carry_out(session, request)
-            if request.view:
-                shown = views.page(session, request.view, request.label, request.start)
-            else:
-                shown = {"cards": views.cards(session, request.shown)}
-            return _json(shown | {"overview": views.overview(session)})
+            return _json(carry_out(session, request))
 
     @app.post("/api/save")
     def save(request: SaveRequest) -> Response:
         check(request.session)
         with session.current():
-            path = session.save_classifier() if request.what == "classifier" else session.save_predictions()
-        return _json({"path": str(path)})
+            return _json(saver.classifier() if request.what == "classifier" else saver.predictions())
 
     @app.post("/api/heat")
     def heat(request: HeatMapRequest) -> Response:
@@ -121,48 +94,11 @@ def make_app(session: Session) -> FastAPI:
         image.save(content, "JPEG", quality=88)
         return Response(content.getvalue(), headers={"cache-control": "private, max-age=3600"}, media_type="image/jpeg")
 
-    for route, (name, media_type) in ASSETS.items():
-        app.get(f"/{route}")(_asset(name, media_type))
+    for asset in files(__package__).joinpath("page").iterdir():
+        media_type = MEDIA_TYPES.get(asset.name.rpartition(".")[2])
+        if media_type:
+            app.get("/" + asset.name.removeprefix("index.html"))(_asset(asset.read_bytes(), media_type))
     return app
-
-
-def _carry_out(session: Session, command: Command) -> None:
-    """Check the command, and make the change that it asks for."""
-    action = command.action
-    name_counts = {"label": 1, "add": 1, "delete": 1, "rename": 2, "accept": len(command.photos)}
-    if len(command.names) != name_counts.get(action, 0):
-        raise HTTPException(422, f"That is the wrong number of names for {action}.")
-    if action == "look":
-        return
-    if action == "pass":
-        session.passed.update(command.photos)
-        return
-    if action == "undo" and command.revision not in (None, session.labels.revision):
-        raise InputError("Nothing was undone, since the labels have just been changed elsewhere.")
-    if action == "label":
-        for photo in command.photos:
-            if photo in session.collection.faults:
-                raise InputError(f"Nothing was labelled. {session.collection.faults[photo]}")
-    with session.changing() as labels:
-        paths = [session.paths[photo] for photo in command.photos]
-        _change_labels(labels, action, paths, command.names)
-
-
-def _change_labels(labels: Labels, action: str, paths: list[str], names: list[str]) -> None:
-    if action == "label":
-        labels.give(dict.fromkeys(paths, names[0]))
-    elif action == "accept":
-        labels.give(dict(zip(paths, names, strict=True)), accepted=True)
-    elif action == "clear":
-        labels.take_back(paths)
-    elif action == "add":
-        labels.add_class(names[0])
-    elif action == "rename":
-        labels.rename(old=names[0], new=names[1])
-    elif action == "delete":
-        labels.remove_class(names[0])
-    elif action == "undo":
-        labels.undo()
 
 
 class OwnPageOnly:
@@ -195,9 +131,8 @@ def _is_from_own_page(headers: Headers) -> bool:
     return is_local and is_from_page and headers.get("sec-fetch-site", "none") in ("none", "same-origin")
 
 
-def _asset(name: str, media_type: str) -> Callable[[], Response]:
+def _asset(content: bytes, media_type: str) -> Callable[[], Response]:
     """Return the handler that serves a file of the page."""
-    content = files(__package__).joinpath("page", name).read_bytes()
     return lambda: Response(content, headers={"cache-control": "no-cache"}, media_type=media_type)
 
 

@@ -55,8 +55,8 @@ class Collection:
         """Return `[photos, width]`."""
         return self._buffer.features.without_layers()[self._rows(photos)].vectors
 
-    def examples(self, photos: Sequence[int], labels: Sequence[Label]) -> FeatureSet:
-        """Return a support set of these photos."""
+    def examples(self, photos: Sequence[int], labels: Sequence[Label] | None = None) -> FeatureSet:
+        """Return the features of these photos, which with labels are a support set."""
         paths = [self.files[photo].path for photo in photos]
         part = Part.of(self._buffer.features[self._rows(photos)], paths, "the images")
         return FeatureSet.of(part, labels, self.encoder)

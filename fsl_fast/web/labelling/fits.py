@@ -4,19 +4,19 @@ import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fsl_fast._utils.caching import cached_property
 from fsl_fast._utils.tensors import ranks_in_class
 from fsl_fast.classifier.base import BaseFewShotClassifier
 from fsl_fast.io.image_files import ImageFile
 from fsl_fast.store.feature_set import FeatureSet, numbered
 from fsl_fast.web.labelling.collection import Collection
 
-MAX_QUICK = 320  # examples
+MAX_QUICK = 320  # examples that are fitted anew after each label
 UNKNOWN_SHARE = 0.05
 MIN_FOR_UNKNOWN = 19  # held-out examples, which that share needs
 QUICK_METHODS = (None, "lda")  # the default, unless that is a run's own method of patches
@@ -24,21 +24,45 @@ Z_95 = 1.96
 
 
 class Guesses:
-    """A classifier's answers for the rows that the collection had."""
+    """A classifier's answers for some photos. Each is computed when it is first needed."""
 
-    def __init__(self, classifier: BaseFewShotClassifier, queries: FeatureSet | Sequence[ImageFile]) -> None:
-        self._queries = queries
+    def __init__(
+        self, classifier: BaseFewShotClassifier, queries: FeatureSet | Sequence[ImageFile], threshold: float | None
+    ) -> None:
         self.classes = [str(label) for label in classifier.classes_]
-        self.probabilities = torch.from_numpy(classifier.predict_proba(queries)).float()
-        self.confidence, self.best = self.probabilities.max(1)
+        self.count = len(queries)
+        self.threshold = threshold  # the similarity below which a photo is unknown, if the labels can tell
         self._classifier = classifier
+        self._queries = queries
+
+    def of(self, queries: FeatureSet) -> "Guesses":
+        """Return the same classifier's answers for other photos."""
+        return Guesses(self._classifier, queries, self.threshold)
+
+    @cached_property
+    def probabilities(self) -> Tensor:
+        return torch.from_numpy(self._classifier.predict_proba(self._queries)).float()
+
+    @property
+    def best(self) -> Tensor:
+        return self.probabilities.argmax(1)
+
+    @property
+    def confidence(self) -> Tensor:
+        return self.probabilities.amax(1)
 
     @cached_property
     def similarity(self) -> Tensor:
         return torch.from_numpy(self._classifier.score_samples(self._queries))
 
+    @cached_property
+    def is_unknown(self) -> Tensor:
+        if self.threshold is None:
+            return torch.zeros(self.count, dtype=torch.bool)
+        return self.similarity < self.threshold
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Check:
     """The classifiers on all the labels, and how the chosen one does on those that it holds out."""
 
@@ -46,15 +70,7 @@ class Check:
     chosen: BaseFewShotClassifier  # by the method that the user has chosen
     quick: BaseFewShotClassifier  # the same one, unless that method is too slow to follow each label
     held_out: dict[int, dict[str, Any]]  # by photo: what `held_out_answers` gives
-
-    @cached_property
-    def threshold(self) -> float | None:
-        """The quick classifier's similarity below which a photo is unknown, or None if there are too few labels."""
-        if len(self.quick.held_out_answers()) < MIN_FOR_UNKNOWN:
-            return None
-        classifier = copy.copy(self.quick)
-        classifier.unknown = UNKNOWN_SHARE
-        return classifier.threshold_
+    threshold: float | None  # the quick one's similarity below which a photo is unknown; None with too few labels
 
     def estimate(self, accepted: set[int]) -> dict[str, Any] | None:
         """Return the held-out accuracy with Wilson's interval.
@@ -77,6 +93,15 @@ class Check:
         }
 
 
+class Update(NamedTuple):
+    """The quick classifier of a check, brought up to later labels."""
+
+    check: Check
+    classifier: BaseFewShotClassifier
+    labels: Mapping[int, str]  # by photo
+    ids: Mapping[int, int]  # by photo: that of its example in the classifier
+
+
 class Fitter:
     """Fits classifiers on a collection's labels.
 
@@ -91,6 +116,7 @@ class Fitter:
             if self._quick.load_encoder(files).patch_side is not None:
                 self._quick = with_method(self.unfitted, method, image_size=None)
         self.collection = Collection(files, self._quick)
+        self._update: Update | None = None
 
     def check(self, labels: Mapping[int, str]) -> Check:
         """Fit on all the labels, and cross-validate."""
@@ -98,12 +124,53 @@ class Fitter:
         chosen = quick = self._quick.with_examples(self.collection.examples(photos, names))
         if self._chosen is not self._quick:
             chosen = self._chosen.with_examples([self.collection.files[photo] for photo in photos], names)
-        held_out = {photos[answer["index"]]: answer for answer in chosen.held_out_answers()}
-        _ = quick.scale_  # it is fitted now, in the background
-        return Check(labels, chosen, quick, held_out)
+        answers = chosen.held_out_answers()
+        threshold = None
+        if len(answers if quick is chosen else quick.held_out_answers()) >= MIN_FOR_UNKNOWN:
+            with_unknown = copy.copy(quick)
+            with_unknown.unknown = UNKNOWN_SHARE
+            threshold = with_unknown.threshold_
+        # What the next label needs is computed now, in the background.
+        _ = quick.scale_
+        if quick.can_update_ and len(labels) >= MAX_QUICK:
+            quick.updated()
+        return Check(labels, chosen, quick, {photos[answer["index"]]: answer for answer in answers}, threshold)
 
-    def quick_fit(self, labels: Mapping[int, str], check: Check | None) -> BaseFewShotClassifier:
-        """Fit on each class's newest examples, and with the scale of the last check, so that the time has a bound."""
+    def quick_guesses(self, labels: Mapping[int, str], check: Check | None) -> Guesses:
+        """Return the answers for the collection's rows, in a time that does not grow with the labels."""
+        if check and check.labels == labels:
+            classifier = check.quick
+        elif check and check.quick.can_update_ and len(labels) > MAX_QUICK:
+            classifier = self._updated(labels, check)
+        else:
+            classifier = self._on_newest(labels, check)
+        return Guesses(classifier, self.collection.features(), check.threshold if check else None)
+
+    def final_guesses(self, check: Check) -> Guesses:
+        """Return the chosen method's answers for every row. Those are unknown that the page calls so."""
+        guesses = self.quick_guesses(check.labels, check)
+        if check.chosen is check.quick:
+            return guesses
+        photos = self.collection.photo_of_row[: guesses.count].tolist()
+        final = Guesses(check.chosen, [self.collection.files[photo] for photo in photos], None)
+        final.is_unknown = guesses.is_unknown
+        return final
+
+    def _updated(self, labels: Mapping[int, str], check: Check) -> BaseFewShotClassifier:
+        """Return the classifier on all the labels, from the last one and the labels that have changed since."""
+        last = self._update
+        if last is None or last.check is not check:
+            last = Update(check, check.quick, check.labels, _ids_by_photo(check.quick, list(check.labels)))
+        gone = {photo for photo, name in last.labels.items() if labels.get(photo) != name}
+        new = {photo: name for photo, name in labels.items() if last.labels.get(photo) != name}
+        examples = self.collection.examples(list(new), list(new.values())) if new else None
+        classifier = last.classifier.updated(examples, without=[last.ids[photo] for photo in gone])
+        photos = [*(photo for photo in last.ids if photo not in gone), *new]
+        self._update = Update(check, classifier, labels, _ids_by_photo(classifier, photos))
+        return classifier
+
+    def _on_newest(self, labels: Mapping[int, str], check: Check | None) -> BaseFewShotClassifier:
+        """Fit on each class's newest examples, and with the scale of the last check."""
         photos, names = list(labels), list(labels.values())
         indices, classes = numbered(names)
         ages = ranks_in_class(indices.flip(0))  # within a class, and in the order of the newest first
@@ -112,12 +179,9 @@ class Fitter:
         examples = self.collection.examples([photos[row] for row in kept], [names[row] for row in kept])
         return self._quick.with_examples(examples, scale=check.quick.scale_ if check else None)
 
-    def final_guesses(self, check: Check) -> Guesses:
-        """Return the chosen method's answers for every row of the collection."""
-        if check.chosen is check.quick:
-            return Guesses(check.chosen, self.collection.features())
-        photos = self.collection.photo_of_row[: self.collection.count].tolist()
-        return Guesses(check.chosen, [self.collection.files[photo] for photo in photos])
+
+def _ids_by_photo(classifier: BaseFewShotClassifier, photos: Sequence[int]) -> dict[int, int]:
+    return dict(zip(photos, classifier.ids_.tolist(), strict=True))
 
 
 def with_method(

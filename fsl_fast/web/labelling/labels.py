@@ -1,182 +1,200 @@
 """The labels that have been given, with a way back. Every change is on disk before it counts."""
 
-import json
 import re
-from collections.abc import Iterable, Mapping
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import replace
+from pathlib import Path, PurePath
 
 from fsl_fast._utils.errors import InputError
-from fsl_fast._utils.files import write_atomically
-from fsl_fast.io.tables import as_typed, cell_at, notes_name, read_table, table_bytes
+from fsl_fast.web.labelling.history import State, Step, with_classes
+from fsl_fast.web.labelling.label_file import LabelFile
+from fsl_fast.web.labelling.notes import Notes
 
-HEADER = ["path", "label"]
-MAX_UNDONE = 200  # changes that can be undone
+MAX_STEPS = 200  # that can be undone
 MAX_NAME = 200  # characters in the name of a class
 OUTSIDE = "the change that another program made to the file"  # its description in the history
 # Control characters, and the surrogates that stand for no byte of a file's name.
 UNWRITABLE = re.compile("[\x00-\x1f\x7f\ud800-\udc7f\udd00-\udfff]")
 
 
-@dataclass(frozen=True)
-class State:
-    """The labels and the classes at one moment."""
-
-    labels: dict[str, str] = field(default_factory=dict)  # by the path as the file has it, the newest last
-    classes: tuple[str, ...] = ()  # in the order of their keys; some may have no photo
-    accepted: frozenset[str] = frozenset()  # the paths whose label is a prediction that was accepted
-
-
 class Labels:
-    """A CSV file of paths and labels. The rest of the `State` lies beside it, and losing that loses no label."""
+    """The labels, the classes and the history. Each method that changes them returns a sentence on what it did.
 
-    def __init__(self, path: Path) -> None:
+    A page names a class by its id, since what it shows may be from before a renaming.
+    """
+
+    def __init__(self, path: Path, key_of: Callable[[str], str]) -> None:
+        """Read the file at `path`, if there is one. `key_of` is that of `LabelFile`."""
         self.path = path
-        self._notes_path = path.with_name(notes_name(path.name))
-        self._history: list[tuple[str, State]] = []  # each change's description, and the state before it
-        self._stamp: tuple[int, int] | None = None  # of the file, when it was last read or written
-        self.state = State()
-        self.revision = 0
-        self._imported: list[str] = []  # the paths whose first label came from a support set
-        self.follow_file()
-
-    @property
-    def last_change(self) -> str | None:
-        """The description of the change that `undo` would take back."""
-        return self._history[-1][0] if self._history else None
+        self._file = LabelFile(path.resolve() if path.is_symlink() else path, key_of)
+        notes = Notes.beside(self._file.path, path)
+        labels = self._file.read_if_changed()
+        if labels is None:  # the user has deleted the file, to begin anew
+            labels, notes = {}, Notes()
+        accepted = frozenset(map(key_of, notes.accepted)).intersection(labels)
+        self.state = State(labels, with_classes(notes.classes, labels.values()), accepted)
+        self.done, self.undone = notes.done, notes.undone
+        self._imported = list(map(key_of, notes.imported))
 
     def follow_file(self) -> None:
         """Take in what another program has written to the file, which the next change would otherwise undo."""
-        stamp = self._file_stamp()
-        if stamp is None or stamp == self._stamp:
+        old, labels = self.state, self._file.read_if_changed()
+        if labels is None or labels == old.labels:
             return
-        labels = self._read()
-        notes = self._read_notes()
-        classes = tuple(dict.fromkeys([*notes["classes"], *labels.values()]))
-        state = State(labels, classes, frozenset(notes["accepted"]).intersection(labels))
-        if self._stamp and state != self.state:  # a spreadsheet may have saved an old copy, so there is a way back
-            self._history.append((OUTSIDE, self.state))
-        self.state = state
-        self._stamp = stamp
-        self._imported = notes["imported"]
-        self.revision += 1
+        accepted = frozenset(path for path in old.accepted if labels.get(path) == old.labels[path])
+        self.state = State(labels, with_classes(_renamed_outside(old, labels), labels.values()), accepted)
+        # A spreadsheet may have saved an old copy, so there is a way back.
+        self.done, self.undone = self._with_step(Step.between(old, self.state, OUTSIDE)), []
+        with suppress(OSError):
+            self._notes(self.state, self.done, self.undone).write_beside(self._file.path)
 
     def start_from(self, labels: Mapping[str, str]) -> None:
         """Import the labels of a support set. Each path counts once, so that a label which was cleared stays so."""
-        seen = {*self._imported, *self.state.labels}
-        self._imported = list({*self._imported, *labels})
-        self.give({path: label for path, label in labels.items() if path not in seen})
-        self._history.clear()
+        old, seen = self.state, set(self._imported)
+        if seen.issuperset(labels):
+            return
+        new = {path: checked_name(name) for path, name in labels.items() if path not in seen and path not in old.labels}
+        self._imported = list(seen.union(labels))
+        self._write(State(old.labels | new, with_classes(old.classes, new.values()), old.accepted), self.done, [])
 
-    def give(self, labels: Mapping[str, str], *, accepted: bool = False) -> None:
-        """Label these paths. With `accepted` the labels are predictions, which never take the place of a label."""
+    def name_of(self, class_id: str) -> str:
+        """Return the name that a class has now, or that of the class which it has joined."""
+        found = self.current_id(class_id)
+        if found is None:
+            raise InputError("That class has just been deleted.")
+        return self.state.classes[found]
+
+    def current_id(self, class_id: str) -> str | None:
+        """Return a class's id, or that of the class which it has joined, or None if it has been deleted."""
+        for step in self.done:
+            if class_id not in self.state.classes:
+                class_id = step.merged.get(class_id, class_id)
+        return class_id if class_id in self.state.classes else None
+
+    def give(self, paths: Sequence[str], name: str) -> str:
+        """Label these paths. A name that no class has makes a new one."""
+        old, name = self.state, self._as_spelt(name)
+        labels = self._with_labels(dict.fromkeys(paths, name))
+        state = State(labels, with_classes(old.classes, [name], are_new=True), old.accepted.difference(paths))
+        self._change(f"labelling {_photos(paths)} as {name}", state)
+        sentence = f"Labelled {_photos(paths)} as {name}{'' if state.classes == old.classes else ', a new class'}."
+        replaced = [old.labels[path] for path in paths if old.labels.get(path, name) != name]
+        if replaced:
+            sentence += f" It was {replaced[0]}." if len(paths) == 1 else f" {len(replaced):,} had another label."
+        return sentence
+
+    def accept(self, guesses: Mapping[str, str]) -> str:
+        """Take predictions as labels. They never take the place of a label."""
         old = self.state
-        if accepted:
-            labels = {path: name for path, name in labels.items() if path not in old.labels}
-        checked_names = {name: checked_name(name) for name in labels.values()}
-        new_labels = {path: checked_names[name] for path, name in labels.items()}
-        other_labels = {path: name for path, name in old.labels.items() if path not in new_labels}
-        state = State(
-            labels=other_labels | new_labels,
-            classes=tuple(dict.fromkeys([*old.classes, *checked_names.values()])),
-            accepted=old.accepted.union(new_labels) if accepted else old.accepted.difference(new_labels),
-        )
-        verb = "accepting" if accepted else "labelling"
-        self._change(f"{verb} {_photos(len(new_labels))}", state)
+        new = {path: name for path, name in guesses.items() if path not in old.labels}
+        if not new:
+            return "No guess was accepted, since those photos have labels."
+        counts = Counter(new.values())
+        what = f"{_photos(list(new))} as {next(iter(counts))}"
+        if len(counts) > 1:
+            what = f"{_photos(list(new))}: " + ", ".join(f"{count} as {name}" for name, count in counts.most_common())
+        self._change(f"accepting {what}", replace(old, labels=old.labels | new, accepted=old.accepted.union(new)))
+        return f"Accepted {what}."
 
-    def take_back(self, paths: Iterable[str]) -> None:
-        """Clear the labels of these paths."""
+    def clear(self, paths: Iterable[str]) -> str:
+        """Take the labels off these paths."""
         old = self.state
         cleared = set(paths).intersection(old.labels)
+        if not cleared:
+            return "There was no label to clear."
         labels = {path: name for path, name in old.labels.items() if path not in cleared}
-        self._change(f"clearing {_photos(len(cleared))}", replace(old, labels=labels, accepted=old.accepted - cleared))
+        what = f"the label{'s' if len(cleared) > 1 else ''} of {_photos(list(cleared))}"
+        self._change(f"clearing {what}", replace(old, labels=labels, accepted=old.accepted - cleared))
+        return f"Cleared {what}."
 
-    def add_class(self, name: str) -> None:
-        classes = tuple(dict.fromkeys([*self.state.classes, checked_name(name)]))
-        self._change("the new class", replace(self.state, classes=classes))
+    def add_class(self, name: str) -> str:
+        old, name = self.state, self._as_spelt(name)
+        if name in old.classes.values():
+            return f"There is a class {name} already. Select photos to label them."
+        self._change(f"adding the class {name}", replace(old, classes=with_classes(old.classes, [name], are_new=True)))
+        return f"Added the class {name}."
 
-    def rename(self, old: str, new: str) -> None:
+    def rename(self, class_id: str, new: str) -> str:
         """Rename a class. If another class has the new name, the two are merged."""
-        new = checked_name(new)
-        self._check_class(old)
-        state = self.state
-        if new != old and new in state.classes:
-            description = "the merge"
-            classes = tuple(name for name in state.classes if name != old)
-        else:
-            description = "the renaming"
-            classes = tuple(new if name == old else name for name in state.classes)
+        state, old, new = self.state, self._own_name(class_id), self._as_spelt(new)
+        if new == old:
+            return f"{old} keeps its name."
         labels = {path: new if name == old else name for path, name in state.labels.items()}
-        self._change(description, replace(state, labels=labels, classes=classes))
+        count = _labels(self._count(old))
+        other_id = next((key for key, name in state.classes.items() if name == new), None)
+        if other_id is None:
+            classes = state.classes | {class_id: new}
+            self._change(f"renaming {old} to {new}", State(labels, classes, state.accepted))
+            return f"Renamed {old} to {new}, with its {count}."
+        classes = {key: name for key, name in state.classes.items() if key != class_id}
+        description = f"merging {old}, with its {count}, into {new}"
+        self._change(description, State(labels, classes, state.accepted), merged={class_id: other_id})
+        return f"Merged {old}, with its {count}, into {new}."
 
-    def remove_class(self, old: str) -> None:
-        """Delete a class, and clear the labels of its photos."""
-        self._check_class(old)
-        state = self.state
+    def delete_class(self, class_id: str, expected: int) -> str:
+        """Delete a class and its labels, of which the user has been told that there are `expected`."""
+        state, old = self.state, self._own_name(class_id)
+        count = self._count(old)
+        if count > expected:
+            raise InputError(f"{old} was not deleted, since it has {_labels(count)} by now.")
         labels = {path: name for path, name in state.labels.items() if name != old}
-        classes = tuple(name for name in state.classes if name != old)
-        self._change("deleting the class", State(labels, classes, state.accepted.intersection(labels)))
+        classes = {key: name for key, name in state.classes.items() if key != class_id}
+        what = f"the class {old} and its {_labels(count)}"
+        self._change(f"deleting {what}", State(labels, classes, state.accepted.intersection(labels)))
+        return f"Deleted {what}. Undo brings them back."
 
-    def undo(self) -> None:
-        """Take back the last change, if there is one."""
-        if self._history:
-            _, before = self._history[-1]
-            self._write(before)
-            self._history.pop()  # only once the write has succeeded
+    def undo(self) -> str:
+        step = self.done[-1]
+        self._write(step.undone(self.state), self.done[:-1], [*self.undone, step])
+        return f"Undid {step.description}."
 
-    def _check_class(self, name: str) -> None:
-        if name not in self.state.classes:
-            raise InputError(f"There is no class {name}.")
+    def redo(self) -> str:
+        step = self.undone[-1]
+        self._write(step.redone(self.state), [*self.done, step], self.undone[:-1])
+        return f"Redid {step.description}."
 
-    def _change(self, description: str, state: State) -> None:
-        """Write the new state if it differs, and keep the old one for `undo`."""
-        before = self.state
-        if state != before:
-            self._write(state)
-            self._history = [*self._history[1 - MAX_UNDONE :], (description, before)]
+    def _own_name(self, class_id: str) -> str:
+        if class_id not in self.state.classes:
+            raise InputError("That class has just been merged or deleted, so nothing was changed.")
+        return self.state.classes[class_id]
 
-    def _write(self, state: State) -> None:
-        write_atomically(self.path.resolve(), table_bytes([HEADER, *state.labels.items()]))
-        self._stamp = self._file_stamp()
-        self.state = state
-        self.revision += 1
-        with suppress(OSError):
-            notes = {"classes": state.classes, "accepted": list(state.accepted), "imported": self._imported}
-            write_atomically(self._notes_path, json.dumps(notes).encode())
+    def _as_spelt(self, typed: str) -> str:
+        """Return a typed name, in a class's own spelling if only the Unicode form differs, which nobody can see."""
+        if typed in self.state.classes.values():
+            return typed
+        name = unicodedata.normalize("NFC", checked_name(typed))
+        return next((own for own in self.state.classes.values() if unicodedata.normalize("NFC", own) == name), name)
 
-    def _read_notes(self) -> dict[str, list[str]]:
-        """Return what is kept beside the file. It is all empty if the notes are missing or damaged."""
-        keys = ("classes", "accepted", "imported")
+    def _count(self, name: str) -> int:
+        return sum(own == name for own in self.state.labels.values())
+
+    def _with_labels(self, new: dict[str, str]) -> dict[str, str]:
+        return {path: name for path, name in self.state.labels.items() if path not in new} | new
+
+    def _with_step(self, step: Step) -> list[Step]:
+        return [*self.done[1 - MAX_STEPS :], step]
+
+    def _change(self, description: str, state: State, merged: dict[str, str] | None = None) -> None:
+        """Write the new state if it differs, as a step that can be undone."""
+        if state != self.state:
+            self._write(state, self._with_step(Step.between(self.state, state, description, merged)), [])
+
+    def _notes(self, state: State, done: list[Step], undone: list[Step]) -> Notes:
+        return Notes(state.classes, list(state.accepted), self._imported, done, undone)
+
+    def _write(self, state: State, done: list[Step], undone: list[Step]) -> None:
+        # The way back is on disk before any label goes.
+        self._notes(state, done, undone).write_beside(self._file.path)
         try:
-            stored = json.loads(self._notes_path.read_bytes())
-            return {key: list(map(str, stored[key])) for key in keys}
-        except (OSError, ValueError, KeyError, TypeError):
-            return {key: [] for key in keys}
-
-    def _read(self) -> dict[str, str]:
-        """Return the file's labels by path, and refuse a file with columns that writing it would lose."""
-        content = self.path.read_bytes()
-        if content.strip() in (b"", b"path,label"):
-            return {}
-        header, *rows = read_table(content, str(self.path)).values()
-        headings = [cell.lower() for cell in header if cell]
-        has_more_cells = any(any(row[2:]) for row in rows)
-        if headings != HEADER or has_more_cells:
-            raise InputError(
-                f"{self.path} has other columns than path and label, which would be lost. "
-                "Give it as --support, and --labels another name."
-            )
-        cells = ((as_typed(row[0]), as_typed(cell_at(row, 1))) for row in rows)
-        return {path: label for path, label in cells if path and label}
-
-    def _file_stamp(self) -> tuple[int, int] | None:
-        """Return the file's time of change and its size, or None if there is no file."""
-        try:
-            status = self.path.stat()
-        except FileNotFoundError:
-            return None
-        return status.st_mtime_ns, status.st_size
+            self._file.write(state.labels)
+        except (OSError, InputError):
+            with suppress(OSError):
+                self._notes(self.state, self.done, self.undone).write_beside(self._file.path)
+            raise
+        self.state, self.done, self.undone = state, done, undone
 
 
 def checked_name(name: str) -> str:
@@ -187,5 +205,22 @@ def checked_name(name: str) -> str:
     return name
 
 
-def _photos(count: int) -> str:
-    return "1 photo" if count == 1 else f"{count:,} photos"
+def _renamed_outside(old: State, labels: Mapping[str, str]) -> dict[str, str]:
+    """Return the classes, where one is renamed if another program has given all its photos one new name."""
+    new_names: dict[str, set[str | None]] = {}
+    for path, name in old.labels.items():
+        new_names.setdefault(name, set()).add(labels.get(path))
+    classes, in_use = dict(old.classes), set(labels.values())
+    for key, name in old.classes.items():
+        new, *others = new_names.get(name, [None])
+        if new and not others and name not in in_use and new not in classes.values():
+            classes[key] = new
+    return classes
+
+
+def _photos(paths: Sequence[str]) -> str:
+    return PurePath(paths[0]).name if len(paths) == 1 else f"{len(paths):,} photos"
+
+
+def _labels(count: int) -> str:
+    return "1 label" if count == 1 else f"{count:,} labels"

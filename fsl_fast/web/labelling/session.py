@@ -1,5 +1,6 @@
 """One job of labelling: its photos, its labels, and the work that follows them in the background."""
 
+import hashlib
 import logging
 import os
 import threading
@@ -13,20 +14,22 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fsl_fast._utils.errors import InputError, listed
-from fsl_fast._utils.files import check_destination, write_atomically
+from fsl_fast._utils.files import check_destination
 from fsl_fast.classifier.base import BaseFewShotClassifier
 from fsl_fast.classifier.examples import Examples, ImageList, read_labelled, read_unlabelled
 from fsl_fast.io.image_files import ImageFile, warn_of_skipped
 from fsl_fast.io.listings import path_from
-from fsl_fast.io.tables import table_bytes
 from fsl_fast.web.labelling.fits import Check, Fitter, Guesses
-from fsl_fast.web.labelling.labels import Labels, State
+from fsl_fast.web.labelling.history import State
+from fsl_fast.web.labelling.labels import Labels
 
 # The numbers of photos that are encoded at a time. A batch stays short, so that a labelled photo never waits long.
 FIRST_BATCH = 16
 MAX_BATCH = 128
 FAST_BATCH_SECONDS = 0.125
-PAUSE = 0.4  # seconds without a change before a check begins, which would slow the next answer
+# A check would slow the next answer. So it begins after as long a pause as the last one took, within these seconds.
+MIN_PAUSE = 0.4
+MAX_PAUSE = 4.0
 
 logger = logging.getLogger(__name__)
 
@@ -40,35 +43,40 @@ class Session:
         """Load the encoder of a `classifier` that has not been fitted. `path` is that of the labels."""
         check_destination(path, "--labels", (".csv",), overwrite=True)
         options = classifier.load_options
-        files, self._given = _files(read_unlabelled(photos, options), read_labelled(support, (), options), path.parent)
-        self.id = uuid.uuid4().hex
+        # The paths in the file are from its own folder, by whichever link it is opened.
+        self._folders = (path.resolve() if path.is_symlink() else path).parent, path.parent
+        photos_given, support_given = read_unlabelled(photos, options), read_labelled(support, (), options)
+        files, self._given = _files(photos_given, support_given, self._folders[0])
+        self.paths = list(files)  # of each photo, as the labels know it
+        self.photo_at = {own: photo for photo, own in enumerate(self.paths)}
+        self._keys = {os.path.realpath(file.path): own for own, file in files.items()}
+        # The same command gets the same id, so that a page which is open goes on after a restart.
+        self.id = hashlib.sha256(ascii([path.resolve(), *self._keys]).encode()).hexdigest()[:32]
+        self.run = uuid.uuid4().hex
         self.lock = threading.RLock()
         self.backend = classifier.backend
         self.seed = classifier.seed
-        self.labels = Labels(path)
-        self.paths = list(files)  # of each photo, as the labels' file spells it
+        self.labels = Labels(path, self._key_of)  # so that a file which cannot be read is refused before the long work
         self.fitter = Fitter(classifier, list(files.values()))
         self.collection = self.fitter.collection
         self.device = classifier.device_
-        self.passed: set[int] = set()  # suggested, and left without a label
         self.check: Check | None = None
         self.failure: str | None = None
-        self._by_real_path = {os.path.realpath(file.path): photo for photo, file in enumerate(files.values())}
-        self._by_listed_path: dict[str, int | None] = {}
         # Each of these two is kept with what it was computed from.
         self._guesses: tuple[object, Guesses | None] = (None, None)
         self._by_photo: tuple[State | None, dict[int, str]] = (None, {})
-        self._saved: dict[str, Path] = {}
+        self._checking = threading.Lock()
         self._changed_at = 0.0
+        self._pause = MIN_PAUSE
         self._stopped = threading.Event()
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Hold the labels' file, and do the background work, until the block ends."""
-        path = self.labels.path
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path, real_path = self.labels.path, self.labels.path.resolve()
+        real_path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            held = FileLock(path.resolve().with_name(f".{path.name}.lock"), timeout=0).acquire()
+            held = FileLock(real_path.with_name(f".{real_path.name}.lock"), timeout=0).acquire()
         except Timeout:
             raise InputError(f"Another 'fslfast label' is writing {path}. Use its page, or stop it.") from None
         with held:
@@ -89,21 +97,16 @@ class Session:
         """Lock the session, and bring the labels up to what the file holds."""
         with self.lock:
             self.labels.follow_file()
-            self.by_photo()  # which takes over the file's spelling of each path
             yield
 
-    @contextmanager
-    def changing(self) -> Iterator[Labels]:
-        """Give the labels for a change, which puts off the next check."""
-        yield self.labels
+    def put_off_check(self) -> None:
         self._changed_at = time.monotonic()
 
     def by_photo(self) -> dict[int, str]:
         """Return the labels, with the newest last."""
-        state = self.labels.state
+        state, photo_at = self.labels.state, self.photo_at
         if state is not self._by_photo[0]:
-            pairs = ((self.photo_at(path), label) for path, label in state.labels.items())
-            self._by_photo = state, {photo: label for photo, label in pairs if photo is not None}
+            self._by_photo = state, {photo_at[path]: label for path, label in state.labels.items() if path in photo_at}
         return self._by_photo[1]
 
     def examples(self) -> dict[int, str]:
@@ -113,29 +116,12 @@ class Session:
             return labels
         return {photo: label for photo, label in labels.items() if rows[photo] >= 0}
 
-    def photo_at(self, path: str) -> int | None:
-        """Return the photo that a path of the labels' file names. The file's way to spell it is then kept."""
-        if path not in self._by_listed_path:
-            folder = self.labels.path.parent
-            photo = self._by_real_path.get(os.path.realpath(folder / path))
-            if photo is None:  # the file may be from Windows
-                photo = self._by_real_path.get(os.path.realpath(folder / path.replace("\\", "/")))
-            self._by_listed_path[path] = photo
-            if photo is not None:
-                self.paths[photo] = path
-        return self._by_listed_path[path]
-
     def guesses(self) -> Guesses | None:
         """Return the answers for the photos that have been encoded, or None until two classes have an example."""
-        examples, check = self.examples(), self.check
-        is_checked = check is not None and check.labels == examples
-        key = examples, self.collection.count, is_checked
+        examples, check = self._to_check(), self.check
+        key = examples, self.collection.count, check
         if key != self._guesses[0]:
-            guesses = None
-            if len(set(examples.values())) > 1:
-                classifier = check.quick if check and is_checked else self.fitter.quick_fit(examples, check)
-                guesses = Guesses(classifier, self.collection.features())
-            self._guesses = key, guesses
+            self._guesses = key, self.fitter.quick_guesses(examples, check) if examples else None
         return self._guesses[1]
 
     @property
@@ -143,61 +129,40 @@ class Session:
         """Whether the last check is of the labels as they are now."""
         return (self.check.labels if self.check else None) == self._to_check()
 
-    def save_classifier(self) -> Path:
-        """Write the classifier on all the labels, and return its path."""
-        classifier = self._checked_now().chosen
-        path = self._destination(".fsl")
-        classifier.save(path)
-        return path
+    @property
+    def is_checking(self) -> bool:
+        return self._checking.locked()
 
-    def save_predictions(self) -> Path:
-        """Write a label for each photo, and return the table's path. A photo that has a label keeps it."""
-        collection, labels = self.collection, self.by_photo()
-        if not collection.is_complete:
-            raise InputError("Not all photos have been embedded yet. Save the predictions when they have.")
-        guesses = self.fitter.final_guesses(self._checked_now())
-        best, confidence = guesses.best.tolist(), guesses.confidence.tolist()
-        table: list[list[object]] = [["path", "label", "probability", "status"]]
-        for photo, (path, row) in enumerate(zip(self.paths, collection.row_of_photo, strict=True)):
-            if row < 0:
-                table.append([path, labels.get(photo, ""), "", "unreadable"])
-            elif photo in labels:
-                table.append([path, labels[photo], "", "labelled"])
-            else:
-                table.append([path, guesses.classes[best[row]], round(confidence[row], 6), "ok"])
-        destination = self._destination("-predictions.csv")
-        write_atomically(destination, table_bytes(table))
-        return destination
+    def checked_now(self) -> Check | None:
+        """Return the check of the labels as they are now, and wait for it. There is none without two classes."""
+        return self._check(self._to_check())
 
-    def _destination(self, ending: str) -> Path:
-        """Return a path beside the labels. It is that of no file but one that this session has written."""
-        if ending not in self._saved:
-            stem = self.labels.path.stem.removesuffix("-labels")
-            path, number = self.labels.path.with_name(stem + ending), 1
-            while os.path.lexists(path):
-                number += 1
-                path = path.with_name(f"{stem}-{number}{ending}")
-            self._saved[ending] = path
-        return self._saved[ending]
+    def _check(self, examples: dict[int, str] | None) -> Check | None:
+        with self._checking:
+            if examples != (self.check.labels if self.check else None):
+                started = time.monotonic()
+                self.check = self.fitter.check(examples) if examples else None
+                self._pause = min(max(time.monotonic() - started, MIN_PAUSE), MAX_PAUSE)
+            return self.check
 
-    def _checked_now(self) -> Check:
-        """Return the check of the labels as they are now, without waiting for the background."""
-        if any(map(self.collection.is_waiting, self.by_photo())):
-            raise InputError("Some labelled photos have not been embedded yet. Try again in a moment.")
-        examples = self._to_check()
-        if examples is None:
-            raise InputError("Label photos of two classes first.")
-        if self.check is None or self.check.labels != examples:
-            self.check = self.fitter.check(examples)
-        return self.check
+    def _key_of(self, listed_path: str) -> str:
+        """Return the path by which the labels know the photo that a row of their file names."""
+        if listed_path in self.photo_at:
+            return listed_path
+        for spelling in (listed_path, listed_path.replace("\\", "/")):  # the file may be from Windows
+            for folder in self._folders:
+                key = self._keys.get(os.path.realpath(folder / spelling))
+                if key:
+                    return key
+        return listed_path
 
     def _to_check(self) -> dict[int, str] | None:
         examples = self.examples()
         return examples if len(set(examples.values())) > 1 else None
 
     def _start_from_support(self) -> None:
-        self.labels.follow_file()
-        foreign = [path for path in self.labels.state.labels if self.photo_at(path) is None]
+        self.labels = Labels(self.labels.path, self._key_of)  # another run may have written until the lock was taken
+        foreign = [path for path in self.labels.state.labels if path not in self.photo_at]
         if foreign:
             message = f"{self.labels.path} also lists other photos, which are kept but not used: {listed(foreign, 3)}."
             warnings.warn(message, stacklevel=2)
@@ -215,15 +180,12 @@ class Session:
         warn_of_skipped(list(self.collection.faults.values()))
 
     def _keep_checking(self) -> None:
-        while not self._stopped.wait(PAUSE / 4):
+        while not self._stopped.wait(MIN_PAUSE / 4):
             with self.lock:
-                if time.monotonic() - self._changed_at < PAUSE or self.is_checked:
+                if time.monotonic() - self._changed_at < self._pause or self.is_checked:
                     continue
                 examples = self._to_check()
-            check = self.fitter.check(examples) if examples else None
-            with self.lock:
-                if not self.is_checked:  # saving may have made a newer one meanwhile
-                    self.check = check
+            self._check(examples)
 
     def _guarded(self, work: Callable[[], None]) -> None:
         try:

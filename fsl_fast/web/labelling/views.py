@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import PurePath
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from fsl_fast.inference.suggestions import Doubt, suggest
-from fsl_fast.web.labelling.fits import Guesses
+from fsl_fast.web.labelling.history import Step
 from fsl_fast.web.labelling.labels import OUTSIDE
 from fsl_fast.web.labelling.session import Session
 from fsl_kernels import ops
@@ -20,56 +20,80 @@ NEIGHBOURS = 3
 MIN_EMBEDDED = 3 * PAGE  # before there is a choice to make
 
 
+class Guess(NamedTuple):
+    label: str | None = None
+    probability: float | None = None
+    is_unknown: bool = False  # the photo is far from every class, of which `label` is only the likeliest
+
+
 def overview(session: Session) -> dict[str, Any]:
-    """Return the counts, the classes and the estimate of the accuracy."""
-    collection, labels, guesses = session.collection, session.by_photo(), session.guesses()
-    counts = Counter(labels.values())
-    predicted, estimate = {}, None
-    if guesses:
-        best = guesses.best[_is_open(session, len(guesses.best))]
-        predicted = dict(zip(guesses.classes, best.bincount(minlength=len(guesses.classes)).tolist(), strict=True))
-    if guesses and session.check:
-        accepted = map(session.photo_at, session.labels.state.accepted)
-        estimate = session.check.estimate({photo for photo in accepted if photo is not None})
+    """Return the counts, the classes, the history's two ends and the estimate of the accuracy."""
+    collection, labels, state = session.collection, session.by_photo(), session.labels.state
+    counts, check, estimate = Counter(state.labels.values()), session.check, None
+    if check and len(counts) > 1:
+        estimate = check.estimate({session.photo_at[path] for path in state.accepted if path in session.photo_at})
     return {
         "session": session.id,
+        "run": session.run,
         "photos": len(collection.files),
         "embedded": collection.count,
         "unreadable": len(collection.faults),
         "faults": list(collection.faults.values())[:PAGE],
         "labelled": len(labels),
-        "classes": [
-            {"name": name, "labelled": counts[name], "predicted": predicted.get(name, 0)}
-            for name in session.labels.state.classes
-        ],
+        "classes": [{"id": key, "name": name, "labelled": counts[name]} for key, name in state.classes.items()],
         "estimate": estimate,
         "checked": session.is_checked,
-        "undo": session.labels.last_change,
-        "revision": session.labels.revision,
-        "changed_outside": session.labels.last_change == OUTSIDE,
+        "undo": _last_step(session, session.labels.done),
+        "redo": _last_step(session, session.labels.undone),
         "file": str(session.labels.path),
         "failure": session.failure,
     }
 
 
-def page(session: Session, view: View, label: str | None, start: int) -> dict[str, Any]:
-    """Return one page of a view. `ranked` is false where there are too few labels to tell what belongs in it."""
-    photos, is_ranked = _suggested(session) if view == "suggested" else _listed(session, view, label)
-    last_start = (len(photos) - 1) // PAGE * PAGE
-    start = max(0, min(start, last_start))
-    shown = cards(session, photos[start : start + PAGE])
-    return {"cards": shown, "start": start, "total": len(photos), "size": PAGE, "ranked": is_ranked}
+def predicted_counts(session: Session) -> dict[str, int]:
+    """Return, by each class's id, how many photos its view lists."""
+    guesses = session.guesses()
+    if guesses is None:
+        return {}
+    best = guesses.best[_is_open(session, guesses.count) & ~guesses.is_unknown]
+    counts = dict(zip(guesses.classes, best.bincount(minlength=len(guesses.classes)).tolist(), strict=True))
+    return {key: counts.get(name, 0) for key, name in session.labels.state.classes.items()}
+
+
+def page(session: Session, view: View, class_id: str | None, skip: set[int]) -> dict[str, Any]:
+    """Return the first photos of a view that are not to be skipped. When all are, the view `wrapped` to its start.
+
+    Each label changes the order, so a position would pass some photos over and repeat others. `ranked` is false
+    where there are too few labels to tell what belongs in the view.
+    """
+    classes = session.labels.state.classes
+    class_id = session.labels.current_id(class_id) if class_id else None
+    if view == "class" and class_id is None:
+        class_id = next(iter(classes), None)
+    if view == "suggested":
+        photos, is_ranked = _unlabelled(session), True
+    else:
+        photos, is_ranked = _listed(session, view, classes[class_id] if class_id else None)
+    rest = [photo for photo in photos if photo not in skip]
+    wrapped = bool(skip) and not rest
+    if wrapped:
+        rest, skip = photos, set()
+    shown = rest[:PAGE]
+    if view == "suggested":
+        shown, is_ranked = _suggested(session, rest, skip)
+    listing = {"start": len(photos) - len(rest), "total": len(photos), "wrapped": wrapped, "ranked": is_ranked}
+    return {"cards": cards(session, shown), "of_class": class_id, **listing}
 
 
 def cards(session: Session, photos: Sequence[int]) -> list[dict[str, Any]]:
     """Return what the page shows of each of these photos."""
-    collection, labels, guesses = session.collection, session.by_photo(), session.guesses()
-    neighbours = _neighbours(session, photos)
+    collection, labels = session.collection, session.by_photo()
+    guesses, neighbours = _guesses(session, photos), _neighbours(session, photos)
     found = []
     for photo in photos:
-        guess, probability = _guess(session, guesses, photo)
-        if guess not in session.labels.state.classes:  # it has just been renamed or deleted
-            guess, probability = None, None
+        guess = guesses.get(photo, Guess())
+        if guess.label not in session.labels.state.classes.values():  # it has just been renamed or deleted
+            guess = Guess()
         path = collection.files[photo].path
         card = {
             "id": photo,
@@ -77,35 +101,57 @@ def cards(session: Session, photos: Sequence[int]) -> list[dict[str, Any]]:
             "name": PurePath(path).name,
             "label": labels.get(photo),
             "unreadable": photo in collection.faults,
-            "guess": guess,
-            "probability": probability,
+            "guess": guess.label,
+            "probability": guess.probability,
+            "unknown": guess.is_unknown,
             "nearest": [{"id": other, "label": labels[other]} for other in neighbours.get(photo, [])],
         }
         found.append(card)
     return found
 
 
-def _guess(session: Session, guesses: Guesses | None, photo: int) -> tuple[str | None, float | None]:
-    """Return a photo's likely class and its probability. A labelled photo's is from a fit that has not seen it."""
-    labels, check, row = session.by_photo(), session.check, session.collection.row_of_photo[photo]
-    if photo in labels:
-        if check and check.labels.get(photo) == labels[photo] and photo in check.held_out:
-            return check.held_out[photo]["label"], check.held_out[photo]["probability"]
-    elif guesses and 0 <= row < len(guesses.best):
-        return guesses.classes[int(guesses.best[row])], float(guesses.confidence[row])
-    return None, None
+def _last_step(session: Session, steps: Sequence[Step]) -> dict[str, Any] | None:
+    if not steps:
+        return None
+    step = steps[-1]
+    return {
+        "id": step.id,
+        "description": step.description,
+        "photos": [session.photo_at[path] for path in step.paths[:PAGE] if path in session.photo_at],
+        "moves_classes": step.moves_classes,
+        "is_outside": step.description == OUTSIDE,
+    }
 
 
-def _suggested(session: Session) -> tuple[list[int], bool]:
+def _guesses(session: Session, photos: Sequence[int]) -> dict[int, Guess]:
+    """Return the photos' likely classes, where there are any. A labelled photo's is from a fit that has not seen it."""
+    collection, labels, check = session.collection, session.by_photo(), session.check
+    found = {}
+    for photo in photos:
+        if check and photo in check.held_out and check.labels[photo] == labels.get(photo):
+            found[photo] = Guess(check.held_out[photo]["label"], check.held_out[photo]["probability"])
+    unlabelled = [photo for photo in photos if photo not in labels and collection.row_of_photo[photo] >= 0]
+    guesses = session.guesses() if unlabelled else None
+    if guesses:
+        own = guesses.of(collection.examples(unlabelled))
+        answers = zip(unlabelled, own.best.tolist(), own.confidence.tolist(), own.is_unknown.tolist(), strict=True)
+        for photo, best, probability, is_unknown in answers:
+            found[photo] = Guess(own.classes[best], probability, is_unknown)
+    return found
+
+
+def _unlabelled(session: Session) -> list[int]:
+    collection, labels = session.collection, session.by_photo()
+    return [photo for photo in collection.order if photo not in labels and photo not in collection.faults]
+
+
+def _suggested(session: Session, candidates: list[int], skip: set[int]) -> tuple[list[int], bool]:
     """Return the photos that are most worth labelling, and whether enough are encoded to tell."""
-    collection, labels, guesses = session.collection, session.by_photo(), session.guesses()
-    unlabelled = [photo for photo in collection.order if photo not in labels and photo not in collection.faults]
-    if session.passed.issuperset(unlabelled):
-        session.passed.clear()
-    count = len(guesses.best) if guesses else collection.count
-    is_open = _is_open(session, count, session.passed)
+    collection, guesses = session.collection, session.guesses()
+    count = guesses.count if guesses else collection.count
+    is_open = _is_open(session, count, skip)
     if int(is_open.sum()) < MIN_EMBEDDED and not collection.is_complete:
-        return [photo for photo in unlabelled if photo not in session.passed][:PAGE], False
+        return candidates[:PAGE], False
     if not count:  # no photo can be read
         return [], True
     examples = session.examples()
@@ -121,29 +167,31 @@ def _suggested(session: Session) -> tuple[list[int], bool]:
 
 def _listed(session: Session, view: View, label: str | None) -> tuple[list[int], bool]:
     """Return the photos of any other view in order, and whether there are enough labels to tell."""
-    labels, guesses, check = session.by_photo(), session.guesses(), session.check
     if view == "labelled":
-        return [photo for photo, own in reversed(labels.items()) if label in (None, own)], True
+        return [photo for photo, own in reversed(session.by_photo().items()) if label in (None, own)], True
+    # These two rest on the check, and the last one may be from before a slip.
+    check = session.checked_now() if view in ("suspects", "unknown") else None
+    guesses = session.guesses()
     if guesses is None:
         return [], False
     if view == "suspects":
         if check is None or not check.held_out:
             return [], False
         wrong = sorted((answer["margin"], photo) for photo, answer in check.held_out.items() if answer["margin"] < 0)
-        return [photo for _, photo in wrong if labels.get(photo) == check.labels[photo]], True
+        return [photo for _, photo in wrong], True
 
-    is_shown = _is_open(session, len(guesses.best))
+    is_shown = _is_open(session, guesses.count)
     order, is_ranked = guesses.confidence, True
     if view == "class":
         is_shown &= guesses.best == (guesses.classes.index(label) if label in guesses.classes else -1)
+        is_shown &= ~guesses.is_unknown
         order = -guesses.confidence
     elif view == "unknown":
         order = guesses.similarity
-        threshold = check.threshold if check else None
-        if threshold is None:
+        if guesses.threshold is None:
             is_ranked = False
         else:
-            is_shown &= guesses.similarity < threshold
+            is_shown &= guesses.is_unknown
     rows = is_shown.nonzero()[:, 0]
     return session.collection.photo_of_row[rows[order[rows].argsort(stable=True)]].tolist(), is_ranked
 

@@ -1,0 +1,115 @@
+"""The CSV file of the labels. Whatever else the user has put in it is written back as it was."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping
+from itertools import zip_longest
+from pathlib import Path
+from typing import NamedTuple
+
+from fsl_fast._utils.errors import InputError, listed
+from fsl_fast._utils.files import write_atomically
+from fsl_fast.io.tables import as_typed, cell_at, read_table, read_text, table_bytes
+
+HEADER = ("path", "label")
+SEPARATORS = ',;|" \t\r\n'  # all that a file of empty cells holds
+
+logger = logging.getLogger(__name__)
+
+
+class Row(NamedTuple):
+    """What a photo's row holds beside its label."""
+
+    path: str  # as it was typed
+    others: list[str]  # the cells of the other columns
+    is_kept_empty: bool  # whether the row stays when the photo has no label
+
+
+class LabelFile:
+    """Reads and writes labels by photo. `key_of` gives one key for all the ways to spell a photo's path."""
+
+    def __init__(self, path: Path, key_of: Callable[[str], str]) -> None:
+        self.path = path
+        self._key_of = key_of
+        self._stamp: tuple[int, ...] | None = None  # of the file, when it was last read or written
+        self._above: list[list[str]] = [[*HEADER]]  # the header, after any title
+        self._rows: dict[str, Row] = {}
+        self._below: list[list[str]] = []  # the rows that have no path
+
+    def read_if_changed(self) -> dict[str, str] | None:
+        """Return the labels, or None if the file is missing or is as it was last read or written."""
+        stamp = stamp_of(self.path)
+        if stamp is None or stamp == self._stamp:
+            return None
+        labels = self._read()
+        self._stamp = stamp
+        return labels
+
+    def write(self, labels: Mapping[str, str]) -> None:
+        if self.path.exists() and not os.access(self.path, os.W_OK):
+            raise InputError(f"{self.path} is read-only. Make it writable, or give --labels another name.")
+        table = [*self._above]
+        for key, row in self._rows.items():
+            if row.is_kept_empty and key not in labels:
+                table.append([row.path, "", *row.others])
+        no_others = [""] * (len(self._above[-1]) - len(HEADER))
+        for key, label in labels.items():
+            known = self._rows.get(key)
+            table.append([known.path, label, *known.others] if known else [key, label, *no_others])
+        write_atomically(self.path, table_bytes([*table, *self._below]))
+        self._stamp = stamp_of(self.path)
+
+    def _read(self) -> dict[str, str]:
+        above, table = self._split()
+        labels: dict[str, str] = {}
+        rows: dict[str, Row] = {}
+        below, contradicted = [], []
+        for path, label, *others in table:
+            if not path:
+                below.append([path, label, *others])
+                continue
+            key = self._key_of(path)
+            if key in rows:
+                others = _merged(rows[key].others, others)
+            rows[key] = Row(path, others, is_kept_empty=any(others) or not label)
+            if label:
+                if labels.pop(key, label) != label:
+                    contradicted.append(path)
+                labels[key] = label
+        if contradicted:
+            logger.info("%s gives these photos two labels, and the last counts: %s", self.path, listed(contradicted, 3))
+        self._above, self._rows, self._below = above, rows, below
+        return labels
+
+    def _split(self) -> tuple[list[list[str]], list[list[str]]]:
+        """Return the rows down to the header, and those below it. From the header on, path and label come first."""
+        content = self.path.read_bytes()
+        if not read_text(content, str(self.path)).strip(SEPARATORS):
+            return [[*HEADER]], []
+        rows = [[*map(as_typed, row)] for row in read_table(content, str(self.path)).values()]
+        for line, row in enumerate(rows):
+            headings = [cell.lower() for cell in row]
+            if all(headings.count(heading) == 1 for heading in HEADER):
+                first = [headings.index(heading) for heading in HEADER]
+                filled = {column for cells in rows[line:] for column, cell in enumerate(cells) if cell}
+                columns = [*first, *sorted(filled.difference(first))]
+                header, *table = ([cell_at(cells, column) for column in columns] for cells in rows[line:])
+                return [*rows[:line], [*HEADER, *header[len(HEADER) :]]], table
+        raise InputError(
+            f'{self.path} needs one column named "path" and one named "label". '
+            "Name them so, or give it as --support and give --labels another name."
+        )
+
+
+def stamp_of(path: Path) -> tuple[int, ...] | None:
+    """Return what changes whenever a file is written, or None if there is no file."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_mtime_ns, status.st_size, status.st_ino
+
+
+def _merged(first: list[str], second: list[str]) -> list[str]:
+    """Return the cells of two rows of one photo as one row, with the text of both."""
+    return ["; ".join(dict.fromkeys(filter(None, cells))) for cells in zip_longest(first, second)]

@@ -1,0 +1,210 @@
+// Everything that the user can do to the labels, and to which photos are shown.
+
+import { say } from "./messages.js";
+import { moveOn, select, selectPhotos, selectedCards } from "./selection.js";
+import { fail, later, request, send, takeIn } from "./server.js";
+import { $, classNamed, counted, draw, guessKey, hasGuess, isAcceptable, labelOf, shownClass, state } from "./state.js";
+
+// Milliseconds. A key that comes this soon after the page has changed by itself was meant for what it showed before.
+const REACTION = 400;
+
+let failures = 0;
+let failedAt = -Infinity;
+
+/** Queue a change. `labels` gives, for some cards, the label that each is to have. */
+function change(command, cards = [], labelFor = () => null) {
+  const waiting = { labels: new Map(cards.map((card) => [card.id, labelFor(card)])) };
+  const failuresBefore = failures;
+  state.waiting.push(waiting);
+  draw();
+  later(async () => {
+    try {
+      await send({ ...command, photos: cards.map((card) => card.id) });
+      for (const card of cards) state.unsaved.delete(card.id);
+    } catch (error) {
+      for (const card of cards) state.unsaved.set(card.id, { name: card.name, label: waiting.labels.get(card.id) });
+      if (failures === failuresBefore) selectPhotos(cards.map((card) => card.id)); // the first that failed
+      failures++;
+      failedAt = performance.now();
+      fail(error);
+    }
+    state.waiting = state.waiting.filter((other) => other !== waiting);
+    draw();
+  });
+}
+
+/** Queue work that may bring other photos. It is dropped if something before it fails, so that the page stays there. */
+export function turn(work) {
+  const failuresBefore = failures;
+  state.turning++;
+  draw();
+  return later(async () => {
+    try {
+      if (failures === failuresBefore) await work();
+    } catch (error) {
+      failures++;
+      fail(error);
+    }
+    state.turning--;
+    draw();
+  });
+}
+
+/** Whether a key now would be for the photos that the user is looking at. */
+function isSteady() {
+  if (state.turning) say("That came while the page was changing, so it did nothing.");
+  return !state.turning && performance.now() - failedAt > REACTION;
+}
+
+function hasSelection() {
+  if (!state.selected.size) say("No photo is selected. Select some, or press N for the next ones.");
+  return state.selected.size > 0;
+}
+
+// Labels
+
+/** Label the selected photos with a class, which has no id if it is new. Return whether that was begun. */
+export function label({ id, name }) {
+  if (!isSteady() || !hasSelection()) return false;
+  const cards = selectedCards().filter((card) => !card.unreadable);
+  moveOn();
+  if (cards.length) change({ action: "label", ...(id ? { classes: [id] } : { name }) }, cards, () => name);
+  else say("A photo that cannot be read gets no label.");
+  return true;
+}
+
+/** Accept the guesses that the user sees, whatever the classifier learns meanwhile. */
+function accept(cards) {
+  const classes = cards.map((card) => classNamed(card.guess).id);
+  change({ action: "accept", classes }, cards, (card) => card.guess);
+}
+
+function haveSettled(cards) {
+  const changed = cards.find((card) => performance.now() - state.guessChangedAt.get(card.id) < REACTION);
+  if (changed) say(`The guess for ${changed.name} has just become ${changed.guess}. Look again, and then accept it.`);
+  return !changed;
+}
+
+export function acceptSelected() {
+  if (!isSteady() || !hasSelection()) return;
+  const cards = selectedCards().filter(isAcceptable);
+  if (!haveSettled(cards)) return;
+  moveOn();
+  if (cards.length) accept(cards);
+  else say("There was no guess to accept.");
+}
+
+/** The cards that the button "Accept" is for: all that are ticked or, if several are selected, those among them. */
+export function toAccept() {
+  return (state.selected.size > 1 ? selectedCards() : state.page.cards).filter(isAcceptable);
+}
+
+export function acceptPage() {
+  const cards = toAccept();
+  if (!isSteady() || !cards.length || !haveSettled(cards)) return;
+  accept(cards);
+  next();
+}
+
+export function toggleLeftOut(card) {
+  if (hasGuess(card) && !state.leftOut.delete(guessKey(card))) state.leftOut.add(guessKey(card));
+  draw();
+}
+
+/** Clear the selected photos' labels, and turn down the guesses of those that have none. */
+export function clear() {
+  if (!isSteady() || !hasSelection()) return;
+  const cards = selectedCards();
+  const guessed = cards.filter(hasGuess);
+  const labelled = cards.filter((card) => labelOf(card) !== null);
+  for (const card of guessed) state.leftOut.add(guessKey(card));
+  // Otherwise "Accept" would give a cleared label back.
+  if (state.view === "class") for (const card of cards) state.leftOut.add(guessKey(card, shownClass()?.name));
+  if (labelled.length) change({ action: "clear" }, labelled);
+  else say(guessed.length ? `Left out ${counted(guessed.length, "photo")}.` : "There was no label to clear.");
+  draw();
+}
+
+// Classes
+
+export function addClass(name) {
+  change({ action: "add", name });
+}
+
+/** Rename, merge or delete a class. */
+export function changeClass(command) {
+  turn(async () => {
+    await send(command);
+    await listAgain();
+  });
+}
+
+/** Undo or redo a step, and show the photos that it changes. */
+export function travel(action) {
+  turn(async () => {
+    const step = state.overview[action];
+    if (!step) return say(`There is nothing to ${action}.`);
+    await send({ action, step: step.id });
+    if (step.moves_classes || step.is_outside || isOutOfDate()) return listAgain();
+    const holdsStep = (page) => page.cards.some((card) => step.photos.includes(card.id));
+    if (step.photos.length && !holdsStep(state.page)) {
+      const index = state.earlier.findLastIndex(holdsStep);
+      await (index < 0 ? listAgain() : goBack(index));
+    }
+    const first = state.page.cards.findIndex((card) => step.photos.includes(card.id));
+    if (first >= 0) select(first);
+  });
+}
+
+export function save(what) {
+  turn(async () => {
+    say(`Saving the ${what}…`);
+    const { path, former } = await request("save", { what }, { mayBeSlow: true });
+    const use = what === "classifier" ? " Use it with fslfast serve, or fslfast predict --classifier." : "";
+    say(`Saved the ${what} as ${path}.${former ? ` The former file is kept as ${former}.` : ""}${use}`);
+  });
+}
+
+// Pages
+
+/** Show the first photos of a view that are on none of the `earlier` pages. */
+export async function list(view = state.view, ofClass = state.ofClass, earlier = []) {
+  const skip = earlier.flatMap((page) => page.cards.map((card) => card.id));
+  const answer = await request("command", { view, of_class: ofClass, skip }, { mayBeSlow: true });
+  takeIn(answer);
+  if (answer.wrapped) say(`${$(".message").textContent} That was the last page, and this is the first again.`.trim());
+  Object.assign(state, { view, ofClass: answer.of_class, earlier: answer.wrapped ? [] : earlier, isStale: false });
+  show(answer);
+}
+
+/** The suggestions stay, since they do not go by the classes' names, and the user may be half way through them. */
+async function listAgain() {
+  if (state.view !== "suggested" || !state.page.cards.length) await list();
+}
+
+/** Whether the view has nothing to show, or is of a class that has gone. */
+export function isOutOfDate() {
+  return !state.page.cards.length || (state.ofClass !== null && !shownClass());
+}
+
+async function goBack(index) {
+  const page = state.earlier[index];
+  const answer = await request("command", { shown: page.cards.map((card) => card.id) });
+  takeIn(answer);
+  state.earlier = state.earlier.slice(0, index);
+  show({ ...page, cards: answer.cards });
+}
+
+function show({ cards, start, total, ranked }) {
+  state.page = { cards, start, total, ranked };
+  state.guessChangedAt.clear();
+  select(0);
+}
+
+export function next() {
+  turn(() => list(state.view, state.ofClass, [...state.earlier, state.page]));
+}
+
+export function previous() {
+  turn(() => state.earlier.length && goBack(state.earlier.length - 1));
+}
