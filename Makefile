@@ -8,7 +8,7 @@ ONE_THREAD = OMP_NUM_THREADS=1
 NATIVE = kernels/fsl_kernels/native
 SANITIZERS = FSLFAST_CXXFLAGS="-O1 -g1 -Werror -fsanitize=address,undefined -fno-sanitize-recover=all"
 
-.PHONY: install demo test lint test-sanitizers test-newest-triton test-triton-3.6
+.PHONY: install demo test lint test-sanitizers test-newest-triton test-firefox test-triton-3.6
 
 # After an edit to the C++ source, this builds it once and not in each test process. It needs a compiler.
 install: $(VENV)/installed
@@ -48,6 +48,12 @@ test-newest-triton: install
 	PYTHONPATH=$(VENV)/newest-triton $(VENV)/bin/python -c "import triton; print('Triton', triton.__version__)"
 	PYTHONPATH=$(abspath $(VENV))/newest-triton $(ONE_THREAD) $(VENV)/bin/python $(PYTEST) tests/kernels \
 		-k "test_compile_audit or TestAtTheDriver or test_watch or (test_float32 and triton-split)"
+
+# The labelling page's tests in the Firefox on the PATH. Playwright 1.66 sends a command that Firefox 157 lacks.
+test-firefox: install
+	$(VENV)/bin/python -m pip install --quiet --upgrade --target $(VENV)/firefox-playwright "playwright==1.58.*"
+	PYTHONPATH=$(abspath $(VENV))/firefox-playwright FSLFAST_TEST_BROWSER=firefox $(ONE_THREAD) \
+	$(VENV)/bin/python $(PYTEST) tests/cli/test_label_page.py tests/cli/test_label_page_at_random.py
 
 # The oldest versions that fslfast supports. Triton 3.6's interpreter fails on NumPy 2.4.
 $(OLDEST)/installed: pyproject.toml

@@ -1,5 +1,6 @@
 """Writing a file so that a reader sees all of it or none of it."""
 
+import functools
 import itertools
 import os
 import shutil
@@ -37,7 +38,7 @@ def replacing(path: Path, *, mode_of: Path | None = None) -> Iterator[Path]:
     prefix = f".{path.name[:50]}."
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        remove_partials(path.parent, prefix, older_than=ABANDONED_AFTER)
+        _remove_abandoned(path.parent.absolute(), prefix)
         # A folder, so that whatever temporary files a library makes beside its target are in it too.
         with _partial_folder(path.parent, prefix) as folder:
             partial = Path(folder) / "content"
@@ -100,6 +101,12 @@ def _name_in_error(error: OSError, path: Path) -> None:
     """Make the error name the file that the user asked for, and not the hidden one."""
     error.filename = str(path)
     error.filename2 = None
+
+
+@functools.lru_cache(maxsize=256)
+def _remove_abandoned(folder: Path, prefix: str) -> None:
+    """Look once for what is left of a file, since listing a folder of photos takes longer than writing in it."""
+    remove_partials(folder, prefix, older_than=ABANDONED_AFTER)
 
 
 def remove_partials(folder: Path, prefix: str = ".", older_than: float = 0) -> None:

@@ -109,6 +109,7 @@ def test_a_guess_that_is_unticked_or_deleted_is_not_accepted(open_tab):
     tab.click(tab["article > .name"].nth(1))
     tab.press("Delete", "ArrowRight", "2", "ArrowLeft", "Delete")  # the third is corrected, and then cleared
     tab.click(tab[".tick"].nth(3))
+    assert tab.paths(selected=True) == [paths[3]]
     tab.click(tab[".tick"].nth(3))
     expect(tab["#accept"]).to_have_text("Accept these 17")
     tab.click("#accept")

@@ -46,7 +46,7 @@ class User:
             self.change({card["path"]: card["tag"] for card in cards})
 
     def click(self, selector):
-        """Click one of those that are in view and enabled, once or twice. Return its index, or None if there is none."""
+        """Click one of those that can be clicked, once or twice. Return its index, or None if there is none."""
         if self.tab["#large"].is_visible():
             self.tab.click("#close")
         usable = self.tab[selector].evaluate_all("all => all.map((x) => !x.disabled && x.checkVisibility())")

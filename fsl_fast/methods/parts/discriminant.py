@@ -45,6 +45,13 @@ class Whitening:
             return torch.cholesky_solve(rows.mT, self.factor).mT * self.penalty
         return rows - torch.cholesky_solve(self.residuals @ rows.mT, self.factor).mT @ self.residuals
 
+    def squared_lengths(self, rows: Tensor) -> Tensor:
+        """Return `[..., N, 1]`: each row's product with itself, whitened."""
+        if self.residuals is None:  # one triangular solve, where whitening takes two
+            solved = torch.linalg.solve_triangular(self.factor, rows.mT, upper=False)
+            return solved.square().sum(-2)[..., None] * self.penalty
+        return (rows * self(rows)).sum(-1, keepdim=True)
+
 
 def _factor_with_penalty(matrix: Tensor, degrees_of_freedom: int) -> tuple[Tensor, Tensor]:
     """Return the Cholesky factor of `matrix + penalty · I`, and that penalty."""
@@ -67,7 +74,7 @@ def left_out_distances(
     own_class = labels[:, None].expand(*rows.shape[:-1], 1)
     # All lengths and products here are in the whitened metric.
     products = rows @ whitened_means.mT
-    squared_lengths = (rows * whitening(rows)).sum(-1, keepdim=True)
+    squared_lengths = whitening.squared_lengths(rows)
     distances = squared_lengths - 2 * products + (means * whitened_means).sum(-1)[..., None, :]
     # This is the product of (row − each mean) and (row − its own mean).
     along_residual = (

@@ -16,7 +16,10 @@ function newCard(card, place) {
   $("img", element).src = pictureOf(card.id, "small");
   element.onclick = (event) => {
     const isTick = event.target.matches(".tick");
-    if (isTick && state.view === "class") return toggleLeftOut(state.page.cards[place]);
+    if (isTick && state.view === "class") {
+      if (state.selected.size <= 1) select(place); // a class's key would next be meant for this photo
+      return toggleLeftOut(state.page.cards[place]);
+    }
     if (event.shiftKey) select(place, "range");
     else select(place, isTick || event.ctrlKey || event.metaKey ? "toggle" : "only");
     if (event.target.matches(".zoom")) enlarge();

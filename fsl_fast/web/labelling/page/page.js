@@ -18,7 +18,7 @@ const WORDS = {
   },
   unsure: { hint: "The least sure guesses come first.", empty: "Every embedded photo has a label." },
   class: {
-    hint: "The surest come first. Untick or correct any that are wrong, then accept the rest.",
+    hint: "Surest first. Untick or correct the wrong ones, then accept.",
     empty: "No unlabelled photo is predicted as this class.",
   },
   unknown: {
