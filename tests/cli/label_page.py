@@ -42,6 +42,8 @@ SEEN = """() => {
     })),
   };
 }"""
+SECOND_CLICK = """document.elementFromPoint(first.clientX, first.clientY)
+  .dispatchEvent(new MouseEvent("click", {detail: 2, bubbles: true, cancelable: true}))"""
 expect.set_options(timeout=30_000)
 
 
@@ -116,10 +118,13 @@ class Tab:
         self.settle()
 
     def double_click(self, target):
-        self[target].hover()
-        for count in (1, 2):
-            self.page.mouse.down(click_count=count)
-            self.page.mouse.up(click_count=count)
+        target = self[target] if isinstance(target, str) else target
+        if IS_FIREFOX:  # whose driver counts each click as the first
+            target.evaluate("x => x.addEventListener('mousedown', (event) => (window.first = event), {once: true})")
+            target.click()
+            self.page.evaluate(SECOND_CLICK)
+        else:
+            target.dblclick()
         self.settle()
 
     def view(self, name):

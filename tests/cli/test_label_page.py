@@ -92,7 +92,7 @@ def test_after_a_click_the_keys_do_what_the_panel_says(open_tab):
 def test_a_button_that_is_reached_with_tab_is_pressed_once(open_tab):
     write_labels()
     tab = open_tab()
-    tab.press("1", "2", "Tab")
+    tab.press("1", "2", "Shift+Tab")
     tab["#undo"].focus()
     tab.press("Enter")
     assert len(saved_labels()) == 10

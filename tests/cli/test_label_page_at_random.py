@@ -53,7 +53,7 @@ class User:
         if not any(usable):
             return None
         index = self.random.choice([index for index, is_usable in enumerate(usable) if is_usable])
-        self.tab.click(self.tab[selector].nth(index), click_count=self.random.choice([1, 1, 2]))
+        self.random.choice([self.tab.click, self.tab.click, self.tab.double_click])(self.tab[selector].nth(index))
         return index
 
     def press_a_number(self):
