@@ -70,9 +70,15 @@ def _names_in_file(path: Path, encoding: str | None) -> list[str]:
             return without_missing([as_typed(cell_at(row, column)) for row in rows[index + 1 :]])
     if rows and _is_header(rows[-1]) and (len(rows) == 1 or count_filled(rows[-1]) > 1):
         raise InputError(f"{path} has only a header. List the names of the classes below it.")
+    if len(rows) > 1 and find_column(rows[0], OTHER_HEADERS) is not None and all(map(_has_only_numbers, rows[1:])):
+        raise InputError(f"{path} has only numbers, and no names of classes. Add a column headed 'name'.")
     if len(rows) > 1 and any(count_filled(row) > 1 for row in rows):
         raise InputError(f"It is unclear which column of {path} has the names. Head it 'name'.")
     return without_missing([as_typed(cell) for row in rows for cell in row])
+
+
+def _has_only_numbers(row: list[str]) -> bool:
+    return all(cell.isdecimal() for cell in row if cell)
 
 
 def _is_header(row: list[str]) -> bool:

@@ -16,6 +16,7 @@ from fsl_fast.io.tables import Table, as_typed, cell_at, count_filled
 # A column is chosen by its values. These headings only settle a tie.
 PATH_HEADERS = ("path", "filepath", "imagepath", "filename", "file", "image", "imagefile", "photo", "img")
 LABEL_HEADERS = ("label", "labels", "labelname", "classname", "class", "category", "target", "choice")
+PREDICTION_HEADERS = ("probability", "guess")  # of the tables that `predict` and `suggest` write
 ROW_NUMBER_HEADERS = ("", "index", "unnamed0")  # as pandas writes them
 SPLIT_HEADERS = ("split", "subset", "set", "partition", "dataset", "datasplit", "phase", "usage")
 SPLIT_CELLS = SPLIT_WORDS | {"dev": "val", "trainval": "train"}

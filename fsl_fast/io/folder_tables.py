@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pathlib import PurePosixPath
 
 from fsl_fast._utils.errors import EncodingError, InputError, NoClassesError, listed
-from fsl_fast.io.columns import UnknownSplitError, find_column
+from fsl_fast.io.columns import PREDICTION_HEADERS, UnknownSplitError, find_column
 from fsl_fast.io.inventory import Inventory
 from fsl_fast.io.listings import (
     SUFFIXES,
@@ -24,6 +24,7 @@ from fsl_fast.io.spellings import common_spellings, spelling_key
 from fsl_fast.io.splits import split_of_file, splits_of_images
 from fsl_fast.io.tables import notes_name
 from fsl_fast.io.trees import Tree
+from fsl_fast.io.unread_tables import may_hold_other_labels
 
 MAX_TABLES = 20  # with one suffix; more are notes on single images
 
@@ -65,19 +66,20 @@ def _read_tables(
                 listing = parse_listing(tree.read(name), tree.describe(name), finder, load_options)
         except NoClassesError:
             continue
-        except EncodingError as error:
-            # Whether it holds labels is unknown, so it is never passed over in silence.
-            is_likely_note = name.lower().endswith(".txt") and split_of_file(name) is None
-            if not folder_labels and not is_likely_note:
-                raise
-            warnings.warn(f"A file is passed over, with any labels in it. {error}", stacklevel=3)
-            continue
         except InputError as error:
-            if name.lower().endswith(".txt"):  # most are notes
-                continue
+            is_text = name.lower().endswith(".txt")  # most are notes
+            is_undecodable = isinstance(error, EncodingError)
             if folder_labels:
-                warnings.warn(f"The labels are the folders' names. {error}", stacklevel=3)
-            elif split_of_file(name) == "test":
+                if may_hold_other_labels(tree.read(name), name, folder_labels):
+                    fix = "To use the names of the class folders as the labels, move that table out."
+                    raise InputError(f"{error} {fix}") from error
+                if is_undecodable or not is_text:
+                    warnings.warn(f"The labels are the folders' names. {error}", stacklevel=3)
+            elif is_text and not is_undecodable:
+                continue
+            elif is_text and split_of_file(name) is None:
+                warnings.warn(f"A file is passed over, with any labels in it. {error}", stacklevel=3)
+            elif split_of_file(name) == "test" and not is_undecodable:
                 test_error = error
             else:
                 raise
@@ -215,7 +217,7 @@ def _holds_labels(name: str, listing: Listing, folder_labels: dict[str, str]) ->
     if not examples:
         # A table such as train.csv is kept, so that its missing images are reported.
         return listing.is_explicit and is_of_split and not folder_labels
-    is_prediction = find_column(listing.header, ["probability", "guess"]) is not None
+    is_prediction = find_column(listing.header, PREDICTION_HEADERS) is not None
     if is_prediction:
         return False
     if not folder_labels:

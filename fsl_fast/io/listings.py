@@ -43,6 +43,7 @@ class Entry(NamedTuple):
     path: str | None  # of the image, if it is there
     label: str  # empty if it has none
     split: str | None = None
+    is_unsure: bool = False  # its label is a guess of `predict` that still waits for review
 
 
 class LabelledImage(NamedTuple):
@@ -175,13 +176,9 @@ def parse_listing(
         if folders:
             paths_from += f" (found in {listed(sorted(folders), 3)})"
 
-    if labelled:
-        labels = columns.labels(load_options)
-        _warn_of_rows_for_review(columns)
-    else:
-        labels = Labels([""] * len(cells), source="", is_explicit=False)
+    labels = columns.labels(load_options) if labelled else Labels([""] * len(cells), source="", is_explicit=False)
     splits = columns.splits(load_options) or repeat(None)
-    entries = list(map(Entry, columns.rows, cells, paths, labels.values, splits))
+    entries = list(map(Entry, columns.rows, cells, paths, labels.values, splits, _are_unsure(columns, labels)))
     return Listing(entries, paths_from, labels.source, labels.is_explicit, columns.header)
 
 
@@ -243,10 +240,25 @@ def labelled_entries(listing: Listing, name: str) -> list[Entry]:
     if unlabelled:
         message = f"These lines of {name} have no label, and are left out: {listed(unlabelled)}. Label or delete them."
         warnings.warn(message, stacklevel=3)
-    entries = [entry for entry in listing.entries if entry.label]
+    entries = _without_unsure([entry for entry in listing.entries if entry.label], name)
     if find_column(listing.header, BOX_HEADERS) is not None:
         return _one_row_for_each_photo(entries, name)
     return entries
+
+
+def _without_unsure(entries: list[Entry], name: str) -> list[Entry]:
+    """Leave out the guesses that wait for review, as those in a folder `_review` are. No class may be lost by that."""
+    unsure = [str(entry.line) for entry in entries if entry.is_unsure]
+    if not unsure:
+        return entries
+    kept = [entry for entry in entries if not entry.is_unsure]
+    fix = "Correct each one's label, or set its status to ok."
+    lost = {entry.label for entry in entries} - {entry.label for entry in kept}
+    if lost:
+        raise InputError(f"In {name}, every row of these classes is marked for review: {listed(sorted(lost))}. {fix}")
+    message = f"These lines of {name} are guesses that are marked for review, and are left out: {listed(unsure)}. {fix}"
+    warnings.warn(message, stacklevel=4)
+    return kept
 
 
 def _one_row_for_each_photo(boxes: list[Entry], name: str) -> list[Entry]:
@@ -299,15 +311,19 @@ def _read_rows(content: bytes, name: str, encoding: str | None) -> Table:
     return table
 
 
-def _warn_of_rows_for_review(columns: Columns) -> None:
-    """Warn if the table is one of our predictions, and still has rows that it was unsure of."""
-    status_column = find_column(columns.header, ["status"])
-    if not status_column:  # ours never have it first
-        return
-    unsure = [str(line) for line, row in columns.rows.items() if cell_at(row, status_column) == "review"]
-    if unsure:
-        message = f"These lines of {columns.name} are marked for review, and are taken as they are: {listed(unsure)}."
-        warnings.warn(message, stacklevel=4)
+def _are_unsure(columns: Columns, labels: Labels) -> list[bool]:
+    """Return, for each row of a table of our predictions, whether it is marked for review and is uncorrected."""
+    status, label, probability, guess = (
+        find_column(columns.header, [heading]) for heading in ("status", "label", "probability", "top1")
+    )
+    if status is None or label is None or probability is None or labels.source != columns.title(label):
+        return [False] * len(columns.rows)
+    are_unsure = []
+    for row in columns.rows.values():
+        # An inspector's row has no probability, and any label in it is the user's.
+        is_guess = bool(cell_at(row, probability)) and (guess is None or cell_at(row, guess) == cell_at(row, label))
+        are_unsure.append(is_guess and cell_at(row, status).lower() == "review")
+    return are_unsure
 
 
 def _find_by_name(cells: list[str], finder: ImageFinder, name: str) -> list[str | None]:

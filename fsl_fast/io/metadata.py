@@ -15,6 +15,7 @@ from fsl_fast.io.tables import Table, cell_at, count_filled, read_table, read_te
 CUB_ATTRIBUTES = "class_attribute_labels_continuous.txt"
 NAME_HEADERS = ("class", "classname", "name", "label")
 ID_HEADERS = ("id", "index", "class id", "#")
+NUMBERING = re.compile(r"class|label|category|target|unnamed|#|\b(id|idx|index|no|nr|number|code)\b")
 TRUTH_VALUES = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 NUMBER = re.compile(r"[-+−]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")  # with a decimal point or comma
 MAYBE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")  # such as 1,200
@@ -69,10 +70,13 @@ def _paired(names: list[str], rows: list[list[float]], path: Path) -> Vectors:
 
 def _from_table(path: Path) -> Vectors:
     """Read a table that has a row for each class, with its name and its numbers."""
-    header, rows = _split_header(read_table(path.read_bytes(), str(path)))
+    table = read_table(path.read_bytes(), str(path))
+    header, rows = _split_header(table)
     if not rows:
         raise InputError(f"{path} holds no metadata. Each row needs a class's name, then its numbers.")
     name_column, other_columns = _choose_columns(header, rows, path)
+    if not header:
+        _check_numbers_are_names(table, rows, name_column, path)
     names = without_missing([cell_at(row, name_column) for row in rows.values()])
     unnamed = [str(line) for line, name in zip(rows, names, strict=True) if not name]
     if unnamed:
@@ -112,6 +116,20 @@ def _choose_columns(header: list[str], rows: Table, path: Path) -> tuple[int, li
             columns = [column for column in columns if column != 0]
         columns = [column for column in columns if plain_name(cell_at(header, column)) not in ID_HEADERS]
     return name_column, [column for column in columns if column != name_column]
+
+
+def _check_numbers_are_names(table: Table, rows: Table, name_column: int, path: Path) -> None:
+    """Refuse whole numbers as the classes' names if the row above them heads them as values, such as `legs`."""
+    above = [row for line, row in table.items() if line < min(rows)]
+    if not above or count_filled(above[-1]) < 2:  # a row with one cell is a title
+        return
+    heading = cell_at(above[-1], name_column)
+    names = [cell_at(row, name_column) for row in rows.values()]
+    if heading and all(map(_is_number, names)) and not NUMBERING.search(plain_name(heading)):
+        raise InputError(
+            f"{path} has no column of class names: its first is headed {heading!r}, and holds numbers. "
+            "Add one, or if the classes are numbered head that one 'class'."
+        )
 
 
 def _split_header(table: Table) -> tuple[list[str], Table]:

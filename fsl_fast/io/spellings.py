@@ -16,6 +16,8 @@ NO_VALUE = re.compile(
 MAYBE_NO_VALUE = {"NA", "N/A", "n/a", "NaN", "nan", "NULL"}  # programs write these for no value, and people for a class
 VERDICTS = {"ok", "ng"}  # short words whose case means nothing
 INVISIBLE = "\u200b\ufeff"  # spaces of no width, which come with pasted text
+FROM_FULL_WIDTH = {0xFEE0 + code: code for code in range(0x21, 0x7F)}  # ASCII, as East Asian keyboards may type it
+FULL_STOP = re.compile(r"(?<=[^\W\d_]{3})\.$")  # after a word
 
 logger = logging.getLogger(__name__)
 
@@ -42,11 +44,11 @@ def _doubtful(values: set[str]) -> set[str]:
 
 def spelling_key(label: str) -> str:
     """Return what the spellings of one class share. Cells have been trimmed, unless their spaces are meant."""
-    single_spaced = re.sub(r"(?<=\S)\s+(?=\S)", " ", label.strip(INVISIBLE))
+    single_spaced = re.sub(r"(?<=\S)\s+(?=\S)", " ", label.strip(INVISIBLE).translate(FROM_FULL_WIDTH))
     whole_number = re.fullmatch(r"(-?\d+)[.,]00?", single_spaced)  # as pandas writes 1 in a column with gaps
     if whole_number:
         return whole_number[1]
-    return unicodedata.normalize("NFC", single_spaced.lower())
+    return FULL_STOP.sub("", unicodedata.normalize("NFC", single_spaced.lower()))
 
 
 def common_spellings(labels: Iterable[str], name: str, *, trusts_letters: bool) -> dict[str, str]:
@@ -102,7 +104,7 @@ def known_spellings(labels: Iterable[str], known: Iterable[object]) -> dict[str,
 
 def _case_may_matter(first: str, second: str) -> bool:
     """Return whether two spellings differ only in the case of short words, as `a` and `A` or `Co` and `CO` do."""
-    words = [re.findall(r"[^\W\d_]+", unicodedata.normalize("NFC", label)) for label in (first, second)]
+    words = [re.findall(r"[^\W\d_]+", unicodedata.normalize("NFKC", label)) for label in (first, second)]
     differing = [word for word, other in zip(*words, strict=False) if word != other]
     if not differing or any(word.lower() in VERDICTS for word in differing):
         return False

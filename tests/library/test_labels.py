@@ -19,6 +19,7 @@ from fsl_fast.classifier.tasks.good_parts import read_good
 from fsl_fast.io.class_names import read_class_names
 from fsl_fast.io.load_options import AS_FOUND, LoadOptions
 from fsl_fast.io.metadata import read_metadata
+from fsl_fast.io.spellings import common_spellings
 from tests.library.parts import clusters, look_alike, photo, write_look_alikes
 
 pytestmark = pytest.mark.filterwarnings("ignore:The probabilities are a guess")
@@ -137,6 +138,24 @@ def test_a_header_is_never_a_class(file):
     for text in ("id,name\n1,cap\n2,label\n3,#N/A\n4,cork", "cap,label,cork", "cap\nlabel\ncork"):
         Path(file).write_text(text)
         assert read_class_names(file) == ["cap", "label", "cork"]
+
+
+def test_a_table_that_has_lost_its_names_gives_no_numbers_for_classes():
+    Path("table.csv").write_text("id\n1\n2\n")
+    with pytest.raises(InputError, match="only numbers"):
+        read_class_names("table.csv")
+    Path("table.csv").write_text("legs,weight\n4,350.5\n2,40\n")
+    with pytest.raises(InputError, match="no column of class names: its first is headed 'legs'"):
+        read_metadata(Path("table.csv"))
+    Path("table.csv").write_text("class_id,weight\n4,350.5\n2,40\n")
+    assert read_metadata(Path("table.csv")) == [("4", [350.5]), ("2", [40])]
+
+
+def test_full_width_letters_and_a_full_stop_make_no_other_class():
+    full_width = "".join(chr(0xFEE0 + ord(letter)) for letter in "mug")
+    labels = ["mug", "mug", "mug.", full_width, "x²", "x2", "v1.", "v1"]
+    spellings = common_spellings(labels, "table", trusts_letters=False)
+    assert [spellings[label] for label in labels] == ["mug"] * 4 + labels[4:]
 
 
 @pytest.mark.parametrize("text", ["name,a,b\n,1,2\n,3,4\n", "name,a,b\n#N/A,1,2\n,3,4\ncat,5,6\n"])
