@@ -171,10 +171,12 @@ def _train_each_seed(
     accuracies = [result["test"]["accuracy"] for result in results if result["test"]]
     mean = statistics.mean(accuracies) if accuracies else None
     spread = statistics.stdev(accuracies) if len(accuracies) > 1 else None
+    dataset = " and ".join(sorted({result["dataset"] for result in results}))  # glyphs may stand in for Omniglot
     if as_json:
-        print(json.dumps({"run": str(folder), "accuracy": mean, "seed_std": spread, "runs": results}))
+        totals = {"run": str(folder), "dataset": dataset, "accuracy": mean, "seed_std": spread}
+        print(json.dumps(totals | {"runs": results}))
     elif spread is not None:
-        say("", f"Mean of {len(results)} seeds: {mean:.2%}, with a standard deviation of {spread:.2%}")
+        say("", f"Mean of {len(results)} seeds on {dataset}: {mean:.2%}, with a standard deviation of {spread:.2%}")
         say(f"Next: fslfast compare {out}{method_flag}")
 
 

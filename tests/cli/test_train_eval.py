@@ -86,6 +86,18 @@ def test_the_fallback_is_said_on_stderr_in_the_result_and_in_the_run(fslfast):
     assert fslfast("eval run --data omniglot")[0] == 1
 
 
+def test_no_figure_of_the_fallback_passes_for_omniglots(fslfast):
+    assert "Mean of 2 seeds on glyphs: " in fslfast(f"train proto {QUICK} --seeds 0,1 --out run")[1]
+    for line in (f"train proto {QUICK} --seeds 0,1 --out more", "eval run/seed-0 --episodes 2"):
+        assert json.loads(fslfast(f"{line} --json")[1])["dataset"] == "glyphs"
+    for table in ("table.tex", "table.md", "table.csv"):
+        assert "glyphs" in fslfast(f"compare run --shot 1 --episodes 2 --out {table}")[1]
+        assert "glyphs" in Path(table).read_text()
+    for line in ("reproduce", "eval --backbone pixels", "compare --backbone pixels"):
+        status, _, err = fslfast(line)
+        assert status == 1 and "Omniglot was not found" in err
+
+
 def test_runs_are_never_overwritten_unasked(fslfast):
     line = f"train proto --data glyphs {QUICK} --json"
     assert [Path(json.loads(fslfast(line)[1])["run"]).name for _ in range(2)] == ["proto-1", "proto-2"]
