@@ -67,13 +67,17 @@ class Computing(Hardware):
 
 
 @dataclass
-class Files(Group):
+class ImageValues(Group):
     value_range: Annotated[
         str | None, _files(metavar="LOW,HIGH", help="Black and white, in images of over 8 bits.")
     ] = None
     bands: Annotated[str | None, _files(metavar="R,G,B", help="Up to three of an image's bands or pages, from 1.")] = (
         None
     )
+
+
+@dataclass
+class Files(ImageValues):
     path_column: Annotated[str | None, _files(help="A table's column of paths, by heading or number.")] = None
     label_column: Annotated[str | None, _files(help="A table's column of labels, by heading or number.")] = None
     encoding: Annotated[str | None, _files(help="A table's text encoding, such as gbk.")] = None

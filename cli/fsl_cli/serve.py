@@ -17,6 +17,7 @@ def serve(
     port: Annotated[int, Option(min=0, max=65_535, help="0 takes any that is free.")] = 8000,
     *,
     method: options.OwnMethod = None,
+    image_values: options.ImageValues,
     hardware: options.Hardware,
     precision: options.Precision = None,
 ) -> None:
@@ -26,6 +27,8 @@ def serve(
     from fsl_fast.web.service import make_app
 
     loaded = BaseFewShotClassifier.load(classifier, method=method, **hardware.given(), precision=precision)
+    for name, value in image_values.given().items():
+        setattr(loaded, name, value)
     with classifier.expanduser().open("rb") as file:
         sha256 = hashlib.file_digest(file, "sha256").hexdigest()
     app = make_app(loaded, sha256)

@@ -23,7 +23,7 @@ class Refusal(NamedTuple):
         if isinstance(error, ImageTooLargeError):
             return cls(413, str(error))
         if isinstance(error, InputError):
-            return cls(422, str(error))
+            return cls(422, str(error).removesuffix(" --skip-broken goes on without it."))  # a server skips nothing
         if isinstance(error, torch.OutOfMemoryError):
             return cls(503, str(error))
         # PyTorch has no class of its own for a failed allocation on the CPU.

@@ -44,6 +44,19 @@ def uploads(*names):
     return [("images", (name, Path("new", name).read_bytes())) for name in names]
 
 
+def test_the_flag_that_a_reason_names_settles_it(fslfast, monkeypatch):
+    FewShotClassifier(backbone="pixels").fit("support").save("file")
+    tifffile.imwrite("new/deep.tif", np.asarray(Image.open("new/b3.png")).astype(np.uint16) * 16, photometric="rgb")
+    answers = []
+
+    def run(app, listener):
+        answers.extend(TestClient(app).post("/predict", files=uploads("deep.tif")).json()["predictions"])
+
+    monkeypatch.setattr("fsl_cli.listening.run", run)
+    assert fslfast("serve file --port 0")[0] == fslfast("serve file --port 0 --value-range 0,4095")[0] == 0
+    assert [answer["label"] for answer in answers] == [None, "b"] and "--value-range" in answers[0]["reason"]
+
+
 QUEUED = []  # the requests that have been decoded, and have come to wait for the classifier
 
 
