@@ -43,7 +43,7 @@ def predict(
     from fsl_fast._utils.files import check_destination, check_writable
     from fsl_fast.classifier import predictions
     from fsl_fast.classifier.advice import describe_advice
-    from fsl_fast.classifier.examples import read_examples
+    from fsl_fast.classifier.examples import read_unlabelled
     from fsl_fast.classifier.tasks.base import TRANSDUCTIVE
     from fsl_fast.evaluation.report import page
 
@@ -56,7 +56,7 @@ def predict(
         _check_maps_folder(maps, [*images, *(support or ()), *(classes.good or ())], overwrite)
         if not classes.classifier:
             model_options.method = _method_with_maps(model_options.method)
-    queries = read_examples(images, labelled=False, load_options=runtime.load_options())
+    queries = read_unlabelled(images, runtime.load_options())
 
     with work_display() as display:
         classifier = obtain_classifier(support, classes, model_options, runtime, display)

@@ -31,12 +31,12 @@ def suggest(
     tune_process()
     from fsl_fast._utils.files import check_destination, write_atomically
     from fsl_fast.classifier.base import BaseFewShotClassifier
-    from fsl_fast.classifier.examples import read_examples
+    from fsl_fast.classifier.examples import read_unlabelled
     from fsl_fast.io.listings import path_from
     from fsl_fast.io.tables import table_bytes
 
     check_destination(out, "--out", (".csv",), overwrite=overwrite)
-    collection = read_examples(photos, labelled=False, load_options=runtime.load_options())
+    collection = read_unlabelled(photos, runtime.load_options())
     with work_display() as display:
         if classifier_file:
             classes = options.Classes(classifier=classifier_file)
@@ -45,7 +45,7 @@ def suggest(
             classifier = BaseFewShotClassifier(**model_options.given(), **runtime.given(), progress=display)
             picks = classifier.suggest(collection, count, support=support or None)
     if len(picks) < count:
-        notice(f"Only {len(picks):,} photos have no label yet.")
+        notice(f"Only {len(picks):,} photos can be read and have no label yet.")
     if out:
         rows = [[path_from(out.parent, pick["path"]), "", pick["label"], pick["reason"]] for pick in picks]
         write_atomically(out, table_bytes([["path", "label", "guess", "reason"], *rows]))

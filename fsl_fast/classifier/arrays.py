@@ -20,6 +20,7 @@ MAX_CHANNELS = 4  # of an image; a longer axis is no axis of channels
 MAX_BANDS = 16  # a last axis of up to this length, beside a far longer one, may be one image's bands
 MIN_FRAME_SIDE = 8  # an array with fewer rows is no picture
 LEEWAY = 1.7  # so that embeddings which are much like the support set's never count as a picture
+MIN_MEASUREMENTS = 20  # labels; fewer may all differ by chance
 SAMPLED_ROWS = 64  # from which a picture is told from embeddings
 
 
@@ -94,6 +95,30 @@ def check_not_continuous(labels: np.ndarray) -> None:
             f"Unknown label type: continuous. A label such as {fractions[0]:g} is a measurement, and no class. "
             "Group the values into classes, or give them as strings if they are names."
         )
+
+
+def check_not_measured(labels: np.ndarray) -> None:
+    """Question whole numbers that mostly differ, as measured areas do. Numbers that count the classes pass.
+
+    Integers may be the ids of a one-shot support set, so they only get scikit-learn's warning. Floats are refused.
+    """
+    if labels.dtype.kind not in "fiu" or len(labels) < MIN_MEASUREMENTS:
+        return
+    classes = np.unique(labels)
+    are_counted = float(classes[-1]) - float(classes[0]) < len(classes)
+    if are_counted or 2 * len(classes) <= len(labels):
+        return
+    found = f"{len(labels):,} labels have {len(classes):,} different values, from {classes[0]:g} to {classes[-1]:g}"
+    if labels.dtype.kind == "f":
+        raise InputError(
+            f"Unknown label type: continuous. The {found}, as measurements do. "
+            "Group the values into classes, or give them as integers or strings if they are ids."
+        )
+    warnings.warn(
+        f"The number of unique classes is greater than 50% of the number of samples: {found}. Each is taken for a "
+        "class. If they are measurements, group them into classes; if they are ids, give them as strings.",
+        stacklevel=5,
+    )
 
 
 def check_not_a_frame(rows: FeatureSet, support: FeatureSet) -> None:

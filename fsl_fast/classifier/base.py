@@ -18,7 +18,7 @@ from fsl_fast.classifier.advice import advise, held_out_answers
 from fsl_fast.classifier.arrays import ARRAY, check_not_a_frame
 from fsl_fast.classifier.encoder_choice import DEFAULT_METHOD, EncoderRequest
 from fsl_fast.classifier.examples import Examples
-from fsl_fast.classifier.extractor import FeatureExtractor
+from fsl_fast.classifier.extractor import IS_A_MASK, FeatureExtractor
 from fsl_fast.classifier.fitted import Fitted, Queries
 from fsl_fast.classifier.fitting import FitRequest, default_method, fit, fit_head
 from fsl_fast.classifier.parameters import ClassifierParameters, as_list, parameters_of
@@ -30,6 +30,7 @@ from fsl_fast.classifier.tasks import task_for
 from fsl_fast.classifier.tasks.base import Task
 from fsl_fast.encoders.encoder import Encoder
 from fsl_fast.io.class_names import read_class_names
+from fsl_fast.io.inventory import check_skipping_keeps_classes
 from fsl_fast.methods import MethodSource, method_class
 from fsl_fast.store.feature_set import FeatureSet, Label
 from fsl_fast.training.fine_tuning import FineTuning
@@ -285,7 +286,7 @@ class BaseFewShotClassifier(ClassifierParameters):
         Examples
         --------
         >>> classifier.predict_proba("new/3.jpg").round(2)
-        array([[0.  , 0.01, 0.99]])
+        array([[0., 0., 1.]])
         """
         self.task_.check_probabilities()
         fitted, queries = self._queries(_either(X, examples), may_skip=False)
@@ -410,6 +411,8 @@ class BaseFewShotClassifier(ClassifierParameters):
     def suggest(self, examples: Any, n: int = 20, *, support: Any = None) -> list[dict[str, Any]]:
         """Return the photos that are most worth labelling next. With no support set, they are typical ones.
 
+        A photo that cannot be read as the examples were is never picked.
+
         Parameters
         ----------
         examples : path, sequence or array
@@ -427,7 +430,7 @@ class BaseFewShotClassifier(ClassifierParameters):
         Examples
         --------
         >>> [pick["path"] for pick in classifier.suggest("new", 2)]
-        ['new/4.jpg', 'new/2.jpg']
+        ['new/4.jpg', 'new/3.jpg']
         """
         check_count("n", n)
         seed = self._parameter("seed")
@@ -438,11 +441,11 @@ class BaseFewShotClassifier(ClassifierParameters):
                 self.fit(given)
         elif given or not hasattr(self, "_state"):
             extractor = self._plain_extractor()
-            photos = extractor.extract(self._read(examples, labelled=False), layers=True)
+            photos = extractor.extract(self._read(examples, labelled=False), layers=True, allows_losses=True)
             labelled = extractor.extract(given, photos) if given else None
             return suggestions(photos, n, labelled, seed=seed, backend=self.backend)
 
-        fitted, queries = self._queries(examples, allows_losses=False)
+        fitted, queries = self._queries(examples)
         guesses = None
         if len(fitted.support.classes) > 1:  # the only class would be certain for any photo
             guesses = fitted.probabilities(queries), fitted.support
@@ -474,8 +477,10 @@ class BaseFewShotClassifier(ClassifierParameters):
         >>> classifier.score("test")
         1.0
         """
-        fitted, queries = self._test_queries(_either(X, examples), _either(y, labels), may_skip=sample_weight is None)
+        test = self._read_test(_either(X, examples), _either(y, labels))
+        fitted, queries = self._queries(test, may_skip=sample_weight is None, allows_losses=False)
         best = fitted.best_classes(queries)
+        check_skipping_keeps_classes(test.classes, queries.collected().classes)
         is_right = best == fitted.task.targets(queries.collected(), fitted.support)
         return float(np.average(is_right.numpy(), weights=sample_weight))
 
@@ -495,20 +500,23 @@ class BaseFewShotClassifier(ClassifierParameters):
         -------
         dict
             The `accuracy` with its interval, each class's `recall`, the `confusions` and the `calibration_error`. With
-            good examples alone, the `auroc`, and the shares of parts that are turned away.
+            good examples alone, the `auroc`, and the shares of parts that are turned away. `also_in_support` counts
+            the test examples that flatter these figures.
 
         Examples
         --------
         >>> classifier.evaluate("test")["recall"]
         {'crazing': 1.0, 'inclusion': 1.0, 'scratches': 1.0}
         """
-        fitted, queries = self._test_queries(examples, labels)
+        test = self._read_test(examples, labels)
+        fitted, queries = self._queries(test, allows_losses=False)
         answers = fitted.answer(queries)
+        check_skipping_keeps_classes(test.classes, answers.queries.classes)
         result = fitted.task.evaluate(answers, fitted.support, fitted.share)
-        fitted.warn_if_seen(answers.queries, "test")
+        seen = fitted.warn_if_seen(answers.queries, "test")
         if report is not None:
             evaluation_page(fitted, answers, result).write(Path(report).expanduser())
-        return result.metrics | fitted.summary()
+        return result.metrics | {"also_in_support": seen} | fitted.summary()
 
     def summary(self) -> dict[str, Any]:
         """Return its task, classes, encoder, method and calibration.
@@ -638,7 +646,7 @@ class BaseFewShotClassifier(ClassifierParameters):
         from fsl_fast.classifier.onnx_export import export_onnx  # importing onnx would slow every other job
 
         fitted = self._fitted
-        return export_onnx(self._extractor.encoder_of(fitted.support), fitted, Path(path).expanduser())
+        return export_onnx(self._loaded_encoder(), fitted, Path(path).expanduser())
 
     # What has been fitted
 
@@ -707,14 +715,16 @@ class BaseFewShotClassifier(ClassifierParameters):
         fitted = self._fitted
         given = self._checked(self._read(examples, labelled=False))
         allows_losses = allows_losses and not fitted.method.transductive
+        masks = [file.path for file in given.files if file.is_mask]
+        if masks and not allows_losses:
+            raise InputError(IS_A_MASK.format(masks[0]))
         extractor = self._current_extractor()
         queries = extractor.queries(given, fitted.support, may_skip=may_skip, allows_losses=allows_losses)
         return fitted.suited_to(queries), queries
 
-    def _test_queries(self, examples: Any, labels: Any, *, may_skip: bool = True) -> tuple[Fitted, Queries]:
+    def _read_test(self, examples: Any, labels: Any) -> Examples:
         fitted = self._fitted
-        test = fitted.task.read_test(examples, labels, self.load_options, fitted.support.classes)
-        return self._queries(test, may_skip=may_skip, allows_losses=False)
+        return fitted.task.read_test(examples, labels, self.load_options, fitted.support.classes)
 
     def _labelled_features(self, examples: Any, labels: Any, to_calibrate: bool = False) -> tuple[Fitted, FeatureSet]:
         """Return the features of examples that are to be kept, with the fitted classifier that takes them."""
@@ -722,6 +732,8 @@ class BaseFewShotClassifier(ClassifierParameters):
         read = fitted.task.read_calibration if to_calibrate else fitted.task.read_examples
         given = self._checked(read(examples, labels, self.load_options, fitted.support.classes))
         features = self._current_extractor().extract(given, fitted.support)
+        if not to_calibrate:  # a calibration needs no class in particular
+            check_skipping_keeps_classes(given.classes, [*features.classes, *fitted.support.classes])
         return fitted.suited_to(features).with_trust(bool(self.trust_good)), features
 
     def _checked(self, examples: Examples) -> Examples:

@@ -13,6 +13,7 @@ from fsl_fast._utils.files import check_destination
 from fsl_fast._utils.process_group import SINGLE_PROCESS, ProcessGroup
 from fsl_fast.classifier.examples import Examples
 from fsl_fast.classifier.extractor import FeatureExtractor
+from fsl_fast.io.inventory import check_skipping_keeps_classes
 from fsl_fast.store.buffer import empty_tensor
 from fsl_fast.store.embedding_files import WRITTEN_SUFFIXES, shard_path, shards_of, write_embeddings
 from fsl_fast.store.feature_set import FeatureSet, Label
@@ -55,16 +56,18 @@ def write_embedded(
         by_path = {file.path: split for file, split in zip(share.files, share.splits, strict=True)}
         splits = [by_path[features.path(row)] for row in range(len(features))]
     path = shard_path(out, group.rank, group.size)
-    job = group.gather(uuid.uuid4().hex)[0] if group.size > 1 else None  # so nobody writes before all have encoded
-    write_embeddings(path, features, splits, job)
-
     messages = [str(warning.message) for warning in caught or ()]
     shards = group.gather(_Shard(path, len(features), list(features.classes), messages))
-    for stale in set(older) - {shard.path for shard in shards}:
-        stale.unlink(missing_ok=True)
     for shard in shards:
         for message in shard.warnings:
             warnings.warn(message, stacklevel=2)
+    check_skipping_keeps_classes(images.classes, (label for shard in shards for label in shard.classes))
+
+    job = group.gather(uuid.uuid4().hex)[0] if group.size > 1 else None
+    write_embeddings(path, features, splits, job)
+    written = group.gather(path)  # so nothing is removed before all have written
+    for stale in set(older) - set(written):
+        stale.unlink(missing_ok=True)
     rows = sum(shard.rows for shard in shards)
     return {
         "files": [str(shard.path) for shard in shards],

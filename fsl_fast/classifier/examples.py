@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 from fsl_fast._utils.errors import InputError, NoClassesError, listed
-from fsl_fast.classifier.arrays import as_feature_set, check_not_continuous, checked_labels, is_row
+from fsl_fast.classifier.arrays import as_feature_set, check_not_continuous, check_not_measured, checked_labels, is_row
 from fsl_fast.classifier.pairs import unpack
 from fsl_fast.classifier.sorting import folder_name
 from fsl_fast.io import listings
@@ -124,9 +124,13 @@ def read_examples(
     if not len(items):
         raise InputError("There are no examples.")
     if labels is None and all(isinstance(item, str | os.PathLike) for item in items):
-        return read_labelled(items, known, load_options, splits) if labelled else read_unlabelled(items, load_options)
+        if labelled:
+            return read_labelled(items, known, load_options, splits)
+        return read_unlabelled(items, load_options, keeps_masks=True)
     if labels is not None:
         labels = checked_labels(labels, len(items))
+        if not known:
+            check_not_measured(labels)
     elif labelled:
         raise _no_labels_error()
     if not isinstance(items[0], str | os.PathLike | Image.Image | ImageFile) and is_row(items[0]):
@@ -163,12 +167,24 @@ def read_labelled(
     return Examples(renamed)
 
 
-def read_unlabelled(paths: Sequence[str | os.PathLike], load_options: LoadOptions = AS_FOUND) -> Examples:
-    """Read paths as `read_labelled` does. Each may also be an image, or a folder of images in any arrangement."""
+def read_unlabelled(
+    paths: Sequence[str | os.PathLike], load_options: LoadOptions = AS_FOUND, *, keeps_masks: bool = False
+) -> Examples:
+    """Read paths as `read_labelled` does. Each may also be an image, or a folder of images in any arrangement.
+
+    A shell's * names masks along with their photos. They are left out, or with `keeps_masks` only marked.
+    """
     sources: list[ImageList | FeatureSet] = []
     files: list[ImageFile] = []
     located, mapped = _locate(paths)
+    masks = listings.masks_among(str(path) for path, _ in located if is_image_name(path.name) and path.is_file())
+    if masks and not keeps_masks:
+        logger.info("Left out, as masks: %s (%s)", f"{len(masks):,}", listed(sorted(masks), 3))
     for path, stored in located:
+        if str(path) in masks:
+            if keeps_masks:
+                files.append(replace(ImageFile.of_file(path), is_mask=True))
+            continue
         if not stored:
             files += read_photos(path, load_options).files
             continue

@@ -20,14 +20,16 @@ from fsl_fast.encoders.text import embed_names
 from fsl_fast.io.image_files import ImageFile, warn_of_losses, warn_of_skipped
 from fsl_fast.io.load_options import ValueMapping
 from fsl_fast.io.metadata import read_metadata
+from fsl_fast.io.opening import NO_MAPPING
 from fsl_fast.methods import MethodSource
 from fsl_fast.methods.base import Method
 from fsl_fast.store.buffer import FeatureBuffer
-from fsl_fast.store.encoder_record import EncoderRecord, check_same_encoder
+from fsl_fast.store.encoder_record import EncoderRecord, check_read_alike, check_same_encoder
 from fsl_fast.store.feature_set import NO_PATCHES, FeatureSet, Label, Part
 from fsl_fast.store.features import Features
 
 IMAGES = "the images"  # in messages
+IS_A_MASK = "{} is the mask of a photo that is given with it. Leave it out, or give it alone."
 
 
 class ImageStream:
@@ -86,11 +88,7 @@ class ImageStream:
         if not self._faults:
             return self._images
         warn_of_skipped(list(self._faults.values()))
-        readable = self._images.only([row for row in range(len(self._images.files)) if row not in self._faults])
-        lost = sorted(str(label) for label in set(self._images.classes) - set(readable.classes))
-        if lost and readable.files:
-            warnings.warn(f"These classes have no image left: {', '.join(lost)}.", stacklevel=2)
-        return readable
+        return self._images.only([row for row in range(len(self._images.files)) if row not in self._faults])
 
 
 class UnreadableImagesError(InputError):
@@ -110,6 +108,7 @@ class FeatureExtractor:
     _input_record: EncoderRecord | None = None  # the maker of the rows that a run on embeddings was given
     _last_method: tuple[tuple[object, ...], Method] | None = None  # with what it was built for
     _has_value_mapping: bool = False
+    given_mapping: ValueMapping = NO_MAPPING  # what the user has set, without what was found from the images
 
     def extract(
         self,
@@ -126,6 +125,8 @@ class FeatureExtractor:
         """
         if like is not None:
             layers = like.has_layers
+        stored = examples.stored if like is None else [like, *examples.stored]
+        check_read_alike([(features.encoder, features.source) for features in stored], self.given_mapping)
         sources = self.from_cache(examples, like, layers=layers)
         encoder = self.encoder_for(sources, like)
         sets = []
@@ -217,9 +218,12 @@ class FeatureExtractor:
 
     def set_value_mapping(self, value_mapping: ValueMapping) -> None:
         """Read deep images in this way from now on, as far as it says how."""
+        self.given_mapping = value_mapping
         decoding = self._cached.record.decoding if self._cached else None
         if self.encoder:
             decoding = self.encoder.decoding
+        elif not self._cached:  # it was fitted on stored features, and loads its encoder for the first image
+            self.request = replace(self.request, value_mapping=value_mapping | self.request.value_mapping)
         if decoding is None or decoding.with_value_mapping(value_mapping) == decoding:
             return
         self._load([], [])
@@ -296,6 +300,8 @@ class FeatureExtractor:
 def _feature_set(
     features: Features, images: ImageList, record: EncoderRecord, losses: dict[int, str] | None = None
 ) -> FeatureSet:
+    masks = {row: IS_A_MASK.format(file.path) for row, file in enumerate(images.files) if file.is_mask}
+    losses = (losses or {}) | masks
     part = Part.of(features, [file.path for file in images.files], IMAGES)._replace(files=images.files, losses=losses)
     return FeatureSet.of(part, images.labels, record)
 

@@ -446,11 +446,13 @@ class Fitted:
             left_out = [record for record in self.left_out if record["path"] not in paths] + left_out
         return self._keeping(("scorer", "calibration"), left_out=left_out).with_support(support, names)
 
-    def warn_if_seen(self, examples: FeatureSet, purpose: str) -> None:
+    def warn_if_seen(self, examples: FeatureSet, purpose: str) -> int:
+        """Warn of the examples that are in the support set too, and return their number. A large set is sampled."""
         count = int((self._same_examples(examples, spread_indices(len(examples), MAX_CHECKED)) >= 0).sum())
         if count:
             message = f"{count:,} of the {purpose} examples are in the support set too, which flatters it."
             warnings.warn(message, stacklevel=2)
+        return count
 
     def _same_examples(self, examples: FeatureSet, indices: Tensor) -> Tensor:
         """Return, for each of these, the index of the support example that is the same photo, or −1."""

@@ -17,7 +17,7 @@ from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.process_group import ProcessGroup
 from fsl_fast.classifier.embedding_job import write_embedded
 from fsl_fast.classifier.encoder_choice import EncoderRequest
-from fsl_fast.classifier.examples import Examples, as_image_file, read_examples, read_with_any_labels
+from fsl_fast.classifier.examples import Examples, as_image_file, read_examples, read_unlabelled, read_with_any_labels
 from fsl_fast.classifier.extractor import FeatureExtractor
 from fsl_fast.classifier.fitted import Fitted
 from fsl_fast.encoders.encoder import Encoder
@@ -173,10 +173,10 @@ class ClassifierParameters:
         paths = as_list(images)
         if not paths or not all(isinstance(each, str | os.PathLike) for each in paths):
             raise InputError("images must be the path of a folder, a zip or a table, or a list of paths.")
-        examples = read_with_any_labels(paths, self.load_options) if labels else self._read(paths, labelled=False)
+        read = read_with_any_labels if labels else read_unlabelled
         return write_embedded(
             self._plain_extractor(),
-            examples,
+            read(paths, self.load_options),
             Path(path).expanduser(),
             dtype=dtype,
             layers=layers,
@@ -295,7 +295,8 @@ class ClassifierParameters:
             precision=self._parameter("precision"),
             value_mapping=self.load_options.value_mapping,
         )
-        return FeatureExtractor(replace(request, **changes), None, self.skip_broken, self.progress)
+        request = replace(request, **changes)
+        return FeatureExtractor(request, None, self.skip_broken, self.progress, given_mapping=request.value_mapping)
 
     def _current_extractor(self) -> FeatureExtractor:
         """Return the extractor that it has kept, or else a new one.
@@ -349,7 +350,10 @@ def parameters_of(encoder: Encoder | None, fitted: Fitted) -> dict[str, Any]:
         parameters["pad"] = encoder.decoding.fit == "pad"
         parameters["crop"] = encoder.decoding.crops
         parameters["image_size"] = encoder.patch_side or (None if encoder.is_run else encoder.decoding.size)
-        parameters |= vars(encoder.decoding.value_mapping)
+        mapping = encoder.decoding.value_mapping
+        parameters["bands"] = mapping.bands
+        if not mapping.doubted_top:  # otherwise the range was found, and giving it would settle that doubt
+            parameters["value_range"] = mapping.value_range
     return parameters
 
 

@@ -22,6 +22,7 @@ def suggestions(
     is_open = torch.ones(len(photos), dtype=torch.bool)
     if labelled is not None:
         is_open = ~_are_among(photos, labelled, backend)
+    is_open[list(photos.losses)] = False
     doubt = Doubt.of(guesses[0], guesses[1].counts) if guesses else None
     picks = []
     for row, reason in suggest(photos, is_open, labelled, doubt, count, seed=seed, backend=backend):

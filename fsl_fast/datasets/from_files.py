@@ -167,7 +167,7 @@ def _readable(classes: Classes, tree: Tree, signature: str, value_mapping: Value
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             return np.empty(0, np.uint8), list(pool.map(partial(_fault, value_mapping), files))
 
-    _, faults = cached(f"faults {tree.root} {value_mapping} {[file.path for file in files]}", signature, check)
+    _, faults = cached(f"faults {tree.root} {value_mapping!r} {[file.path for file in files]}", signature, check)
     warn_of_skipped([fault for fault in faults if fault])
     readable = {file.path for file, fault in zip(files, faults, strict=True) if not fault}
     if not readable:

@@ -19,6 +19,7 @@ MAX_CLIPPED = 0.75  # and outside it at either end, as the air around a patient 
 MAX_NEGATIVE = 0.01  # and below a range that is a whole bit depth
 MIN_SPAN = 32  # grey levels that an image must span, if its range is only that of its type
 MIN_SPAN_IN_RANGE = 4  # the same within a range that its set chose, where a dark image is only dark
+MIN_SHARE_OF_DEPTH = 1 / 16  # that a picture of that depth spans; noise spans less
 
 
 def values_of(image: Image.Image) -> RawImage | None:
@@ -34,12 +35,15 @@ def in_8_bits(raw: RawImage, value_mapping: ValueMapping, name: str) -> tuple[Im
     bands = raw.bands
     if raw.is_deep:
         value_range, loss = _range_and_loss(raw, value_mapping.value_range, name)
+        loss = loss or _doubt_of_depth(raw, value_mapping.doubted_top, name)
         bands = [scaled_to_8_bits(band, value_range, raw.no_data) for band in bands]
     if raw.needs_bands_chosen and not value_mapping.bands:
         loss = (
             f"{name} has {raw.band_count} bands or pages, unlike the other images. "
             "Set --bands for them all, or save it as one grey or RGB picture."
         )
+    if raw.has_slices and value_mapping.has_channels:
+        loss = slices_among_channels(name)
     if raw.is_negative:
         bands = [255 - band for band in bands]
     if len(bands) == 2:
@@ -52,6 +56,13 @@ def in_8_bits(raw: RawImage, value_mapping: ValueMapping, name: str) -> tuple[Im
     if raw.is_premultiplied:
         return merge(f"{mode}a", [*bands, alpha]).convert(f"{mode}A"), loss
     return merge(f"{mode}A", [*bands, alpha]), loss
+
+
+def slices_among_channels(name: str) -> str:
+    return (
+        f"{name} is a stack of slices or frames, while the bands of the other images are channels. "
+        "Save the channels of one plane as a file of their own."
+    )
 
 
 def merge(mode: str, bands: list[np.ndarray]) -> Image.Image:
@@ -110,6 +121,20 @@ def _range_and_loss(raw: RawImage, set_range: Range | None, name: str) -> tuple[
         doubt = f"and ends there as if it had fewer bits than the other images, which go to {high:g}"
         return (low, high), f"{values}, {doubt}. Set --value-range, or save it in their depth."
     return (low, high), None
+
+
+def _doubt_of_depth(raw: RawImage, doubted_top: int | None, name: str) -> str | None:
+    """Return a message if it fits a depth that every example goes far beyond. An empty frame is dark in any depth."""
+    if doubted_top is None or raw.extremes is None or raw.declared_range:
+        return None
+    least, most = raw.extremes
+    own_top = min((top for top in USUAL_INTEGER_TOPS if most <= top <= doubted_top), default=None)
+    if own_top is None or most - least < MIN_SHARE_OF_DEPTH * own_top:
+        return None
+    return (
+        f"{name} has values from {least:g} to {most:g}, far below those of every example, so it may have fewer bits. "
+        f"Set --value-range: to 0,{own_top} if it has, or to the examples' range if it is only dark."
+    )
 
 
 def _is_in_other_units(extremes: Range, dtype: np.dtype, set_range: Range) -> bool:

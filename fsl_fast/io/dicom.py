@@ -65,6 +65,7 @@ class Dicom:
         return RawImage(
             [frames[frame][..., sample] for frame, sample in places],
             band_count,
+            has_slices=self.frame_count > 1,
             is_negative=self.colour_model == "MONOCHROME1",
             declared_range=self._declared_range(),
             no_data=float(self._rescale(np.array([padding]))[0]) if isinstance(padding, int) else None,

@@ -21,7 +21,7 @@ from fsl_fast.io.image_formats import SUFFIXES
 from fsl_fast.io.load_options import ValueMapping
 from fsl_fast.io.opening import NO_MAPPING, open_image, open_raw_image, stored_size, upright
 from fsl_fast.io.trees import Tree
-from fsl_fast.io.value_ranges import Extremes, choose_range
+from fsl_fast.io.value_ranges import Extremes, choose_range, doubted_top
 
 DECODING_SAMPLES = 48  # images that are looked at to choose a decoding
 SIZE_SAMPLES = 8  # to learn how large they are
@@ -41,6 +41,7 @@ class ImageFile:
     path: str  # as the user would type it; a zip counts as a folder
     read: Callable[[], bytes]
     is_file: bool = True  # False for an image that was given in memory
+    is_mask: bool = False  # it is the mask of another query, and is kept only so that the answers line up
 
     @classmethod
     def of_file(cls, path: Path) -> "ImageFile":
@@ -107,13 +108,16 @@ def value_mapping_of(files: Sequence[ImageFile], given: ValueMapping) -> ValueMa
     A few deep images or stacks among ordinary photos choose nothing. Each is read by what it declares, or is refused.
     """
     maybe_deep = [file for file in files if not file.path.lower().endswith(ALWAYS_8_BITS)]
-    sample = spread_sample(maybe_deep, MAPPING_SAMPLES)
+    is_all_given = given.bands and given.value_range  # then a few images tell what is left: the kind of their bands
+    sample = spread_sample(maybe_deep, SIZE_SAMPLES if is_all_given else MAPPING_SAMPLES)
     images = list(_survey(sample, given))
     if not images:
         return given
     # The sampled images, and the ordinary photos that would be among them if those had been sampled too.
     total = len(images) + (len(files) - len(maybe_deep)) * len(sample) / len(maybe_deep)
 
+    with_channels = sum(image.needs_bands_chosen or image.is_paged or image.band_count > 3 for image in images)
+    has_channels = 2 * with_channels > total and not any(image.has_slices for image in images)
     bands = given.bands
     if not bands:
         stacks = [image for image in images if image.needs_bands_chosen]
@@ -126,12 +130,12 @@ def value_mapping_of(files: Sequence[ImageFile], given: ValueMapping) -> ValueMa
             used = ",".join(map(str, bands or FIRST_BANDS))
             logger.info("The images have %s bands or pages. %s are used; --bands sets that", most_bands, used)
 
-    value_range = given.value_range
+    value_range, top = given.value_range, None
     extremes = [image.extremes for image in images if image.extremes]
     if not value_range and 2 * len(extremes) >= total:
-        value_range = choose_range(extremes)
+        value_range, top = choose_range(extremes), doubted_top(extremes)
         logger.info("The images have over 8 bits. Black is %.8g and white %.8g; --value-range sets that", *value_range)
-    return ValueMapping(value_range, bands)
+    return given | ValueMapping(value_range, bands, top, has_channels and bool(bands))
 
 
 class _Surveyed(NamedTuple):
@@ -142,11 +146,10 @@ class _Surveyed(NamedTuple):
     needs_bands_chosen: bool = False
     is_paged: bool = False
     extremes: Extremes | None = None  # if it is deep
+    has_slices: bool = False
 
 
 def _survey(files: Sequence[ImageFile], given: ValueMapping) -> Iterator[_Surveyed]:
-    if given.bands and given.value_range:
-        return
     for file in files:
         try:
             content = file.content()
@@ -161,7 +164,7 @@ def _survey(files: Sequence[ImageFile], given: ValueMapping) -> Iterator[_Survey
         extremes = None
         if raw.is_deep and not given.value_range and raw.extremes:
             extremes = Extremes(*raw.extremes, is_float=raw.dtype.kind == "f")
-        yield _Surveyed(file.path, raw.band_count, raw.needs_bands_chosen, raw.is_paged, extremes)
+        yield _Surveyed(file.path, raw.band_count, raw.needs_bands_chosen, raw.is_paged, extremes, raw.has_slices)
 
 
 def _first_bands(stacks: Sequence[_Surveyed], files: Sequence[ImageFile]) -> tuple[int, ...]:

@@ -15,6 +15,11 @@ BAD_WORDS = {"bad", "ng", "nok", "fail", "failed", "broken", "abnormal", "anomal
 BAD_WORDS |= {"defects", "crack", "cracks", "cracked", "damage", "damaged", "reject", "rejects", "missing"}
 BAD_WORDS |= {"scratch", "scratches", "scratched", "dent", "dents", "fault", "faults", "faulty", "anomalies"}
 NEGATIONS = {"no", "not", "non", "without"}
+BATCH = re.compile(
+    r"(batch|lot|run|day|week|shift|session|line|station|cam|camera|view|part|sample|unit|no|nr)[\W_]*(\d+|[\W_][a-z])"
+    r"|(sn|serial)?[\W_]*\d{4}[\d\W_]*|\d\d?[-._]\d\d?[-._]\d{2,4}",
+    re.IGNORECASE,
+)
 
 
 def is_good(label: object) -> bool:
@@ -35,6 +40,11 @@ def is_bad(label: object) -> bool:
     words = set(_words(label))
     denies_good = bool(words & NEGATIONS and words & GOOD_WORDS)
     return denies_good or bool(words & BAD_WORDS)
+
+
+def is_batch(name: str) -> bool:
+    """Return whether a name is a date, a serial number or the like, such as `lot 7`, and so no kind of defect."""
+    return bool(BATCH.fullmatch(name))
 
 
 def good_among(labels: Collection[object], known: Collection[object] = ()) -> set[object]:

@@ -18,13 +18,23 @@ class ValueMapping:
 
     value_range: tuple[float, float] | None = None  # the values that become black and white
     bands: tuple[int, ...] | None = None  # for grey, or for red, green and blue; counted from 1
+    # These two are learnt from the examples. They change no pixel, and tell which images are unlike them.
+    doubted_top: int | None = None  # of a lesser depth, which every example goes far beyond
+    has_channels: bool = False  # the bands are the examples' channels, and so no slices or frames
 
     def __bool__(self) -> bool:
         return bool(self.value_range or self.bands)
 
     def __or__(self, other: "ValueMapping") -> "ValueMapping":
         """Return this mapping, with whatever it leaves unset taken from the other."""
-        return ValueMapping(self.value_range or other.value_range, self.bands or other.bands)
+        of_range = self if self.value_range else other  # a range that is set anew settles the other's doubt
+        has_channels = self.has_channels or (other.has_channels and self.bands in (None, other.bands))
+        return ValueMapping(of_range.value_range, self.bands or other.bands, of_range.doubted_top, has_channels)
+
+    def conflicts_with(self, other: "ValueMapping") -> bool:
+        """Return whether both have a range, or both have bands, and those differ."""
+        pairs = (self.value_range, other.value_range), (self.bands, other.bands)
+        return any(own and others and own != others for own, others in pairs)
 
     def __str__(self) -> str:
         parts = []
@@ -45,10 +55,13 @@ class ValueMapping:
         return cls(
             value_range=tuple(value_range) if value_range else None,
             bands=tuple(bands) if bands else None,
+            doubted_top=stored.get("doubted_top"),
+            has_channels=stored.get("has_channels", False),
         )
 
     def as_json(self) -> dict[str, Any]:
-        return {key: list(value) for key, value in asdict(self).items() if value}
+        settings = {key: value for key, value in asdict(self).items() if value}
+        return {key: list(value) if isinstance(value, tuple) else value for key, value in settings.items()}
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ import numpy as np
 from PIL import Image
 
 from fsl_fast._utils.errors import InputError
-from fsl_fast.io import png
+from fsl_fast.io import jpeg2000, png, sgi
 from fsl_fast.io.colour_profiles import in_srgb
-from fsl_fast.io.deep_images import in_8_bits, values_of
+from fsl_fast.io.deep_images import in_8_bits, slices_among_channels, values_of
 from fsl_fast.io.dicom import Dicom, is_dicom
 from fsl_fast.io.image_formats import JPEG_START, PILLOW_FORMATS, PNG_START, check_format, not_read, undecodable
 from fsl_fast.io.image_formats import SUFFIXES as SUFFIXES
@@ -29,6 +29,7 @@ LOSS = "fslfast loss"
 PNM_HEADER = re.compile(rb"P([56])" + 3 * rb"(?:\s|#[^\n]*\n)+(\d+)" + rb"\s")  # width, height and the largest value
 ICON_STARTS = (b"\0\0\1\0", b"icns")
 MAX_ICON_SIDE = 1024
+ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF", "FLI", "DCX")  # others' further frames are previews or layers
 # What turns an image upright, by its EXIF orientation.
 TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -68,7 +69,15 @@ def open_image(
         raw = _read_raw(content, name, value_mapping.bands)
         if raw is not None:
             return _render(raw, value_mapping, name)
-        return upright(_load(content, name, min_size), value_mapping, name)
+        loaded = _load(content, name, min_size)
+        image = upright(loaded, value_mapping, name)
+        if loaded.format in ANIMATED_FORMATS and getattr(loaded, "is_animated", False):
+            if not value_mapping.bands:
+                fix = "Give --bands 1,2,3 for its first frame, or save one frame as a file of its own."
+                image.info[LOSS] = f"{name} is an animation, and not one picture. {fix}"
+            elif value_mapping.has_channels:
+                image.info[LOSS] = slices_among_channels(name)
+        return image
 
 
 def open_raw_image(content: bytes, name: str, bands: Bands = None) -> RawImage | None:
@@ -105,6 +114,10 @@ def decoded_bytes(content: bytes) -> int:
             return Dicom(content, "").decoded_bytes()
         if png.is_deep(content):
             return png.deep_bytes(content)
+        if sgi.is_deep(content):
+            return sgi.deep_bytes(content)
+        if jpeg2000.is_deep_colour(content):
+            return jpeg2000.deep_bytes(content)
         tiff = open_tiff(content, "") if content.startswith(TIFF_STARTS) else None
         if tiff is not None and not tiff.is_ordinary:
             return tiff.decoded_bytes()
@@ -173,6 +186,10 @@ def _read_raw(content: bytes, name: str, bands: Bands) -> RawImage | None:
         raw, image = png.read_deep(content, name, bands)
         profile = image.info["icc_profile"] if bands in (None, (1, 2, 3)) else None
         return replace(raw, orientation=_orientation(image), profile=profile)
+    if sgi.is_deep(content):
+        return sgi.read_deep(content, name, bands)
+    if jpeg2000.is_deep_colour(content):
+        return jpeg2000.read_deep(content, name, bands)
     header = PNM_HEADER.match(content)
     if header and int(header[4]) > 255:
         return _read_deep_pnm(content, header, name, bands)

@@ -5,14 +5,13 @@ import struct
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 from PIL import Image
 
 from fsl_fast.io.image_formats import PNG_START
 from fsl_fast.io.image_limits import check_size
-from fsl_fast.io.raw_images import Bands, RawImage, from_array
+from fsl_fast.io.raw_images import Bands, RawImage, from_samples
 
 # The number of samples in a pixel, by the depth and the colour type in the header.
 DEEP_SAMPLES = {b"\x10\x02": 3, b"\x10\x04": 2, b"\x10\x06": 4}
@@ -65,9 +64,7 @@ def read_deep(content: bytes, name: str, bands: Bands) -> tuple[RawImage, Image.
         values = np.asarray(image).astype(np.uint16)
         values <<= 8
         values |= _decode_as(open_plain(content), f"{image.mode};16L")
-    if sample_count == 3:
-        return from_array(values, bands, name), image
-    return replace(from_array(values[..., :-1], bands, name), alpha=values[..., -1]), image
+    return from_samples(values, bands, name), image
 
 
 def _decode_as(image: Image.Image, raw_mode: str) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -28,6 +28,7 @@ class RawImage:
     band_count: int  # in the file, without alpha
     needs_bands_chosen: bool = False  # the file does not say which of its bands make the picture
     is_paged: bool = False  # its bands come from several pages
+    has_slices: bool = False  # its file says that those are slices or frames, and no channels
     alpha: np.ndarray | None = None  # [H, W], in any range
     is_premultiplied: bool = False  # the bands have been multiplied by the alpha
     is_negative: bool = False  # 0 is white
@@ -113,6 +114,13 @@ def from_array(values: np.ndarray, bands: Bands, name: str) -> RawImage:
     values = np.atleast_3d(values)
     band_count = values.shape[2]
     return RawImage([values[..., index] for index in band_indices(bands, band_count, name)], band_count)
+
+
+def from_samples(values: np.ndarray, bands: Bands, name: str) -> RawImage:
+    """Wrap `[H, W, samples]` of a format in which a second or a fourth sample is alpha."""
+    if values.shape[2] in (2, 4):
+        return replace(from_array(values[..., :-1], bands, name), alpha=values[..., -1])
+    return from_array(values, bands, name)
 
 
 def unclear_stack(name: str, contents: str) -> UnreadableImageError:

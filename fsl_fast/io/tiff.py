@@ -173,6 +173,7 @@ class Tiff:
             band_count,
             needs_choice,
             is_paged=self.page_count > 1,
+            has_slices=self._has_slices,
             alpha=alpha,
             is_premultiplied=self._alpha_kind == PREMULTIPLIED_ALPHA,
             is_negative=self.model == colours.WHITE_IS_ZERO,
@@ -196,7 +197,7 @@ class Tiff:
                 f"{name} is a stack with the axes {first.axes} ({shape}), and not one picture. "
                 "Save the channels of one plane, or of a projection, as a file of their own."
             )
-        if self.stack and self.stack[0] not in CHANNEL_AXES + UNNAMED_AXES and bands is None:
+        if self._has_slices and bands is None:
             raise unclear_stack(name, f"slices or frames ({first.axes}, {shape})")
 
     def _read_bands(self, indices: list[int], samples_by_page: dict[int, dict[int, np.ndarray]]) -> list[np.ndarray]:
@@ -288,6 +289,10 @@ class Tiff:
         if page is None:
             raise UnreadableImageError(f"{self.name} lacks some of its planes. Save them all in one file.")
         return page
+
+    @property
+    def _has_slices(self) -> bool:
+        return bool(self.stack) and self.stack[0] not in CHANNEL_AXES + UNNAMED_AXES
 
     @property
     def _is_short(self) -> bool:

@@ -35,6 +35,17 @@ def choose_range(images: Sequence[Extremes]) -> Range:
     return _suited_range(images)
 
 
+def doubted_top(images: Sequence[Extremes]) -> int | None:
+    """Return the top of the deepest usual depth that every image goes far beyond, if there is one.
+
+    Nothing in the set is as dark as an image that stays below it, which may therefore have fewer bits.
+    """
+    if any(image.is_float for image in images):
+        return None
+    dimmest = min(image.high for image in images)
+    return max((top for top in USUAL_INTEGER_TOPS if 2 * top < dimmest), default=None)
+
+
 def _suited_range(images: Sequence[Extremes]) -> Range:
     low, high = _range_of(images)
     usual_tops = {top for image in images for top in (USUAL_FLOAT_TOPS if image.is_float else USUAL_INTEGER_TOPS)}

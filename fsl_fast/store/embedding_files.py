@@ -29,7 +29,7 @@ from fsl_fast.io.tensor_files import (
 )
 from fsl_fast.io.trees import check_expansion
 from fsl_fast.store.buffer import empty_tensor
-from fsl_fast.store.encoder_record import EncoderRecord
+from fsl_fast.store.encoder_record import EncoderRecord, check_read_alike
 from fsl_fast.store.feature_set import FeatureSet, Part
 from fsl_fast.store.features import RowLayout
 
@@ -95,6 +95,7 @@ def read_files(files: list[Path], *, labelled: bool, mapped: bool = False) -> li
         stem = _whole_stem(file)
         if stem is not None and jobs.setdefault(stem, content.job) != content.job:
             raise InputError(f"{file} is of another job than the shards before it: one was cut short. Embed it again.")
+    check_read_alike([(content.features.encoder, content.features.source) for content in contents])
     return contents
 
 

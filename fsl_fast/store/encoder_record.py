@@ -9,6 +9,7 @@ from typing import Any
 from fsl_fast._utils.errors import InputError
 from fsl_fast.io.decoding import Decoding
 from fsl_fast.io.load_options import ValueMapping
+from fsl_fast.io.opening import NO_MAPPING
 from fsl_fast.store.features import RowLayout
 
 # Shares of a fingerprint's length. At the precision of TF32, DINOv2 moves by 0.0025.
@@ -103,12 +104,30 @@ def check_same_encoder(
             f"Embeddings of two encoders cannot be compared: {first.name} ({first.identity[:8]}) for {first_source}, "
             f"and {second.name} ({second.identity[:8]}) for {second_source}. {fix}"
         )
-    if first.value_mapping and second.value_mapping and first.value_mapping != second.value_mapping:
+    if first.value_mapping.conflicts_with(second.value_mapping):  # the user has asked for it, or it was refused before
         warnings.warn(
             f"The images were read in two ways: {first.value_mapping} for {first_source}, and {second.value_mapping} "
             f"for {second_source}. Unless they are from two cameras, give both the same --value-range and --bands.",
             stacklevel=2,
         )
+
+
+def check_read_alike(stored: Sequence[tuple[EncoderRecord | None, str]], given: ValueMapping = NO_MAPPING) -> None:
+    """Refuse stored features whose images were read with another range or other bands than the first one's.
+
+    Each comes with the name of its source. A way of reading that the user has `given` passes, as for a second camera.
+    """
+    mappings = [(record.value_mapping, source) for record, source in stored if record and record.value_mapping]
+    if not mappings:
+        return
+    first, first_source = mappings[0]
+    for mapping, source in mappings[1:]:
+        if mapping.conflicts_with(first) and mapping.conflicts_with(given | first):
+            raise InputError(
+                f"The images were read in two ways: {first} for {first_source}, and {mapping} for {source}. "
+                "Embed both with the same --value-range and --bands. If they are from two cameras, name each file "
+                f"by itself, and set those flags to what {source} has."
+            )
 
 
 def _fingerprints_differ(first: EncoderRecord, second: EncoderRecord) -> bool:

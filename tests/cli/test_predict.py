@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 from rich.console import Console
 
 from fsl_fast import FewShotClassifier
@@ -99,6 +100,17 @@ def test_sorting_copies_never_overwrites_and_its_folders_come_back_as_support(fs
     Path("sorted/_review").rename("sorted/fruit/plum")
     assert result(fslfast, line)["copied"]["already"] == 4
     assert labels(fslfast, f"predict new {PIXELS} --support sorted")["plum"] == "plum"
+
+
+def test_masks_that_a_shell_names_are_left_out_as_those_of_a_folder_are(fslfast):
+    mask = np.zeros((24, 24), np.uint8)
+    mask[4:12, 6:18] = 255
+    Image.fromarray(mask).save("new/kale8_mask.png")
+    every_file = " ".join(sorted(map(str, Path("new").iterdir())))
+    for command in ("predict", "suggest"):
+        status, out, err = fslfast(f"{command} {every_file} {PIXELS}")
+        assert status == 0 and "as masks: 1 (new/kale8_mask.png)" in err
+        assert out == fslfast(f"{command} new {PIXELS}")[1] and "kale8.png" in out
 
 
 def test_the_less_sure_are_left_for_review(fslfast):

@@ -101,7 +101,7 @@ def test_masks_that_jpeg_has_blurred_or_that_a_shell_or_a_table_lists():
     Path("pairs.csv").write_text("mask,scan,kind\n" + "".join(f"set/{n}_mask.jpg,set/{n}.jpg,a\n" for n in range(3)))
     assert paths(read_good("set", AS_FOUND, "good")) == paths(read_good(everything, AS_FOUND, "good")) == photos
     assert paths(read_labelled(["list.csv"])) == paths(read_labelled(["pairs.csv"])) == photos
-    assert paths(read_unlabelled(everything)) == everything
+    assert paths(read_unlabelled(everything)) == photos
 
 
 def test_a_class_may_be_called_mask_or_label():

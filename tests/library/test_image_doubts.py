@@ -1,6 +1,7 @@
 """What is refused, what sets a range, and how much memory reading takes."""
 
 import io
+import struct
 import sys
 import tracemalloc
 
@@ -28,7 +29,8 @@ def grey(seed=0):
 def mapping_of(contents, suffix=".tif", photos=0):
     files = [ImageFile(f"{index}{suffix}", lambda content=content: content) for index, content in enumerate(contents)]
     files += [ImageFile(f"{index}.jpg", lambda: by_pillow(picture(0), "JPEG")) for index in range(photos)]
-    return value_mapping_of(files, ValueMapping())
+    found = value_mapping_of(files, ValueMapping())
+    return ValueMapping(found.value_range, found.bands)
 
 
 def loss_of(values, value_range=None):
@@ -197,6 +199,67 @@ def test_deep_transparency_lies_on_white(opaque, kind):
     values[:9], expected[:9] = 0, 255
     content = tiff(values, "rgb", extrasamples=[kind])
     assert np.array_equal(open_image(content, "x", value_mapping=TWELVE_BITS), expected)
+
+
+def sgi_16(values, is_compressed):
+    planes = np.atleast_3d(values)[::-1].transpose(2, 0, 1).astype(">u2")
+    count, height, width = planes.shape
+    header = struct.pack(">HBB4H", 474, is_compressed, 2, 2 if count == 1 else 3, width, height, count).ljust(
+        512, b"\0"
+    )
+    if not is_compressed:
+        return header + planes.tobytes()
+    rows = [struct.pack(">H", 0x80 | width) + row.tobytes() + bytes(2) for plane in planes for row in plane]
+    starts = 512 + 8 * len(rows) + len(rows[0]) * np.arange(len(rows))
+    return header + np.array([starts, [len(rows[0])] * len(rows)], ">u4").tobytes() + b"".join(rows)
+
+
+def jpeg_2000(values, **how):
+    return pytest.importorskip("imagecodecs").jpeg2k_encode(values, reversible=True, **how)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: sgi_16(x, False),
+        lambda x: sgi_16(x, True),
+        lambda x: jpeg_2000(x, codecformat="jp2"),
+        lambda x: jpeg_2000(x, codecformat="j2k"),
+    ],
+)
+@pytest.mark.parametrize("layout", ["grey", "rgb", "rgba"])
+def test_sgi_and_jpeg_2000_keep_their_16_bits(write, layout):
+    expected = picture(0)[..., 0] if layout == "grey" else picture(0)
+    values = widened(expected, 12)
+    content = write(with_alpha(values, 65_535) if layout == "rgba" else values)
+    assert mapping_of([content] * 2, ".sgi") == TWELVE_BITS and decoded_bytes(content) >= values.nbytes
+    assert np.array_equal(open_image(content, "x", value_mapping=TWELVE_BITS), expected)
+    assert "--value-range" in open_image(content, "x").info[LOSS]
+    with pytest.raises(UnreadableImageError, match="not a whole image"):
+        open_image(content[: len(content) // 2], "x")
+
+
+def test_colour_jpeg_2000_is_read_by_its_declared_depth_or_the_install_is_named(monkeypatch):
+    content = jpeg_2000(widened(picture(0), 12), bitspersample=12)
+    image = open_image(content, "x")
+    assert np.array_equal(image, picture(0)) and LOSS not in image.info
+    monkeypatch.setitem(sys.modules, "imagecodecs", None)
+    with pytest.raises(UnreadableImageError, match="pip install imagecodecs"):
+        open_image(content, "x")
+
+
+@pytest.mark.parametrize("kind", ["GIF", "WEBP", "PNG"])
+def test_an_animation_gives_its_first_frame_only_on_request(kind):
+    content = by_pillow(picture(0), kind, save_all=True, append_images=[Image.fromarray(picture(1))], lossless=True)
+    assert "is an animation" in open_image(content, "x").info[LOSS]
+    first = open_image(content, "x", value_mapping=ValueMapping(bands=(1, 2, 3)))
+    assert np.array_equal(first, picture(0)) and LOSS not in first.info
+    assert LOSS not in open_image(by_pillow(picture(0), kind), "x").info
+
+
+def test_a_cameras_preview_is_no_animation():
+    content = by_pillow(picture(0), "MPO", save_all=True, append_images=[Image.fromarray(picture(1))])
+    assert LOSS not in open_image(content, "x").info
 
 
 def peak_of(action):

@@ -20,7 +20,7 @@ from fsl_fast.classifier.examples import (
 from fsl_fast.classifier.pairs import unpack
 from fsl_fast.io.columns import NoLikelyLabelsError
 from fsl_fast.io.image_files import ImageFile
-from fsl_fast.io.inspection import GOOD, good_among, is_bad, part_of_category
+from fsl_fast.io.inspection import GOOD, good_among, is_bad, is_batch, part_of_category
 from fsl_fast.io.listings import SUFFIXES, masks_among
 from fsl_fast.io.load_options import LoadOptions
 from fsl_fast.io.splits import FOR_SUPPORT, FOR_TEST
@@ -35,6 +35,9 @@ def read_good(given: Any, options: LoadOptions, label: Label) -> Examples:
     paths = _paths(given, f"train/{GOOD}")
     if not paths:
         return read_examples(_good_items(given), labelled=False, load_options=options).all_labelled(label)
+    bad = [str(path) for path in paths if path.is_dir() and is_bad(path.name)]
+    if bad and len(paths) > 1:  # a shell's * names every folder
+        raise InputError(f"These folders are named for bad parts: {listed(bad)}. Leave them out, or rename them.")
     masks = masks_among(str(path) for path in paths if not _is_a_set(path))  # a shell's * names them too
     if masks:
         logger.info("Left out, as masks: %s (%s)", f"{len(masks):,}", listed(sorted(masks), 3))
@@ -94,10 +97,21 @@ def _good_files(path: Path, options: LoadOptions) -> Sequence[ImageFile]:
         fix = "Give only the good ones, or name their class 'good'."
         raise InputError(f"{path} has bad parts too: {listed(bad)}. {fix}")
     if len(classes) > 1:
-        warnings.warn(f"All of these in {path} are taken for good parts: {listed([*map(str, classes)])}.", stacklevel=4)
+        names = listed([str(label) for label in classes])
+        if not all(map(_lies_in_a_batch, labelled.files, labelled.labels)):
+            raise InputError(
+                f"{path} has several classes, and none is called good: {names}. Name the good class 'good'. "
+                "If several are good, give each one's folder, or give them all the label 'good'."
+            )
+        logger.info("All of these in %s are taken for good parts: %s", path, names)
     if labelled.splits:
         return labelled.files
     return read_photos(path, options, quiet=True).of_split(FOR_SUPPORT, path).files
+
+
+def _lies_in_a_batch(file: ImageFile, label: Label) -> bool:
+    """Return whether a photo's label is only its folder's name, which tells when or of which part it was taken."""
+    return str(label) in Path(file.path).parent.as_posix() and all(map(is_batch, str(label).split("/")))
 
 
 def _paths(given: Any, part: str) -> list[Path]:
