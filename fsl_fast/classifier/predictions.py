@@ -1,24 +1,31 @@
 """What `classify` returns."""
 
+import copy
 import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
+import torch
 from PIL import Image
 
 from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.files import check_destination, write_atomically, writing_atomically
 from fsl_fast.classifier.answers import Answers, HeatMap
 from fsl_fast.classifier.fitted import Fitted
+from fsl_fast.classifier.notebook import MAX_ROWS, predictions_html, summary_line
 from fsl_fast.classifier.report import map_pictures, prediction_page
+from fsl_fast.classifier.selection import positions_of, records_of
 from fsl_fast.classifier.sorting import sort_into
 from fsl_fast.classifier.tasks.base import UNREADABLE, Table
 from fsl_fast.evaluation.report.heat_maps import upsampled
 from fsl_fast.io.tables import table_bytes
+
+if TYPE_CHECKING:
+    import pandas
 
 SUFFIXES = (".csv", ".json")
 MAP_SIDE = 1600  # the longer side of a saved heat map, at most
@@ -33,11 +40,18 @@ class Predictions:
     classes as `top`. An inspector's answer has an `anomaly_score` too, and no probability. A photo that could not be
     read as the examples were has the status "unreadable" and a `reason`, and no label or numbers.
 
+    An integer index gives one of those dicts. A slice, a list of indices or a boolean mask gives `Predictions` of those
+    queries, in that order. A notebook shows the first answers as a table, with their photos.
+
     Examples
     --------
     >>> predictions = classifier.classify("new")
     >>> [answer["label"] for answer in predictions]
     ['crazing', 'inclusion', 'scratches']
+    >>> predictions[-1]["label"]
+    'scratches'
+    >>> predictions[[answer["label"] != "inclusion" for answer in predictions]]
+    <Predictions of 2 photos: 1 crazing, 1 scratches>
     """
 
     def __init__(self, fitted: Fitted, answers: Answers, progress: Callable[[str, int, int], None] | None) -> None:
@@ -45,16 +59,50 @@ class Predictions:
         self._answers = answers
         self._progress = progress
         self._losses = answers.queries.losses
+        self._rows = torch.arange(len(answers.queries))  # those of the answers that indexing has left
 
     def __len__(self) -> int:
-        return len(self._answers.queries)
+        return len(self._rows)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for row, record in enumerate(self._fitted.task.records(self._answers)):
+        for row, record in self._records():
             if row in self._losses:
                 unanswered = {"path": record["path"], "status": UNREADABLE, "top": [], "reason": self._losses[row]}
                 record = dict.fromkeys(record) | unanswered
             yield record
+
+    @overload
+    def __getitem__(self, index: int | np.integer) -> dict[str, Any]: ...
+
+    @overload
+    def __getitem__(self, index: slice | Sequence[int] | np.ndarray | torch.Tensor) -> "Predictions": ...
+
+    def __getitem__(self, index: Any) -> "dict[str, Any] | Predictions":
+        positions = positions_of(index, len(self))
+        chosen = copy.copy(self)
+        chosen._rows = self._rows[positions.reshape(-1)]
+        return chosen if positions.ndim else next(iter(chosen))
+
+    def __repr__(self) -> str:
+        return f"<Predictions of {summary_line(self._fitted, self._answers, self._rows)}>"
+
+    def _repr_html_(self) -> str:
+        return predictions_html(self._fitted, self._answers, self._rows, self[:MAX_ROWS].table())
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """Return the answers as a pandas data frame, with the columns of the CSV file. Its numbers are not rounded.
+
+        Examples
+        --------
+        >>> frame = predictions.to_frame()
+        >>> predictions[frame["probability"] < 0.9].report("unsure.html")
+        """
+        try:
+            import pandas
+        except ImportError as error:
+            raise ImportError("to_frame() needs pandas: pip install pandas. Or use save('labels.csv').") from error
+        frame = pandas.DataFrame(list(self._cells()), columns=self._header())
+        return frame.astype({"probability": float})  # an inspector's are all missing, and would be no numbers
 
     def table(self) -> Table:
         """Return the answers as `fslfast predict` prints them: a `header`, and `rows` of text.
@@ -64,10 +112,10 @@ class Predictions:
         >>> predictions.table().header
         ['path', 'label', 'probability', 'runners-up']
         """
-        task = self._fitted.task
-        table = task.table(list(task.records(self._answers)), self._fitted.support.classes)
-        for row in self._losses:
-            table.rows[row][1:] = [f"({UNREADABLE})"] + [""] * (len(table.header) - 2)
+        table = self._fitted.task.table([record for _, record in self._records()], self._fitted.support.classes)
+        for row, cells in zip(self._rows.tolist(), table.rows, strict=True):
+            if row in self._losses:
+                cells[1:] = [f"({UNREADABLE})"] + [""] * (len(table.header) - 2)
         return table
 
     def describe(self) -> str:
@@ -78,8 +126,9 @@ class Predictions:
         >>> predictions.describe()
         '1 unknown, 0 for review'
         """
-        phrase = self._fitted.task.describe_counts(Counter(record["status"] for record in self))
-        return f"{phrase}, {len(self._losses):,} {UNREADABLE}" if self._losses else phrase
+        statuses = Counter(record["status"] for record in self)
+        phrase = self._fitted.task.describe_counts(statuses)
+        return f"{phrase}, {statuses[UNREADABLE]:,} {UNREADABLE}" if statuses[UNREADABLE] else phrase
 
     def save(self, path: str | Path) -> None:
         """Write the answers to a file, and replace one that exists.
@@ -102,7 +151,7 @@ class Predictions:
             write_atomically(path, table_bytes(self._csv_rows()))
 
     def report(self, path: str | Path) -> None:
-        """Write a page that shows each photo beside its nearest examples, or with its heat map.
+        """Write a page that counts what was found, and shows each photo with its nearest examples or its heat map.
 
         Parameters
         ----------
@@ -113,7 +162,7 @@ class Predictions:
         --------
         >>> predictions.report("labels.html")
         """
-        prediction_page(self._fitted, self._answers).write(Path(path).expanduser())
+        prediction_page(self._fitted, self._answers, self._rows).write(Path(path).expanduser())
 
     def sort_into(self, folder: str | Path) -> dict[str, int]:
         """Copy each image file into a folder for its label, or into `_review`. No file is moved or replaced.
@@ -136,7 +185,7 @@ class Predictions:
         queries = self._answers.queries
         are_stored = not all(part.files for part in queries.parts)
         photos = []
-        for row, record in enumerate(self):
+        for row, record in zip(self._rows.tolist(), self, strict=True):
             file = queries.file(row)
             if not file.is_file or (are_stored and not Path(file.path).is_file()):
                 raise InputError(f"--sort-into copies image files, and {file.path} is none.")
@@ -151,8 +200,8 @@ class Predictions:
         >>> next(predictions.heat_maps()).shape
         (300, 400)
         """
-        maps = enumerate(self._maps())
-        return (self._heat_map(row, heat) for row, heat in maps)
+        maps = self._maps()
+        return (self._heat_map(row, maps[row]) for row in self._rows.tolist())
 
     def pictures(self, index: int, side: int = 1200) -> dict[str, Image.Image]:
         """Draw one query's heat map. It needs a method of patches.
@@ -175,9 +224,10 @@ class Predictions:
         >>> predictions.pictures(0)["map"].show()
         """
         self._maps()
-        if index in self._losses:
-            raise InputError(self._losses[index])
-        drawers = map_pictures(self._fitted, self._answers, index)
+        row = int(self._rows[positions_of(index, len(self))])
+        if row in self._losses:
+            raise InputError(self._losses[row])
+        drawers = map_pictures(self._fitted, self._answers, row)
         return {name: draw(side if name == "map" else side // 4) for name, draw in drawers.items()}
 
     def save_maps(self, folder: str | Path) -> None:
@@ -193,8 +243,11 @@ class Predictions:
         >>> predictions.save_maps("maps")
         """
         folder = Path(folder).expanduser()
-        names = _distinct_names([self._answers.queries.path(row) for row in range(len(self))])
-        for row, (heat, name) in enumerate(zip(self._maps(), names, strict=True)):
+        maps, queries = self._maps(), self._answers.queries
+        # The names go by all the queries, so that two selections never write different photos under one name.
+        names = _distinct_names([queries.path(row) for row in range(len(queries))])
+        for done, row in enumerate(self._rows.tolist(), 1):
+            heat, name = maps[row], names[row]
             if row in self._losses:
                 continue
             picture = map_pictures(self._fitted, self._answers, row)["map"](MAP_SIDE)
@@ -203,7 +256,7 @@ class Predictions:
             with writing_atomically(folder / f"{name}_map.npy") as file:
                 np.save(file, heat.values.numpy())
             if self._progress:
-                self._progress("Drawing", row + 1, len(names))
+                self._progress("Drawing", done, len(self))
 
     def _maps(self) -> Sequence[HeatMap]:
         if not self._answers.maps:
@@ -215,19 +268,31 @@ class Predictions:
             return np.full(heat.size, np.nan, dtype=np.float32)
         return upsampled(heat.values, heat.size)
 
+    def _records(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        return records_of(self._fitted.task, self._answers, self._rows)
+
+    def _header(self) -> list[str]:
+        """Return the columns of the CSV file. They are the same for any selection, even an empty one."""
+        row, record = next(records_of(self._fitted.task, self._answers, torch.tensor([0])))
+        return list(self._columns(row, record))
+
+    def _cells(self) -> Iterator[list[Any]]:
+        return (list(self._columns(row, record).values()) for row, record in self._records())
+
+    def _columns(self, row: int, record: dict[str, Any]) -> dict[str, Any]:
+        cells = self._fitted.task.columns(record)
+        if self._fitted.method.transductive:
+            cells["transductive"] = True
+        if row in self._losses:
+            cells = dict.fromkeys(cells) | {"path": record["path"], "status": UNREADABLE}
+        if self._losses:
+            cells["reason"] = self._losses.get(row)
+        return cells
+
     def _csv_rows(self) -> Iterator[list[Any]]:
-        task = self._fitted.task
-        for row, record in enumerate(task.records(self._answers)):
-            cells = task.columns(record)
-            if self._fitted.method.transductive:
-                cells["transductive"] = True
-            if row in self._losses:
-                cells = dict.fromkeys(cells) | {"path": record["path"], "status": UNREADABLE}
-            if self._losses:
-                cells["reason"] = self._losses.get(row)
-            if row == 0:
-                yield list(cells)
-            yield [round(cell, DIGITS) if isinstance(cell, float) else cell for cell in cells.values()]
+        yield self._header()
+        for cells in self._cells():
+            yield [round(cell, DIGITS) if isinstance(cell, float) else cell for cell in cells]
 
 
 def _distinct_names(paths: Sequence[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from functools import cache, partial
+from functools import cache
 
 import torch
 from PIL import Image
@@ -10,21 +10,30 @@ from torch import Tensor
 
 from fsl_fast.classifier.advice import advise, describe_advice
 from fsl_fast.classifier.answers import Answers
+from fsl_fast.classifier.findings import are_photos, findings_of, noun_for
 from fsl_fast.classifier.fitted import Fitted
+from fsl_fast.classifier.selection import records_of
 from fsl_fast.classifier.tasks.base import TRANSDUCTIVE, UNREADABLE, Measurement
 from fsl_fast.evaluation.metrics import Confusion, Reliability
+from fsl_fast.evaluation.report.findings import Finding, choose_shown, wrong_answers
 from fsl_fast.evaluation.report.heat_maps import close_up, overlay
-from fsl_fast.evaluation.report.page import NEIGHBOURS, Measured, Page, Query, Shown, neighbours_of
+from fsl_fast.evaluation.report.page import NEIGHBOURS, Measured, Page, Query, neighbours_of
+from fsl_fast.evaluation.report.pictures import Shown
 from fsl_fast.methods import method_name
 from fsl_fast.store.feature_set import FeatureSet
 
-MAX_SHOWN = 20_000  # queries
+# The most cards on a page. With more, their pictures would be too small to tell anything.
+MAX_SHOWN = 5000
 MAX_SHOWN_WITH_MAPS = 1000
+MAX_SHOWN_WITHOUT_PHOTOS = 20_000
 DETAIL = 4  # a close-up is cut from a photo of this many times its size
+MAX_CLOSE_UP = 384  # its side on a page, in pixels
+RIGHT_ANSWERS = "“Unknown” is the right answer for what is of none of the classes, and only for that."
+BEST_CLASS = "The accuracy and the charts go by the best class, even of an unknown answer, and omit other classes."
 
 
-def prediction_page(fitted: Fitted, answers: Answers) -> Page:
-    """Return the page of new photos. They have no labels, so its charts are of the examples that calibrated it."""
+def prediction_page(fitted: Fitted, answers: Answers, rows: Tensor) -> Page:
+    """Return the page of these rows of the answers. They have no labels, so its charts are of the examples."""
     held_out, examples = fitted.on_calibration_set, "the calibration examples"
     if held_out is None and not fitted.is_tuned:
         held_out, examples = fitted.held_out, "held-out support examples"
@@ -33,15 +42,49 @@ def prediction_page(fitted: Fitted, answers: Answers) -> Page:
         probabilities, best = fitted.calibration.probabilities(held_out.log_probs[0]).max(1)
         confusion = Confusion.of(fitted.support.classes, held_out.targets, best)
         measured = Measured(confusion, Reliability.of(probabilities, best == held_out.targets), examples)
-    cards = _cards(fitted, answers, has_truth=False)
-    return _page(fitted, answers, "Predictions", fitted.task.describe(fitted.summary()), cards, measured)
+    rows = _least_sure_first(fitted, answers, rows)
+    findings = findings_of(fitted.task, answers, rows)
+    return Page(
+        title="Predictions",
+        summary=fitted.task.describe(fitted.summary()),
+        findings=findings,
+        queries=_cards(fitted, answers, rows, findings, is_wrong=None),
+        diagnostics=_diagnostics(fitted),
+        measured=measured,
+        noun=noun_for(answers),
+        has_one_class=len(fitted.support.classes) == 1,
+    )
 
 
 def evaluation_page(fitted: Fitted, answers: Answers, result: Measurement) -> Page:
     """Return the page of a labelled test set."""
-    sentences = fitted.task.describe_test(result.metrics | fitted.summary())
-    cards = _cards(fitted, answers, has_truth=True, is_wrong=result.is_wrong)
-    return _page(fitted, answers, "Evaluation", sentences, cards, result.measured)
+    rows = _least_sure_first(fitted, answers, torch.arange(len(answers.queries)))
+    findings = findings_of(fitted.task, answers, rows)
+    is_wrong = result.is_wrong
+    if is_wrong is None:
+        best = answers.indices[:, 0].masked_fill(answers.is_unknown, -1)
+        is_wrong = best != fitted.task.targets(answers.queries, fitted.support)
+
+    summary = fitted.task.describe(fitted.summary())
+    figures = [line for line in fitted.task.describe_test(result.metrics | fitted.summary()) if line not in summary]
+    if any(finding.kind == "class" for finding in findings):  # with no verdicts, none is right or wrong
+        right = len(rows) - int(is_wrong.sum())
+        headline = f"{right:,} of {len(rows):,} got the right answer: {right / len(rows):.1%}."
+        findings = [wrong_answers(is_wrong[rows]), *findings]
+        if result.measured and result.measured.confusion.accuracy != right / len(rows):
+            headline += f" {RIGHT_ANSWERS}"
+            figures.append(BEST_CLASS)
+        summary = [headline, *summary]
+    return Page(
+        title="Evaluation",
+        summary=summary,
+        findings=findings,
+        queries=_cards(fitted, answers, rows, findings, is_wrong),
+        diagnostics={"The test": [line for line in figures if line != TRANSDUCTIVE], **_diagnostics(fitted)},
+        measured=result.measured,
+        noun=noun_for(answers),
+        has_one_class=len(fitted.support.classes) == 1,
+    )
 
 
 def map_pictures(fitted: Fitted, answers: Answers, row: int) -> dict[str, Callable[[int], Image.Image]]:
@@ -63,76 +106,96 @@ def map_pictures(fitted: Fitted, answers: Answers, row: int) -> dict[str, Callab
     return pictures
 
 
-def _page(
-    fitted: Fitted, answers: Answers, title: str, results: Sequence[str], cards: list[Query], measured: Measured | None
-) -> Page:
+def map_views(fitted: Fitted, answers: Answers, row: int) -> list[tuple[Shown, str]]:
+    """Return the pictures of a query's heat map as a page shows them, with their captions. The map is the first."""
+    pictures = map_pictures(fitted, answers, row)
+    path, example = answers.queries.path(row), answers.maps[row].example
+
+    def shown_close_up(path: str, name: str) -> Shown:
+        return Shown(path, None, lambda side: pictures[name](min(side, MAX_CLOSE_UP)))
+
+    views = [
+        (Shown(path, None, lambda side: pictures["map"](2 * side)), "heat map"),  # a long photo may be that long
+        (shown_close_up(path, "spot"), "hottest patch"),
+    ]
+    if example is not None:
+        caption = f"its match: {fitted.support.label(example)}"
+        views.append((shown_close_up(fitted.support.path(example), "match"), caption))
+    return views
+
+
+def shown_query(answers: Answers, row: int, label: str | None = None) -> Shown:
+    """Return a query's photo as a page shows it."""
+    return Shown(answers.queries.path(row), label, _opener(answers.queries, row))
+
+
+def _diagnostics(fitted: Fitted) -> dict[str, list[str]]:
+    """Return the sentences on the classifier and on its examples, by their headings."""
     support = fitted.support
-    has_one_class = len(support.classes) == 1
-    classes = "" if has_one_class else f" of {len(support.classes):,} classes"
     encoder = support.encoder.name if support.encoder else "stored embeddings"
-    setting = (
-        f"{len(answers.queries):,} queries; {len(support):,} support examples{classes}; "
-        f"the {method_name(fitted.method)} method on {encoder}."
-    )
+    given = fitted.task.describe_support(support) if fitted.has_examples else f"{len(support.classes):,} class names"
+    setting = [f"The {method_name(fitted.method)} method on {encoder}, with {given}."]
     if fitted.method.transductive:
-        setting += f" {TRANSDUCTIVE}"
-    if len(cards) < len(answers.queries):
-        setting += f" The first {len(cards):,} are shown."
-    return Page(title, [*results, setting], describe_advice(asdict(advise(fitted))), cards, measured, has_one_class)
+        setting.append(TRANSDUCTIVE)
+    advice = describe_advice(asdict(advise(fitted))) if fitted.has_examples else []
+    return {"The classifier": setting, "The examples": advice}
 
 
-def _cards(fitted: Fitted, answers: Answers, *, has_truth: bool, is_wrong: Tensor | None = None) -> list[Query]:
-    """Return a card for each query, the least sure first."""
-    support, queries = fitted.support, answers.queries
+def _least_sure_first(fitted: Fitted, answers: Answers, rows: Tensor) -> Tensor:
+    """Return the rows in the page's order: those with no answer, the unknown ones, and then the others."""
+    if len(fitted.support.classes) == 1:
+        sureness = answers.similarity
+    else:
+        sureness = answers.probabilities[:, 0] - answers.is_unknown.float()
+    sureness = sureness.index_fill(0, torch.tensor(list(answers.queries.losses), dtype=torch.int64), -torch.inf)
+    return rows[sureness[rows].argsort(stable=True)]
+
+
+def _cards(
+    fitted: Fitted, answers: Answers, rows: Tensor, findings: Sequence[Finding], is_wrong: Tensor | None
+) -> dict[int, Query]:
+    """Return the cards of as many of these rows as fit, by their positions. `is_wrong` is given for a test set."""
+    support, queries, losses = fitted.support, answers.queries, answers.queries.losses
+    positions = choose_shown(findings, len(rows), _max_shown(answers))
+    rows = rows[positions]
+    explained = zip(records_of(fitted.task, answers, rows), _neighbours(fitted, answers, rows), strict=True)
+    cards = {}
+    for position, ((row, record), neighbours) in zip(positions.tolist(), explained, strict=True):
+        if row in losses:
+            cards[position] = Query(shown_query(answers, row), "", 0.0, UNREADABLE, [], reason=losses[row])
+            continue
+        card = Query(
+            image=shown_query(answers, row, None if is_wrong is None else str(queries.label(row))),
+            answer="",
+            probability=float(answers.probabilities[row, 0]),
+            status="",
+            neighbours=neighbours,
+            views=map_views(fitted, answers, row) if answers.maps else [],
+            is_wrong=None if is_wrong is None else bool(is_wrong[row]),
+        )
+        cards[position] = fitted.task.card(card, record, support.classes)
+    return cards
+
+
+def _max_shown(answers: Answers) -> int:
+    if answers.maps:
+        return MAX_SHOWN_WITH_MAPS
+    return MAX_SHOWN if are_photos(answers) else MAX_SHOWN_WITHOUT_PHOTOS
+
+
+def _neighbours(fitted: Fitted, answers: Answers, rows: Tensor) -> list[list[tuple[Shown, float]]]:
+    """Return each row's nearest examples. There are none beside a heat map, or if the classes have only names."""
+    if answers.maps or not fitted.has_examples or not len(rows):
+        return [[] for _ in range(len(rows))]
+    support = fitted.support
 
     @cache
     def example(row: int) -> Shown:
         return Shown(support.path(row), str(support.label(row)), _opener(support, row))
 
-    if len(support.classes) == 1:
-        sureness = answers.similarity
-    else:
-        sureness = answers.probabilities[:, 0] - answers.is_unknown.float()
-    losses = queries.losses
-    sureness = sureness.index_fill(0, torch.tensor(list(losses), dtype=torch.int64), -torch.inf)
-    order = sureness.argsort(stable=True)[: MAX_SHOWN_WITH_MAPS if answers.maps else MAX_SHOWN]
-    cosines, nearest = fitted.neighbours(queries, order, NEIGHBOURS, "query")
-    rows = set(order.tolist())
-    records = {row: record for row, record in enumerate(fitted.task.records(answers)) if row in rows}
-    cards = []
-    for row, neighbours in zip(order.tolist(), neighbours_of(cosines, nearest, example), strict=True):
-        if row in losses:
-            image = Shown(queries.path(row), None, _opener(queries, row))
-            cards.append(Query(image, losses[row], 0.0, UNREADABLE, [], score="no answer:"))
-            continue
-        views = _views(fitted, answers, row) if answers.maps else []
-        card = Query(
-            image=Shown(queries.path(row), str(queries.label(row)) if has_truth else None, _opener(queries, row)),
-            answer="",
-            probability=float(answers.probabilities[row, 0]),
-            status="",
-            neighbours=[] if views else neighbours,
-            views=views,
-            is_wrong=None if is_wrong is None else bool(is_wrong[row]),
-        )
-        cards.append(fitted.task.card(card, records[row], support.classes))
-    return cards
-
-
-def _views(fitted: Fitted, answers: Answers, row: int) -> list[tuple[Shown, str]]:
-    """Return the pictures of a query's heat map, with their captions."""
-    pictures = map_pictures(fitted, answers, row)
-    path, example = answers.queries.path(row), answers.maps[row].example
-    views = [
-        (Shown(path, None, lambda side: pictures["map"](DETAIL * side)), "heat map"),
-        (Shown(path, None, pictures["spot"]), "hottest patch"),
-    ]
-    if example is not None:
-        caption = f"its match: {fitted.support.label(example)}"
-        views.append((Shown(fitted.support.path(example), None, pictures["match"]), caption))
-    return views
+    return neighbours_of(*fitted.neighbours(answers.queries, rows, NEIGHBOURS, "query"), example)
 
 
 def _opener(examples: FeatureSet, row: int) -> Callable[[int], Image.Image]:
     """Return the function that opens an example's photo, given the least size that will do."""
-    return partial(examples.file(row).open, value_mapping=examples.value_mapping)
+    return lambda min_size: examples.file(row).open(min_size, examples.value_mapping)

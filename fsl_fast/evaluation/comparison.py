@@ -17,7 +17,7 @@ from fsl_fast._utils.errors import InputError, check_count
 from fsl_fast._utils.files import check_destination, write_atomically
 from fsl_fast.datasets.evaluation_sampler import DEFAULT_WAY, EvaluationSampler, Size
 from fsl_fast.evaluation.metrics import ci95
-from fsl_fast.evaluation.report.comparison import SUFFIXES, Row, as_file, as_text
+from fsl_fast.evaluation.report.comparison import SUFFIXES, Row, as_file, as_html, as_line, as_text
 from fsl_fast.evaluation.result import Evaluation
 from fsl_fast.evaluation.setup import EvaluationSetup
 from fsl_fast.io.load_options import LoadOptions
@@ -34,6 +34,8 @@ SHARED_BY_SEEDS = ("method", "options", "backbone", "dataset", "image_shape", "s
 @dataclass(frozen=True)
 class Comparison:
     """The result of `compare`. Printing it gives a table for each setting, with the best contender first.
+
+    A notebook shows it as one table, with a column for each setting.
 
     Parameters
     ----------
@@ -59,6 +61,12 @@ class Comparison:
 
     def __str__(self) -> str:
         return as_text(self.rows)
+
+    def __repr__(self) -> str:
+        return f"<Comparison of {as_line(self.rows)}>"
+
+    def _repr_html_(self) -> str:
+        return as_html(self.rows)
 
     def save(self, path: str | Path) -> None:
         """Write the comparison as a table or a plot.

@@ -11,13 +11,19 @@ from torch import Tensor
 from fsl_fast.datasets.images import ImageSet, as_float
 from fsl_fast.evaluation.episodes import Evaluator
 from fsl_fast.evaluation.metrics import Confusion, Reliability
-from fsl_fast.evaluation.report.page import NEIGHBOURS, Measured, Page, Query, Shown, neighbours_of
+from fsl_fast.evaluation.report.findings import class_findings, wrong_answers
+from fsl_fast.evaluation.report.page import NEIGHBOURS, Measured, Page, Query, neighbours_of
+from fsl_fast.evaluation.report.pictures import Shown
+from fsl_fast.evaluation.report.text import counted
 
 MAX_SHOWN_OF_EPISODES = 3000  # the most queries on a page
 
 
 def episodes_page(evaluator: Evaluator, count: int, reliability: Reliability, results: Sequence[str]) -> Page:
-    """Return the page of a test of `count` episodes, with the queries of as many of the first as fit."""
+    """Return the page of a test of `count` episodes, with the queries of as many of the first as fit.
+
+    The first of the `results` is the accuracy, which goes at the top.
+    """
     episodes = evaluator.episodes
     data = episodes.sampler.data
     queries_per_episode = episodes.sampler.way * episodes.sampler.query
@@ -32,10 +38,21 @@ def episodes_page(evaluator: Evaluator, count: int, reliability: Reliability, re
         targets.append(outcome["targets"].flatten())
         answers.append(outcome["answers"].flatten())
         cards += _cards(data, outcome, shown)
-    cards.sort(key=lambda card: card.probability)
-    confusion = Confusion.of(data.names, torch.cat(targets), torch.cat(answers))
-    note = f"The queries and the matrix are those of the first {count:,} episodes. The curve is of all."
-    return Page("Evaluation", [*results, note], [], cards, Measured(confusion, reliability, "the episodes' queries"))
+    all_targets, all_answers = torch.cat(targets).cpu(), torch.cat(answers).cpu()
+    order = torch.tensor([card.probability for card in cards]).argsort(stable=True)
+    classes = [finding for finding in class_findings(data.names, all_answers[order]) if finding.size]
+    confusion = Confusion.of(data.names, all_targets, all_answers)
+    accuracy, *protocol = results
+    first = f"the first {counted(count, 'episode')}"
+    return Page(
+        title="Evaluation",
+        summary=[accuracy, f"The counts below are of the answers in {first}."],
+        findings=[wrong_answers((all_answers != all_targets)[order]), *classes],
+        queries={position: cards[index] for position, index in enumerate(order.tolist())},
+        diagnostics={"The test": [*protocol, f"The matrix is of {first}, and the curve of all."]},
+        measured=Measured(confusion, reliability, "the episodes' queries"),
+        noun="image" if _has_images(data) else "embedding",
+    )
 
 
 def _answer(evaluator: Evaluator, numbers: Tensor) -> dict[str, Tensor]:
@@ -62,14 +79,17 @@ def _cards(data: ImageSet, outcome: dict[str, Tensor], shown: Callable[[int], Sh
     """Return a card for each query of what `_answer` gave."""
     rows = outcome["rows"].flatten().tolist()
     answers = outcome["answers"].flatten().tolist()
+    mistakes = (outcome["answers"] != outcome["targets"]).flatten().tolist()
     probabilities = outcome["probabilities"].flatten().tolist()
     if data.metadata is None:
         neighbours = neighbours_of(outcome["cosines"], outcome["neighbours"], shown)
     else:
         neighbours = [[] for _ in rows]
     return [
-        Query(shown(row), data.names[answer], probability, "", nearest)
-        for row, answer, probability, nearest in zip(rows, answers, probabilities, neighbours, strict=True)
+        Query(shown(row), data.names[answer], probability, "", nearest, is_wrong=is_wrong)
+        for row, answer, probability, nearest, is_wrong in zip(
+            rows, answers, probabilities, neighbours, mistakes, strict=True
+        )
     ]
 
 
@@ -78,10 +98,13 @@ def _shown(data: ImageSet, starts: Sequence[int], row: int) -> Shown:
     class_index = bisect_right(starts, row) - 1
     label = data.names[class_index]
     name = f"{label}, image {row - starts[class_index]}"
-    is_image = len(data.shape) == 3 and data.shape[0] in (1, 3)
-    if not is_image:
+    if not _has_images(data):
         return Shown(name, label, None)
     return Shown(name, label, lambda _side: _picture(data, row))
+
+
+def _has_images(data: ImageSet) -> bool:
+    return len(data.shape) == 3 and data.shape[0] in (1, 3)
 
 
 def _picture(data: ImageSet, row: int) -> Image.Image:

@@ -4,11 +4,15 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from fsl_fast.evaluation.metrics import with_interval
+from fsl_fast.evaluation.report.notebook import MAX_NOTE, html_table, text_cell
+from fsl_fast.evaluation.report.text import shortened
 
 
 @dataclass(frozen=True)
 class Evaluation:
     """The result of `evaluate`: the accuracy, and the protocol that gave it. Printing it gives a summary.
+
+    A notebook shows it as a table.
 
     Parameters
     ----------
@@ -118,12 +122,34 @@ class Evaluation:
             f"  {self._describe_calibration()}"
         )
 
+    def __repr__(self) -> str:
+        return f"<Evaluation of {shortened(self.method, 40)}: {shortened(self._describe_accuracy(), 200)}>"
+
+    def _repr_html_(self) -> str:
+        cells = {
+            "accuracy": self._accuracy_with_interval(),
+            "calibration error": f"{self.calibration_error:.2%} with {self._describe_scale()}",
+        }
+        if self.auroc is not None:
+            cells["open-set AUROC"] = f"{self.auroc:.3f}"
+        cells["episodes"] = self._describe_episodes()
+        cells["model"] = self._describe_model()
+        rows = [[f"<b>{name}</b>", text_cell(value, MAX_NOTE)] for name, value in cells.items()]
+        notes = ["± is the 95% interval of the mean over the episodes."] if self.episodes > 1 else []
+        return html_table(f"{self.shape} on {self._describe_data()}", [], rows, notes=notes)
+
     def _describe_accuracy(self) -> str:
+        return f"{self.shape} accuracy on {self._describe_data()}: {self._accuracy_with_interval()}"
+
+    def _describe_data(self) -> str:
         dataset = "glyphs (generated, not Omniglot)" if self.dataset == "glyphs" else self.dataset
+        return f"{dataset}, {self.split} split"
+
+    def _accuracy_with_interval(self) -> str:
         accuracy = with_interval(self.accuracy, self.ci95, self.episodes, ".2%")
         if self.episodes == 1:
             accuracy += " (one episode gives no interval)"
-        return f"{self.shape} accuracy on {dataset}, {self.split} split: {accuracy}"
+        return accuracy
 
     def _describe_episodes(self) -> str:
         queries = f"{self.query} queries a class"
@@ -149,9 +175,11 @@ class Evaluation:
         training = f"trained on {self.training_dataset} ({self.trained_on} split)" if self.trained_on else "no run"
         return f"{method} on {encoder}, {training}"
 
+    def _describe_scale(self) -> str:
+        return "the scale fitted to each support set" if self.fit_scale else "the method's own scale"
+
     def _describe_calibration(self) -> str:
-        scale = "the scale fitted to each support set" if self.fit_scale else "the method's own scale"
-        text = f"calibration error {self.calibration_error:.2%} with {scale}"
+        text = f"calibration error {self.calibration_error:.2%} with {self._describe_scale()}"
         if self.auroc is not None:
             text += f"; open-set AUROC {self.auroc:.3f}"
         return text

@@ -162,9 +162,8 @@ def test_the_report_shows_each_map_beside_the_patch_that_it_matched(fslfast):
         page = playwright.chromium.launch(executable_path=CHROMIUM).new_page()
         page.goto(Path("page.html").absolute().as_uri())
         first = page.locator("article").first
-        expect(first.locator("figcaption")).to_have_text(
-            ["stain", "true class", "heat map", "hottest patch", "its match: good"]
-        )
+        expect(first.locator("figcaption")).to_have_text(["photo", "heat map", "hottest patch", "its match: good"])
+        expect(first).to_contain_text("true class: stain")
         expect(first.locator("img")).to_have_count(4)
         expect(first).to_contain_text("anomalous")
         expect(first.locator(".wrong")).to_have_count(0)

@@ -1,7 +1,9 @@
-"""A comparison as a table for the terminal, a paper or a spreadsheet, and as a plot."""
+"""A comparison as a table for the terminal, a notebook, a paper or a spreadsheet, and as a plot."""
 
 import io
 import re
+import statistics
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any, TypeAlias
@@ -9,6 +11,8 @@ from typing import Any, TypeAlias
 from rich.cells import cell_len
 
 from fsl_fast.evaluation.metrics import with_interval
+from fsl_fast.evaluation.report.notebook import html_table, text_cell
+from fsl_fast.evaluation.report.text import counted, shortened
 from fsl_fast.io.tables import table_bytes
 
 Row: TypeAlias = dict[str, Any]
@@ -46,6 +50,9 @@ LATEX_ESCAPES = {
     "*": "{*}",
     **{character: f"\\{character}" for character in "#$%&_{}"},
 }
+# The most that a notebook shows.
+MAX_CONTENDERS = 40
+MAX_SETTINGS = 8
 MARKERS = "os^Dv"  # of a plot's lines; the next is taken each time that the ten colours run out
 
 
@@ -65,6 +72,41 @@ def as_text(rows: Sequence[Row]) -> str:
         padded_name = name + " " * (name_width - cell_len(name))
         lines.append("  ".join([padded_name, *map(str.rjust, numbers, number_widths)]).rstrip())
     return "\n".join([*lines, "", *_notes(rows)])
+
+
+def as_line(rows: Sequence[Row]) -> str:
+    """Return a phrase that says what was compared, and which contender was the best in the most settings."""
+    names = _contender_names(rows)
+    settings = set(map(_dataset_and_setting, rows))
+    line = f"{counted(len(set(names.values())), 'contender')} in {counted(len(settings), 'setting')}"
+    wins = Counter(names[id(row)] for row in rows if not row["difference"])
+    if not wins:
+        return line
+    name, count = wins.most_common(1)[0]
+    if len(settings) > 1:
+        return f"{line}: {shortened(name, 80)} is best in {count}"
+    return f"{line}: {shortened(name, 80)} is best, with {max(row['accuracy'] for row in rows):.2%}"
+
+
+def as_html(rows: Sequence[Row]) -> str:
+    """Return the table for a notebook. The contenders are in the order of their mean distance from the best."""
+    if not rows:
+        return html_table(as_line(rows), [], [])
+    names = _contender_names(rows)
+    differences = defaultdict(list)
+    for row in rows:
+        differences[names[id(row)]].append(row["difference"])
+    contenders = list(differences)
+
+    header, *body = _by_contender(rows, text_cell, bold="<b>{}</b>")
+    best_first = sorted(range(len(body)), key=lambda line: -statistics.fmean(differences[contenders[line]]))
+    table = [header, *(body[line] for line in best_first[:MAX_CONTENDERS])]
+    header, *body = ([name, *cells[:MAX_SETTINGS], seconds] for name, *cells, seconds in table)
+    notes = _notes(rows)
+    if len(contenders) > MAX_CONTENDERS or len(header) < len(table[0]):
+        shown = f"the best {counted(len(body), 'contender')} in the first {counted(len(header) - 2, 'setting')}"
+        notes.insert(0, f"These are {shown}. Print the comparison for all.")
+    return html_table(as_line(rows), header, body, right=range(1, len(header)), notes=notes)
 
 
 def as_file(rows: Sequence[Row], suffix: str) -> bytes:

@@ -49,5 +49,5 @@ def close_up(photo: Image.Image, centre: tuple[float, float], cells: int, side: 
     patch_y = (centre_y - top) * side / crop_side
     radius = 0.75 * side / min(SPOT_CELLS, cells)
     outline = (patch_x - radius, patch_y - radius, patch_x + radius, patch_y + radius)
-    ImageDraw.Draw(picture).rectangle(outline, outline=(255, 200, 0), width=2)
+    ImageDraw.Draw(picture).rectangle(outline, outline=(255, 200, 0), width=max(side // 100, 2))
     return picture

@@ -1,39 +1,27 @@
-"""The page: each query beside its nearest support images, the confusion matrix and the reliability curve."""
+"""The page: what was found, then each photo beside its nearest examples, and then the diagnostics."""
 
-import base64
-import io
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-from PIL import Image
 from torch import Tensor
 
-from fsl_fast._utils.errors import UnreadableImageError
 from fsl_fast._utils.files import write_atomically
 from fsl_fast.evaluation.metrics import Confusion, Reliability
+from fsl_fast.evaluation.report.findings import Finding
+from fsl_fast.evaluation.report.pictures import Shown, data_urls
+from fsl_fast.evaluation.report.text import counted, shortened, visible
 
 SUFFIXES = (".html", ".htm")
 MAX_CLASSES = 30  # in the confusion matrix
 NEIGHBOURS = 3  # examples beside each query
-THUMBNAIL = 96  # the side of an image, in pixels
-WITH_MAPS = 256  # the height of an image on a page that has heat maps
-
-
-@dataclass(frozen=True, eq=False)
-class Shown:
-    """An image on the page. It is opened only when the page is written."""
-
-    name: str
-    label: str | None  # the true one
-    open: Callable[[int], Image.Image] | None  # takes the least size that will do
+PICTURE_BYTES = 20_000_000  # of all the pictures on a page together
+# The first cards are those that get the closest look, so their pictures get a larger share of the bytes.
+FIRST_CARDS = 200
+SHARE_OF_FIRST = 8
 
 
 @dataclass(frozen=True)
@@ -41,13 +29,28 @@ class Query:
     """The card of a query: its image, the answer, and the examples or heat maps that explain it."""
 
     image: Shown
-    answer: str
+    answer: str  # of an unknown photo, the class that came closest
     probability: float
-    status: str  # "unknown", "review" or ""
+    status: str  # such as "unknown" or "review"; empty if all is well
     neighbours: Sequence[tuple[Shown, float]]  # with their cosines
     views: Sequence[tuple[Shown, str]] = ()  # of a heat map, with their captions
     score: str = ""  # in place of the probability
-    is_wrong: bool | None = None  # if the labels alone cannot tell
+    is_wrong: bool | None = None  # None if its true label is not known
+    reason: str = ""  # why it got no answer
+
+    @property
+    def figure(self) -> str:
+        """The number that stands beside the answer. The closest class's probability says nothing of "unknown"."""
+        if self.score or self.reason or self.status == "unknown":
+            return self.score
+        return f"{self.probability:.1%}"
+
+    @property
+    def remark(self) -> str:
+        """The line below the answer."""
+        if self.status == "unknown" and not self.score:
+            return f"closest: {shortened(self.answer, 60)}"
+        return visible(self.reason)
 
 
 class Measured(NamedTuple):
@@ -63,52 +66,75 @@ class Page:
     """The content of a report."""
 
     title: str
-    summary: Sequence[str]
-    notes: Sequence[str]
-    queries: Sequence[Query]  # least sure first
+    summary: Sequence[str]  # sentences for the top, in a user's words
+    findings: Sequence[Finding]  # of all the job's queries
+    queries: Mapping[int, Query]  # those that are shown, by their positions in the job, where the least sure is first
+    diagnostics: Mapping[str, Sequence[str]]  # sentences for the end, by their headings
     measured: Measured | None
+    noun: str = "photo"  # what a query is
     has_one_class: bool = False
 
     @property
+    def total(self) -> int:
+        """The number of queries in the job."""
+        return sum(finding.size for finding in self.findings if finding.kind != "mark")
+
+    @property
     def has_maps(self) -> bool:
-        return any(query.views for query in self.queries)
+        return any(query.views for query in self.queries.values())
+
+    @property
+    def has_neighbours(self) -> bool:
+        return any(query.neighbours for query in self.queries.values())
 
     def write(self, path: Path) -> None:
-        """Write the page as one HTML file, with its images inside."""
+        """Write the page as one HTML file, with its style, its script and its images inside."""
         import jinja2
 
-        template = files(__package__).joinpath("page.html").read_text("utf-8")
-        environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-        text = environment.from_string(template).render(page=self, data=self._data(), matrix=self._matrix())
-        write_atomically(path, text.encode(errors="replace"))
+        loader = jinja2.PackageLoader(__package__, ".")
+        environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+        environment.filters.update(counted=counted, shortened=shortened, visible=visible)
+        text = environment.get_template("page.html").render(page=self, data=self._data(), matrix=self._matrix())
+        write_atomically(path, text.encode())
 
     def _data(self) -> dict[str, Any]:
         """Return the data for the page's script, which builds only the cards in view. Each image is held once."""
-        images = []
-        for query in self.queries:
-            images.append(query.image)
-            images += [image for image, _ in query.neighbours]
-            images += [image for image, _ in query.views]
-        indices = {image: index for index, image in enumerate(dict.fromkeys(images))}
-        side = WITH_MAPS if self.has_maps else THUMBNAIL
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            thumbnails = list(pool.map(partial(_thumbnail, side=side), indices))
+        shares = self._picture_shares()
+        indices = {image: index for index, image in enumerate(shares)}
+        findings_of: dict[int, list[int]] = {position: [] for position in self.queries}
+        for index, finding in enumerate(self.findings):
+            for position in findings_of.keys() & finding.positions.tolist():
+                findings_of[position].append(index)
         return {
-            "images": [[image.name, image.label, encoded] for image, encoded in zip(indices, thumbnails, strict=True)],
+            "total": self.total,
+            "findings": [[visible(finding.name), finding.kind, finding.size] for finding in self.findings],
+            "images": [
+                [visible(image.name), None if image.label is None else visible(image.label), url]
+                for image, url in zip(shares, data_urls(shares, PICTURE_BYTES), strict=True)
+            ],
             "queries": [
                 [
                     indices[query.image],
-                    query.answer,
-                    round(query.probability, 4),
-                    query.status,
+                    findings_of[position],
+                    query.figure,
+                    query.remark,
                     [[indices[image], round(cosine, 2)] for image, cosine in query.neighbours],
-                    [[indices[image], caption] for image, caption in query.views],
-                    query.score,
-                    query.is_wrong,
+                    [[indices[image], visible(caption)] for image, caption in query.views],
+                    bool(query.is_wrong),
                 ]
-                for query in self.queries
+                for position, query in self.queries.items()
             ],
         }
+
+    def _picture_shares(self) -> dict[Shown, float]:
+        """Return each image of the page with its share of the bytes."""
+        shares: dict[Shown, float] = {}
+        for number, query in enumerate(self.queries.values()):
+            for image in (query.image, *(image for image, _ in query.views)):
+                shares[image] = max(shares.get(image, 1), SHARE_OF_FIRST if number < FIRST_CARDS else 1)
+            for image, _ in query.neighbours:
+                shares.setdefault(image, 1)
+        return shares
 
     def _matrix(self) -> dict[str, Any] | None:
         """Return the confusion matrix. Of many classes, it has those with the most mistakes."""
@@ -134,17 +160,3 @@ def neighbours_of(cosines: Tensor, rows: Tensor, shown: Callable[[int], Shown]) 
         pairs = zip(query_rows, query_cosines, strict=True)
         neighbours.append([(shown(row), cosine) for row, cosine in pairs if cosine > -math.inf])
     return neighbours
-
-
-def _thumbnail(image: Shown, side: int) -> str | None:
-    """Return a small copy of the image as WebP in base 64, or None if there is no image."""
-    if image.open is None:
-        return None
-    try:
-        picture = image.open(side)
-    except UnreadableImageError:  # stored embeddings may have outlived their images
-        return None
-    picture.thumbnail((side, side) if side == THUMBNAIL else (2 * side, side))
-    file = io.BytesIO()
-    picture.save(file, "WEBP", quality=75, method=2)
-    return base64.b64encode(file.getvalue()).decode()
