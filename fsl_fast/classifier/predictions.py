@@ -5,6 +5,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
@@ -101,7 +102,10 @@ class Predictions:
             import pandas
         except ImportError as error:
             raise ImportError("to_frame() needs pandas: pip install pandas. Or use save('labels.csv').") from error
-        frame = pandas.DataFrame(list(self._cells()), columns=self._header())
+        frame = pandas.DataFrame(list(self._cells()), columns=self._header(), dtype=object)
+        for column in frame:
+            with suppress(UnicodeEncodeError):  # Arrow's strings cannot hold a file's name that is not UTF-8
+                frame[column] = frame[column].infer_objects()
         return frame.astype({"probability": float})  # an inspector's are all missing, and would be no numbers
 
     def table(self) -> Table:

@@ -122,6 +122,13 @@ def test_the_frame_is_the_csv_file(predictions, inspected):
     assert [answer["label"] for answer in predictions[frame["label"] == "dog"]] == ["dog", "dog"]
 
 
+def test_the_frame_keeps_names_as_they_are():
+    names = ["=1+1", "caf\udce9"]  # a CSV file escapes both, and pyarrow refuses the second
+    rows = clusters(2, 3, noise=0.1)[0]
+    frame = FewShotClassifier().fit(rows, names * 3).classify(rows).to_frame()
+    assert frame["label"].tolist() == names * 3 and frame["score"].dtype == float
+
+
 def test_pandas_is_needed_only_for_the_frame(predictions, monkeypatch):
     monkeypatch.setitem(sys.modules, "pandas", None)
     assert displayed(predictions[[0, 1]])[0][1][3] == "cat"

@@ -252,7 +252,7 @@ def test_in_a_large_job_the_counts_are_of_all_and_every_filter_finds_its_own(sho
         paths = set(names(page))
         shown = [x["probability"] for x in own if x["path"] in paths]
         assert len(shown) >= 5 and shown == pytest.approx([x["probability"] for x in own[: len(shown)]], abs=1e-6)
-        expect(page.locator("#position")).to_contain_text(f"on this page, of {found[name]:,} in all")
+        expect(page.locator("#position")).to_contain_text(f"({found[name]:,} in all)")
 
 
 def test_ten_thousand_answers_are_paged_and_the_wrong_ones_found(show):

@@ -112,7 +112,7 @@ function position(inView) {
   if (!inView) return "Nothing matches.";
   const range = `${number(first + 1)}–${number(first + inView)} of ${number(matches.length)}`;
   const count = chosen?.count ?? data.total;
-  return count > matches.length && !byId("search").value ? `${range} on this page, of ${number(count)} in all` : range;
+  return count > matches.length && !byId("search").value ? `${range} (${number(count)} in all)` : range;
 }
 
 // A button that is disabled while it has the focus would leave the keyboard with nowhere to go on from.
@@ -170,7 +170,10 @@ function enlarge(index, choice) {
   byId("choices").hidden = !photo.pictures.slice(1).some(picture => picture.image.url);
   enableButtons(byId("earlier"), index > 0, byId("later"), index + 1 < matches.length);
   choose(photo.pictures[choice]?.image.url ? choice : 0);
-  if (!viewer.open) viewer.showModal();
+  if (!viewer.open) {
+    viewer.showModal();
+    byId("close").focus();
+  }
   if (hadFocus) (byId("choices").querySelector("[aria-pressed=true]") ?? byId("close")).focus();
 }
 

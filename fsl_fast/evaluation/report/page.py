@@ -17,6 +17,10 @@ from fsl_fast.evaluation.report.text import counted, shortened, visible
 
 SUFFIXES = (".html", ".htm")
 MAX_CLASSES = 30  # in the confusion matrix
+# Of many classes, the first screen has only the largest, so that the photos stay in view.
+CLASSES_IN_VIEW = 12
+LONG_NAME = 20  # characters; with such names it has half as many
+MIN_FOLDED = 5
 NEIGHBOURS = 3  # examples beside each query
 PICTURE_BYTES = 20_000_000  # of all the pictures on a page together
 # The first cards are those that get the closest look, so their pictures get a larger share of the bytes.
@@ -67,7 +71,7 @@ class Page:
 
     title: str
     summary: Sequence[str]  # sentences for the top, in a user's words
-    findings: Sequence[Finding]  # of all the job's queries
+    findings: Sequence[Finding]  # of all the job's queries; the classes come last, the largest first
     queries: Mapping[int, Query]  # those that are shown, by their positions in the job, where the least sure is first
     diagnostics: Mapping[str, Sequence[str]]  # sentences for the end, by their headings
     measured: Measured | None
@@ -78,6 +82,15 @@ class Page:
     def total(self) -> int:
         """The number of queries in the job."""
         return sum(finding.size for finding in self.findings if finding.kind != "mark")
+
+    @property
+    def folded_classes(self) -> int:
+        """The number of classes, the smallest, whose counts are shown only on request."""
+        names = [finding.name for finding in self.findings if finding.kind == "class"]
+        in_view = CLASSES_IN_VIEW
+        if sum(map(len, names)) > LONG_NAME * len(names):
+            in_view //= 2
+        return len(names) - in_view if len(names) >= in_view + MIN_FOLDED else 0
 
     @property
     def has_maps(self) -> bool:
