@@ -114,7 +114,7 @@ PAIRS = [
     Pair(
         "transductive-finetune",
         lambda _: easyfsl.TransductiveFinetuning(**UNIT),
-        {"metric": "euclidean", "lr": 5e-5, "scale": 1.0},
+        {"metric": "euclidean", "lr": 5e-5, "scale": 1.0, "centre": False},
     ),
     Pair("ptmap", lambda _: PublishedPTMAP()),
 ]

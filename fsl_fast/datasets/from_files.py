@@ -21,6 +21,7 @@ from fsl_fast.datasets.cache import cached, cached_images, file_signature
 from fsl_fast.datasets.images import Data, ImageSet
 from fsl_fast.datasets.mapped import DecodedOnDemand, MappedImages
 from fsl_fast.datasets.splits import draw_splits
+from fsl_fast.io.coop import is_coop_split, read_coop_split
 from fsl_fast.io.decoding import Decoding, are_drawings, sample_of, suited_decoding
 from fsl_fast.io.image_files import ImageFile, open_tree, spread_sample, value_mapping_of, warn_of_skipped
 from fsl_fast.io.inventory import check_skipping_keeps_classes
@@ -28,7 +29,6 @@ from fsl_fast.io.layouts import Classes, find_classes
 from fsl_fast.io.load_options import AS_FOUND, LoadOptions, ValueMapping
 from fsl_fast.io.opening import LOSS
 from fsl_fast.io.splits import SPLIT_WORDS
-from fsl_fast.io.trees import Tree
 from fsl_fast.store.embedding_files import read_files
 from fsl_fast.store.feature_set import FeatureSet, numbered
 
@@ -50,15 +50,19 @@ def load_folder(
     finds_value_mapping: bool = True,
     is_published: bool = False,
 ) -> Data:
-    """Load a folder or a zip of labelled images.
+    """Load a folder or a zip of labelled images, or a split file of CoOp.
 
     With `read_once`, as for a test, a large set is not decoded ahead, so only the split that is used ever is.
     With no `decoding`, photos are kept whole, unless the set `is_published`: a benchmark's protocol crops them.
     """
     with ExitStack() as stack:
-        tree = stack.enter_context(closing(open_tree(path)))
-        signature = file_signature(tree.files())
-        classes = find_classes(tree, load_options)
+        if is_coop_split(path):
+            root, classes = path, read_coop_split(path)
+            signature = file_signature([path, *(Path(file.path) for members in classes.values() for file in members)])
+        else:
+            tree = stack.enter_context(closing(open_tree(path)))
+            root, signature = tree.root, file_signature(tree.files())
+            classes = find_classes(tree, load_options)
         files = [file for members in classes.values() for file in members]
         value_mapping = load_options.value_mapping
         if decoding:
@@ -66,7 +70,7 @@ def load_folder(
         if finds_value_mapping:
             value_mapping = value_mapping_of(files, value_mapping)
         if skip_broken:
-            classes = _readable(classes, tree, signature, value_mapping)
+            classes = _readable(classes, root, signature, value_mapping)
             files = [file for members in classes.values() for file in members]
         decoding, drawings = _choose_decoding(files, image_size, decoding, value_mapping, is_published)
         shape = (len(files), *decoding.shape)
@@ -76,7 +80,7 @@ def load_folder(
             pixels = MappedImages.of(on_demand)
             weakref.finalize(on_demand, stack.pop_all().close)  # a zip stays open while its images may be read
         else:
-            key = f"{tree.root.resolve()} {decoding!r} {load_options} {len(files)}"
+            key = f"{root.resolve()} {decoding!r} {load_options} {len(files)}"
             pixels = cached_images(key, signature, shape, _decoded_batches(files, decoding))
     images = ImageSet(pixels, [label for _, label in classes], [len(members) for members in classes.values()])
     data = _as_data(name, path, images, [split for split, _ in classes], signature)
@@ -128,6 +132,7 @@ def load_embeddings(path: Path, files: list[Path], name: str) -> Data:
     grouped = stored.vectors(order)
     images = ImageSet(grouped, [label for label, _ in classes], [len(members[key]) for key in classes])
     data = _as_data(name, path, images, [split for _, split in classes], file_signature(files))
+    data = replace(data, encoder=stored.encoder)
     if not stored.has_layers:
         return data
     return replace(data, with_layers=lambda: stored.take(order).as_rows().unflatten(1, (stored.layout.layers, -1)))
@@ -158,7 +163,7 @@ def _as_data(name: str, path: Path, images: ImageSet, splits: Sequence[str | Non
     return Data(name, identity, images, class_splits, drawings=False, signature=signature, splits_drawn=not given)
 
 
-def _readable(classes: Classes, tree: Tree, signature: str, value_mapping: ValueMapping) -> Classes:
+def _readable(classes: Classes, root: Path, signature: str, value_mapping: ValueMapping) -> Classes:
     """Leave out the images that cannot be read, with a warning. The result of the check is cached."""
     files = [file for members in classes.values() for file in members]
 
@@ -167,11 +172,11 @@ def _readable(classes: Classes, tree: Tree, signature: str, value_mapping: Value
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             return np.empty(0, np.uint8), list(pool.map(partial(_fault, value_mapping), files))
 
-    _, faults = cached(f"faults {tree.root} {value_mapping!r} {[file.path for file in files]}", signature, check)
+    _, faults = cached(f"faults {root} {value_mapping!r} {[file.path for file in files]}", signature, check)
     warn_of_skipped([fault for fault in faults if fault])
     readable = {file.path for file, fault in zip(files, faults, strict=True) if not fault}
     if not readable:
-        raise InputError(f"No image of {tree.root} can be read.")
+        raise InputError(f"No image of {root} can be read.")
     classes = {key: [file for file in members if file.path in readable] for key, members in classes.items()}
     kept = {key: members for key, members in classes.items() if members}
     check_skipping_keeps_classes((label for _, label in classes), (label for _, label in kept))

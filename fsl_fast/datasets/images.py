@@ -10,6 +10,7 @@ from torch import Tensor
 from fsl_fast._utils.errors import InputError, check_choice
 from fsl_fast.datasets.mapped import MappedImages
 from fsl_fast.io.decoding import Decoding
+from fsl_fast.store.encoder_record import EncoderRecord
 
 SPLITS = {
     "train": {"train"},
@@ -89,6 +90,7 @@ class Data:
     splits_drawn: bool = False  # by fslfast, since the files give none
     whole: Callable[[], "Data"] | None = None  # reads the photos again, squashed and not cropped
     with_layers: Callable[[], Tensor] | None = None  # reads stored embeddings again, with other layers' features
+    encoder: EncoderRecord | None = None  # that made its stored embeddings, if the files say
 
     @property
     def is_path(self) -> bool:

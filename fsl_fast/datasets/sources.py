@@ -11,12 +11,15 @@ from torch.utils.data import Dataset
 
 from fsl_fast._utils.errors import DataUnavailableError, InputError
 from fsl_fast.datasets.cache import MAX_IN_MEMORY
+from fsl_fast.datasets.from_arrays import Arrays
 from fsl_fast.datasets.from_dataset import read_dataset
 from fsl_fast.datasets.from_files import load_embeddings, load_folder
 from fsl_fast.datasets.glyphs import load_glyphs
 from fsl_fast.datasets.images import Data
 from fsl_fast.datasets.mapped import MappedImages
 from fsl_fast.datasets.omniglot import load_omniglot
+from fsl_fast.datasets.splits import draw_splits
+from fsl_fast.io.coop import is_coop_split
 from fsl_fast.io.decoding import Decoding, check_image_size
 from fsl_fast.io.layouts import CUB_MARKER
 from fsl_fast.io.load_options import AS_FOUND, LoadOptions
@@ -55,9 +58,12 @@ def load_data(
     if decoding and image_size is not None:
         decoding = replace(decoding, size=image_size)
     if isinstance(source, Dataset):
-        return read_dataset(
+        data = read_dataset(
             source, image_size, decoding, load_options.value_mapping, finds_value_mapping=finds_value_mapping
         )
+        if isinstance(source, Arrays):  # as for files, so that some of its classes can serve to choose options
+            data = replace(data, name=source.name, class_splits=draw_splits(data.images.names), splits_drawn=True)
+        return data
     if source is None:
         try:
             return load_data("omniglot", image_size, decoding)
@@ -74,7 +80,7 @@ def load_data(
     files = embedding_files(path)
     if files:
         return load_embeddings(path, files, name)
-    if path.is_file() and path.suffix.lower() != ".zip":
+    if path.is_file() and path.suffix.lower() != ".zip" and not is_coop_split(path):
         raise InputError(f"{path} is no folder, zip or file of embeddings. Give --data the folder that holds the data.")
     return load_folder(
         path,
@@ -98,17 +104,24 @@ def is_published(source: DataSource | None) -> bool:
     if not isinstance(source, str | Path) or is_built_in(source):
         return False
     _, path = _locate(source)
-    if _published_name(path.stem) or _published_name(path.parent.name):
+    if is_coop_split(path) or _published_name(path.stem) or _published_name(path.parent.name):
         return True
     return any(any(path.glob(wrapper + marker)) for marker in PUBLISHED_MARKERS for wrapper in ("", "*/"))
 
 
 def stores_embeddings(source: DataSource | None) -> bool:
-    """Return whether the source is files of embeddings, and not images."""
+    """Return whether the source is embeddings, and not images."""
+    if isinstance(source, Arrays):
+        return source.has_embeddings
     if not isinstance(source, str | Path) or is_built_in(source):
         return False
     _, path = _locate(source)
     return bool(embedding_files(path))
+
+
+def is_split_file(source: DataSource | None) -> bool:
+    """Return whether the source is a split file of CoOp."""
+    return isinstance(source, str | Path) and is_coop_split(Path(source).expanduser())
 
 
 def _locate(source: str | Path) -> tuple[str, Path]:

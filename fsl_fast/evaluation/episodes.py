@@ -13,7 +13,7 @@ from fsl_fast.datasets.episodes import EpisodeSampler, episode_labels
 from fsl_fast.datasets.evaluation_sampler import Batch, EvaluationSampler
 from fsl_fast.evaluation.metrics import Reliability, auroc
 from fsl_fast.inference.calibration import Prior, fit_scale
-from fsl_fast.inference.episodes import EmbeddedEpisodes
+from fsl_fast.inference.episodes import EmbeddedEpisodes, Sampler
 from fsl_fast.inference.held_out import hold_out, stratified_folds
 from fsl_fast.inference.scorer import Scorer
 from fsl_fast.store.features import Features
@@ -32,9 +32,9 @@ class Measures(NamedTuple):
     aurocs: Tensor  # [episodes], or empty
 
 
-def with_unknown_classes(sampler: EvaluationSampler) -> EpisodeSampler:
+def with_unknown_classes(sampler: Sampler) -> EpisodeSampler:
     """Return a sampler of twice the classes. The first half of each of its episodes is that of the given one."""
-    if sampler.is_varied:
+    if not isinstance(sampler, EvaluationSampler) or sampler.is_varied:
         raise InputError("--open-set needs one way and one shot, and no --imbalance.")
     usable = sum(count >= sampler.shot + sampler.query for count in sampler.data.counts)
     if usable < 2 * sampler.way:

@@ -3,6 +3,8 @@
 import logging
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -85,6 +87,29 @@ def default_split(data: Data, config: RunConfig | None) -> str:
                 len(data.images.names),
             )
     return "test" if data.class_splits else "all"
+
+
+def splits_share_classes(data: Data) -> bool:
+    """Return whether the data is split by image, so that every class of its test split is in its training split."""
+    train, test = ({data.images.names[index] for index in data.classes_in(split)} for split in ("train", "test"))
+    return bool(test) and test <= train
+
+
+def all_way_split(data: Data, config: RunConfig | None) -> str:
+    """Return the split to draw examples from when all classes are tested at once, and none is named."""
+    if splits_share_classes(data):
+        return "train"
+    if data.splits_drawn and not config:
+        return "all"
+    return default_split(data, config)
+
+
+@contextmanager
+def sharing_classes() -> Iterator[None]:
+    """Load data without the warning that its splits share classes, for a test that wants them to."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The splits of .* share classes")
+        yield
 
 
 def warn_if_seen(config: RunConfig | None, encoder: nn.Module, data: Data, split: str) -> None:

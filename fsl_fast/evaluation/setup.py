@@ -1,7 +1,9 @@
 """An encoder on a split of a data set, on which methods are tested."""
 
+import copy
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,10 +19,11 @@ from fsl_fast._utils.process_group import ProcessGroup
 from fsl_fast._utils.randomness import seeded_torch, stream_key
 from fsl_fast.datasets.augment import augment, augment_photos
 from fsl_fast.datasets.evaluation_sampler import DEFAULT_WAY, EvaluationSampler, Size
-from fsl_fast.datasets.images import ImageSet
+from fsl_fast.datasets.images import Data, ImageSet
 from fsl_fast.datasets.mapped import MappedImages
-from fsl_fast.datasets.sources import DataSource, stores_embeddings
+from fsl_fast.datasets.sources import DataSource, load_data, stores_embeddings
 from fsl_fast.datasets.splits import recorded_splits
+from fsl_fast.datasets.whole_test import WholeTestSampler, row_classes
 from fsl_fast.encoders.backbones import DEFAULT_ENCODER, backbone_name, from_library, warn_if_random
 from fsl_fast.encoders.backbones.library import LibraryModel
 from fsl_fast.encoders.backbones.plain import Pixels
@@ -32,18 +35,27 @@ from fsl_fast.evaluation.episodes import Evaluator, with_unknown_classes
 from fsl_fast.evaluation.episodes_page import episodes_page
 from fsl_fast.evaluation.fine_tuned import Augmenter, FineTuned
 from fsl_fast.evaluation.metrics import ci95
-from fsl_fast.evaluation.protocol import default_split, load_test_data, warn_if_seen
+from fsl_fast.evaluation.protocol import (
+    all_way_split,
+    default_split,
+    load_test_data,
+    sharing_classes,
+    splits_share_classes,
+    warn_if_seen,
+)
 from fsl_fast.evaluation.result import Evaluation
 from fsl_fast.inference.calibration import Prior
-from fsl_fast.inference.episodes import EmbeddedEpisodes
+from fsl_fast.inference.episodes import EmbeddedEpisodes, Sampler
 from fsl_fast.io.load_options import AS_FOUND, LoadOptions
 from fsl_fast.methods import MethodSource, method_name
 from fsl_fast.methods.base import Method, check_way
 from fsl_fast.methods.models import build_network, choose_method, with_backend
+from fsl_fast.store.encoder_record import EncoderRecord, check_same_encoder
 from fsl_fast.store.features import Features
 from fsl_fast.training.fine_tuning import FineTuning
 from fsl_kernels import dispatch
 
+EVERY = "all"  # as the way or the number of queries
 DATA_SHARE = 0.25  # of a GPU's free memory, which the images may take
 
 logger = logging.getLogger(__name__)
@@ -53,6 +65,8 @@ class EvaluationSetup:
     """An encoder and the images to test on. Each is embedded once, whatever methods and episodes are then tested.
 
     The parameters are those of `evaluate`. `class_splits` names the classes of each split, in place of the data's own.
+    With `whole_test`, data whose splits share their classes gives examples from one split and queries from another.
+    With `all_way` too, classes are not held out unless the data or a run does so.
     """
 
     def __init__(
@@ -73,6 +87,8 @@ class EvaluationSetup:
         backend: str = "auto",
         precision: str = "float32",
         distributed: bool = False,
+        whole_test: bool = False,
+        all_way: bool = False,
     ) -> None:
         self.group = ProcessGroup.of(distributed)
         backbone = _backbone_to_score(model, backbone, data, image_size)
@@ -82,7 +98,9 @@ class EvaluationSetup:
         self.backend = backend
         self.config = model.run_config if model else None
 
-        with seeded_torch(seed, self.device):
+        self._reading: dict[str, Any] = {"skip_broken": skip_broken, "load_options": load_options}
+
+        with seeded_torch(seed, self.device), sharing_classes() if whole_test else nullcontext():
             backbone = from_library(backbone)
             self.data = load_test_data(
                 data, self.config, backbone, image_size, metadata, skip_broken, load_options.as_json()
@@ -90,7 +108,10 @@ class EvaluationSetup:
         if class_splits:
             splits = recorded_splits(self.data.images.names, class_splits)
             self.data = replace(self.data, class_splits=splits, splits_drawn=False)
-        self.split = split or default_split(self.data, self.config)
+        is_split_by_image = whole_test and splits_share_classes(self.data)
+        choose_split = all_way_split if all_way or is_split_by_image else default_split
+        self.split = split or choose_split(self.data, self.config)
+        self.is_split_by_image = is_split_by_image and self.split in ("train", "trainval")
         self.rotations = self.data.rotations if rotations is None else rotations
         self.images = _placed(self.data.split(self.split, rotations=self.rotations), self.device)
 
@@ -98,7 +119,50 @@ class EvaluationSetup:
             self.network, self.info = (model, model.info) if model else build_network(backbone, self.images)
         warn_if_seen(self.config, self.network.backbone, self.data, self.split)
         self.precision = resolve_precision(self.network.backbone, precision, self.device)
-        self._features: dict[nn.Module, Features] = {}
+        self._features: dict[nn.Module | None, Features] = {}
+        self._kept_rows: Tensor | None = None
+
+    def on_split(self, split: str, data: Data | None = None) -> "EvaluationSetup":
+        """Return a setup of the same encoder on another split, of this data or of what `load_alike` gave."""
+        other = copy.copy(self)
+        other.data = data or self.data
+        other.split = split
+        other.images = _placed(other.data.split(split, rotations=self.rotations), self.device)
+        other._features = {}
+        other._kept_rows = None
+        return other
+
+    def load_alike(self, source: DataSource) -> Data:
+        """Load a separate test set in the way in which the data was read, and refuse one of another form."""
+        shape, is_lazy = self.images.shape, isinstance(self.network.backbone, LibraryModel)
+        # Without a decoding, images in memory keep their form, and are only resized.
+        size = shape[-1] if self.data.decoding is None and len(shape) == 3 and shape[1] == shape[2] else None
+        with seeded_torch(self.seed, self.device), sharing_classes():
+            data = load_data(
+                source, size, self.data.decoding, read_once=is_lazy, finds_value_mapping=False, **self._reading
+            )
+        check_same_encoder(self.data.encoder, self.data.name, data.encoder, data.name)
+        if data.images.shape != shape:
+            raise InputError(f"{data.name} has examples of shape {data.images.shape}, and {self.data.name} of {shape}.")
+        if not data.with_layers:  # examples and queries must have the same features
+            self.data = replace(self.data, with_layers=None)
+        return data if self.data.with_layers else replace(data, with_layers=None)
+
+    @property
+    def rows(self) -> Tensor:
+        """The rows of `images` that are in use, and that `features` gives."""
+        return torch.arange(sum(self.images.counts)) if self._kept_rows is None else self._kept_rows
+
+    def keep_rows(self, rows: Tensor) -> None:
+        """Use only these rows, which are in order. It suits a separate test set, and the examples that go with one."""
+        self._kept_rows = rows
+        self._features = {}
+
+    def encoder_record(self) -> EncoderRecord | None:
+        """Return the description of the encoder, or of the one that made the stored embeddings."""
+        if len(self.images.shape) != 3:
+            return self.data.encoder if isinstance(self.network.backbone, Pixels) else None
+        return self._encoder(Network(self.network.backbone), self.images).record
 
     def method(self, method: MethodSource | None, options: Mapping[str, Any]) -> Method:
         """Return the method with these options on the encoder. None is a run's own method, or else "proto"."""
@@ -108,10 +172,12 @@ class EvaluationSetup:
     def features(self, method: Method) -> Features:
         """Return the features of the split's images. Methods that take them from the backbone alone share them."""
         if method.takes_layers and self.data.with_layers and isinstance(method.backbone, Pixels):
-            stored = replace(self.data, images=replace(self.data.images, images=self.data.with_layers()))
-            layers = stored.split(self.split).to(self.device).images
-            assert isinstance(layers, Tensor)
-            return Features.of_layers(layers)
+            if None not in self._features:
+                stored = replace(self.data, images=replace(self.data.images, images=self.data.with_layers()))
+                layers = self._in_use(stored.split(self.split).to(self.device))
+                assert isinstance(layers, Tensor)
+                self._features[None] = Features.of_layers(layers)
+            return self._features[None]
         is_plain = method.has_one_encoder and method.takes_plain_features()
         key = method.backbone if is_plain else method
         if key not in self._features:
@@ -126,8 +192,13 @@ class EvaluationSetup:
         # A small network embeds an image in less time than the cache takes to look it up.
         cached = isinstance(network.backbone, LibraryModel)
         with seeded_torch(self.seed, self.device):
-            encoder = Encoder.for_data(network, images.shape, self.device, self.data.decoding, self.precision)
-            return encode_data(encoder, images.images, self.group, cached=cached)
+            return encode_data(self._encoder(network, images), self._in_use(images), self.group, cached=cached)
+
+    def _encoder(self, network: Network, images: ImageSet) -> Encoder:
+        return Encoder.for_data(network, images.shape, self.device, self.data.decoding, self.precision)
+
+    def _in_use(self, images: ImageSet) -> Tensor | MappedImages:
+        return images.images if self._kept_rows is None else images.images[self._kept_rows]
 
     def test(
         self,
@@ -136,33 +207,51 @@ class EvaluationSetup:
         *,
         way: Size | None = None,
         shot: Size | None = None,
-        query: int | None = None,
+        query: int | str | None = None,
         imbalance: float | None = None,
         fit_scale: bool = False,
         open_set: bool = False,
         tuning: FineTuning | None = None,
         report: str | Path | None = None,
+        queries: "EvaluationSetup | None" = None,
+        names: Tensor | None = None,
+        layers: bool = True,
     ) -> Evaluation:
-        """Score the method on that many random episodes, and write the report if one is asked for."""
+        """Score the method on that many random episodes, and write the report if one is asked for.
+
+        `queries` has a separate test set, and `names` a vector for each class. Without `layers`, the method gets only
+        the embedding, even if it could take more.
+        """
         model = with_backend(method, self.backend)
         tuned = FineTuned(model, self.images, self._augmenter(), tuning) if tuning else None
         default_way = min(DEFAULT_WAY, method.max_way or DEFAULT_WAY)
-        sampler = EvaluationSampler(
-            tuned.numbered if tuned else self.images,
-            way=way,
-            shot=shot,
-            query=query,
-            imbalance=imbalance,
-            seed=self.seed,
-            default_way=default_way,
-        )
+        sampler: Sampler
+        if queries is not None or isinstance(query, str) or (names is not None and shot == 0):
+            assert isinstance(way, int) and isinstance(shot, int)
+            sampler = self._whole_test_sampler(way, shot, None if isinstance(query, str) else query, queries)
+        else:
+            sampler = EvaluationSampler(
+                tuned.numbered if tuned else self.images,
+                way=way,
+                shot=shot,
+                query=query,
+                imbalance=imbalance,
+                seed=self.seed,
+                default_way=default_way,
+            )
         check_way(method, sampler.way)
         open_set_sampler = with_unknown_classes(sampler) if open_set else None
         prior = Prior.of(method, is_trained=method is self.network) if fit_scale else None
         if tuned:
+            assert isinstance(sampler, EvaluationSampler)
             embedded = EmbeddedEpisodes.of(tuned, sampler, self.group)
         else:
-            embedded = EmbeddedEpisodes.of_features(model, sampler, self.features(method))
+            features = self.features(method)
+            test_features = queries.features(method) if queries else None
+            if not layers:
+                features = features.without_layers()
+                test_features = test_features.without_layers() if test_features else None
+            embedded = EmbeddedEpisodes.of_features(model, sampler, features, test_features, names)
         evaluator = Evaluator(embedded, prior, open_set_sampler)
         with seeded_torch(self.seed, self.device):
             accuracies, reliability, aurocs = evaluator.measure(episodes, self.group)
@@ -201,6 +290,24 @@ class EvaluationSetup:
                 page = episodes_page(evaluator, episodes, reliability, summary)
             page.write(Path(report))
         return result
+
+    def _whole_test_sampler(
+        self, way: int, shot: int, query: int | None, queries: "EvaluationSetup | None"
+    ) -> WholeTestSampler:
+        test_classes = None
+        if queries is not None:
+            ids = {name: index for index, name in enumerate(self.images.names)}
+            own_ids = torch.tensor([ids.get(name, -1) for name in queries.images.names])
+            test_classes = own_ids[row_classes(queries.images)[queries.rows]]
+        return WholeTestSampler(
+            self.images,
+            way=way,
+            shot=shot,
+            query=query,
+            seed=self.seed,
+            test_classes=test_classes,
+            embedded_rows=self._kept_rows,
+        )
 
     def _augmenter(self) -> Augmenter:
         """Return the augmentation that fine-tuning applies to an episode's support images."""

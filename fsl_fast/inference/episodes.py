@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,9 +11,12 @@ from fsl_fast._utils.batches import BYTES_PER_VALUE, BatchRunner
 from fsl_fast._utils.process_group import SINGLE_PROCESS, ProcessGroup
 from fsl_fast._utils.tensors import evaluating
 from fsl_fast.datasets.evaluation_sampler import Batch, EvaluationSampler
+from fsl_fast.datasets.whole_test import WholeTestSampler
 from fsl_fast.encoders.encoder import Encoder
 from fsl_fast.encoders.network import embed_images
 from fsl_fast.encoders.pipeline import encode_data
+from fsl_fast.inference.calibration import Prior
+from fsl_fast.inference.names import WithNames
 from fsl_fast.inference.scorer import Scorer, values_per_query
 from fsl_fast.inference.support import InMemory
 from fsl_fast.methods.base import Method
@@ -24,6 +27,7 @@ from fsl_kernels.native.selection import gather
 VALUES_PER_CALL = {"cpu": 2**22, "cuda": 2**26}
 Result = TypeVar("Result")
 Summary = TypeVar("Summary")
+Sampler: TypeAlias = EvaluationSampler | WholeTestSampler
 
 
 @dataclass
@@ -31,9 +35,10 @@ class EmbeddedEpisodes:
     """A sampler's episodes over the features in each role. At zero shots, `support` has a row for each class."""
 
     model: Method
-    sampler: EvaluationSampler
+    sampler: Sampler
     support: Features
     query: Features
+    names: Tensor | None = None  # [classes, D]: the vectors of the classes' names, which then join the examples
 
     @classmethod
     def of(cls, model: Method, sampler: EvaluationSampler, group: ProcessGroup = SINGLE_PROCESS) -> "EmbeddedEpisodes":
@@ -42,21 +47,35 @@ class EmbeddedEpisodes:
         return cls.of_features(model, sampler, encode_data(encoder, sampler.data.images, group))
 
     @classmethod
-    def of_features(cls, model: Method, sampler: EvaluationSampler, features: Features) -> "EmbeddedEpisodes":
-        """Take the features of the sampler's images from the caller."""
+    def of_features(
+        cls,
+        model: Method,
+        sampler: Sampler,
+        features: Features,
+        test_features: Features | None = None,
+        names: Tensor | None = None,
+    ) -> "EmbeddedEpisodes":
+        """Take the features of the sampler's images from the caller, and those of its separate test set."""
 
-        def in_role(role: Role) -> Features:
-            return model.select_features(features, role).map_pooled(Tensor.contiguous)
+        def in_role(of_images: Features, role: Role) -> Features:
+            return model.select_features(of_images, role).map_pooled(Tensor.contiguous)
 
-        query = in_role("query")
+        query = in_role(features if test_features is None else test_features, "query")
         if sampler.data.metadata is not None:
-            return cls(model, sampler, Features(embed_images(model, sampler.data.metadata, "support")), query)
-        return cls(model, sampler, query if features.query_embedding is None else in_role("support"), query)
+            support = Features(embed_images(model, sampler.data.metadata, "support"))
+        elif names is not None and not sampler.shot:
+            support = Features(names)
+        elif test_features is None and features.query_embedding is None:
+            support = query
+        else:
+            support = in_role(features, "support")
+        return cls(model, sampler, support, query, names)
 
     @property
     def is_unpadded(self) -> bool:
         """Whether the episodes have uneven shots and the method takes no padding, so that each goes alone."""
-        return self.sampler.min_shot < self.sampler.shot and not self.model.takes_padding
+        takes_padding = self.model.takes_padding and self.names is None
+        return self.sampler.min_shot < self.sampler.shot and not takes_padding
 
     def map(
         self,
@@ -70,7 +89,8 @@ class EmbeddedEpisodes:
         `work` takes a batch's numbers and computes on the device. `summarise` takes its result on the CPU.
         """
         device, values = self.sampler.device, self._values_per_episode
-        size = 1 if self.model.is_slow or self.is_unpadded else max(1, VALUES_PER_CALL[device.type] // values)
+        differ = self.is_unpadded or self.names is not None or isinstance(self.sampler, WholeTestSampler)
+        size = 1 if self.model.is_slow or differ else max(1, VALUES_PER_CALL[device.type] // values)
         fix = "lower --way, --shot or --query"
         runner = BatchRunner(device, size, BYTES_PER_VALUE * values, item="episode", fix=fix)
 
@@ -89,7 +109,15 @@ class EmbeddedEpisodes:
     def scorer(self, batch: Batch) -> Scorer:
         episodes, way = batch.classes.shape
         features = _gather(self.support, batch.support)
-        return Scorer(self.model, InMemory(features, batch.labels, way, self.model.backend, episodes))
+        model = self.model
+        if self.names is not None:
+            prior = Prior.of(model, is_trained=False)
+            model = WithNames(model, prior, self.names[batch.classes[0]], has_examples=self.sampler.shot > 0)
+        max_queries = None
+        if isinstance(self.sampler, WholeTestSampler) and not model.transductive:  # a test set may be large
+            values = values_per_query(model, len(features), features[:1].as_rows().shape[1], way)
+            max_queries = max(VALUES_PER_CALL[self.sampler.device.type] // values, 1)
+        return Scorer(model, InMemory(features, batch.labels, way, model.backend, episodes), max_queries)
 
     def queries(self, rows: Tensor) -> Features:
         """Return the features of these `[E, Q]` images as queries."""

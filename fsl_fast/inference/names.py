@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -22,6 +23,13 @@ MIN_LAG = 0.5
 # Held-out examples choose among these factors on the names' weight, and among these on all logits.
 FACTORS = 2 ** torch.arange(-6.0, 3)
 SCALES = 2 ** torch.arange(-2.0, 4)
+
+
+@runtime_checkable
+class TakesNames(Protocol):
+    """A method whose paper has its own way to join names and examples."""
+
+    def condition_with_names(self, support: Tensor, labels: Tensor, names: Tensor) -> Classifier: ...
 
 
 class WithNames(Method):
@@ -46,6 +54,15 @@ class WithNames(Method):
         present, renumbered = labels.unique(return_inverse=True)
         if not self.has_examples or len(present) < 2:
             return lambda query: (_unit(query) @ self.names.T).log_softmax(-1)
+        if isinstance(self.method, TakesNames) and len(present) == num_classes:
+            head = self.method.condition_with_names(support, labels, self.names)
+
+            def answer(query: Tensor) -> Tensor:
+                log_probs = head(query)
+                check_log_probs(self.method, log_probs, query, num_classes)
+                return log_probs
+
+            return answer
         with in_float32(support):
             factor = self._held_out_factor(support, labels, renumbered)
             logits = self._fit_logits(support, labels)

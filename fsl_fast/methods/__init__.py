@@ -29,6 +29,8 @@ METHODS = {
     "logistic": "fsl_fast.methods.logistic.Logistic",
     "ridge": "fsl_fast.methods.ridge.Ridge",
     "tip-adapter": "fsl_fast.methods.tip_adapter.TipAdapter",
+    "gda": "fsl_fast.methods.gda.GDA",
+    "proker": "fsl_fast.methods.proker.ProKeR",
     "soft-kmeans": "fsl_fast.methods.soft_kmeans.SoftKMeans",
     "bdcspn": "fsl_fast.methods.bdcspn.BDCSPN",
     "laplacianshot": "fsl_fast.methods.laplacianshot.LaplacianShot",

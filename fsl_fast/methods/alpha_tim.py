@@ -19,11 +19,12 @@ class AlphaTIM(TIM):
     alpha : float, default=5.0
         The order of the entropies. At 1 they are Shannon's.
     **options
-        The options of `TIM`. Here `conditional_weight` is 1.0 by default.
+        The options of `TIM`. Here `conditional_weight` is 1.0 by default, and `centre` is True.
     """
 
     def __init__(self, backbone: nn.Module, info: Info, alpha: float = 5.0, **options: Any) -> None:
         options.setdefault("conditional_weight", 1.0)
+        options.setdefault("centre", True)
         super().__init__(backbone, info, **options)
         check_positive("alpha", alpha)
         self.alpha = alpha

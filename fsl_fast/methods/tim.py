@@ -4,11 +4,12 @@ import math
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from fsl_fast._utils.errors import check_count, check_rate
+from fsl_fast._utils.errors import check_count, check_flag, check_rate
 from fsl_fast.methods.base import Info
 from fsl_fast.methods.feature_head import TransductiveHead
-from fsl_fast.methods.parts.head import weighted_means
+from fsl_fast.methods.parts.head import support_mean, weighted_means
 from fsl_fast.methods.parts.tuning import cosine_log_probs, cross_entropy, entropy, tuned
 
 
@@ -31,6 +32,10 @@ class TIM(TransductiveHead):
         The weight of the mean prediction's entropy, which evens out the classes.
     conditional_weight : float, default=0.1
         The weight of each query's own entropy, which makes answers surer.
+    centre : bool, default=False
+        Whether to take the mean of the episode's rows from each, and scale them to unit length again. A ReLU's
+        features all point one way. Uncentred, a prototype that turns that way wins most queries, which makes answers
+        surer too, and only a strong term for equal classes prevents it.
     """
 
     metric = "cosine"
@@ -46,6 +51,7 @@ class TIM(TransductiveHead):
         support_weight: float = 1.0,
         marginal_weight: float = 1.0,
         conditional_weight: float = 0.1,
+        centre: bool = False,
     ) -> None:
         super().__init__(backbone, info, scale)
         check_count("steps", steps, minimum=0)
@@ -53,6 +59,8 @@ class TIM(TransductiveHead):
         check_rate("support_weight", support_weight)
         check_rate("marginal_weight", marginal_weight)
         check_rate("conditional_weight", conditional_weight)
+        check_flag("centre", centre)
+        self.centre = centre
         self.steps = steps
         self.lr = lr
         self.weights = {"support": support_weight, "marginal": marginal_weight, "conditional": conditional_weight}
@@ -72,6 +80,10 @@ class TIM(TransductiveHead):
             )
 
         rows = torch.cat([support, query], 1)
+        if self.centre:
+            is_row = functional.pad(members.sum(-1), (0, num_queries), value=1) > 0
+            rows = functional.normalize(rows - support_mean(rows, is_row), dim=-1)
+            support, query = rows.split([num_support, num_queries], 1)
         prototypes = tuned(weighted_means(support, members), rows, losses, self.steps, self.lr)
         return self.class_log_probs(query, prototypes).mT.contiguous()
 

@@ -22,6 +22,8 @@ class TransductiveFinetune(TIM):
         The factor on the scores before the softmax.
     metric : {"cosine", "euclidean"}, default="cosine"
         How a row is compared with a prototype.
+    centre : bool, default=True
+        Whether to centre the rows on the episode's mean, as `TIM` describes.
     """
 
     def __init__(
@@ -32,8 +34,11 @@ class TransductiveFinetune(TIM):
         lr: float = 1e-3,
         scale: float = 10.0,
         metric: str = "cosine",
+        centre: bool = True,
     ) -> None:
-        super().__init__(backbone, info, steps=steps, lr=lr, scale=scale, marginal_weight=0.0, conditional_weight=1.0)
+        super().__init__(
+            backbone, info, steps=steps, lr=lr, scale=scale, marginal_weight=0.0, conditional_weight=1.0, centre=centre
+        )
         check_choice("metric", metric, ("cosine", "euclidean"))
         self.metric = metric
 

@@ -2,10 +2,11 @@ import csv
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
-from tests.library.parts import write_look_alikes
+from tests.library.parts import clusters, write_look_alikes
 
 PIXELS = "--data glyphs --backbone pixels --episodes 20 --query 3"
 
@@ -46,6 +47,7 @@ def test_a_run_meets_an_encoder_on_the_runs_data(fslfast):
         ("--method 'alpha-tim foo=1'", "alpha, steps, lr"),
         ("--shot many", "a range such as"),
         ("--imbalance 0", "imbalance must be"),
+        ("--rename proto", "OLD as NEW"),
         ("--out table.xlsx", ".tex"),
     ],
 )
@@ -78,3 +80,17 @@ def test_runs_bring_their_data_as_they_do_in_eval(fslfast):
         code, out, err = fslfast(f"compare {line} --episodes 2 --json")
         assert code == 0, err
         assert [row["dataset"] for row in json.loads(out)["rows"]] == ["photos"] * count
+
+
+def test_the_protocol_of_all_classes_with_names_choices_and_a_baseline(fslfast):
+    for name, draw in (("train", 0), ("test", 1)):
+        rows, labels = clusters(3, 4, 8, draw=draw)
+        np.savez(f"{name}.npz", embeddings=rows, labels=labels)
+    np.save("vectors.npy", clusters(3, 1, 8, draw=2)[0])
+    methods = "--method 'gda,knn k=[1, 3] metric=[cosine,dot]' --baseline GDA --rename 'gda as GDA'"
+    code, out, err = fslfast(f"compare --data train.npz --test test.npz --classes vectors.npy {methods} --json")
+    assert code == 0, err
+    rows = json.loads(out)["rows"]
+    assert [row["setting"] for row in rows[::2]] == ["all-way 1-shot", "all-way 2-shot", "all-way 4-shot"]
+    assert (rows[0]["name"], rows[0]["is_baseline"], rows[0]["has_names"]) == ("GDA", True, True)
+    assert rows[1]["head"] == "knn k=[1,3] metric=[cosine,dot]" and rows[1]["chosen"].keys() == {"k", "metric"}

@@ -8,7 +8,7 @@ from PIL import Image
 from torch import nn
 from torch.nn import functional
 
-from fsl_fast import FewShotClassifier, Info
+from fsl_fast import FewShotClassifier, Info, compare
 from fsl_fast._utils.errors import InputError
 from fsl_fast.encoders import text
 from fsl_fast.encoders.backbones import from_hf, from_library
@@ -172,3 +172,24 @@ def test_siglip_gets_lower_case_and_the_classes_keep_their_spelling(two_towers):
     assert capitals.classes_.tolist() == ["Ant", "BEE"]
     are_alike = np.allclose(capitals.predict_proba("new"), lower.predict_proba("new"), atol=1e-6)
     assert are_alike == (network.config.model_type == "siglip")
+
+
+@pytest.mark.parametrize("method", ["lda", "gda", "proker"])
+def test_compare_joins_names_and_examples_as_a_classifier_does(two_towers, method):
+    write_look_alikes(Path("test"), ["ant", "sea_lion"], range(5, 9))
+    settings = {"backbone": two_towers[0], "method": method, "device": "cpu"}
+    classifier = FewShotClassifier(**settings).fit("support", classes=NAMES[:2])
+    alone = FewShotClassifier(backbone=two_towers[0], device="cpu").fit(classes=["ant", "sea_lion"])
+    expected = [alone.score("test"), classifier.score("test")]
+    for classes in ("labels", "sea lion, ant, bee", {"sea_lion": "sea lion", "ant": "ant"}):
+        rows = compare(data="support", test="test", classes=classes, shot=[0, 3], **settings).rows
+        assert [row["accuracy"] for row in rows] == pytest.approx(expected)
+    for folder in ("support", "test"):
+        classifier.save_embeddings(folder, f"{folder}.npz")
+    rows = compare(data="support.npz", test="test.npz", classes="labels", shot=[0, 3], method=method).rows
+    assert [row["accuracy"] for row in rows] == pytest.approx(expected)
+
+    classifier.save("file")
+    FewShotClassifier.load("file", device="cpu").export_onnx("graph.onnx")
+    found = run_graph("graph.onnx", "new")["probabilities"]
+    np.testing.assert_allclose(found, classifier.predict_proba("new"), atol=1e-4)

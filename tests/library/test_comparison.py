@@ -115,12 +115,12 @@ def test_unequal_classes_hurt_a_head_that_assumes_equal_ones():
 
 def test_a_comparison_pairs_what_evaluate_gives():
     heads = [("knn", {"k": 2}), ("tim", {}), ("proto", {})]
-    rows = compare(data=DATA, method=heads, shot=3, episodes=20, **PIXELS).rows
-    singly = [evaluate(None, DATA, method=x, method_options=own, shot=3, episodes=20, **PIXELS) for x, own in heads]
-    best = np.array(max(singly, key=lambda result: result.accuracy).accuracies)
+    rows = compare(data=DATA, method=heads, shot=3, episodes=30, **PIXELS).rows
+    singly = [evaluate(None, DATA, method=x, method_options=own, shot=3, episodes=30, **PIXELS) for x, own in heads]
     for row, result in zip(rows, singly, strict=True):
-        gaps = result.accuracies - best
-        expected = result.accuracy, result.ci95, gaps.mean(), 1.96 * gaps.std() / math.sqrt(20)
+        rivals = [other for other in singly if other.transductive == result.transductive]
+        gaps = result.accuracies - np.array(max(rivals, key=lambda other: other.accuracy).accuracies)
+        expected = result.accuracy, result.ci95, gaps.mean(), 1.96 * gaps.std() / math.sqrt(30)
         assert [row[key] for key in ("accuracy", "ci95", "difference", "difference_ci95")] == pytest.approx(expected)
     assert [row["head"] for row in rows] == ["knn k=2", "tim", "proto"]
 

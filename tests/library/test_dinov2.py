@@ -274,9 +274,14 @@ def test_episodes_give_each_head_its_features(name, monkeypatch):
         monkeypatch.setattr(f"fsl_fast.methods.{head}.condition", spy)
     classifier(name).save_embeddings("support", "stored.npz")
     for data, backbone in (("support", name), ("stored.npz", None)):
+        settings = {"backbone": backbone, "method": ["proto", "lda"], "split": "all", "shot": 2, "episodes": 2}
         widths.clear()
-        compare(data=data, backbone=backbone, method=["proto", "lda"], split="all", shot=2, episodes=2)
+        alike = compare(data=data, **settings)
+        assert widths == {"proto.Proto": 32, "lda.LDA": 32}
+        assert "Each method gets the encoder's embedding." in str(alike)
+        own = compare(data=data, own_features=True, **settings)
         assert widths == {"proto.Proto": 32, "lda.LDA": 256}
+        assert "lda (8 pooled features)" in str(own) and "proto (" not in str(own)
 
 
 def test_a_test_on_a_large_set_decodes_only_its_split(name, monkeypatch):

@@ -9,11 +9,14 @@ from torch.nn import functional
 
 from fsl_fast import FewShotClassifier
 from fsl_fast._utils.errors import InputError
+from fsl_fast.inference.calibration import Prior
+from fsl_fast.inference.names import WithNames
 from fsl_fast.methods import METHODS, build_method, method_class
 from fsl_fast.methods.base import Info
 from tests.library.parts import clusters
 
 WAY, WIDTH = 4, 12
+ALPHA, BETA, PENALTY = 1.0, 2.0, 0.1  # the defaults of gda and proker
 NAMES = [name for name in METHODS if name not in ("zeroshot", "patches")]
 TRANSDUCTIVE = [name for name in NAMES if method_class(name).transductive]
 
@@ -91,8 +94,11 @@ def laplacianshot(support, labels, query):
     return found
 
 
-def by_adam(steps, of_queries):
+def by_adam(steps, of_queries, centre=False):
     def formula(support, labels, query):
+        if centre:
+            mean = unit(torch.cat([support, query])).mean(0)
+            support, query = unit(support) - mean, unit(query) - mean
         centres = means(unit(support), labels).requires_grad_()
         optimizer = torch.optim.Adam([centres], 1e-3)
         for _ in range(steps):
@@ -140,18 +146,42 @@ def ridge(support, labels, query):
     return torch.tensor(10 * fitted.predict(unit(query).numpy())).softmax(1)
 
 
+def gda(support, labels, query, names=None):
+    rows, centres = unit(support), means(unit(support), labels)
+    covariance = (rows - centres[labels]).T.cov()
+    trace = covariance.trace() if len(rows) > WAY else rows.T.cov().trace()  # the paper has no rule for one shot
+    precision = WIDTH * torch.linalg.inv((len(rows) - 1) * covariance + trace * torch.eye(WIDTH))
+    logits = unit(query) @ precision @ centres.T - (centres @ precision @ centres.T).diagonal() / 2
+    of_names = 0 if names is None else 100 * unit(query) @ names.T
+    return (of_names + ALPHA * logits).softmax(1)
+
+
+def proker(support, labels, query, names=None):
+    def kernel(rows):
+        return (-BETA / 2 * distances(unit(rows), unit(support))).exp()
+
+    def zero_shot(rows):
+        return 0 if names is None else unit(rows) @ names.T
+
+    errors = functional.one_hot(labels).double() - zero_shot(support)
+    coefficients = torch.linalg.inv(torch.eye(len(support)) + kernel(support) / PENALTY) @ errors
+    return (10 / PENALTY * (zero_shot(query) + kernel(query) @ coefficients)).softmax(1)
+
+
 FORMULAS = {
     "simpleshot": simpleshot,
     "logistic": logistic,
     "ridge": ridge,
     "tip-adapter": tip_adapter,
+    "gda": gda,
+    "proker": proker,
     "baseline++": by_adam(50, lambda p: 0),
     "soft-kmeans": soft_kmeans,
     "bdcspn": bdcspn,
     "laplacianshot": laplacianshot,
     "tim": by_adam(50, lambda p: 0.1 * shannon(p) - shannon(p.mean(0))),
-    "alpha-tim": by_adam(50, lambda p: tsallis(p) - tsallis(p.mean(0))),
-    "transductive-finetune": by_adam(25, shannon),
+    "alpha-tim": by_adam(50, lambda p: tsallis(p) - tsallis(p.mean(0)), centre=True),
+    "transductive-finetune": by_adam(25, shannon, centre=True),
     "ptmap": ptmap,
 }
 
@@ -162,6 +192,29 @@ def test_a_head_follows_its_formula(name, shot):
     support, labels, query = episodes(2, shot)
     expected = [FORMULAS[name](rows.double(), labels, own.double()) for rows, own in zip(support, query, strict=True)]
     close(probabilities(head(name), support, labels, query), torch.stack(expected), 1e-3)
+
+
+@pytest.mark.parametrize("shot", [1, 2, 5])
+@pytest.mark.parametrize("name", ["gda", "proker"])
+def test_a_head_takes_names_as_its_paper_does(name, shot):
+    support, labels, query = episodes(1, shot)
+    names = unit(query.view(WAY, -1, WIDTH)[:, 0])
+    both = WithNames(head(name), Prior(1, 0.5), 100 * names, has_examples=True)
+    expected = FORMULAS[name](support[0].double(), labels, query[0].double(), names.double())
+    close(probabilities(both, support, labels, query)[0], expected, 1e-3)
+
+
+@pytest.mark.parametrize("name", TRANSDUCTIVE)
+def test_features_that_all_point_one_way_do_not_collapse_into_one_class(name):
+    generator = torch.Generator().manual_seed(0)
+    centres = torch.randn(12, WAY, 1, 512, generator=generator)
+    rows = (centres + 3 * torch.randn(12, WAY, 16, 512, generator=generator) + 4).relu()
+    support, query, labels = rows[:, :, 0], rows[:, :, 1:].flatten(1, 2), torch.arange(WAY)
+
+    def accuracy(method):
+        return (probabilities(method, support, labels, query).argmax(-1) == labels.repeat_interleave(15)).float().mean()
+
+    assert accuracy(head(name)) >= accuracy(head("proto", normalise=True))
 
 
 @pytest.mark.parametrize("name", NAMES)
