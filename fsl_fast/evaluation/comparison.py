@@ -308,19 +308,20 @@ def _setups(
 
     Where no data is given, each run has its own, and a backbone has every run's.
     """
-    run_configs: dict[str, RunConfig] = {}  # by the name of the data set
-    run_splits: dict[int, str] = {}  # by the `id` of the source; a backbone is tested on the same split as the runs
+    # A backbone is tested on the same split as the runs.
+    run_configs: dict[str, tuple[RunConfig, str]] = {}  # with that split, by the name of the data set
+    run_splits: dict[int, str] = {}  # by the `id` of the source
     for source, run in product(sources, runs):
         setup = make_setup(run.model, source)
         yield run, source, setup
         if source.data is not None:
             run_splits[id(source)] = setup.split
         elif setup.config:
-            run_configs[setup.config.dataset] = setup.config
+            run_configs[setup.config.dataset] = setup.config, setup.split
 
-    for config, backbone in product(run_configs.values(), backbones):
+    for (config, split), backbone in product(run_configs.values(), backbones):
         source = _Source(config.data_source(), sources[0].test)
-        setup = make_setup(None, source, backbone=backbone, image_size=image_size, **_data_options(config))
+        setup = make_setup(None, source, backbone=backbone, image_size=image_size, split=split, **_data_options(config))
         setup.data = replace(setup.data, name=config.dataset)
         yield None, source, setup
     if run_configs:

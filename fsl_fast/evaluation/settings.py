@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from fsl_fast._utils.errors import InputError
-from fsl_fast.datasets.evaluation_sampler import EvaluationSampler, Size
+from fsl_fast.datasets.evaluation_sampler import DEFAULT_QUERY, EvaluationSampler, Size
 from fsl_fast.evaluation.contenders import as_list
 from fsl_fast.evaluation.setup import EVERY, EvaluationSetup
 
@@ -67,7 +67,7 @@ class SettingsRequest(NamedTuple):
             raise InputError("A zero-shot model takes no support images. Leave --shot out.")
         if setup.images.metadata is None and not shot and not has_names:
             raise InputError("--shot 0 tests the classes' names alone. Give --classes.")
-        return Setting(way, shot, EVERY if query is None else query, None, way, is_all_way=False)
+        return Setting(way, shot, DEFAULT_QUERY if query is None else query, None, way, is_all_way=False)
 
     def _sampled_settings(self, setup: EvaluationSetup, way: Any, shot: Any, query: Any) -> list[Setting]:
         concentrations = [None, *dict.fromkeys(self.imbalances)]

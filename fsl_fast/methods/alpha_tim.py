@@ -16,15 +16,15 @@ class AlphaTIM(TIM):
 
     Parameters
     ----------
-    alpha : float, default=5.0
-        The order of the entropies. At 1 they are Shannon's.
+    alpha : float, default=2.0
+        The order of the entropies. At 1 they are Shannon's. At 5, nothing holds back a class that takes most of the
+        queries, and with one example a class that often happens.
     **options
-        The options of `TIM`. Here `conditional_weight` is 1.0 by default, and `centre` is True.
+        The options of `TIM`. Here `conditional_weight` is 1.0 by default.
     """
 
-    def __init__(self, backbone: nn.Module, info: Info, alpha: float = 5.0, **options: Any) -> None:
+    def __init__(self, backbone: nn.Module, info: Info, alpha: float = 2.0, **options: Any) -> None:
         options.setdefault("conditional_weight", 1.0)
-        options.setdefault("centre", True)
         super().__init__(backbone, info, **options)
         check_positive("alpha", alpha)
         self.alpha = alpha

@@ -24,11 +24,11 @@ class GDA(FeatureHead):
 
     Parameters
     ----------
-    alpha : float, default=1.0
+    alpha : float, default=0.3
         The factor on those logits, and so their weight against the names'.
     """
 
-    def __init__(self, backbone: nn.Module, info: Info, alpha: float = 1.0) -> None:
+    def __init__(self, backbone: nn.Module, info: Info, alpha: float = 0.3) -> None:
         super().__init__(backbone, info)
         check_positive("alpha", alpha)
         self.alpha = alpha

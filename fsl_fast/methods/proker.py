@@ -19,9 +19,9 @@ class ProKeR(FeatureHead):
 
     Parameters
     ----------
-    beta : float, default=2.0
+    beta : float, default=4.0
         How sharply the kernel falls with the cosine distance.
-    penalty : float, default=0.1
+    penalty : float, default=0.5
         λ. The larger it is, the smoother is the correction, and the more it weighs against the names.
     scale : float, default=10.0
         The factor on the scores, over λ, before the softmax.
@@ -30,7 +30,7 @@ class ProKeR(FeatureHead):
     is_fused = False
 
     def __init__(
-        self, backbone: nn.Module, info: Info, beta: float = 2.0, penalty: float = 0.1, scale: float = 10.0
+        self, backbone: nn.Module, info: Info, beta: float = 4.0, penalty: float = 0.5, scale: float = 10.0
     ) -> None:
         super().__init__(backbone, info, scale)
         check_positive("beta", beta)

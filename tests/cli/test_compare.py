@@ -76,7 +76,12 @@ def test_runs_bring_their_data_as_they_do_in_eval(fslfast):
     common = "--data photos --skip-broken --backbone pixels --image-size 4 --episodes 1"
     assert fslfast(f"train zeroshot {common} --metadata vectors.csv --out zero")[0] == 0
     assert fslfast(f"train matching {common} --out run")[0] == 0
-    for line, count in (("zero", 1), ("run --backbone pixels --method proto,proto --shot 1,1", 2)):
+    for line, count in (
+        ("zero", 1),
+        ("run --backbone pixels --method proto,proto --shot 1,1", 2),
+        ("zero --way all", 1),
+        ("run --backbone pixels --method proto --way all --shot 1", 2),
+    ):
         code, out, err = fslfast(f"compare {line} --episodes 2 --json")
         assert code == 0, err
         assert [row["dataset"] for row in json.loads(out)["rows"]] == ["photos"] * count

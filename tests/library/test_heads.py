@@ -16,7 +16,7 @@ from fsl_fast.methods.base import Info
 from tests.library.parts import clusters
 
 WAY, WIDTH = 4, 12
-ALPHA, BETA, PENALTY = 1.0, 2.0, 0.1  # the defaults of gda and proker
+ALPHA, BETA, PENALTY = 0.3, 4.0, 0.5  # the defaults of gda and proker
 NAMES = [name for name in METHODS if name not in ("zeroshot", "patches")]
 TRANSDUCTIVE = [name for name in NAMES if method_class(name).transductive]
 
@@ -116,7 +116,7 @@ def shannon(p):
 
 
 def tsallis(p):
-    return (1 - (p**5).sum(-1).mean()) / 4
+    return 1 - (p**2).sum(-1).mean()  # of order 2
 
 
 def ptmap(support, labels, query):
@@ -180,7 +180,7 @@ FORMULAS = {
     "bdcspn": bdcspn,
     "laplacianshot": laplacianshot,
     "tim": by_adam(50, lambda p: 0.1 * shannon(p) - shannon(p.mean(0))),
-    "alpha-tim": by_adam(50, lambda p: tsallis(p) - tsallis(p.mean(0)), centre=True),
+    "alpha-tim": by_adam(50, lambda p: tsallis(p) - tsallis(p.mean(0))),
     "transductive-finetune": by_adam(25, shannon, centre=True),
     "ptmap": ptmap,
 }
