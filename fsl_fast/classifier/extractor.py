@@ -17,7 +17,7 @@ from fsl_fast.encoders.network import embed_images, image_runner, is_built_in
 from fsl_fast.encoders.pipeline import ProgressCallback, cached_features, encode
 from fsl_fast.encoders.records import CachedEncoder
 from fsl_fast.encoders.text import embed_names
-from fsl_fast.io.image_files import ImageFile, warn_of_losses, warn_of_skipped
+from fsl_fast.io.image_files import ImageFile, value_mapping_of, warn_of_losses, warn_of_skipped
 from fsl_fast.io.load_options import ValueMapping
 from fsl_fast.io.metadata import read_metadata
 from fsl_fast.io.opening import NO_MAPPING
@@ -205,6 +205,11 @@ class FeatureExtractor:
                 warnings.warn(f"The classifier takes only embeddings. {error}", stacklevel=3)
         return self.encoder
 
+    def follow(self, support: FeatureSet) -> None:
+        """Load the encoder that made a stored support set, so that images are embedded as its own were."""
+        if support.encoder and not (self.encoder or self._cached):
+            self._load([], [support])
+
     def method(self, asked: MethodSource | None, width: int) -> Method:
         """Return a method for its features, on the device. It is kept, since building one walks the whole network."""
         request = self.request
@@ -230,11 +235,30 @@ class FeatureExtractor:
         assert self.encoder is not None
         self.encoder = replace(self.encoder, decoding=decoding.with_value_mapping(value_mapping))
 
+    def check_range_is_set(self, examples: Examples) -> None:
+        """Refuse deep images that would choose their own range, where their embeddings cannot keep a record of it."""
+        if self.encoder or self._cached or self.request.value_mapping.value_range or not examples.files:
+            return
+        if self.request.model is None:
+            found = value_mapping_of(examples.files, self.request.value_mapping).value_range
+        else:
+            encoder = self.encoder_for(examples)
+            assert encoder is not None and isinstance(encoder.network, Method) and encoder.network.run_config
+            if ValueMapping.of(encoder.network.run_config.decoding).value_range:
+                return
+            found = encoder.record.value_mapping.value_range
+        if found:
+            raise InputError(
+                "These images have over 8 bits, and their embeddings can be compared only with others of the same "
+                f"range. Give value_range=({found[0]:.8g}, {found[1]:.8g}), which suits them, or fit on images first."
+            )
+
     def of_metadata(self, path: Path) -> FeatureSet:
         """Return a zero-shot model's support set, from a file with a vector for each class."""
         assert self.encoder is not None and isinstance(self.encoder.network, Method)
         model = self.encoder.network
-        names, vectors = zip(*read_metadata(path), strict=True)
+        run_columns = model.run_config.metadata_columns if model.run_config else None
+        names, vectors = zip(*read_metadata(path, run_columns).vectors, strict=True)
         width = model.info.metadata_width
         if len(vectors[0]) != width:
             raise InputError(f"The run takes {width} values a class, and {path} has {len(vectors[0])}.")

@@ -1,7 +1,6 @@
 """A classifier's parameters, and what it can do before it is fitted."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -106,7 +105,7 @@ class ClassifierParameters:
         return LoadOptions.of(*map(self._parameter, KEYWORDS))
 
     def embed(self, examples: Any) -> np.ndarray:
-        """Return each image's embedding. It needs no fit.
+        """Return each image's embedding. It needs no fit, but images of over 8 bits then need `value_range`.
 
         Parameters
         ----------
@@ -122,13 +121,10 @@ class ClassifierParameters:
         >>> FewShotClassifier().embed("new").shape
         (4, 384)
         """
-        features = self._plain_extractor().extract(self._read(examples, labelled=False))
-        value_mapping = features.value_mapping
-        is_found_here = self.value_range is None and not (hasattr(self, "_extractor") or self.model)
-        if value_mapping.value_range and is_found_here:
-            message = f"These images are read with {value_mapping}. Give that as value_range= for others to compare."
-            warnings.warn(message, stacklevel=2)
-        return features.vectors().numpy()
+        images = self._read(examples, labelled=False)
+        extractor = self._plain_extractor()
+        extractor.check_range_is_set(images)
+        return extractor.extract(images).vectors().numpy()
 
     def save_embeddings(
         self,
@@ -206,7 +202,7 @@ class ClassifierParameters:
         384
         """
         images = self._read(examples, labelled=False)
-        extractor = self._current_extractor()
+        extractor = self._extractor_of_images()
         encoder = extractor.encoder_for(images)
         if encoder is None:
             raise InputError("An encoder is chosen for images, and these are embeddings.")
@@ -235,7 +231,7 @@ class ClassifierParameters:
         >>> features = classifier.encode(paths)
         >>> classifier.with_examples(features, labels).predict(features)
         """
-        extractor = self._current_extractor()
+        extractor = self._extractor_of_images()
         images = self._read(examples, labelled=False)
         return extractor.extract(images, layers=extractor.request.wants_layers, may_skip=False)
 
@@ -311,10 +307,18 @@ class ClassifierParameters:
         extractor.set_value_mapping(self.load_options.value_mapping)
         return extractor
 
+    def _extractor_of_images(self) -> FeatureExtractor:
+        """Return the current extractor. After a fit on stored embeddings, it has their encoder and their range."""
+        extractor = self._current_extractor()
+        fitted: Fitted | None = getattr(self, "_state", None)
+        if fitted is not None:
+            extractor.follow(fitted.support)
+        return extractor
+
     def _plain_extractor(self) -> FeatureExtractor:
         """Return an extractor of the encoder's usual embeddings, whatever the method."""
         if hasattr(self, "classes_") or self._has_extractor_of_parameters():
-            return self._current_extractor().without_patches()
+            return self._extractor_of_images().without_patches()
         return self._new_extractor(allows_patches=False)
 
     def _parameter(self, name: str) -> Any:

@@ -89,6 +89,7 @@ class Data:
     splits_drawn: bool = False  # by fslfast, since the files give none
     whole: Callable[[], "Data"] | None = None  # reads the photos again, squashed and not cropped
     with_layers: Callable[[], Tensor] | None = None  # reads stored embeddings again, with other layers' features
+    metadata_columns: list[str] | None = None  # the headings of the classes' vectors, if their file has any
 
     @property
     def is_path(self) -> bool:

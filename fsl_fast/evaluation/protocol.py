@@ -64,7 +64,7 @@ def load_test_data(
     if config.class_splits and (data.splits_drawn or config.test_classes) and _is_same_data(config, data):
         data = replace(data, class_splits=recorded_splits(data.images.names, config.class_splits))
     if config.metadata:
-        data = with_metadata(data, Path(metadata or config.metadata))
+        data = with_metadata(data, Path(metadata or config.metadata), config.metadata_columns)
         assert data.images.metadata is not None
         if data.images.metadata.shape[1] != config.metadata_width:
             raise InputError(f"The run takes {config.metadata_width} values a class, and {metadata} has other vectors.")

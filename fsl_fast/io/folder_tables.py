@@ -156,7 +156,7 @@ def _merge_tables(inventory: Inventory, listings: dict[str, Listing], load_optio
                 )
             if first_split == split:
                 continue
-        file = inventory.take(entry.path) if entry.path else missing_file(entry, tree.describe(name))
+        file = inventory.take(entry.path, is_listed=True) if entry.path else missing_file(entry, tree.describe(name))
         labelled.append(LabelledImage(split, spellings[entry.label], file))
     return labelled
 

@@ -51,13 +51,20 @@ class Inventory:
                 "If not, rename them or their folder, or give a table that lists them."
             )
         self.masks = set(masks.certain)
+        self._maybe_masks = set(masks.uncalled)
         self.photos = [name for name in images if name not in self.masks]
         self.others = [name for name in tree.names if not is_image_name(name)]
         self.used: set[str] = set()
         self._folders_without_images: list[str] = []  # that lie among the classes
 
-    def take(self, name: str) -> ImageFile:
-        """Return a photo as a file, and note that it is used."""
+    def take(self, name: str, *, is_listed: bool = False) -> ImageFile:
+        """Return a photo as a file, and note that it is used. What may be a mask is refused unless a table lists it."""
+        if name in self._maybe_masks and not is_listed:
+            raise InputError(
+                f"These files of {self.tree.root} look like the masks of the photos that they are named after: "
+                f"{listed(sorted(self._maybe_masks), SHOWN)}. If they are masks, move them out or into a folder "
+                "'masks'. If not, rename them, or give a table that lists them."
+            )
         self.used.add(name)
         return ImageFile.in_tree(self.tree, name)
 

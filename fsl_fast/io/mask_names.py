@@ -29,6 +29,7 @@ PHOTO_WORD = re.compile(r"images?|imgs?|photos?")  # which a photo's name may ha
 IMAGES_FOLDER = re.compile(r"images|imgs", re.IGNORECASE)
 # Where an ending may have been added to a name. That is never within a number: 11.png is no mask of 1.png.
 ENDING_START = re.compile(r"(?<=.)(?=[\W_])|(?<=\d)(?=[A-Za-z])|(?<=[a-z])(?=[A-Z]|mask$)")
+PREFIX = re.compile(r"[^\W\d_]+[-_ ]")
 TWIN = "twin"  # the hint of x.png beside x.jpg
 ENDING = "ending"  # the hint of x_roi.png beside x.jpg
 JPEG_SUFFIXES = ("jpg", "jpeg", "jfif")
@@ -104,6 +105,35 @@ class MaskNames:
         if key not in self._indices:
             self._indices[key] = _index(self._names, key)
         return self._indices[key][key(name)]
+
+
+def copied_names(names: Sequence[str]) -> list[dict[str, str]]:
+    """Return the groups of images that are each named after another, with that other. No word need call them masks.
+
+    A group is a whole folder, such as roi/x.png for x.jpg elsewhere, or shares a prefix, as m_x.png beside x.jpg does.
+    """
+    by_stem, by_path = _index(names, stem_of), _index(names, _without_suffix)
+    groups: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    for name in names:
+        if _is_jpeg(name):
+            continue
+        folder, stem = name.rpartition("/")[0], stem_of(name)
+        prefix = PREFIX.match(stem)
+        beside = by_path.get(posixpath.join(folder, stem[prefix.end() :])) if prefix else None
+        above = by_path.get(posixpath.join(folder.rpartition("/")[0], stem)) if folder else None
+        if prefix and beside:
+            groups[folder, prefix[0]][name] = beside[0]
+        elif above:
+            groups[folder, ""][name] = above[0]
+        elif len(by_stem[stem]) == 2 and not stem.isdigit():  # a numbered drawing has a namesake in any other class
+            first, second = by_stem[stem]
+            groups[folder, ""][name] = second if first == name else first
+    folder_sizes = Counter(name.rpartition("/")[0] for name in names)
+    return [
+        group
+        for (folder, prefix), group in groups.items()
+        if len(group) > 1 and (prefix or len(group) == folder_sizes[folder])
+    ]
 
 
 def with_namesakes(masks: Collection[str], photos: Iterable[str]) -> set[str]:

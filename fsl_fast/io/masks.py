@@ -21,6 +21,7 @@ from fsl_fast.io.mask_names import (
     TWIN,
     USUAL_WORD,
     MaskNames,
+    copied_names,
     stem_of,
     suffix_of,
 )
@@ -43,6 +44,7 @@ MAX_WINDOW_SHARE = 0.7  # of such a window that edges may fill
 class Masks(NamedTuple):
     certain: list[str]
     doubtful: list[str]  # named and drawn as masks, but without a photo that they fit
+    uncalled: list[str]  # drawn as masks and named after photos that they fit, but no known word calls them masks
 
 
 class _Verdict(Enum):
@@ -76,7 +78,13 @@ def find_masks(names: Sequence[str], read: Callable[[str], bytes]) -> Masks:
                 found[_Verdict.MASK].append(name)
             else:
                 found[judge.verdict(name)].append(name)
-    return Masks(sorted(found[_Verdict.MASK]), sorted(found[_Verdict.DOUBTFUL]))
+
+    uncalled: list[str] = []
+    judged = {*found[_Verdict.MASK], *found[_Verdict.DOUBTFUL]}
+    for photo_of in copied_names([name for name in names if name not in judged]):
+        if all(judge.fits(name, photo_of[name]) for name in spread_sample(list(photo_of), SAMPLED_CANDIDATES)):
+            uncalled += photo_of
+    return Masks(sorted(found[_Verdict.MASK]), sorted(found[_Verdict.DOUBTFUL]), sorted(uncalled))
 
 
 class _Judge:
@@ -102,6 +110,11 @@ class _Judge:
         if namesakes:
             return self._beside_drawings(name, [other for other, look in namesakes.items() if look.sides == own.sides])
         return self._without_namesake(name, own)
+
+    def fits(self, name: str, photo: str) -> bool:
+        """Return whether an image is flat, and has the size of a photo that is not."""
+        own = self._look(name)
+        return own is not None and own.is_flat and self._look(photo) == _Look(own.sides, is_flat=False)
 
     def _beside_photos(self, name: str, own: _Look, photos: list[_Look]) -> _Verdict:
         if any(photo.sides == own.sides for photo in photos):

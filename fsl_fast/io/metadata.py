@@ -5,7 +5,7 @@ import re
 import warnings
 from collections import Counter
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from fsl_fast._utils.errors import InputError, listed
 from fsl_fast.io.matlab import class_names, read_mat
@@ -23,14 +23,23 @@ MAYBE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")  # such as 1,200
 Vectors: TypeAlias = list[tuple[str, list[float]]]  # each class's name and its vector
 
 
-def read_metadata(path: Path) -> Vectors:
-    """Read a table, xlsa17's MATLAB file or CUB's attributes."""
+class Metadata(NamedTuple):
+    vectors: Vectors
+    columns: list[str] | None  # the heading of each value, if the file has headings
+
+
+def read_metadata(path: Path, run_columns: list[str] | None = None) -> Metadata:
+    """Read a table, xlsa17's MATLAB file or CUB's attributes.
+
+    Values that have headings are put into the order of `run_columns`, which are those that a run was trained on.
+    """
+    columns = None
     if path.suffix.lower() == ".mat":
         vectors = _from_mat(path)
     elif path.name == CUB_ATTRIBUTES:
         vectors = _from_cub(path)
     else:
-        vectors = _from_table(path)
+        vectors, columns = _from_table(path)
 
     row_counts = Counter(name for name, _ in vectors)
     repeated = [name for name, count in row_counts.items() if count > 1]
@@ -39,12 +48,33 @@ def read_metadata(path: Path) -> Vectors:
     not_finite = [name for name, vector in vectors if not all(map(math.isfinite, vector))]
     if not_finite:
         raise InputError(f"{path} holds NaN or infinity for: {listed(not_finite)}.")
-    return vectors
+    if columns is None or run_columns is None:
+        return Metadata(vectors, columns)
+    order = _column_order(columns, run_columns, path)
+    return Metadata([(name, [vector[index] for index in order]) for name, vector in vectors], run_columns)
 
 
 def plain_name(name: str) -> str:
     """Return a name in lower case, with single spaces in place of its underscores and hyphens."""
     return " ".join(re.split(r"[\s_-]+", name.casefold())).strip()
+
+
+def _column_order(columns: list[str], run_columns: list[str], path: Path) -> list[int]:
+    """Return where each of the run's columns is among a file's, and refuse a file that has other columns."""
+    found, wanted = columns, run_columns
+    if sorted(found) != sorted(wanted):
+        found, wanted = list(map(plain_name, columns)), list(map(plain_name, run_columns))
+    if found == wanted:
+        return list(range(len(found)))
+    faults = {
+        "It lacks": [repr(column) for column, key in zip(run_columns, wanted, strict=True) if key not in found],
+        "The run has no": [repr(column) for column, key in zip(columns, found, strict=True) if key not in wanted],
+        "Several are headed": [repr(key) for key in (Counter(found) | Counter(wanted)) - Counter(set(found + wanted))],
+    }
+    details = " ".join(f"{fault} {listed(names)}." for fault, names in faults.items() if names)
+    if details:
+        raise InputError(f"{path} must have the columns that the run was trained on. {details}")
+    return [found.index(key) for key in wanted]
 
 
 def _from_mat(path: Path) -> Vectors:
@@ -68,7 +98,7 @@ def _paired(names: list[str], rows: list[list[float]], path: Path) -> Vectors:
     return list(zip(names, rows, strict=True))
 
 
-def _from_table(path: Path) -> Vectors:
+def _from_table(path: Path) -> Metadata:
     """Read a table that has a row for each class, with its name and its numbers."""
     table = read_table(path.read_bytes(), str(path))
     header, rows = _split_header(table)
@@ -76,7 +106,8 @@ def _from_table(path: Path) -> Vectors:
         raise InputError(f"{path} holds no metadata. Each row needs a class's name, then its numbers.")
     name_column, other_columns = _choose_columns(header, rows, path)
     if not header:
-        _check_numbers_are_names(table, rows, name_column, path)
+        header = _row_above(table, min(rows))
+        _check_numbers_are_names(header, rows, name_column, path)
     names = without_missing([cell_at(row, name_column) for row in rows.values()])
     unnamed = [str(line) for line, name in zip(rows, names, strict=True) if not name]
     if unnamed:
@@ -96,7 +127,16 @@ def _from_table(path: Path) -> Vectors:
         raise InputError(f"{path} holds no numbers. Each row needs a class's name, then its numbers.")
     values = {line: [cell_at(row, column) for column in columns] for line, row in rows.items()}
     _check_commas(values, path)
-    return [(cell_at(rows[line], name_column), _parse_numbers(cells, line, path)) for line, cells in values.items()]
+    vectors = [(cell_at(rows[line], name_column), _parse_numbers(cells, line, path)) for line, cells in values.items()]
+    headings = [cell_at(header, column) for column in columns]
+    has_headings = 2 * count_filled(headings) > len(headings)  # a title fills few
+    return Metadata(vectors, headings if has_headings else None)
+
+
+def _row_above(table: Table, first_line: int) -> list[str]:
+    """Return the row above the first of data, unless there is none or it is a title, which has one cell."""
+    above = [row for line, row in table.items() if line < first_line]
+    return above[-1] if above and count_filled(above[-1]) > 1 else []
 
 
 def _choose_columns(header: list[str], rows: Table, path: Path) -> tuple[int, list[int]]:
@@ -118,12 +158,9 @@ def _choose_columns(header: list[str], rows: Table, path: Path) -> tuple[int, li
     return name_column, [column for column in columns if column != name_column]
 
 
-def _check_numbers_are_names(table: Table, rows: Table, name_column: int, path: Path) -> None:
+def _check_numbers_are_names(header: list[str], rows: Table, name_column: int, path: Path) -> None:
     """Refuse whole numbers as the classes' names if the row above them heads them as values, such as `legs`."""
-    above = [row for line, row in table.items() if line < min(rows)]
-    if not above or count_filled(above[-1]) < 2:  # a row with one cell is a title
-        return
-    heading = cell_at(above[-1], name_column)
+    heading = cell_at(header, name_column)
     names = [cell_at(row, name_column) for row in rows.values()]
     if heading and all(map(_is_number, names)) and not NUMBERING.search(plain_name(heading)):
         raise InputError(

@@ -275,6 +275,9 @@ def _remove_transparency(image: Image.Image) -> Image.Image:
     grey, alpha = np.moveaxis(np.asarray(image.convert("LA")), 2, 0)
     if not alpha.any() and not is_blank(grey):
         return image.convert("RGB")
+    if alpha.max() == 1:  # a program has written true for opaque
+        alpha = alpha * 255
+        image.putalpha(Image.fromarray(alpha))
     is_hidden_by_white = (alpha < 128).mean() > 0.01 and alpha[grey < 224].sum() < 0.01 * alpha.sum()
     background = Image.new("RGBA", image.size, "black" if is_hidden_by_white else "white")
     return Image.alpha_composite(background, image).convert("RGB")

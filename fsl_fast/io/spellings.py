@@ -18,6 +18,7 @@ VERDICTS = {"ok", "ng"}  # short words whose case means nothing
 INVISIBLE = "\u200b\ufeff"  # spaces of no width, which come with pasted text
 FROM_FULL_WIDTH = {0xFEE0 + code: code for code in range(0x21, 0x7F)}  # ASCII, as East Asian keyboards may type it
 FULL_STOP = re.compile(r"(?<=[^\W\d_]{3})\.$")  # after a word
+WORD_JOINER = re.compile(r"(?<=[^\W\d_]{2})[-_](?=[^\W\d_]{2})")  # as in rolled-in_scale
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +49,8 @@ def spelling_key(label: str) -> str:
     whole_number = re.fullmatch(r"(-?\d+)[.,]00?", single_spaced)  # as pandas writes 1 in a column with gaps
     if whole_number:
         return whole_number[1]
-    return FULL_STOP.sub("", unicodedata.normalize("NFC", single_spaced.lower()))
+    plain = unicodedata.normalize("NFC", single_spaced.lower())
+    return FULL_STOP.sub("", WORD_JOINER.sub(" ", plain))
 
 
 def common_spellings(labels: Iterable[str], name: str, *, trusts_letters: bool) -> dict[str, str]:

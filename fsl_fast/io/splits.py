@@ -13,6 +13,9 @@ SPLIT_WORD = re.compile(rf"({'|'.join(SPLIT_WORDS)})(?:{FILLER})?")
 # Rarer words, which count only in the names of folders that lie beside another split.
 DEV_WORD = re.compile(r"(?<![a-z])dev(?![a-z])", re.IGNORECASE)
 HELD_OUT_WORD = re.compile(r"(?<![a-z])(eval|evaluation|h[oe]ld[ _-]?out)(?![a-z])", re.IGNORECASE)
+# Whole names that stand for a split where the usual ones are missing. Unlabelled photos are no examples, like a test.
+STAND_INS = {"trainval": "train", "support": "train"}
+STAND_INS |= dict.fromkeys(("query", "queries", "unlabeled", "unlabelled"), "test")
 
 # The parts that serve a purpose, of which the first that a set has is taken.
 FOR_SUPPORT = ("train", "val")
@@ -94,9 +97,13 @@ def _mentions(names: set[str]) -> dict[str, SplitName]:
     """Return the split that each of these neighbouring folders mentions, if it mentions one."""
     usual = {name: parse_split_name(name) for name in names}
     has_test = any(parsed and parsed.split == "test" for parsed in usual.values())
+    named = {parsed.split for parsed in usual.values() if parsed}
     mentions = {}
     for name, parsed in usual.items():
         reworded = HELD_OUT_WORD.sub("val" if has_test else "test", DEV_WORD.sub("val", name))
+        stand_in = STAND_INS.get(name.lower())
+        if stand_in and stand_in not in named and len(named) < 2:
+            reworded = stand_in
         mention = parsed or parse_split_name(reworded)
         if mention:
             mentions[name] = mention

@@ -8,6 +8,7 @@ from fsl_fast._utils.errors import InputError
 from fsl_fast.io.columns import LABEL_HEADERS, ONES, PREDICTION_HEADERS, ZEROS, find_column
 from fsl_fast.io.image_files import is_image_name
 from fsl_fast.io.spellings import spelling_key
+from fsl_fast.io.splits import split_of_file
 from fsl_fast.io.tables import read_sheets
 
 CELL_END = re.compile(r'[,;\t|":]')  # in CSV of any dialect, and in JSON
@@ -38,10 +39,13 @@ def may_hold_other_labels(content: bytes, name: str, folder_labels: dict[str, st
     if repeats_folders or any(find_column(row, PREDICTION_HEADERS) is not None for row in rows):
         return False
 
+    lists_most = 2 * len(rows_of_photos) >= len(folder_labels)
+    is_text = name.lower().endswith(".txt")
+    if is_text and not lists_most and split_of_file(name) is None:  # a note may mention a few photos
+        return False
     has_label_heading = any(find_column(row, LABEL_HEADERS) is not None for row in rows)
     is_one_hot = all(sum(cell.lower() in ONES + ZEROS for cell in row) > 1 for row in rows_of_photos)
-    is_of_one_folder = len(folders) == 1 and 2 * len(rows_of_photos) >= len(folder_labels)
-    return has_label_heading or is_one_hot or (is_of_one_folder and not name.lower().endswith(".txt"))
+    return has_label_heading or is_one_hot or (len(folders) == 1 and lists_most and not is_text)
 
 
 def _rough_rows(content: bytes, name: str) -> list[list[str]]:

@@ -54,6 +54,7 @@ class RunConfig:
     backbone_config: dict[str, Any] | None = None
     metadata: str | None = None
     metadata_width: int = 0
+    metadata_columns: list[str] | None = None
     init: str | None = None
     init_classes: list[str] | None = None
     data_checksum: str | None = None

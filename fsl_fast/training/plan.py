@@ -32,6 +32,7 @@ from fsl_kernels import dispatch
 # These keys of a config follow from the others or from the data, so a difference is named by its cause.
 DERIVED_KEYS = (
     "width",
+    "metadata_columns",
     "num_classes",
     "image_size",
     "trained_on",
@@ -97,7 +98,8 @@ def make_plan(
     start = _load_backbone_and_data(arguments, checkpoint)
     data = start.data
     if arguments.data.metadata is not None:
-        data = with_metadata(data, Path(arguments.data.metadata))
+        run_columns = checkpoint.config.metadata_columns if checkpoint else None
+        data = with_metadata(data, Path(arguments.data.metadata), run_columns)
     test_classes = arguments.data.test_class_names()
     if test_classes is not None:
         data = _with_test_classes(data, test_classes)
@@ -140,6 +142,7 @@ def make_plan(
         backbone_config=model_config.backbone_config,
         metadata=_absolute(arguments.data.metadata),
         metadata_width=model.info.metadata_width,
+        metadata_columns=data.metadata_columns,
         init=_absolute(arguments.model.init),
         init_classes=start.init_classes,
         data_checksum=_data_checksum(data.images),

@@ -120,7 +120,7 @@ def test_arrays_and_runs_get_a_range_too():
     make, save, _ = FORMS["12 bits in 16"]
     arrays, labels = [make(colour(kind, n)) for kind in "abc" for n in range(3)], sorted("abc" * 3)
     assert classifier().fit(arrays, labels).summary()["encoder"].endswith("values 0 to 4095")
-    with pytest.warns(UserWarning, match="Give that as value_range="):
+    with pytest.raises(InputError, match=r"Give value_range=\(0, 4095\)"):
         classifier().embed(arrays)
     model = train("proto", write("deep", range(3), make, save), backbone="linear", episodes=1, value_range="0,5000")
     assert model.run_config.decoding["value_range"] == [0, 5000]

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fsl_fast import FewShotClassifier
+from fsl_fast import FewShotClassifier, evaluate, train
 from fsl_fast._utils.errors import InputError
 from fsl_fast.classifier.examples import read_labelled
 from fsl_fast.classifier.tasks.good_parts import read_good
 from fsl_fast.io.load_options import AS_FOUND
+from fsl_fast.io.metadata import read_metadata
 from tests.library.parts import clusters, look_alike, write_look_alikes
 from tests.library.pictures import tiff, widened
 
@@ -235,7 +236,16 @@ def test_classes_of_which_none_is_called_good_are_not_all_taken_for_good(names):
     assert len(read_good(list(root.iterdir()), AS_FOUND, "good").files) == 4
 
 
-@pytest.mark.parametrize("names", [("day1", "day2"), ("2024-03-01", "2024-03-02"), ("lot A", "lot B")])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("day1", "day2"),
+        ("2024-03-01", "2024-03-02"),
+        ("lot A", "lot B"),
+        ("run_2024-03-01", "2024-03-02T10-00"),
+        ("Monday", "2024-Feb"),
+    ],
+)
 def test_batches_of_good_parts_are(names):
     assert len(read_good(write_look_alikes(Path("parts"), names, range(2)), AS_FOUND, "good").files) == 4
 
@@ -244,3 +254,97 @@ def test_a_folder_of_bad_parts_that_a_shell_names_among_the_good_is_refused():
     root = write_look_alikes(Path("parts"), ["good", "broken"], range(2))
     with pytest.raises(InputError, match="named for bad parts: parts/broken"):
         read_good(list(root.iterdir()), AS_FOUND, "good")
+
+
+def test_embed_never_takes_a_range_from_the_images_of_one_call():
+    write_deep("first", 16)
+    write_deep("second", 12)
+    of_8_bits = train("proto", "set", backbone="linear", episodes=1, way=2, shot=1, query=1)
+    on_arrays = FewShotClassifier().fit(classifier().embed("set"), list("aaabbb"))
+    for model in (classifier(), on_arrays, on_arrays, FewShotClassifier(model=of_8_bits)):
+        with pytest.raises(InputError, match=r"value_range=\(0, 4095\)"):
+            model.embed("second")
+    np.testing.assert_array_equal(classifier(value_range=(0, 4095)).embed("second"), classifier().embed("set"))
+    deep_run = train("proto", "second", backbone="linear", episodes=1, way=2, shot=1, query=1)
+    assert len(FewShotClassifier(model=deep_run).embed("second")) == 6
+
+
+def test_after_a_fit_on_stored_embeddings_images_are_embedded_as_those_were():
+    maker = classifier(value_range=(0, 5000), image_size=8)
+    maker.save_embeddings(write_deep("deep", 12), "stored.npz")
+    expected = maker.embed("deep")
+    np.testing.assert_array_equal(FewShotClassifier().fit("stored.npz").embed("deep"), expected)
+    np.testing.assert_array_equal(FewShotClassifier().fit("stored.npz").encode("deep").vectors(), expected)
+
+
+@pytest.mark.parametrize("first", ["class", "animal", ""])
+def test_metadata_is_joined_to_a_run_by_its_headings(first):
+    write("trained.csv", f"{first},legs,has fur,wings\na,4,1,0\nb,2,0,2\n".encode())
+    write("moved.csv", f"{first},Wings,has_fur,legs\nb,2,0,2\na,0,1,4\n".encode())
+    write("bare.csv", b"a,4,1,0\nb,2,0,2\n")
+    settings = {"backbone": "pixels", "image_size": 4, "episodes": 2, "way": 2, "query": 1}
+    run = train("zeroshot", "set", metadata="trained.csv", out="run", **settings)
+    FewShotClassifier(model="run").fit(metadata="trained.csv").save("saved.fsl")
+    expected = FewShotClassifier.load("saved.fsl").predict_proba("set")
+    for model in (FewShotClassifier(model="run"), FewShotClassifier.load("saved.fsl")):
+        for name in ("moved.csv", "bare.csv"):
+            np.testing.assert_allclose(model.fit(metadata=name).predict_proba("set"), expected, atol=1e-6)
+    train("zeroshot", "set", metadata="moved.csv", out="run", resume=True, **settings)
+
+    write("other.csv", f"{first},legs,fins,wings\na,4,1,0\nb,2,0,2\n".encode())
+    with pytest.raises(InputError, match=r"It lacks 'has fur'\. The run has no 'fins'"):
+        FewShotClassifier(model="run").fit(metadata="other.csv")
+    with pytest.raises(InputError, match="It lacks 'has fur'"):
+        evaluate(run, metadata="other.csv", way=2, query=1, episodes=1)
+
+
+def test_metadata_columns_of_one_heading_must_keep_their_places():
+    path = Path(write("vectors.csv", b"class,size,size,legs\na,1,2,3\n"))
+    assert read_metadata(path, ["size", "size", "legs"]).vectors == [("a", [1, 2, 3])]
+    with pytest.raises(InputError, match="Several are headed 'size'"):
+        read_metadata(path, ["legs", "size", "size"])
+
+
+def write_named_photos(root="named"):
+    for kind in "ab":
+        Path(root, kind).mkdir(parents=True)
+        for number in range(3):
+            noise = np.random.default_rng(number).integers(0, 256, (32, 32, 3), dtype=np.uint8)
+            Image.fromarray(noise).save(f"{root}/{kind}/{kind}{number}.jpg")
+    return sorted(Path(root).glob("*/*.jpg"))
+
+
+@pytest.mark.parametrize("pattern", ["roi/{stem}", "{kind}/alpha/{stem}", "mascaras/{kind}/{stem}", "{kind}/m_{stem}"])
+def test_masks_that_no_known_word_names_are_no_examples(pattern):
+    photos = write_named_photos()
+    for photo in photos:
+        path = Path("named", pattern.format(kind=photo.parent.name, stem=photo.stem) + ".png")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.pad(np.full((16, 16), 255, np.uint8), 8)).save(path)
+    with pytest.raises(InputError, match="look like the masks of the photos"):
+        read_labelled(["named"])
+    rows = "".join(f"{photo.parent.name}/{photo.name},class {photo.parent.name}\n" for photo in photos)
+    write("named/labels.csv", f"path,label\n{rows}".encode())
+    assert read_labelled(["named"]).classes == ["class a", "class b"]
+
+
+@pytest.mark.parametrize(("used", "other"), [("trainval", "test"), ("support", "query"), ("train", "unlabeled")])
+def test_other_names_of_splits_are_no_classes(used, other):
+    write_look_alikes(Path("parts", used), "ab", range(2))
+    write_look_alikes(Path("parts", other), "ab", range(2, 5))
+    model = classifier().fit("parts")
+    assert model.classes_.tolist() == ["a", "b"]
+    np.testing.assert_array_equal(model.predict_proba("set"), classifier().fit(f"parts/{used}").predict_proba("set"))
+
+
+def test_a_note_that_mentions_photos_and_labels_stops_nothing():
+    write_named_photos()
+    write("named/README.txt", b"Classes: a, b\nBlurry: a0.jpg, b1.jpg\nLabel: see the folder\n")
+    assert read_labelled(["named"]).classes == ["a", "b"]
+
+
+def test_an_underscore_or_a_hyphen_between_words_makes_no_other_class():
+    labels = ["pitted_surface", "pitted_surface", "Pitted surface", "pitted-surface", "A-1", "A_1"]
+    rows = "".join(f"{photo},{label}\n" for photo, label in zip(write_named_photos(), labels, strict=True))
+    table = write("labels.csv", f"path,label\n{rows}".encode())
+    assert sorted(read_labelled([table]).classes) == ["A-1", "A_1", "pitted_surface"]

@@ -136,8 +136,8 @@ def test_few_files_of_a_large_set_are_opened():
         return Path("mask.png" if "mask" in name else "photo.png").read_bytes()
 
     photos, masks = ([f"{n}/{kind}/{n}.png" for n in range(3000)] for kind in ("images", "masks"))
-    assert find_masks(photos, read) == ([], []) and not opened
-    assert find_masks(photos + masks, read) == (sorted(masks), []) and len(opened) <= 32
+    assert find_masks(photos, read) == ([], [], []) and not opened
+    assert find_masks(photos + masks, read) == (sorted(masks), [], []) and len(opened) <= 32
 
 
 @pytest.mark.skipif(not MARKED.exists(), reason="needs the marked photos in FSLFAST_DATA")

@@ -201,6 +201,12 @@ def test_deep_transparency_lies_on_white(opaque, kind):
     assert np.array_equal(open_image(content, "x", value_mapping=TWELVE_BITS), expected)
 
 
+def test_an_alpha_of_zeros_and_ones_hides_only_its_zeros():
+    values, expected = with_alpha(picture(0), 1), picture(0)
+    values[:9], expected[:9] = 0, 255
+    assert np.array_equal(open_image(by_pillow(values, "PNG"), "x"), expected)
+
+
 def sgi_16(values, is_compressed):
     planes = np.atleast_3d(values)[::-1].transpose(2, 0, 1).astype(">u2")
     count, height, width = planes.shape

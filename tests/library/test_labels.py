@@ -148,7 +148,7 @@ def test_a_table_that_has_lost_its_names_gives_no_numbers_for_classes():
     with pytest.raises(InputError, match="no column of class names: its first is headed 'legs'"):
         read_metadata(Path("table.csv"))
     Path("table.csv").write_text("class_id,weight\n4,350.5\n2,40\n")
-    assert read_metadata(Path("table.csv")) == [("4", [350.5]), ("2", [40])]
+    assert read_metadata(Path("table.csv")).vectors == [("4", [350.5]), ("2", [40])]
 
 
 def test_full_width_letters_and_a_full_stop_make_no_other_class():

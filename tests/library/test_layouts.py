@@ -164,7 +164,7 @@ def test_unusable_embeddings_are_explained(arrays, message, tmp_path):
 )
 def test_metadata_as_people_save_it(text, encoding, tmp_path):
     (tmp_path / "vectors.csv").write_bytes(text.encode(encoding))
-    assert read_metadata(tmp_path / "vectors.csv") == [("café", [0.5, -1]), ("b", [2, 3.25])]
+    assert read_metadata(tmp_path / "vectors.csv").vectors == [("café", [0.5, -1]), ("b", [2, 3.25])]
 
 
 @pytest.mark.parametrize(
@@ -188,7 +188,8 @@ def test_unusable_metadata_is_explained(text, message, tmp_path):
 @pytest.mark.skipif(not (SHARED / "cub").exists(), reason="needs CUB's attribute files under FSLFAST_DATA")
 def test_cubs_two_attribute_files_agree_once_joined_by_name():
     text, mat = (
-        read_metadata(SHARED / "cub" / name) for name in ("class_attribute_labels_continuous.txt", "att_splits.mat")
+        read_metadata(SHARED / "cub" / name).vectors
+        for name in ("class_attribute_labels_continuous.txt", "att_splits.mat")
     )
     assert [name for name, _ in text] != [name for name, _ in mat] and len(text) == 200
     cosines = torch.cosine_similarity(*(torch.tensor([row for _, row in sorted(vectors)]) for vectors in (text, mat)))
@@ -213,4 +214,4 @@ def test_utf_8_is_never_taken_for_windows_1252(label):
 )
 def test_metadata_as_programs_export_it(text, tmp_path):
     (tmp_path / "vectors.csv").write_text(text)
-    assert read_metadata(tmp_path / "vectors.csv") == [("cat", [1, 0, 2]), ("dog", [0, 1, 3])]
+    assert read_metadata(tmp_path / "vectors.csv").vectors == [("cat", [1, 0, 2]), ("dog", [0, 1, 3])]
