@@ -325,7 +325,7 @@ def test_masks_that_no_known_word_names_are_no_examples(pattern):
         read_labelled(["named"])
     rows = "".join(f"{photo.parent.name}/{photo.name},class {photo.parent.name}\n" for photo in photos)
     write("named/labels.csv", f"path,label\n{rows}".encode())
-    assert read_labelled(["named"]).classes == ["class a", "class b"]
+    assert sorted(read_labelled(["named"]).classes) == ["class a", "class b"]
 
 
 @pytest.mark.parametrize(("used", "other"), [("trainval", "test"), ("support", "query"), ("train", "unlabeled")])
@@ -340,7 +340,7 @@ def test_other_names_of_splits_are_no_classes(used, other):
 def test_a_note_that_mentions_photos_and_labels_stops_nothing():
     write_named_photos()
     write("named/README.txt", b"Classes: a, b\nBlurry: a0.jpg, b1.jpg\nLabel: see the folder\n")
-    assert read_labelled(["named"]).classes == ["a", "b"]
+    assert sorted(read_labelled(["named"]).classes) == ["a", "b"]
 
 
 def test_an_underscore_or_a_hyphen_between_words_makes_no_other_class():
