@@ -81,7 +81,8 @@ class ImageStream:
         for _ in self.batches():
             pass
         warn_of_losses(list(self._losses.values()))
-        return _feature_set(self._buffer.features, self._warn_of_skipped(), self._encoder.record, self._losses)
+        features = _feature_set(self._buffer.features, self._warn_of_skipped(), self._encoder.record, self._losses)
+        return replace(features, parts=(features.parts[0]._replace(skipped=list(self._faults.values())),))
 
     def _warn_of_skipped(self) -> ImageList:
         """Warn of the images that could not be read, and return the others."""

@@ -26,6 +26,7 @@ from fsl_fast.store.feature_set import FeatureSet
 MAX_SHOWN = 5000
 MAX_SHOWN_WITH_MAPS = 1000
 MAX_SHOWN_WITHOUT_PHOTOS = 20_000
+MAX_NAMED = 3  # files that were skipped
 DETAIL = 4  # a close-up is cut from a photo of this many times its size
 MAX_CLOSE_UP = 384  # its side on a page, in pixels
 RIGHT_ANSWERS = "“Unknown” is the right answer for what is of none of the classes, and only for that."
@@ -46,7 +47,7 @@ def prediction_page(fitted: Fitted, answers: Answers, rows: Tensor) -> Page:
     findings = findings_of(fitted.task, answers, rows)
     return Page(
         title="Predictions",
-        summary=fitted.task.describe(fitted.summary()),
+        summary=[*fitted.task.describe(fitted.summary()), *_skipped(answers)],
         findings=findings,
         queries=_cards(fitted, answers, rows, findings, is_wrong=None),
         diagnostics=_diagnostics(fitted),
@@ -77,7 +78,7 @@ def evaluation_page(fitted: Fitted, answers: Answers, result: Measurement) -> Pa
         summary = [headline, *summary]
     return Page(
         title="Evaluation",
-        summary=summary,
+        summary=[*summary, *_skipped(answers)],
         findings=findings,
         queries=_cards(fitted, answers, rows, findings, is_wrong),
         diagnostics={"The test": [line for line in figures if line != TRANSDUCTIVE], **_diagnostics(fitted)},
@@ -127,6 +128,14 @@ def map_views(fitted: Fitted, answers: Answers, row: int) -> list[tuple[Shown, s
 def shown_query(answers: Answers, row: int, label: str | None = None) -> Shown:
     """Return a query's photo as a page shows it."""
     return Shown(answers.queries.path(row), label, _opener(answers.queries, row))
+
+
+def _skipped(answers: Answers) -> list[str]:
+    """Return a sentence on the files that have no answer and no card, if there are any."""
+    faults = [fault for part in answers.queries.parts for fault in part.skipped]
+    if not faults:
+        return []
+    return [f"Files that could not be read, and are not counted here: {len(faults):,}. {' '.join(faults[:MAX_NAMED])}"]
 
 
 def _diagnostics(fitted: Fitted) -> dict[str, list[str]]:

@@ -16,8 +16,9 @@ BAD_WORDS |= {"defects", "crack", "cracks", "cracked", "damage", "damaged", "rej
 BAD_WORDS |= {"scratch", "scratches", "scratched", "dent", "dents", "fault", "faults", "faulty", "anomalies"}
 NEGATIONS = {"no", "not", "non", "without"}
 BATCH = re.compile(
-    r"(batch|lot|run|day|week|shift|session|line|station|cam|camera|view|part|sample|unit|no|nr)"
+    r"(batch|lot|run|day|week|shift|session|line|station|cam|camera|view|part|sample|unit|set|shoot|no|nr)"
     r"[\W_]*(\d[\d\W_]*|[\W_][a-z])"
+    r"|DCIM|(?-i:[1-9]\d\d[A-Z0-9_]{5})"  # a camera's own folders, such as 100CANON
     r"|(sn|serial)?[\W_]*\d{4}[\d\W_]*(T\d[\d\W_]*Z?)?|\d\d?[-._]\d\d?[-._]\d{2,4}"
     r"|[\d\W_]*(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?"
     r"|(nov|dec)(ember)?|(mon|tues|wednes|thurs|fri|satur|sun)day)[\d\W_]*",

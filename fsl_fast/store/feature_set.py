@@ -42,6 +42,7 @@ class Part(NamedTuple):
     files: Sequence[ImageFile] = ()  # if they were encoded just now: to be shown or copied
     numbers: Tensor | None = None  # [N]: each row's number in its source, unless they count from 0
     losses: Mapping[int, str] | None = None  # of queries, by row: why one could not be read as the examples were
+    skipped: Sequence[str] = ()  # for each file that has no row, why it could not be read at all
 
     @classmethod
     def of(cls, features: Features, paths: Sequence[str] = (), source: str = "row") -> "Part":

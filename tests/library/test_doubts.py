@@ -244,6 +244,8 @@ def test_classes_of_which_none_is_called_good_are_not_all_taken_for_good(names):
         ("lot A", "lot B"),
         ("run_2024-03-01", "2024-03-02T10-00"),
         ("Monday", "2024-Feb"),
+        ("100CANON", "101_PANA"),
+        ("set1", "set2"),
     ],
 )
 def test_batches_of_good_parts_are(names):

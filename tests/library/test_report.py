@@ -358,3 +358,14 @@ def test_a_test_on_episodes_has_a_page(show, few_glyphs):
     assert counts(page)["wrong"] == wrong and sum(counts(page).values()) == 2 * 24 + wrong
     choose(page, "wrong")
     assert page.locator("article .wrong").count() == page.locator("article").count() == wrong > 0
+
+
+def test_files_that_were_skipped_are_counted_and_named(show):
+    classifier = FewShotClassifier(backbone="pixels", skip_broken=True)
+    classifier.fit(write_look_alikes(Path("support"), "ab", range(3)))
+    write_look_alikes(Path("new"), "ab", [7], flat=True)
+    Path("new/cut.png").write_bytes(Path("new/a7.png").read_bytes()[:60])
+    classifier.report("new", "page.html")
+    page = show()
+    assert counts(page) == {"all": 2, "a": 1, "b": 1}
+    expect(page.get_by_text("are not counted here: 1. new/cut.png")).to_be_in_viewport()

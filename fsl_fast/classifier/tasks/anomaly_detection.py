@@ -143,7 +143,6 @@ class AnomalyDetection(Task):
         return replace(
             card,
             answer=record["label"] or "no verdict",
-            status="turned away" if record["status"] == ANOMALOUS else "",
             score=f"score {record['anomaly_score']:.3f}",
             is_wrong=bool(card.is_wrong),
         )
