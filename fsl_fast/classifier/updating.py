@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import torch
+from torch.nn import functional
 
 from fsl_fast._utils.errors import InputError
 from fsl_fast.classifier.fitted import Fitted
@@ -25,9 +26,11 @@ def updated(fitted: Fitted, further: FeatureSet | None, rows_to_drop: list[int])
     is_dropped[rows_to_drop] = True
     if is_dropped.all() and further is None:
         raise InputError("That would remove every example.")
-    support = old.only(~is_dropped) if rows_to_drop else old
-    if further is not None:
+    support = old
+    if further is not None:  # first, since an empty set cannot be extended
         support = support.extended(further, replaced=torch.full((len(further),), -1))
+    if rows_to_drop:
+        support = support.only(~functional.pad(is_dropped, (0, len(support) - len(old))))
 
     changed = fitted.with_support(support)
     held_out = HeldOut.empty(len(changed.support.classes), fitted.device)

@@ -106,7 +106,8 @@ def test_an_updated_classifier_keeps_its_calibration_and_is_a_whole_one(dinov2, 
     unfitted = FewShotClassifier(backbone=dinov2[0], method=method)
     expected = unfitted.with_examples(paths[1:], labels[1:], scale=first.scale_).predict_proba(paths)
     classifier.save("updated.fsl")
-    for found in (classifier, FewShotClassifier.load("updated.fsl")):
+    all_replaced = first.updated(paths[1:], labels[1:], without=first.ids_)
+    for found in (classifier, FewShotClassifier.load("updated.fsl"), all_replaced):
         np.testing.assert_allclose(found.predict_proba(paths), expected, atol=1e-3)
     assert classifier.add(paths[:1], labels[:1]).advice()["accuracy"] == first.fit(paths, labels).advice()["accuracy"]
     with pytest.raises(InputError, match="every example"):
