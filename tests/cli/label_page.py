@@ -109,6 +109,12 @@ class Tab:
             self.page.keyboard.press(key)
             self.settle()
 
+    def press_at_once(self, keys):
+        """Press all the keys before any answer can come."""
+        press = "document.body.dispatchEvent(new KeyboardEvent('keydown', {key, bubbles: true}))"
+        self.page.evaluate(f"(keys) => [...keys].forEach((key) => {press})", keys)
+        self.settle()
+
     def type(self, text):
         self.page.keyboard.type(text)
         self.settle()

@@ -221,6 +221,7 @@ def test_nothing_in_the_file_is_lost(monkeypatch):
         ("path,label\n{a},a\n./{a},a\n", "path,label\n{b},b\n"),
         ("path,label\n{a},\n{b},\n{c},\n", "path,label\n{a},\n{c},\n{b},b\n"),
         ("path,label,note\n{a},a,mine\n{c},c,=1\n", "path,label,note\n{a},,mine\n{c},c,'=1\n{b},b,\n"),
+        ("path,label,mm\n{c},c,-3.5\n{b},,+1e-3\n", "path,label,mm\n{c},c,-3.5\n{b},b,+1e-3\n"),
         ("Who\tLabel\tPath\t\nme\tc\t{b}\tx\nall\t\t\t\n", "path,label,Who,\n{b},b,me,x\n,,all,\n"),
         ("path,label,note\n{b},a,one\n./{b},c,two\n", "path,label,note\n./{b},b,one; two\n"),
         ("Batch 7,\n\npath,label\n{c},c\n", "Batch 7,\npath,label\n{c},c\n{b},b\n"),
@@ -295,6 +296,24 @@ def test_a_class_that_is_renamed_in_a_spreadsheet_keeps_its_key():
         key = page.id_of("dent")
         FILE.write_text(FILE.read_text().replace("dent", "ding"))
         assert page.send(action="label", photos=[2], classes=[key])["message"] == "Labelled a12.png as ding."
+
+
+def test_the_page_has_the_classes_that_its_file_has_as_a_support_set():
+    with labelling() as page:
+        page.label(**{"deep dent": [0], "Deep  Dent": [1], "a": [30], "A": [31], "crack": [60]})
+        assert "deep dent" in page.post(action="rename", classes=[page.id_of("crack")], name="DEEP DENT").text
+        classes = page.send(action="rename", classes=[page.id_of("crack")], name="Crack")["overview"]["classes"]
+    expected = ["A", "Crack", "a", "deep dent"]
+    assert sorted(own["name"] for own in classes) == expected
+    assert FewShotClassifier(backbone="pixels").fit(FILE).classes_.tolist() == expected
+
+
+def test_the_page_says_when_the_file_has_gone():
+    with labelling() as page:
+        page.label(a=[0])
+        FILE.unlink()
+        assert "moved or deleted" in page.send()["overview"]["failure"]
+        assert page.label(b=[30])["overview"]["failure"] is None and len(rows()) == 2
 
 
 def test_each_label_updates_the_fit_to_that_of_all_the_labels(dinov2, monkeypatch):

@@ -147,10 +147,50 @@ def test_names_that_are_typed_one_after_another_are_classes(open_tab, begin):
     assert saved_labels()[paths[4]] == "crack"
 
 
-def test_a_name_that_begins_with_a_key_labels_nothing(open_tab):
+def test_a_name_that_begins_with_keys_changes_no_label(open_tab):
+    before = write_labels()
     tab = open_tab()
-    tab.type("apple\n")
-    assert tab.classes() == ["apple"] and not saved_labels()
+    before[tab.paths()[0]] = "b"
+    tab.press("2")
+    for name in ("zone", "apple", "accept", "normal", "hazy"):
+        tab.click(tab["article > .name"].nth(1))
+        tab.type(name)
+        tab.press("Enter")
+        assert tab.classes()[-1] == name and saved_labels() == before
+
+
+def test_a_name_in_the_box_is_for_the_photo_that_is_clicked_next(open_tab):
+    before = write_labels()
+    tab = open_tab()
+    paths = tab.paths()
+    tab.type("cdent")
+    tab.click(tab["article > .name"].nth(2))
+    tab.press("Enter")
+    tab.type("scrach")
+    tab.click("#hint")
+    tab.press("Backspace", "Backspace")
+    tab.type("tch\n")
+    assert saved_labels() == before | {paths[2]: "dent", paths[3]: "scratch"}
+
+
+def test_a_key_that_comes_during_an_undo_is_said_to_have_done_nothing(open_tab):
+    before = write_labels()
+    tab = open_tab()
+    tab.press("1")
+    tab.press_at_once("z2")
+    expect(tab["#message"]).to_have_text(re.compile("^Undid .* did nothing.$"))
+    assert saved_labels() == before
+
+
+def test_labels_that_a_spreadsheet_takes_away_are_told_of_while_the_user_goes_on(open_tab):
+    before = write_labels()
+    tab = open_tab()
+    tab.page.evaluate("Object.defineProperty(document, 'hidden', {value: true})")
+    write_labels(2)
+    tab.press("1", "2")
+    assert "changed the labels of 3 photos" in tab["#problem:popover-open"].text_content(timeout=1000)
+    tab.press("z", "z", "z")
+    assert saved_labels() == before and not tab["#problem"].is_visible()
 
 
 def test_a_double_click_counts_once(open_tab):
@@ -210,11 +250,7 @@ def test_while_the_server_is_down_the_page_names_what_is_not_saved_and_stays(ope
     paths = tab.paths()
     tab.press("1")
     open_tab.server.stop()
-    # All three come before the first has failed.
-    tab.page.evaluate(
-        "for (const key of '23n') document.body.dispatchEvent(new KeyboardEvent('keydown', {key, bubbles: true}))"
-    )
-    tab.settle()
+    tab.press_at_once("23n")
     expect(tab["#problem"]).to_contain_text(f"Not saved: {Path(paths[1]).name} (b), {Path(paths[2]).name} (c).")
     assert tab.paths() == paths and tab.paths(selected=True) == [paths[1]] and tab[".unsaved"].count() == 2
     open_tab.server.start()
@@ -236,6 +272,9 @@ def test_after_a_restart_on_other_photos_no_key_labels_the_wrong_one(open_tab):
     expect(tab["#count"]).to_have_text("9 of 91 photos labelled")
     expect(tab["#problem"]).to_contain_text(f"Not saved: {Path(first).name} (a)")
     assert saved_labels() == before
+    tab.settle()
+    tab.press("1")
+    assert "Not saved" in tab["#problem:popover-open"].text_content(timeout=1000)
 
 
 def test_a_second_command_on_a_link_to_the_file_is_refused(open_tab, fslfast):

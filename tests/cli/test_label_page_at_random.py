@@ -68,7 +68,7 @@ class User:
             self.label_selected(self.classes[index])
 
     def type_names(self):
-        self.tab.press("c")
+        self.tab.press("F2", "c")  # as a pause would, F2 keeps an A and this C from being the start of a name
         for name in self.random.sample(NAMES, self.random.choice([1, 2])):
             self.tab.type(name)
             if not self.tab[".chosen"].count():  # it is part of another name, and the new class is the last choice

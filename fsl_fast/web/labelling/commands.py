@@ -41,6 +41,7 @@ def carry_out(session: Session, command: Command) -> dict[str, Any]:
     answer: dict[str, Any] = {}
     if command.action != "look":
         session.put_off_check()
+        answer["before"] = views.overview(session)  # so that this change hides none that was made elsewhere
         answer["message"] = _change(session, command)
     if command.view and command.shown is None:
         answer |= views.page(session, command.view, command.of_class, set(command.skip))

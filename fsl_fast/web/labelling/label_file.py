@@ -2,7 +2,9 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+import re
+from collections import UserString
+from collections.abc import Callable, Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +15,7 @@ from fsl_fast.io.tables import as_typed, cell_at, read_table, read_text, table_b
 
 HEADER = ("path", "label")
 SEPARATORS = ',;|" \t\r\n'  # all that a file of empty cells holds
+SIGNED_NUMBER = re.compile(r"[-+][\d.,]+([eE][-+]?\d+)?%?")
 
 logger = logging.getLogger(__name__)
 
@@ -48,14 +51,17 @@ class LabelFile:
     def write(self, labels: Mapping[str, str]) -> None:
         if self.path.exists() and not os.access(self.path, os.W_OK):
             raise InputError(f"{self.path} is read-only. Make it writable, or give --labels another name.")
-        table = [*self._above]
+        table: list[Sequence[object]] = [*self._above]
         for key, row in self._rows.items():
             if row.is_kept_empty and key not in labels:
-                table.append([row.path, "", *row.others])
+                table.append([row.path, "", *map(_number_kept, row.others)])
         no_others = [""] * (len(self._above[-1]) - len(HEADER))
         for key, label in labels.items():
             known = self._rows.get(key)
-            table.append([known.path, label, *known.others] if known else [key, label, *no_others])
+            if known:
+                table.append([known.path, label, *map(_number_kept, known.others)])
+            else:
+                table.append([key, label, *no_others])
         write_atomically(self.path, table_bytes([*table, *self._below]))
         self._stamp = stamp_of(self.path)
 
@@ -108,6 +114,11 @@ def stamp_of(path: Path) -> tuple[int, ...] | None:
     except FileNotFoundError:
         return None
     return status.st_mtime_ns, status.st_size, status.st_ino
+
+
+def _number_kept(cell: str) -> object:
+    """Return a number such as -3.5 as something other than a `str`, before which `table_bytes` puts an apostrophe."""
+    return UserString(cell) if SIGNED_NUMBER.fullmatch(cell) else cell
 
 
 def _merged(first: list[str], second: list[str]) -> list[str]:

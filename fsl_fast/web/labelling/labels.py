@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path, PurePath
 
 from fsl_fast._utils.errors import InputError
+from fsl_fast.io.spellings import known_spellings
 from fsl_fast.web.labelling.history import State, Step, with_classes
 from fsl_fast.web.labelling.label_file import LabelFile
 from fsl_fast.web.labelling.notes import Notes
@@ -76,7 +77,7 @@ class Labels:
 
     def give(self, paths: Sequence[str], name: str) -> str:
         """Label these paths. A name that no class has makes a new one."""
-        old, name = self.state, self._as_spelt(name)
+        old, name = self.state, self._as_known(name)
         labels = self._with_labels(dict.fromkeys(paths, name))
         state = State(labels, with_classes(old.classes, [name], are_new=True), old.accepted.difference(paths))
         self._change(f"labelling {_photos(paths)} as {name}", state)
@@ -111,7 +112,7 @@ class Labels:
         return f"Cleared {what}."
 
     def add_class(self, name: str) -> str:
-        old, name = self.state, self._as_spelt(name)
+        old, name = self.state, self._as_known(name)
         if name in old.classes.values():
             return f"There is a class {name} already. Select photos to label them."
         self._change(f"adding the class {name}", replace(old, classes=with_classes(old.classes, [name], are_new=True)))
@@ -122,6 +123,9 @@ class Labels:
         state, old, new = self.state, self._own_name(class_id), self._as_spelt(new)
         if new == old:
             return f"{old} keeps its name."
+        known = self._as_known(new)
+        if known not in (old, new):
+            raise InputError(f"There is a class {known} already. To merge {old} into it, give that very name.")
         labels = {path: new if name == old else name for path, name in state.labels.items()}
         count = _labels(self._count(old))
         other_id = next((key for key, name in state.classes.items() if name == new), None)
@@ -167,6 +171,11 @@ class Labels:
             return typed
         name = unicodedata.normalize("NFC", checked_name(typed))
         return next((own for own in self.state.classes.values() if unicodedata.normalize("NFC", own) == name), name)
+
+    def _as_known(self, typed: str) -> str:
+        """Return a typed name, or that of the class for which `--support` would take it, as it takes Dent for dent."""
+        name = self._as_spelt(typed)
+        return known_spellings([name], self.state.classes.values()).get(name, name)
 
     def _count(self, name: str) -> int:
         return sum(own == name for own in self.state.labels.values())

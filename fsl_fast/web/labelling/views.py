@@ -46,7 +46,7 @@ def overview(session: Session) -> dict[str, Any]:
         "undo": _last_step(session, session.labels.done),
         "redo": _last_step(session, session.labels.undone),
         "file": str(session.labels.path),
-        "failure": session.failure,
+        "failure": _failure(session),
     }
 
 
@@ -110,6 +110,13 @@ def cards(session: Session, photos: Sequence[int]) -> list[dict[str, Any]]:
     return found
 
 
+def _failure(session: Session) -> str | None:
+    labels = session.labels
+    if labels.state.labels and not labels.path.exists():
+        return f"{labels.path} has been moved or deleted. The next change writes it again, with all the labels."
+    return session.failure
+
+
 def _last_step(session: Session, steps: Sequence[Step]) -> dict[str, Any] | None:
     if not steps:
         return None
@@ -118,6 +125,7 @@ def _last_step(session: Session, steps: Sequence[Step]) -> dict[str, Any] | None
         "id": step.id,
         "description": step.description,
         "photos": [session.photo_at[path] for path in step.paths[:PAGE] if path in session.photo_at],
+        "count": len(step.paths),
         "moves_classes": step.moves_classes,
         "is_outside": step.description == OUTSIDE,
     }

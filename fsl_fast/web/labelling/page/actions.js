@@ -1,12 +1,13 @@
 // Everything that the user can do to the labels, and to which photos are shown.
 
-import { say } from "./messages.js";
+import { say, sayToo } from "./messages.js";
 import { moveOn, select, selectPhotos, selectedCards } from "./selection.js";
 import { fail, later, request, send, takeIn } from "./server.js";
-import { $, classNamed, counted, draw, guessKey, hasGuess, isAcceptable, labelOf, shownClass, state } from "./state.js";
+import { classNamed, counted, draw, guessKey, hasGuess, isAcceptable, labelOf, shownClass, state } from "./state.js";
 
 // Milliseconds. A key that comes this soon after the page has changed by itself was meant for what it showed before.
 const REACTION = 400;
+const TOO_EARLY = "A key or click came while the page was changing, and did nothing.";
 
 let failures = 0;
 let failedAt = -Infinity;
@@ -52,7 +53,10 @@ export function turn(work) {
 
 /** Whether a key now would be for the photos that the user is looking at. */
 function isSteady() {
-  if (state.turning) say("That came while the page was changing, so it did nothing.");
+  if (state.turning) {
+    sayToo(TOO_EARLY);
+    later(() => sayToo(TOO_EARLY)); // since the work under way has its own message
+  }
   return !state.turning && performance.now() - failedAt > REACTION;
 }
 
@@ -139,22 +143,44 @@ export function changeClass(command) {
   });
 }
 
-/** Undo or redo a step, and show the photos that it changes. */
-export function travel(action) {
+// History
+
+/** Undo or redo a step. If there is one, the action is added to `travels`. */
+export function travel(action, travels = []) {
   turn(async () => {
-    const step = state.overview[action];
-    if (!step) return say(`There is nothing to ${action}.`);
-    await send({ action, step: step.id });
-    if (step.moves_classes || step.is_outside || isOutOfDate()) return listAgain();
-    const holdsStep = (page) => page.cards.some((card) => step.photos.includes(card.id));
-    if (step.photos.length && !holdsStep(state.page)) {
-      const index = state.earlier.findLastIndex(holdsStep);
-      await (index < 0 ? listAgain() : goBack(index));
-    }
-    const first = state.page.cards.findIndex((card) => step.photos.includes(card.id));
-    if (first >= 0) select(first);
+    if (!state.overview[action]) return say(`There is nothing to ${action}.`);
+    await takeStep(action);
+    travels.push(action);
   });
 }
+
+/** Reverse what the first letters of a name have done as keys. The selection is not the user's either, so it goes. */
+export function takeBack(travels) {
+  const selectNone = () => select(state.page.cards.length);
+  selectNone();
+  turn(async () => {
+    for (const action of travels.toReversed()) await takeStep(action === "undo" ? "redo" : "undo");
+    selectNone(); // an N may have brought another page since
+    say("The first letters were keys, so no photo is selected. Click one, or press Enter to only add the class.");
+  });
+}
+
+/** Undo or redo the step that is on offer, and show the photos that it changes. */
+async function takeStep(action) {
+  const step = state.overview[action];
+  await send({ action, step: step.id });
+  if (step.is_outside) state.notice = "";
+  if (step.moves_classes || step.is_outside || isOutOfDate()) return listAgain();
+  const holdsStep = (page) => page.cards.some((card) => step.photos.includes(card.id));
+  if (step.photos.length && !holdsStep(state.page)) {
+    const index = state.earlier.findLastIndex(holdsStep);
+    await (index < 0 ? listAgain() : goBack(index));
+  }
+  const first = state.page.cards.findIndex((card) => step.photos.includes(card.id));
+  if (first >= 0) select(first);
+}
+
+// Results
 
 export function save(what) {
   turn(async () => {
@@ -172,7 +198,7 @@ export async function list(view = state.view, ofClass = state.ofClass, earlier =
   const skip = earlier.flatMap((page) => page.cards.map((card) => card.id));
   const answer = await request("command", { view, of_class: ofClass, skip }, { mayBeSlow: true });
   takeIn(answer);
-  if (answer.wrapped) say(`${$(".message").textContent} That was the last page, and this is the first again.`.trim());
+  if (answer.wrapped) sayToo("That was the last page, and this is the first again.");
   Object.assign(state, { view, ofClass: answer.of_class, earlier: answer.wrapped ? [] : earlier, isStale: false });
   show(answer);
 }

@@ -1,6 +1,6 @@
 // Where the keys go. They are for the photos, unless the user is typing or has reached a control with Tab.
 
-import { acceptSelected, clear, label, next, previous, travel } from "./actions.js";
+import { acceptSelected, clear, label, next, previous, takeBack, travel } from "./actions.js";
 import { enlarge, shrink, toggleHeat } from "./cards.js";
 import { KEYS, allClasses, box, enter, moveChoice, setText } from "./classes.js";
 import { select } from "./selection.js";
@@ -9,7 +9,9 @@ import { $, state } from "./state.js";
 const WORD_GAP = 500; // milliseconds between two letters of one word
 
 let hasTabbed = false;
-let word = { letters: "", endedAt: 0 }; // the letters that have just been taken for keys
+// The letters that have just been taken for keys, and each "undo" or "redo" that they have caused.
+const newWord = () => ({ letters: "", endedAt: 0, travels: [] });
+let word = newWord();
 
 function focusPhotos() {
   ($("#large").open ? $("#large") : $("#cards")).focus({ preventScroll: true });
@@ -20,6 +22,11 @@ function startTyping() {
   box.focus();
 }
 
+/** A name that is left in the box keeps the keys, so that Enter after a click on a photo gives it that name. */
+function goOnTyping() {
+  if (box.value && !$("#large").open) box.focus();
+}
+
 function move(step, event) {
   // With one photo enlarged, a range would hold others that are out of sight.
   const how = event.shiftKey && !$("#large").open ? "range" : "only";
@@ -28,9 +35,9 @@ function move(step, event) {
 
 /** Return what a key with Ctrl or ⌘ does, if anything. */
 function commandFor(key, event) {
-  if (key === "z") return () => travel(event.shiftKey ? "redo" : "undo");
+  if (key === "z") return () => travel(event.shiftKey ? "redo" : "undo", word.travels);
   if (key === "y") return () => travel("redo");
-  return key === "a" && event.target !== box ? () => $("#large").open || select(state.cursor, "all") : null;
+  return key === "a" && document.activeElement !== box ? () => $("#large").open || select(state.cursor, "all") : null;
 }
 
 function actionFor(key, event) {
@@ -48,7 +55,7 @@ function actionFor(key, event) {
     Escape: shrink,
     " ": $("#large").open ? shrink : enlarge,
     a: commandFor("a", event),
-    c: startTyping,
+    c: word.letters.toLowerCase().includes("a") ? () => takeAsText(event) : startTyping, // as in "accept"
     h: toggleHeat,
     n: event.shiftKey ? previous : next,
     z: commandFor("z", event),
@@ -67,15 +74,14 @@ function boxActionFor(key, event) {
 
 /** A letter that is no key begins a class's name. Keys just before it were letters of that name too. */
 function takeAsText(event) {
-  const before = event.timeStamp - word.endedAt < WORD_GAP ? word.letters : "";
   startTyping();
-  if (before) select(state.page.cards.length); // they have moved the selection, so that it is not the user's
-  setText(before + event.key);
+  if (word.letters) takeBack(word.travels);
+  setText(word.letters + event.key);
 }
 
 function noteLetter(event) {
-  const before = event.timeStamp - word.endedAt < WORD_GAP ? word.letters : "";
-  word = { letters: /^\p{L}$/u.test(event.key) && event.target !== box ? before + event.key : "", endedAt: event.timeStamp };
+  const isTakenForKey = /^\p{L}$/u.test(event.key) && document.activeElement !== box;
+  word = isTakenForKey ? { ...word, letters: word.letters + event.key, endedAt: event.timeStamp } : newWord();
 }
 
 function onKey(event) {
@@ -86,13 +92,17 @@ function onKey(event) {
   const isForControl = event.target.matches("select") ? key !== "Escape" : event.target.matches("button") && [" ", "Enter"].includes(key);
   if (hasTabbed && isForControl) return;
 
+  if (event.timeStamp - word.endedAt > WORD_GAP) word = newWord();
+  if (key !== "Tab" && key !== "Shift") goOnTyping();
+  const isTyping = document.activeElement === box;
+
   let action;
-  if (event.target === box) action = isCommand ? !box.value && commandFor(key, event) : boxActionFor(key, event);
+  if (isTyping) action = isCommand ? !box.value && commandFor(key, event) : boxActionFor(key, event);
   else if (isCommand) action = commandFor(key, event);
   else action = actionFor(key, event) ?? (/^\p{L}$/u.test(key) ? () => takeAsText(event) : null);
   if (action) {
     event.preventDefault();
-    if (event.target !== box) focusPhotos();
+    if (!isTyping) focusPhotos();
     if (!event.repeat || key.startsWith("Arrow")) action();
   }
   if (!isCommand && key !== "Shift") noteLetter(event);
@@ -106,6 +116,7 @@ function onClick(event) {
     event.stopPropagation();
   } else if (event.target.closest("button, article") && !$("#editor").open) {
     focusPhotos();
+    if (event.target.closest("article")) goOnTyping();
   }
 }
 
@@ -114,7 +125,7 @@ export function listen() {
   addEventListener("click", onClick, { capture: true });
   addEventListener("mousedown", (event) => {
     hasTabbed = false;
-    word.letters = "";
+    word = newWord();
     // A button that had the focus would be pressed again by Space or Enter.
     if (event.target.closest("button")) event.preventDefault();
   });

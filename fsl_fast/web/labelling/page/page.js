@@ -144,7 +144,7 @@ $("#save-classifier").onclick = () => save("classifier");
 $("#save-predictions").onclick = () => save("predictions");
 addEventListener("beforeunload", (event) => state.waiting.length && event.preventDefault());
 
-state.refusal = sessionStorage.notice ?? "";
+state.notice = sessionStorage.notice ?? "";
 sessionStorage.removeItem("notice");
 await look();
 listen();

@@ -54,13 +54,12 @@ export async function send(command = {}) {
   takeIn(answer);
 }
 
-/** Take in all of an answer but its cards. */
-export function takeIn({ overview, predicted, message, cards }) {
+/** Take in all of an answer but its cards. `before` is the overview from just before this page's own change. */
+export function takeIn({ overview, before = overview, predicted, message, cards }) {
+  if (before.undo?.id !== state.overview.undo?.id) tellOfChangeElsewhere(state.overview, before);
   if (message) {
     say(message);
     state.refusal = "";
-  } else if (overview.undo?.id !== state.overview.undo?.id) {
-    tellOfChangeElsewhere(state.overview, overview);
   }
   state.overview = overview;
   state.predicted = predicted ?? state.predicted;
@@ -74,8 +73,9 @@ function tellOfChangeElsewhere(old, fresh) {
   if (old.undo && old.undo.id === fresh.redo?.id) {
     say(`In another tab: undoing ${old.undo.description}.`);
   } else if (fresh.undo?.is_outside) {
+    const what = `the labels of ${counted(fresh.undo.count, "photo")} in ${fresh.file}`;
     const counts = `${counted(old.labelled, "label")} became ${counted(fresh.labelled, "label")}`;
-    state.refusal = `Another program changed ${fresh.file}: ${counts}. Z undoes that.`;
+    state.notice = `Another program changed ${what}: ${counts}. Z undoes that, after any later steps.`;
   } else {
     say(fresh.undo ? `In another tab: ${fresh.undo.description}.` : "The labels were changed elsewhere.");
   }

@@ -23,6 +23,7 @@ export const state = {
   waiting: [], // the changes that the server has not answered yet
   turning: 0, // the requests under way that may bring other photos, or move the selection
   unsaved: new Map(), // by photo: its name, and the label that it was to get
+  notice: "", // what may have cost labels, which stays until it is dismissed
   refusal: "", // why the last action failed
   fault: "", // why the page cannot follow the server
 };
