@@ -22,6 +22,7 @@ from fsl_fast.methods.lda import LDA
 from fsl_fast.web.labelling import fits, label_file
 from fsl_fast.web.labelling.app import make_app
 from fsl_fast.web.labelling.session import Session
+from fsl_kernels.native import library
 from tests.cli.processes import start
 from tests.library.parts import look_alike, write_look_alikes
 
@@ -306,6 +307,12 @@ def test_the_page_has_the_classes_that_its_file_has_as_a_support_set():
     expected = ["A", "Crack", "a", "deep dent"]
     assert sorted(own["name"] for own in classes) == expected
     assert FewShotClassifier(backbone="pixels").fit(FILE).classes_.tolist() == expected
+
+
+def test_the_first_label_does_not_wait_for_a_compiler():
+    library.failure.cache_clear()
+    with labelling(device="cpu"):
+        assert library.failure.cache_info().currsize == 1
 
 
 def test_the_page_says_when_the_file_has_gone():

@@ -160,7 +160,8 @@ def test_the_page_the_file_and_what_the_user_asked_for_agree_after_every_step(op
         before = user.labels
         action(user)
         changes[action] += user.labels != before
-        seen, counts, step = tab.seen(), Counter(user.labels.values()), f"step {number}: {action.__name__}"
+        seen, counts = tab.seen(), Counter(user.labels.values())
+        step = f"step {number}: {action.__name__}. {seen['message']} {tab['#problem p'].text_content()}"
         assert saved_labels() == user.labels, step
         assert seen["count"] == f"{len(user.labels)} of 90 photos labelled", step
         assert seen["classes"] == [[name, counts[name]] for name in user.classes], step

@@ -22,6 +22,7 @@ from fsl_fast.io.listings import path_from
 from fsl_fast.web.labelling.fits import Check, Fitter, Guesses
 from fsl_fast.web.labelling.history import State
 from fsl_fast.web.labelling.labels import Labels
+from fsl_kernels import dispatch
 
 # The numbers of photos that are encoded at a time. A batch stays short, so that a labelled photo never waits long.
 FIRST_BATCH = 16
@@ -60,6 +61,7 @@ class Session:
         self.fitter = Fitter(classifier, list(files.values()))
         self.collection = self.fitter.collection
         self.device = classifier.device_
+        dispatch.resolve(self.backend, self.device)  # which may compile, for longer than the page waits for a label
         self.check: Check | None = None
         self.failure: str | None = None
         # Each of these two is kept with what it was computed from.
