@@ -53,7 +53,7 @@ test-newest-triton: install
 test-firefox: install
 	$(VENV)/bin/python -m pip install --quiet --upgrade --target $(VENV)/firefox-playwright "playwright==1.58.*"
 	PYTHONPATH=$(abspath $(VENV))/firefox-playwright FSLFAST_TEST_BROWSER=firefox $(ONE_THREAD) \
-	$(VENV)/bin/python $(PYTEST) tests/cli/test_label_page.py tests/cli/test_label_page_at_random.py
+	$(VENV)/bin/python $(PYTEST) tests/cli/test_label_page*.py
 
 # The oldest versions that fslfast supports. Triton 3.6's interpreter fails on NumPy 2.4.
 $(OLDEST)/installed: pyproject.toml

@@ -12,6 +12,8 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+IS_FIREFOX = os.environ.get("FSLFAST_TEST_BROWSER") == "firefox"
+
 
 def pytest_addoption(parser, pluginmanager):
     parser.addoption("--simulated-gpu", action="store_true", help="run on the GPU of tests/simulated_gpu.py")
@@ -143,3 +145,21 @@ def dinov2(tmp_path):
     steps = {"size": {"shortest_edge": 18}, "crop_size": {"height": 16, "width": 16}}
     transformers.BitImageProcessor(**steps).save_pretrained(tmp_path / "dinov2")
     return f"hf:{tmp_path / 'dinov2'}", network.eval()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Chromium, or Firefox if FSLFAST_TEST_BROWSER says so, as `make test-firefox` does."""
+    from playwright.sync_api import sync_playwright
+
+    names = ("firefox", "firefox-esr") if IS_FIREFOX else ("chromium", "chromium-browser", "google-chrome")
+    program = next(filter(None, map(shutil.which, names)), None)
+    if program is None:
+        assert not IS_FIREFOX, "Firefox is not on the PATH"
+        pytest.skip("needs Chromium on the PATH")
+    with sync_playwright() as playwright:
+        if IS_FIREFOX:
+            yield playwright.firefox.launch(channel="moz-firefox", executable_path=program)
+        else:
+            rules = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+            yield playwright.chromium.launch(executable_path=program, args=[rules])

@@ -108,9 +108,11 @@ class ImageFinder:
 def read_listing(path: Path, load_options: LoadOptions = AS_FOUND, *, labelled: bool = True) -> list[LabelledImage]:
     """Return the photos that a table lists, with their splits and labels. Unless `labelled`, the labels are empty."""
 
+    real_path = path.resolve()  # which differs if the table is given by a link
+
     def resolve(cell: str) -> str | None:
         # Unlike pathlib, os.path raises neither for an unknown ~user nor for a name that is too long.
-        for folder in (path.parent, path.parent / "images", Path()):
+        for folder in (path.parent, path.parent / "images", Path(), real_path.parent):
             candidate = folder / os.path.expanduser(cell)  # noqa: PTH111
             if os.path.isfile(candidate):  # noqa: PTH113
                 return str(candidate)
@@ -128,7 +130,8 @@ def read_listing(path: Path, load_options: LoadOptions = AS_FOUND, *, labelled: 
     if masks:
         logger.info("Left out of %s, as masks: %s (%s)", path, f"{len(masks):,}", listed(sorted(masks), 3))
     entries = [entry for entry in entries if entry.path not in masks]
-    is_from_page = path.with_name(notes_name(path.name)).is_file()  # each of its rows was labelled to be used as it is
+    # Each row of the page's table was labelled to be used as it is.
+    is_from_page = any(own.with_name(notes_name(own.name)).is_file() for own in (path, real_path))
     if not is_from_page:
         entries = _with_splits_of_folders(entries, path.parent)
     trusts_letters = is_from_page or load_options.label_column is not None

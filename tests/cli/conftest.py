@@ -27,16 +27,6 @@ def fslfast(tmp_path, monkeypatch, capsys):
     return run
 
 
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    from tests.cli.label_page import launch
-
-    with sync_playwright() as playwright:
-        yield launch(playwright)
-
-
 @pytest.fixture
 def open_tab(fslfast, browser):
     """Opens the labelling page on 90 photos of three kinds. The first call starts `open_tab.server`."""

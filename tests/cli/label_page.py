@@ -1,30 +1,22 @@
-"""A labelling page in a browser, with a server in this process that a test can stop and start again.
-
-The browser is Chromium, or Firefox if FSLFAST_TEST_BROWSER says so, as `make test-firefox` does.
-"""
+"""A labelling page in a browser, with a server in this process that a test can stop and start again."""
 
 import csv
-import os
-import shutil
 import socket
 import threading
 import time
 from contextlib import ExitStack
 from pathlib import Path
 
-import pytest
 import uvicorn
 from playwright.sync_api import expect
 
 from fsl_fast import FewShotClassifier
 from fsl_fast.web.labelling.app import make_app
 from fsl_fast.web.labelling.session import Session
+from tests.conftest import IS_FIREFOX
 
 FILE = Path("photos-labels.csv")
 LAPTOP = {"width": 1366, "height": 650}  # what a browser leaves of 1366 × 768
-IS_FIREFOX = os.environ.get("FSLFAST_TEST_BROWSER") == "firefox"
-PROGRAMS = ("firefox", "firefox-esr") if IS_FIREFOX else ("chromium", "chromium-browser", "google-chrome")
-PROGRAM = next(filter(None, map(shutil.which, PROGRAMS)), None)
 # A snapshot of what the user sees.
 SEEN = """() => {
   const all = (selector) => [...document.querySelectorAll(selector)];
@@ -45,15 +37,6 @@ SEEN = """() => {
 SECOND_CLICK = """document.elementFromPoint(first.clientX, first.clientY)
   .dispatchEvent(new MouseEvent("click", {detail: 2, bubbles: true, cancelable: true}))"""
 expect.set_options(timeout=30_000)
-
-
-def launch(playwright):
-    if PROGRAM is None:
-        pytest.fail("Firefox is not on the PATH") if IS_FIREFOX else pytest.skip("needs Chromium on the PATH")
-    if IS_FIREFOX:
-        return playwright.firefox.launch(channel="moz-firefox", executable_path=PROGRAM)
-    rules = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-    return playwright.chromium.launch(executable_path=PROGRAM, args=[rules])
 
 
 def saved_labels(path=FILE):

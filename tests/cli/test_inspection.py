@@ -9,13 +9,12 @@ import numpy as np
 import pytest
 from fastapi.testclient import TestClient
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from fsl_fast import FewShotClassifier
 from fsl_fast.io.inspection import good_among, is_good
 from fsl_fast.web.service import make_app
 from tests.library.marks import distance_to, surface, write, write_classes
-from tests.library.test_report import CHROMIUM
 
 PIXELS = "--backbone pixels --image-size 64"
 
@@ -154,18 +153,16 @@ def test_maps_are_written_for_each_photo(fslfast):
     assert "come from patches" in fslfast(f"predict new --support support {PIXELS} --method knn --maps other")[2]
 
 
-@pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on the PATH")
-def test_the_report_shows_each_map_beside_the_patch_that_it_matched(fslfast):
+def test_the_report_shows_each_map_beside_the_patch_that_it_matched(fslfast, browser):
     write("cloth/test/stain", [99])  # which will pass
     assert fslfast(f"eval --good cloth --test cloth {PIXELS} --unknown 0.05 --report page.html")[0] == 0
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=CHROMIUM).new_page()
-        page.goto(Path("page.html").absolute().as_uri())
-        first = page.locator("article").first
-        expect(first.locator("figcaption")).to_have_text(["photo", "heat map", "hottest patch", "its match: good"])
-        expect(first).to_contain_text("true class: stain")
-        expect(first.locator("img")).to_have_count(4)
-        expect(first).to_contain_text("anomalous")
-        expect(first.locator(".wrong")).to_have_count(0)
-        expect(page.locator("article", has_text="099.png").locator(".wrong")).to_have_count(1)
-        expect(page.locator("#confusion")).to_have_count(0)
+    page = browser.new_page()
+    page.goto(Path("page.html").absolute().as_uri())
+    first = page.locator("article").first
+    expect(first.locator("figcaption")).to_have_text(["photo", "heat map", "hottest patch", "its match: good"])
+    expect(first).to_contain_text("true class: stain")
+    expect(first.locator("img")).to_have_count(4)
+    expect(first).to_contain_text("anomalous")
+    expect(first.locator(".wrong")).to_have_count(0)
+    expect(page.locator("article", has_text="099.png").locator(".wrong")).to_have_count(1)
+    expect(page.locator("#confusion")).to_have_count(0)

@@ -8,7 +8,7 @@ import re
 import stat
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from pathlib import Path
 
 import httpx
@@ -266,6 +266,10 @@ def test_a_link_from_another_folder_has_the_same_labels_and_history():
         page.label(a=[0], b=[30], A=[1])
     with labelling() as page:
         assert page.settled()["labelled"] == 3 and page.travel("undo")["overview"]["labelled"] == 2
+        page.travel("redo")
+        with chdir("elsewhere"):
+            assert [example.label for example in read_listing(Path("link.csv"))] == ["a", "b", "A"]
+        page.travel("undo")
     assert link.is_symlink() and rows() == [["photos/a10.png", "a"], ["photos/b10.png", "b"]]
 
 

@@ -120,6 +120,17 @@ def test_a_guess_that_is_unticked_or_deleted_is_not_accepted(open_tab):
     assert len(saved_labels()) == 9 + 24 and not saved_labels().keys() & paths[:3]
 
 
+def test_undo_after_leaving_a_guess_out_takes_back_that_and_no_label(open_tab):
+    write_labels()
+    tab = open_tab()
+    tab.press("1", "Delete")
+    assert len(tab.paths(kind="guess left-out")) == 1
+    tab.press("z")
+    assert len(saved_labels()) == 10 and not tab.paths(kind="guess left-out")
+    tab.press("z")
+    assert len(saved_labels()) == 9
+
+
 def test_with_several_selected_only_those_are_accepted(open_tab):
     before = write_labels()
     tab = open_tab()

@@ -95,11 +95,12 @@ class User:
         action, key, source, target = self.random.choice(
             [("undo", "z", self.done, self.undone), ("redo", "Shift+Z", self.undone, self.done)]
         )
+        self.tab.page.evaluate("document.querySelector('#message').textContent = ''")
         if self.random.random() < 0.5:
             self.tab.press(key)
         else:
             assert (self.click(f"#{action}") is not None) == bool(source)
-        if source:
+        if source and "what is left out" not in self.tab.seen()["message"]:
             target.append((self.labels, self.classes))
             self.labels, self.classes = source.pop()
 

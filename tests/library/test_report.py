@@ -8,28 +8,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from fsl_fast import FewShotClassifier, evaluate
 from tests.library import marks
 from tests.library.parts import clusters, look_alike, photo, write_look_alikes
 from tests.library.test_class_names import two_towers  # noqa: F401
 
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 MARKUP = "<b>x</script><img src=a onerror=document.title='run'>"
 LAPTOP, PHONE = {"width": 1366, "height": 768}, {"width": 390, "height": 800}
 
 pytestmark = [
-    pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on the PATH"),
     pytest.mark.filterwarnings("ignore::UserWarning"),
     pytest.mark.xdist_group("report"),
 ]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
 
 
 @pytest.fixture

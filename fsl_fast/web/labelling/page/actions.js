@@ -11,11 +11,13 @@ const TOO_EARLY = "A key or click came while the page was changing, and did noth
 
 let failures = 0;
 let failedAt = -Infinity;
+let leftOutBefore = []; // the guesses that were left out before each step of that kind, since any other step
 
 /** Queue a change. `labels` gives, for some cards, the label that each is to have. */
 function change(command, cards = [], labelFor = () => null) {
   const waiting = { labels: new Map(cards.map((card) => [card.id, labelFor(card)])) };
   const failuresBefore = failures;
+  leftOutBefore = [];
   state.waiting.push(waiting);
   draw();
   later(async () => {
@@ -36,6 +38,7 @@ function change(command, cards = [], labelFor = () => null) {
 
 /** Queue work that may bring other photos. It is dropped if something before it fails, so that the page stays there. */
 export function turn(work) {
+  leftOutBefore = [];
   const failuresBefore = failures;
   state.turning++;
   draw();
@@ -111,7 +114,9 @@ export function acceptPage() {
 }
 
 export function toggleLeftOut(card) {
-  if (hasGuess(card) && !state.leftOut.delete(guessKey(card))) state.leftOut.add(guessKey(card));
+  if (!hasGuess(card)) return;
+  leftOutBefore.push(new Set(state.leftOut));
+  if (!state.leftOut.delete(guessKey(card))) state.leftOut.add(guessKey(card));
   draw();
 }
 
@@ -121,6 +126,7 @@ export function clear() {
   const cards = selectedCards();
   const guessed = cards.filter(hasGuess);
   const labelled = cards.filter((card) => labelOf(card) !== null);
+  if (guessed.length) leftOutBefore.push(new Set(state.leftOut));
   for (const card of guessed) state.leftOut.add(guessKey(card));
   // Otherwise "Accept" would give a cleared label back.
   if (state.view === "class") for (const card of cards) state.leftOut.add(guessKey(card, shownClass()?.name));
@@ -147,6 +153,12 @@ export function changeClass(command) {
 
 /** Undo or redo a step. If there is one, the action is added to `travels`. */
 export function travel(action, travels = []) {
+  // The server knows nothing of guesses that are left out, and would undo the label before them.
+  if (action === "undo" && leftOutBefore.length) {
+    state.leftOut = leftOutBefore.pop();
+    say("Undid the last change to what is left out.");
+    return draw();
+  }
   turn(async () => {
     if (!state.overview[action]) return say(`There is nothing to ${action}.`);
     await takeStep(action);
