@@ -85,6 +85,7 @@ function drawTools() {
   const { view, page: { cards, start, total, ranked } } = state;
   for (const tab of $("#views").children) tab.setAttribute("aria-current", tab.dataset.view === view);
   $("#hint").textContent = hint();
+  $("#working").hidden = !state.turning;
   $("#empty").hidden = cards.length > 0;
   $("#empty").textContent = ranked || view === "suggested" ? WORDS[view].empty : "Label a few photos of two classes first.";
   const count = toAccept().length;
