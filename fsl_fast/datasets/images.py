@@ -91,6 +91,7 @@ class Data:
     whole: Callable[[], "Data"] | None = None  # reads the photos again, squashed and not cropped
     with_layers: Callable[[], Tensor] | None = None  # reads stored embeddings again, with other layers' features
     encoder: EncoderRecord | None = None  # that made its stored embeddings, if the files say
+    metadata_columns: list[str] | None = None  # the headings of the classes' vectors, if their file has any
 
     @property
     def is_path(self) -> bool:

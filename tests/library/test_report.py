@@ -8,28 +8,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from fsl_fast import FewShotClassifier, evaluate
 from tests.library import marks
 from tests.library.parts import clusters, look_alike, photo, write_look_alikes
 from tests.library.test_class_names import two_towers  # noqa: F401
 
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 MARKUP = "<b>x</script><img src=a onerror=document.title='run'>"
 LAPTOP, PHONE = {"width": 1366, "height": 768}, {"width": 390, "height": 800}
 
 pytestmark = [
-    pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on the PATH"),
     pytest.mark.filterwarnings("ignore::UserWarning"),
     pytest.mark.xdist_group("report"),
 ]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
 
 
 @pytest.fixture
@@ -358,3 +350,14 @@ def test_a_test_on_episodes_has_a_page(show, few_glyphs):
     assert counts(page)["wrong"] == wrong and sum(counts(page).values()) == 2 * 24 + wrong
     choose(page, "wrong")
     assert page.locator("article .wrong").count() == page.locator("article").count() == wrong > 0
+
+
+def test_files_that_were_skipped_are_counted_and_named(show):
+    classifier = FewShotClassifier(backbone="pixels", skip_broken=True)
+    classifier.fit(write_look_alikes(Path("support"), "ab", range(3)))
+    write_look_alikes(Path("new"), "ab", [7], flat=True)
+    Path("new/cut.png").write_bytes(Path("new/a7.png").read_bytes()[:60])
+    classifier.report("new", "page.html")
+    page = show()
+    assert counts(page) == {"all": 2, "a": 1, "b": 1}
+    expect(page.get_by_text("are not counted here: 1. new/cut.png")).to_be_in_viewport()
