@@ -16,6 +16,8 @@ MOVED_TENSORS = {
     "fitted.held_out.": "held_out.",
     "fitted.evidence.": "real.answers.",
 }
+# The defaults up to version 2, with which such a file's calibration was fitted.
+FORMER_DEFAULTS: dict[str, dict[str, Any]] = {"alpha-tim": {"alpha": 5.0}, "transductive-finetune": {"centre": False}}
 
 
 def migrate(tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
@@ -48,6 +50,11 @@ def _from_version_2(tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
         encoder["patch_side"] = record.get("side")
         if encoder["run"]:
             _note_implementation(encoder["blueprint"], record.get("layers"))
+
+    # Where a run holds the head, its options are the head's.
+    for model in (header, header["encoder"]["blueprint"] if header["encoder"] else {}):
+        if model.get("method") in FORMER_DEFAULTS:
+            model["options"] = FORMER_DEFAULTS[model["method"]] | model["options"]
 
     # The rows were cut into roles and shapes only for a head on its own encoder.
     layout = {"roles": header.get("roles", record.get("roles", 1) if header["head_is_on_encoder"] else 1)}
