@@ -16,6 +16,8 @@ def obtain_classifier(
     model_options: ModelOptions,
     runtime: EncoderRuntime,
     progress: Callable[..., None],
+    *,
+    has_test: bool = False,
 ) -> "BaseFewShotClassifier":
     """Fit a classifier, or load a saved one and add to it."""
     from fsl_fast._utils.errors import InputError
@@ -29,11 +31,14 @@ def obtain_classifier(
             "Give one source of classes: a support set, --good, --classes or --classifier, "
             "or for a zeroshot run --metadata."
         )
+    if classes.groups is not None and not (support or classes.good or classes.calibrate or has_test):
+        raise InputError("--groups is for a support set, --good, --calibrate or --test, and none is given.")
     if classes.classifier is None:
         settings = model_options.given() | runtime.given()
         settings["trust_good"] = bool(classes.trust_good)
         return BaseFewShotClassifier(**settings, unknown=classes.unknown, progress=progress).fit(
             support or None,
+            groups=classes.groups,
             classes=classes.classes,
             good=classes.good or None,
             metadata=classes.metadata,
@@ -52,9 +57,9 @@ def obtain_classifier(
         further = {"support": support, "good": classes.good}[classifier.task_.examples_argument]
         if not further:
             raise InputError("An inspector takes more examples as --good, and any other classifier as a support set.")
-        classifier.add(further)
+        classifier.add(further, groups=classes.groups)
     if classes.calibrate:
-        classifier.calibrate(classes.calibrate)
+        classifier.calibrate(classes.calibrate, groups=classes.groups)
     return classifier
 
 

@@ -77,8 +77,8 @@ def evaluate(
     if test:
         torchrun.refuse_if_distributed("eval --test")
         with work_display() as display:
-            classifier = obtain_classifier(support, classes, model_options, runtime, display)
-            measured = classifier.evaluate(test, report=report)
+            classifier = obtain_classifier(support, classes, model_options, runtime, display, has_test=True)
+            measured = classifier.evaluate(test, groups=classes.groups, report=report)
         if as_json:
             print(json.dumps(measured))
         else:

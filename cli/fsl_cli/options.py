@@ -17,6 +17,10 @@ RECIPE_HELP = "fast; best, with a deeper network and larger images; or paper, th
 DATA_HELP = "omniglot, glyphs, mini-imagenet, cifar-fs or cub; or a folder, a zip or a file of embeddings."
 SUPPORT_HELP = "A folder or a zip of class folders, a CSV of paths and labels, or stored embeddings. Several add up."
 NAMES_HELP = 'Such as "glass, metal", or a file of names. They need no examples, and add to any that there are.'
+GROUPS_HELP = (
+    "Keep the photos of one part or patient together in every figure: a table's column, or a pattern of the file "
+    "names with the group in brackets, such as '(.+)_'."
+)
 PRECISION_HELP = "The encoder's: float32, bfloat16 or int8; auto is the fastest that keeps its accuracy."
 
 _computing = partial(Option, rich_help_panel="Computing and output")
@@ -185,6 +189,7 @@ class Classes(Group):
     good: Annotated[
         list[Path] | None, Option(metavar="DIR", help="Photos of good parts alone. Others get an anomaly score.")
     ] = None
+    groups: Annotated[str | None, Option(metavar="COLUMN|PATTERN", help=GROUPS_HELP)] = None
     trust_good: Annotated[
         bool | None, Option("--trust-good", help="Each good photo is of a different good part, so leave none out.")
     ] = None

@@ -7,6 +7,7 @@ from typing import Any
 from fsl_fast._utils.errors import listed
 from fsl_fast.classifier.fitted import Fitted
 from fsl_fast.classifier.left_out import LeftOut, describe_left_out
+from fsl_fast.classifier.overlap import in_groups
 from fsl_fast.evaluation.metrics import Confusion
 from fsl_fast.store.feature_set import FeatureSet
 
@@ -26,6 +27,7 @@ SUSPECT = "  {path} is {label}, but looks like {looks_like} ({probability:.0%} a
 class Advice:
     examples: int
     classes: int
+    groups: int | None  # None if none were given
     held_out: int
     is_sample: bool
     is_tuned: bool
@@ -46,6 +48,7 @@ def advise(fitted: Fitted) -> Advice:
     return Advice(
         examples=len(support),
         classes=len(support.classes),
+        groups=support.num_groups,
         held_out=len(held_out.indices),
         is_sample=fitted.folds.is_sample,
         is_tuned=fitted.is_tuned,
@@ -139,6 +142,8 @@ def _suspects(fitted: Fitted) -> list[dict[str, Any]]:
 def _held_out_accuracy(advice: Mapping[str, Any]) -> str:
     if advice["is_tuned"]:
         return "No held-out accuracy: fine-tuning has seen the support set. Measure it with: fslfast eval --test"
+    if advice["accuracy"] is None and advice["groups"]:
+        return "No held-out accuracy: no group can be held out. That takes two groups of each of its classes."
     if advice["accuracy"] is None and advice["examples"] > advice["classes"] and not advice["duplicates"]:
         return "No held-out accuracy: a saved coreset cannot be held out. Measure it with: fslfast eval --test"
     if advice["accuracy"] is None:
@@ -146,5 +151,5 @@ def _held_out_accuracy(advice: Mapping[str, Any]) -> str:
     which = "a sample of " if advice["is_sample"] else ""
     return (
         f"Held-out accuracy of the support set: {advice['accuracy']:.1%}, on {which}{advice['held_out']:,} of its "
-        f"{advice['examples']:,} examples. New photos usually score lower."
+        f"{advice['examples']:,} examples{in_groups(advice['groups'])}. New photos usually score lower."
     )

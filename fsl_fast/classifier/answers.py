@@ -1,7 +1,7 @@
 """A fitted classifier's answers to many queries, before its task has put them into words."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -46,6 +46,17 @@ class Answers:
     @property
     def is_unsure(self) -> Tensor:
         return self.probabilities[:, 0] < self.min_confidence
+
+    def only(self, is_kept: Tensor) -> "Answers":
+        """Return the answers to the queries where `is_kept` is true."""
+        return replace(
+            self,
+            queries=self.queries.only(is_kept),
+            indices=self.indices[is_kept],
+            probabilities=self.probabilities[is_kept],
+            similarity=self.similarity[is_kept],
+            maps=[self.maps[row] for row in is_kept.nonzero()[:, 0].tolist()] if self.maps else [],
+        )
 
 
 def heat_maps_of(scores: Scores, sizes: Sequence[tuple[int, int]]) -> list[HeatMap]:

@@ -73,7 +73,7 @@ def checked_labels(given: Any, count: int) -> Any:
         raise InputError(f"{count:,} examples need as many labels, not an array of shape {labels.shape}.")
     if labels.dtype == object:
         for index, label in enumerate(labels.flat):
-            if _is_missing(label):
+            if is_missing(label):
                 raise InputError(f"Label {index} is {label}. Give each example a label.")
         labels = np.array([np.asarray(label).item() for label in labels.flat])
     check_not_continuous(labels)
@@ -165,7 +165,7 @@ def as_feature_set(rows: Any, labels: Any) -> FeatureSet:
     return feature_set
 
 
-def _is_missing(label: Any) -> bool:
+def is_missing(label: Any) -> bool:
     """Return whether the label is None, NaN or pandas' NA."""
     # NaN is unequal to itself. NA is neither equal nor unequal, and refuses to be a bool.
     return label is None or str(label != label) != "False"

@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
@@ -22,6 +22,8 @@ from fsl_fast.classifier.examples import Examples
 from fsl_fast.classifier.extractor import IS_A_MASK, FeatureExtractor
 from fsl_fast.classifier.fitted import Fitted, Queries
 from fsl_fast.classifier.fitting import FitRequest, default_method, fit, fit_head
+from fsl_fast.classifier.groups import read_grouped
+from fsl_fast.classifier.overlap import warn_of_missing_groups
 from fsl_fast.classifier.parameters import ClassifierParameters, as_list, parameters_of
 from fsl_fast.classifier.predictions import Predictions
 from fsl_fast.classifier.report import evaluation_page
@@ -53,6 +55,7 @@ class BaseFewShotClassifier(ClassifierParameters):
         X: Any = None,
         y: Any = None,
         *,
+        groups: Any = None,
         classes: str | Path | Iterable[str] | None = None,
         good: Any = None,
         metadata: str | Path | None = None,
@@ -68,6 +71,10 @@ class BaseFewShotClassifier(ClassifierParameters):
             The support set. The two names mean the same.
         y, labels : sequence, optional
             A label for each example, unless the files hold them.
+        groups : sequence or str, optional
+            The part, patient or slide that each example shows. A group is held out whole, and counts once for a
+            threshold. Text names a table's column or, with round brackets, is a regular expression that finds the
+            group in a file's name, such as "(.+)_". Text applies to `calibrate` too.
         classes : list, text with commas, or path, optional
             Class names, with or without examples.
         good : path or sequence, optional
@@ -92,10 +99,12 @@ class BaseFewShotClassifier(ClassifierParameters):
             raise InputError("Give examples or class names; or only good photos; or for a zero-shot model metadata.")
         task, examples = task_for(support=examples, good=good)
         names = [] if classes is None else read_class_names(classes, self.encoding)
-        support = Examples() if examples is None else task.read_examples(examples, labels, self.load_options)
+        support = Examples() if examples is None else self._read_grouped(task.read_examples, examples, labels, groups)
         calibration_set = None
         if calibrate is not None:  # it is read now, so that a mistake shows before the long work
-            calibration_set = task.read_calibration(calibrate, None, self.load_options, [*support.classes, *names])
+            rule = groups if isinstance(groups, str) else None
+            known = [*support.classes, *names]
+            calibration_set = self._read_grouped(task.read_calibration, calibrate, None, rule, known)
 
         tuning = FineTuning.asked(*map(self._parameter, ("finetune", "finetune_steps", "finetune_lr")))
         extractor = self._new_extractor_for(task)
@@ -111,7 +120,13 @@ class BaseFewShotClassifier(ClassifierParameters):
         return self._set_fitted(fitted)
 
     def with_examples(
-        self, examples: Any = None, labels: Any = None, *, good: Any = None, scale: float | None = None
+        self,
+        examples: Any = None,
+        labels: Any = None,
+        *,
+        groups: Any = None,
+        good: Any = None,
+        scale: float | None = None,
     ) -> Self:
         """Return a copy that is fitted on other examples, and that shares the encoder. This one stays as it is.
 
@@ -123,6 +138,8 @@ class BaseFewShotClassifier(ClassifierParameters):
             The support set.
         labels : sequence, optional
             A label for each example, unless the files hold them.
+        groups : sequence or str, optional
+            Each example's group, as in `fit`.
         good : path or sequence, optional
             Photos of good parts, in place of examples.
         scale : float, optional
@@ -140,7 +157,7 @@ class BaseFewShotClassifier(ClassifierParameters):
         if scale is not None and not 0 < scale < math.inf:
             raise InputError(f"scale must be a positive number, not {scale}.")
         task, examples = task_for(support=examples, good=good)
-        support = task.read_examples(examples, labels, self.load_options)
+        support = self._read_grouped(task.read_examples, examples, labels, groups)
         extractor = self._new_extractor_for(task)
         method = extractor.request.method
         task.check_method(method_class(method or DEFAULT_METHOD))
@@ -153,7 +170,7 @@ class BaseFewShotClassifier(ClassifierParameters):
         fitted.method.eval()  # for good, as `load_encoder` leaves the encoder
         return other._set_fitted(fitted.screened() if scale is None else fitted.with_scale(scale))
 
-    def updated(self, examples: Any = None, labels: Any = None, *, without: Any = ()) -> Self:
+    def updated(self, examples: Any = None, labels: Any = None, *, groups: Any = None, without: Any = ()) -> Self:
         """Return a copy with a few examples more or fewer. It keeps this one's scale and threshold.
 
         Where `can_update_` is true, the fit is updated and not repeated, so the time hardly grows with the support set.
@@ -164,6 +181,8 @@ class BaseFewShotClassifier(ClassifierParameters):
             The further examples. Unlike in `add`, they are not compared with those that are there.
         labels : sequence, optional
             A label for each, unless the files hold them.
+        groups : sequence or str, optional
+            The group of each, as in `fit`.
         without : sequence of int, optional
             The `ids_` of the examples to drop.
 
@@ -175,14 +194,16 @@ class BaseFewShotClassifier(ClassifierParameters):
         --------
         >>> classifier = classifier.updated(classifier.encode(paths[:1]), ["dent"], without=classifier.ids_[:1])
         """
-        fitted, further = (self._fitted, None) if examples is None else self._labelled_features(examples, labels)
+        fitted, further = self._fitted, None
+        if examples is not None:
+            fitted, further = self._labelled_features(examples, labels, groups)
         rows = fitted.support.indices_of_ids(np.asarray(without).reshape(-1).tolist())
         return copy.copy(self)._set_fitted(updating.updated(fitted, further, rows))
 
-    def add(self, examples: Any, labels: Any = None) -> Self:
+    def add(self, examples: Any, labels: Any = None, *, groups: Any = None) -> Self:
         """Add examples of old or new classes. Only they are encoded.
 
-        An example that is there already takes its new label, and keeps its id.
+        An example that is there already takes its new label, and keeps its id and its group.
 
         Parameters
         ----------
@@ -190,6 +211,8 @@ class BaseFewShotClassifier(ClassifierParameters):
             The further examples.
         labels : sequence, optional
             A label for each, unless the files hold them or they are good parts.
+        groups : sequence or str, optional
+            The group of each, old or new, as in `fit`.
 
         Returns
         -------
@@ -199,7 +222,7 @@ class BaseFewShotClassifier(ClassifierParameters):
         --------
         >>> classifier.add(["new/3.jpg"], ["scratches"])
         """
-        fitted, further = self._labelled_features(examples, labels)
+        fitted, further = self._labelled_features(examples, labels, groups)
         names = fitted.names
         new_classes = further.classes_outside(fitted.support.classes)
         if names and new_classes:
@@ -242,8 +265,10 @@ class BaseFewShotClassifier(ClassifierParameters):
             raise InputError("That would remove every example.")
         return self._set_fitted(fitted.with_support(names, names))
 
-    def calibrate(self, examples: Any, labels: Any = None) -> Self:
+    def calibrate(self, examples: Any, labels: Any = None, *, groups: Any = None) -> Self:
         """Fit `scale_` and `threshold_` on labelled photos from real use, in place of the support set.
+
+        Photos that the support set has, or has the group of, are left out.
 
         Parameters
         ----------
@@ -251,6 +276,8 @@ class BaseFewShotClassifier(ClassifierParameters):
             The photos. They are kept, so the classifier stays calibrated on them when its examples change.
         labels : sequence, optional
             A label for each, unless the files hold them or they are good parts.
+        groups : sequence or str, optional
+            The group of each, as in `fit`.
 
         Returns
         -------
@@ -261,7 +288,7 @@ class BaseFewShotClassifier(ClassifierParameters):
         >>> classifier.calibrate("checked").summary()["calibrated_on"]
         'real'
         """
-        fitted, features = self._labelled_features(examples, labels, to_calibrate=True)
+        fitted, features = self._labelled_features(examples, labels, groups, to_calibrate=True)
         fitted = fitted.calibrated_on(features)
         _ = fitted.threshold  # now, for its warning
         return self._set_fitted(fitted)
@@ -486,6 +513,8 @@ class BaseFewShotClassifier(ClassifierParameters):
     ) -> float:
         """Return the accuracy. "Unknown" is right for a label that is none of the classes, and wrong otherwise.
 
+        As in scikit-learn, every example counts. `evaluate` leaves out those that the support set has.
+
         Parameters
         ----------
         X, examples : path, sequence or array
@@ -511,8 +540,12 @@ class BaseFewShotClassifier(ClassifierParameters):
         is_right = best == fitted.task.targets(queries.collected(), fitted.support)
         return float(np.average(is_right.numpy(), weights=sample_weight))
 
-    def evaluate(self, examples: Any, labels: Any = None, *, report: str | Path | None = None) -> dict[str, Any]:
+    def evaluate(
+        self, examples: Any, labels: Any = None, *, groups: Any = None, report: str | Path | None = None
+    ) -> dict[str, Any]:
         """Measure the classifier on a labelled test set, as `fslfast eval --test` does.
+
+        Examples that the support set has, or has the group of, are left out.
 
         Parameters
         ----------
@@ -520,6 +553,8 @@ class BaseFewShotClassifier(ClassifierParameters):
             The test set.
         labels : sequence, optional
             A label for each example, unless the files hold them.
+        groups : sequence or str, optional
+            Each example's group, as in `fit`.
         report : str or Path, optional
             An HTML page to write.
 
@@ -527,23 +562,35 @@ class BaseFewShotClassifier(ClassifierParameters):
         -------
         dict
             The `accuracy` with its interval, each class's `recall`, the `confusions` and the `calibration_error`. With
-            good examples alone, the `auroc`, and the shares of parts that are turned away. `also_in_support` counts
-            the test examples that flatter these figures.
+            good examples alone, the `auroc`, and the shares of parts that are turned away. `also_in_support` and
+            `group_in_support` count the test examples that were left out.
 
         Examples
         --------
         >>> classifier.evaluate("test")["recall"]
         {'crazing': 1.0, 'inclusion': 1.0, 'scratches': 1.0}
         """
-        test = self._read_test(examples, labels)
+        test = self._read_test(examples, labels, groups)
         fitted, queries = self._queries(test, allows_losses=False)
         answers = fitted.answer(queries)
         check_skipping_keeps_classes(test.classes, answers.queries.classes)
+        warn_of_missing_groups(answers.queries, fitted.support, "test")
+        overlap = fitted.overlap_with(answers.queries)
+        if overlap.is_seen.all():
+            raise InputError(
+                "Every test example is in the support set too, or is of one of its groups. Test on other photos, or "
+                "go by the support set's held-out accuracy."
+            )
+        if overlap.is_seen.any():
+            overlap.warn(answers.queries, "test")
+            answers = answers.only(~overlap.is_seen)
+            if fitted.method.transductive:  # those that are left out have swayed the others' answers
+                answers = fitted.answer(answers.queries)
         result = fitted.task.evaluate(answers, fitted.support, fitted.share)
-        seen = fitted.warn_if_seen(answers.queries, "test")
+        result = result._replace(metrics=result.metrics | overlap.counts())
         if report is not None:
             evaluation_page(fitted, answers, result).write(Path(report).expanduser())
-        return result.metrics | {"also_in_support": seen} | fitted.summary()
+        return result.metrics | fitted.summary()
 
     def summary(self) -> dict[str, Any]:
         """Return its task, classes, encoder, method and calibration.
@@ -704,6 +751,11 @@ class BaseFewShotClassifier(ClassifierParameters):
         return self._fitted.support.ids.numpy().copy()
 
     @property
+    def groups_(self) -> np.ndarray:
+        """The groups of the support examples as text, in their order. It is empty for an example that has none."""
+        return self._fitted.support.group_names.copy()
+
+    @property
     def can_update_(self) -> bool:
         """Whether `updated` is quick however many examples there are, as it is with `lda` on the default encoder."""
         return updating.can_update(self._fitted)
@@ -754,15 +806,25 @@ class BaseFewShotClassifier(ClassifierParameters):
         queries = extractor.queries(given, fitted.support, may_skip=may_skip, allows_losses=allows_losses)
         return fitted.suited_to(queries), queries
 
-    def _read_test(self, examples: Any, labels: Any) -> Examples:
-        fitted = self._fitted
-        return fitted.task.read_test(examples, labels, self.load_options, fitted.support.classes)
+    def _read_grouped(
+        self, read: Callable[..., Examples], examples: Any, labels: Any, groups: Any, classes: Sequence[Label] = ()
+    ) -> Examples:
+        """Read examples with one of a task's readers, and give them their groups."""
+        return read_grouped(
+            lambda options: read(examples, labels, options, classes), examples, groups, self.load_options
+        )
 
-    def _labelled_features(self, examples: Any, labels: Any, to_calibrate: bool = False) -> tuple[Fitted, FeatureSet]:
+    def _read_test(self, examples: Any, labels: Any, groups: Any = None) -> Examples:
+        fitted = self._fitted
+        return self._read_grouped(fitted.task.read_test, examples, labels, groups, fitted.support.classes)
+
+    def _labelled_features(
+        self, examples: Any, labels: Any, groups: Any, to_calibrate: bool = False
+    ) -> tuple[Fitted, FeatureSet]:
         """Return the features of examples that are to be kept, with the fitted classifier that takes them."""
         fitted = self._fitted
         read = fitted.task.read_calibration if to_calibrate else fitted.task.read_examples
-        given = self._checked(read(examples, labels, self.load_options, fitted.support.classes))
+        given = self._checked(self._read_grouped(read, examples, labels, groups, fitted.support.classes))
         features = self._current_extractor().extract(given, fitted.support)
         if not to_calibrate:  # a calibration needs no class in particular
             check_skipping_keeps_classes(given.classes, [*features.classes, *fitted.support.classes])

@@ -1,6 +1,6 @@
 """`FewShotClassifier` as scikit-learn knows it."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from sklearn.base import BaseEstimator, ClassifierMixin
 
@@ -72,6 +72,8 @@ class FewShotClassifier(BaseFewShotClassifier, ClassifierMixin, BaseEstimator):
         The value of `score_samples` below which a query is turned away.
     ids_ : ndarray
         An id for each support example.
+    groups_ : ndarray
+        The group of each support example.
     n_features_in_ : int
         The width of an embedding.
 
@@ -81,6 +83,9 @@ class FewShotClassifier(BaseFewShotClassifier, ClassifierMixin, BaseEstimator):
     >>> classifier.predict(["new/1.jpg", "new/3.jpg"])
     array(['crazing', 'scratches'], dtype='<U9')
     """
+
+    # With metadata routing, the groups that a splitter gets reach `fit` too, with no `set_fit_request`.
+    __metadata_request__fit: ClassVar[dict[str, bool]] = {"groups": True}
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

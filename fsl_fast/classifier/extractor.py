@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from fsl_fast._utils.devices import choose_device
@@ -318,7 +319,7 @@ class FeatureExtractor:
         for part in features.parts:
             parts.append(part._replace(features=buffer.features[start : start + part.size]))
             start += part.size
-        return FeatureSet(tuple(parts), features.labels, features.classes, encoder.record)
+        return FeatureSet(tuple(parts), features.labels, features.classes, encoder.record, groups=features.groups)
 
 
 def _feature_set(
@@ -327,7 +328,8 @@ def _feature_set(
     masks = {row: IS_A_MASK.format(file.path) for row, file in enumerate(images.files) if file.is_mask}
     losses = (losses or {}) | masks
     part = Part.of(features, [file.path for file in images.files], IMAGES)._replace(files=images.files, losses=losses)
-    return FeatureSet.of(part, images.labels, record)
+    groups = [file.group for file in images.files]
+    return replace(FeatureSet.of(part, images.labels, record), groups=np.array(groups) if any(groups) else None)
 
 
 def _check_width(features: FeatureSet, width: int, whose: str) -> None:

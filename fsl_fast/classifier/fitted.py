@@ -17,6 +17,7 @@ from fsl_fast._utils.errors import InputError, check_count, check_fraction, list
 from fsl_fast._utils.transfers import map_tensors
 from fsl_fast.classifier.answers import Answers, best_first, heat_maps_of
 from fsl_fast.classifier.left_out import CALIBRATION, EXAMPLES, LeftOut, leave_out
+from fsl_fast.classifier.overlap import Overlap, warn_of_missing_groups
 from fsl_fast.classifier.tasks.base import Task
 from fsl_fast.encoders.backbones import DEFAULT_ENCODER
 from fsl_fast.inference.calibration import NARROW, Calibration, Prior
@@ -29,7 +30,7 @@ from fsl_fast.methods import method_name
 from fsl_fast.methods.base import Method, Validation, check_way
 from fsl_fast.methods.parts.moments import Moments
 from fsl_fast.methods.scores import HeldOut, Scores
-from fsl_fast.store.feature_set import FeatureSet, Label, are_same, numbered, spread_indices
+from fsl_fast.store.feature_set import FeatureSet, Label, are_same, numbered
 from fsl_fast.store.features import Features, Role
 
 VALUES_PER_CALL = 1 << 23
@@ -292,7 +293,8 @@ class Fitted:
             return self.precomputed.held_out
         if self.scorer.validated is not None:
             return self.scorer.validated.held_out
-        return hold_out(self.scorer, self.folds.indices, partial(self._as_queries, self.support), self.device)
+        as_queries = partial(self._as_queries, self.support)
+        return hold_out(self.scorer, self.folds.indices, as_queries, self.device, asked=self.folds.asked)
 
     @cached_property
     def on_calibration_set(self) -> HeldOut | None:
@@ -314,9 +316,10 @@ class Fitted:
         if self.precomputed.calibration is not None:
             calibration = self.precomputed.calibration
         elif self.on_calibration_set is not None:
-            calibration = Calibration.of(self.on_calibration_set, prior, "real")
+            groups = self.calibration_set.group_firsts if self.calibration_set else None
+            calibration = Calibration.of(self.on_calibration_set, prior, "real", groups=groups)
         else:
-            calibration = Calibration.of(self.held_out, prior, originals=self.folds.originals)
+            calibration = Calibration.of(self.held_out, prior, originals=self.folds.originals, groups=self.folds.groups)
         if calibration.source == "prior" and self._needs_examples_for_scale:
             warnings.warn(
                 "The probabilities are a guess: with one example a class, none can be held out to fit their scale. "
@@ -408,11 +411,9 @@ class Fitted:
         if unknown_classes:
             message = f"The calibration leaves out classes that the support set lacks: {listed(unknown_classes)}."
             warnings.warn(message, stacklevel=2)
-        unseen = self._unseen(examples)
-        if unseen is examples:
-            self.warn_if_seen(examples, "calibration")
-        kept, left_out = self._screened_calibration(unseen)
-        if kept is None:
+        warn_of_missing_groups(examples, self.support, "calibration")
+        kept, left_out = self._screened_calibration(self._unseen(examples))
+        if kept is None or not (kept.labels_among(self.support.classes) >= 0).any():
             fix = "Give photos of other parts, or leave out --calibrate."
             raise InputError(f"The calibration photos are all among the examples, or show the same parts. {fix}")
         left_out = [record for record in self.left_out if record["source"] != CALIBRATION] + left_out
@@ -454,6 +455,8 @@ class Fitted:
         replaced = torch.full((len(further),), -1)
         if len(further) <= MAX_CHECKED:
             replaced = self._same_examples(further, torch.arange(len(further)))
+        if (replaced < 0).any():  # the others keep their groups
+            warn_of_missing_groups(further, self.support, "further")
         again = len(replaced[replaced >= 0].unique())
         if again:
             logger.info("%s examples were there already, and take their new labels", f"{again:,}")
@@ -463,13 +466,13 @@ class Fitted:
             left_out = [record for record in self.left_out if record["path"] not in paths] + left_out
         return self._keeping(("scorer", "calibration"), left_out=left_out).with_support(support, names)
 
-    def warn_if_seen(self, examples: FeatureSet, purpose: str) -> int:
-        """Warn of the examples that are in the support set too, and return their number. A large set is sampled."""
-        count = int((self._same_examples(examples, spread_indices(len(examples), MAX_CHECKED)) >= 0).sum())
-        if count:
-            message = f"{count:,} of the {purpose} examples are in the support set too, which flatters it."
-            warnings.warn(message, stacklevel=2)
-        return count
+    def overlap_with(self, examples: FeatureSet) -> Overlap:
+        """Return which of these test or calibration examples the support set has, or has the group of."""
+        is_same = torch.zeros(len(examples), dtype=torch.bool)
+        if self.has_examples:
+            blocks = torch.arange(len(examples)).split(MAX_CHECKED)
+            is_same = torch.cat([self._same_examples(examples, rows) >= 0 for rows in blocks])
+        return Overlap(is_same, examples.shares_group_with(self.support) & ~is_same)
 
     def _same_examples(self, examples: FeatureSet, indices: Tensor) -> Tensor:
         """Return, for each of these, the index of the support example that is the same photo, or −1."""
@@ -479,12 +482,13 @@ class Fitted:
     def _unseen(self, examples: FeatureSet) -> FeatureSet | None:
         """Return the calibration examples that may count, or None if none may.
 
-        A support photo's patches would match themselves, and set a threshold that nothing passes.
+        One that the support set has would match itself, and set a threshold that few new photos pass.
         """
-        if not examples.has_patches:
-            return examples
-        is_seen = self._same_examples(examples, torch.arange(len(examples))) >= 0
-        return None if is_seen.all() else examples.only(~is_seen)
+        overlap = self.overlap_with(examples)
+        if overlap.is_seen.all():
+            return None
+        overlap.warn(examples, "calibration")
+        return examples.only(~overlap.is_seen) if overlap.is_seen.any() else examples
 
     def _screened(self, support: FeatureSet, new: int) -> tuple[FeatureSet, list[LeftOut]]:
         """Leave out those of the last `new` examples that would mislead the task."""

@@ -26,7 +26,7 @@ from fsl_fast.methods.models import ModelConfig, load_weights, stored_weights, w
 from fsl_fast.methods.run_config import RunConfig
 from fsl_fast.methods.scores import HeldOut
 from fsl_fast.store.encoder_record import EncoderRecord
-from fsl_fast.store.feature_set import FeatureSet, Part
+from fsl_fast.store.feature_set import FeatureSet, Part, packed_texts, unpacked_texts
 from fsl_fast.store.features import RowLayout, patches_as_tensors, patches_from_tensors
 from fsl_kernels import dispatch
 
@@ -175,6 +175,8 @@ def _features_as_json(features: FeatureSet) -> dict[str, Any]:
 
 def _features_as_tensors(features: FeatureSet) -> dict[str, Tensor]:
     tensors = _prefixed("", {"labels": features.labels.int(), "ids": features.given_ids})
+    if features.groups is not None:
+        tensors["groups"] = packed_texts(features.groups.tolist())
     for number, part in enumerate(features.parts):
         of_part = {"embeddings": part.features.as_rows(), "paths": part.paths, "numbers": part.numbers}
         tensors |= _prefixed(f"{number}.", of_part)
@@ -196,6 +198,8 @@ def _load_features(name: str, all_tensors: dict[str, Tensor], header: dict[str, 
     record = EncoderRecord.from_json(stored["encoder"]) if stored["encoder"] else None
     feature_set = FeatureSet(tuple(parts), tensors["labels"].long(), stored["classes"], record)
     feature_set = replace(feature_set, given_ids=tensors.get("ids"), ids_used=stored["ids_used"])
+    if "groups" in tensors:
+        feature_set = replace(feature_set, groups=unpacked_texts(tensors["groups"]))
     patches = _below("patches.", tensors)
     return feature_set.with_patches(patches_from_tensors(patches)) if patches else feature_set
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fsl_fast._utils.transfers import to_device
+from fsl_fast.inference.groups import first_connected
 from fsl_fast.methods.parts.patch_bank import whitened, whitening_of
 from fsl_fast.store.feature_set import FeatureSet, spread_indices
 from fsl_fast.store.features import Patches
@@ -42,7 +43,7 @@ def same_part(photos: FeatureSet, device: torch.device, backend: str) -> Tensor:
     for label in photos.labels.unique():
         members = (photos.labels == label).nonzero()[:, 0]
         twins = _twins([patches[row] for row in members.tolist()], embeddings[members], whitening, backend)
-        parts[members] = members[_first_connected(twins, len(members))]
+        parts[members] = members[first_connected(twins, len(members))]
     return parts
 
 
@@ -102,14 +103,3 @@ def _cells(photo: Patches) -> Tensor:
     """Return `[P, 2]`: each patch's row and column in the photo's grid."""
     places, width = photo.places.cpu(), photo.grid[1]
     return torch.stack([places // width, places % width], 1)
-
-
-def _first_connected(pairs: Tensor, count: int) -> Tensor:
-    """Return, for each of `count` indices, the lowest that a chain of these pairs joins it to."""
-    ends, other_ends = torch.cat([pairs, pairs.flip(1)]).unbind(1)
-    first = torch.arange(count)
-    while True:
-        lowest = first.scatter_reduce(0, ends, first[other_ends], "amin")
-        if lowest.equal(first):
-            return first
-        first = lowest

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fsl_fast._utils.tensors import ranks_in_class
 from fsl_fast._utils.transfers import to_device
+from fsl_fast.inference.groups import one_for_each_group
 from fsl_fast.methods.base import Method
 from fsl_fast.methods.scores import HeldOut
 
@@ -44,15 +45,25 @@ class Calibration:
 
     @classmethod
     def of(
-        cls, held_out: HeldOut, prior: Prior, source: str = "support", originals: Tensor | None = None
+        cls,
+        held_out: HeldOut,
+        prior: Prior,
+        source: str = "support",
+        originals: Tensor | None = None,
+        groups: Tensor | None = None,
     ) -> "Calibration":
-        """Fit it to held-out answers. Examples that have the same entry in `originals` count once for a threshold."""
+        """Fit it to held-out answers.
+
+        Examples that have the same entry in `groups`, or else in `originals`, count once for a threshold.
+        """
         scale = fit_scale(held_out.log_probs, held_out.targets, prior)
         known, order = held_out.similarity.flatten().cpu().sort()
-        if originals is not None:
-            # Each group gives its median. Eight shots of a part say no more about the next part than one does.
-            groups = originals[held_out.indices[order]]
-            known = known[ranks_in_class(groups) == (groups.bincount()[groups] - 1) // 2]
+        if groups is not None:
+            known = one_for_each_group(known, groups[held_out.indices[order]])
+        elif originals is not None:
+            # Each part gives its median. Eight shots of a part say no more about the next part than one does.
+            parts = originals[held_out.indices[order]]
+            known = known[ranks_in_class(parts) == (parts.bincount()[parts] - 1) // 2]
         return cls(scale, known, source if len(held_out.indices) else "prior")
 
     def probabilities(self, log_probs: Tensor) -> Tensor:

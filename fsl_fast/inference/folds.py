@@ -1,4 +1,4 @@
-"""Which examples of a user's support set are held out together. It may hold copies, or be too large to go through."""
+"""Which examples of a user's support set are held out together. It may have copies and groups, or be very large."""
 
 import logging
 from dataclasses import replace
@@ -11,6 +11,7 @@ from torch.nn import functional
 from fsl_fast._utils.randomness import random_uniform, stream_key
 from fsl_fast._utils.tensors import ranks_in_class
 from fsl_fast.inference.bursts import same_part
+from fsl_fast.inference.groups import joined_with_groups
 from fsl_fast.inference.held_out import stratified_folds
 from fsl_fast.inference.support import InMemory, Support
 from fsl_fast.methods.base import Method
@@ -32,37 +33,36 @@ logger = logging.getLogger(__name__)
 class Folds(NamedTuple):
     indices: list[Tensor]
     is_sample: bool
-    duplicates: list[list[int]]  # groups of examples that show one picture, or one part
-    originals: Tensor | None = None  # for each example, the first of its group and class; None if none were sought
+    duplicates: list[list[int]]  # sets of examples that show one picture, or one part
+    originals: Tensor | None = None  # for each example, the first of its class that is held out with it, if sought
+    groups: Tensor | None = None  # for each example, the first that is held out with it, if the user gave groups
+    asked: list[Tensor] | None = None  # the examples of each fold that are scored, unless all are
 
 
 def choose_folds(stored: FeatureSet, support: Support, method: Method, seed: int, *, find_shots: bool = True) -> Folds:
     """Return the folds of a support set. `support` holds the `stored` features as the method takes them.
 
-    With `find_shots`, patches tell which photos show one part, and those stay together as copies do.
+    The copies of a picture stay together, and so do the examples of a group. With `find_shots`, patches tell which
+    photos show one part, and those stay together too.
     """
     is_large = len(stored) > MAX_CHECKED or len(stored) * len(stored.classes) > MAX_SCORES
     if is_large or not isinstance(support, InMemory):
-        fold = _sample(stored, seed)
-        message = "The checks and the calibration hold out a seeded sample of %s of the %s examples"
-        logger.info(message, f"{len(fold):,}", f"{len(stored):,}")
-        return Folds([fold], True, [])
+        return _sampled_fold(stored, seed)
 
     originals = _originals(_copies(stored, support, find_shots))
-    count = len(stored)
-    # A group is the copies of one picture within one class.
-    group_keys, groups = (stored.labels * count + originals).unique(return_inverse=True)
-    group_labels, group_rows = group_keys // count, group_keys % count
-    # The groups are ranked by content, so that the order in which the examples were given does not matter.
+    # Copies with different labels may part, so that each is found to look like the other's class.
+    together = joined_with_groups(_firsts_in_class(originals, stored.labels), stored)
+    leaders, numbers = together.unique(return_inverse=True)
+    # They are dealt out by content, so that the order in which the examples were given does not matter.
     rows = functional.normalize(stored.take().as_rows())
     direction = random_uniform(stream_key("folds", seed), torch.tensor(0), rows.shape[1])
-    order = (rows[group_rows] @ direction).argsort(stable=True)
-    folds = stratified_folds(group_labels[order], method, order.argsort()[groups])
-
-    repeated = (originals.bincount() > 1).nonzero()[:, 0]
-    duplicates = [(originals == original).nonzero()[:, 0].tolist() for original in repeated]
-    firsts = torch.full_like(group_keys, count).scatter_reduce(0, groups, torch.arange(count), "amin")
-    return Folds(folds, False, duplicates, firsts[groups])
+    if stored.groups is None:
+        keys = rows[originals[leaders]] @ direction
+    else:
+        keys = torch.zeros(len(leaders)).scatter_reduce(0, numbers, rows @ direction, "amin", include_self=False)
+    folds = stratified_folds(stored.labels, method, keys.argsort(stable=True).argsort()[numbers])
+    groups = None if stored.groups is None else together
+    return Folds(folds, False, _duplicates(originals, stored), _firsts_in_class(together, stored.labels), groups)
 
 
 def calibration_sample(indices: Tensor, num_classes: int, seed: int) -> Tensor:
@@ -74,13 +74,60 @@ def calibration_sample(indices: Tensor, num_classes: int, seed: int) -> Tensor:
     return indices[torch.randperm(len(indices), generator=_generator(seed))[:most]]
 
 
-def _sample(stored: FeatureSet, seed: int) -> Tensor:
-    """Draw examples to hold out: at most a fifth of a class, but one of any class that has two."""
+def _sampled_fold(stored: FeatureSet, seed: int) -> Folds:
+    """Return the one fold of a large set. Groups may be huge, so they are held out whole and a sample is scored."""
     size = min(SAMPLE, max(MAX_SCORES // 4 // len(stored.classes), MIN_SAMPLE))
+    groups = stored.group_firsts
+    if groups is None:
+        fold = asked = _sample(stored, size, seed)
+    else:
+        fold = _sample_of_groups(stored, groups, size, seed)
+        asked = fold[torch.randperm(len(fold), generator=_generator(seed))[:size]].sort().values
+    message = "The checks and the calibration hold out a seeded sample of %s of the %s examples"
+    logger.info(message, f"{len(asked):,}", f"{len(stored):,}")
+    return Folds([fold], True, [], groups=groups, asked=[asked])
+
+
+def _sample(stored: FeatureSet, size: int, seed: int) -> Tensor:
+    """Draw examples to hold out: at most a fifth of a class, but one of any class that has two."""
     drawn = torch.randint(len(stored), (size,), generator=_generator(seed)).unique()
     labels, counts = stored.labels[drawn], stored.counts
     limits = (counts // 5).clamp(min=1).where(counts > 1, 0)
     return drawn[ranks_in_class(labels) < limits[labels]]
+
+
+def _sample_of_groups(stored: FeatureSet, groups: Tensor, size: int, seed: int) -> Tensor:
+    """Draw up to `size` groups, and return their examples: at most a fifth of a class, or one group of it."""
+    _, numbers, sizes = groups.unique(return_inverse=True, return_counts=True)
+    rows, ends = numbers.argsort(stable=True), sizes.cumsum(0)
+    counts = stored.counts
+    taken = torch.zeros_like(counts)
+    fold = [rows[:0]]
+    for group in torch.randperm(len(sizes), generator=_generator(seed))[:size]:
+        members = rows[ends[group] - sizes[group] : ends[group]]
+        labels, further = stored.labels[members].unique(return_counts=True)
+        limits = (counts[labels] // 5).where(taken[labels] > 0, counts[labels] - 1)
+        if (taken[labels] + further <= limits).all():
+            taken[labels] += further
+            fold.append(members)
+    return torch.cat(fold)
+
+
+def _firsts_in_class(firsts: Tensor, labels: Tensor) -> Tensor:
+    """Return, for each example, the first that has both its entry in `firsts` and its label."""
+    count = len(labels)
+    keys, numbers = (labels * count + firsts).unique(return_inverse=True)
+    return torch.full_like(keys, count).scatter_reduce(0, numbers, torch.arange(count), "amin")[numbers]
+
+
+def _duplicates(originals: Tensor, stored: FeatureSet) -> list[list[int]]:
+    """Return the sets of copies. One within a group and a class is no news to the user who gave that group."""
+    repeated = (originals.bincount() > 1).nonzero()[:, 0]
+    sets = [(originals == original).nonzero()[:, 0] for original in repeated]
+    if stored.group_firsts is not None:
+        known = _firsts_in_class(stored.group_firsts, stored.labels)
+        sets = [rows for rows in sets if len(known[rows].unique()) > 1]
+    return [rows.tolist() for rows in sets]
 
 
 def _copies(stored: FeatureSet, support: InMemory, find_shots: bool) -> Tensor:

@@ -1,5 +1,6 @@
 """Cross-validation: support examples, answered by a head that has not seen them."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import torch
@@ -22,16 +23,21 @@ def hold_out(
     device: torch.device,
     *,
     with_similarity: bool = True,
+    asked: Sequence[Tensor] | None = None,
 ) -> HeldOut:
-    """Score each fold against the other examples. The head is fitted again for each, or whitening would flatter it."""
+    """Score each fold against the other examples. The head is fitted again for each, or whitening would flatter it.
+
+    With `asked`, only those examples of each fold are scored.
+    """
+    asked = folds if asked is None else asked
     labels, episodes = scorer.support.labels, scorer.support.episodes
     log_probs = [torch.empty(episodes, 0, scorer.support.num_classes, device=device)]
     similarity = [torch.empty(episodes, 0, device=device)]
     targets = [labels[..., :0]]
-    for fold in folds:
+    for whole_fold, fold in zip(folds, asked, strict=True):
         if not len(fold):
             continue
-        others = scorer.without(fold)
+        others = scorer.without(whole_fold)
         scores = others.scores(as_queries(fold), with_similarity=with_similarity)
         log_probs.append(scores.log_probs.unflatten(0, (episodes, -1)))
         if with_similarity and scores.similarity is not None:
@@ -41,17 +47,42 @@ def hold_out(
             fold_targets = fold_targets.where(others.support.labels[:, fold] < 0, -1)
         targets.append(fold_targets)
     return HeldOut(
-        torch.cat(list(folds)), torch.cat(targets, -1).to(device), torch.cat(log_probs, 1), torch.cat(similarity, 1)
+        torch.cat(list(asked)), torch.cat(targets, -1).to(device), torch.cat(log_probs, 1), torch.cat(similarity, 1)
     )
 
 
 def stratified_folds(labels: Tensor, method: Method, groups: Tensor | None = None) -> list[Tensor]:
     """Return folds that take one example of each class in turn, but never a class's only one.
 
-    With `groups`, which has an index into `labels` for each example, the examples of a group stay together.
+    With `groups`, which numbers each example's group from 0, whole groups are dealt out in the order of their numbers.
     """
     count = TRANSDUCTIVE_FOLDS if method.transductive else MAX_FOLDS
-    folds = (ranks_in_class(labels) % count).where(labels.bincount()[labels] > 1, -1)
-    if groups is not None:
-        folds = folds[groups]
+    if groups is None:
+        folds = (ranks_in_class(labels) % count).where(labels.bincount()[labels] > 1, -1)
+    else:
+        folds = _folds_of_groups(labels, groups, count)[groups]
     return [(folds == fold).nonzero()[:, 0] for fold in range(count)]
+
+
+def _folds_of_groups(labels: Tensor, groups: Tensor, count: int) -> Tensor:
+    """Return each group's fold, which is the one that has the fewest groups of its classes so far.
+
+    A group may span classes. It gets −1, and is never held out, if any fold would then take the whole of a class.
+    """
+    classes_of: list[set[int]] = [set() for _ in range(int(groups.max()) + 1)]
+    for group, label in zip(groups.tolist(), labels.tolist(), strict=True):
+        classes_of[group].add(label)
+    totals = Counter(label for classes in classes_of for label in classes)
+    taken = {label: [0] * count for label in totals}  # how many of a class's groups each fold has
+    folds = []
+    for classes in classes_of:
+        loads = {}
+        for fold in range(count):
+            if all(taken[label][fold] + 1 < totals[label] for label in classes):
+                loads[fold] = sum(taken[label][fold] for label in classes)
+        chosen = min(loads, key=loads.__getitem__, default=-1)
+        folds.append(chosen)
+        if chosen >= 0:
+            for label in classes:
+                taken[label][chosen] += 1
+    return torch.tensor(folds)

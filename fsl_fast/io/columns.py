@@ -88,6 +88,8 @@ class Columns:
         """Return the labels of the column that is asked for or headed so, or else of the only one that can be it."""
         self._check_row_lengths()
         candidates = self._other_columns()
+        group_column = self._group_column(load_options)
+        candidates = {column: cells for column, cells in candidates.items() if column != group_column}
         flags = {column: cells for column, cells in candidates.items() if _are_flags(cells)}
 
         label_column = find_column(self.header, LABEL_HEADERS)
@@ -128,6 +130,19 @@ class Columns:
                     "Each must be train, val or test."
                 )
         return [SPLIT_CELLS[cell.lower()] for cell in cells]
+
+    def groups(self, load_options: LoadOptions) -> list[str] | None:
+        """Return each row's group, or None if no column of this table is asked for."""
+        column = self._group_column(load_options)
+        return None if column is None else without_missing(self.cells(column))
+
+    def _group_column(self, load_options: LoadOptions) -> int | None:
+        if load_options.group_column is None:
+            return None
+        try:
+            return _requested_column(load_options.group_column, [self.header], "--groups", self.name)
+        except InputError:  # another table of its folder may have it
+            return None
 
     @cached_property
     def _split_column(self) -> int | None:

@@ -3,10 +3,12 @@
 import posixpath
 import warnings
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 from fsl_fast._utils.errors import EncodingError, InputError, NoClassesError, listed
 from fsl_fast.io.columns import PREDICTION_HEADERS, UnknownSplitError, find_column
+from fsl_fast.io.image_files import ImageFile
 from fsl_fast.io.inventory import Inventory
 from fsl_fast.io.listings import (
     SUFFIXES,
@@ -48,6 +50,34 @@ def labelled_by_tables(
         listings = _read_split_tables(inventory, tables, load_options, folder_labels)
     inventory.used.update(listings)
     return _merge_tables(inventory, listings, load_options)
+
+
+def groups_in_tables(inventory: Inventory, load_options: LoadOptions) -> dict[str, str]:
+    """Return the group that a folder's tables give each photo, by its path. They need not be those with the labels."""
+    if load_options.group_column is None:
+        return {}
+    tree, photos = inventory.tree, set(inventory.photos)
+    groups: dict[str, str] = {}
+    for name in table_names(tree):
+        finder = _finder(name, photos, inventory.photos)
+        try:
+            with warnings.catch_warnings(action="ignore"):  # they are given when it is read for labels
+                listing = parse_listing(tree.read(name), tree.describe(name), finder, load_options, labelled=False)
+        except InputError:  # a photo that is left with no group is refused later
+            continue
+        for entry in listing.entries:
+            if not entry.group:
+                continue
+            path = tree.describe(entry.path) if entry.path else entry.cell
+            if groups.setdefault(path, entry.group) != entry.group:
+                raise InputError(f"The tables of {tree.root} give {path} two groups: {groups[path]}, {entry.group}.")
+            inventory.used.add(name)
+    return groups
+
+
+def in_groups(files: list[ImageFile], groups: dict[str, str]) -> list[ImageFile]:
+    """Return the files with the groups that `groups_in_tables` has found."""
+    return [replace(file, group=groups[file.path]) if file.path in groups else file for file in files]
 
 
 def _read_tables(

@@ -42,6 +42,7 @@ class ImageFile:
     read: Callable[[], bytes]
     is_file: bool = True  # False for an image that was given in memory
     is_mask: bool = False  # it is the mask of another query, and is kept only so that the answers line up
+    group: str = ""  # the part, patient or slide that it shows, if the user has said so
 
     @classmethod
     def of_file(cls, path: Path) -> "ImageFile":

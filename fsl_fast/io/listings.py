@@ -6,6 +6,7 @@ import re
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cache, cached_property
 from itertools import repeat
 from pathlib import Path, PurePosixPath
@@ -44,6 +45,7 @@ class Entry(NamedTuple):
     label: str  # empty if it has none
     split: str | None = None
     is_unsure: bool = False  # its label is a guess of `predict` that still waits for review
+    group: str = ""
 
 
 class LabelledImage(NamedTuple):
@@ -122,6 +124,11 @@ def read_listing(path: Path, load_options: LoadOptions = AS_FOUND, *, labelled: 
 
     finder = ImageFinder(resolve, list_images)
     listing = parse_listing(path.read_bytes(), str(path), finder, load_options, labelled=labelled)
+    if load_options.group_column is not None and not any(entry.group for entry in listing.entries):
+        raise InputError(
+            f"{path} has no groups in a column {load_options.group_column!r}. "
+            f"Give --groups a number from 1, or one of: {listed(listing.header)}."
+        )
     entries = labelled_entries(listing, str(path)) if labelled else listing.entries
     masks = masks_among([entry.path for entry in entries if entry.path])
     masks = repeated_by_masks(((entry.path, entry.label) for entry in entries), masks)
@@ -136,6 +143,8 @@ def read_listing(path: Path, load_options: LoadOptions = AS_FOUND, *, labelled: 
     examples = []
     for entry in entries:
         file = ImageFile.of_file(Path(entry.path)) if entry.path else missing_file(entry, str(path))
+        if entry.group:
+            file = replace(file, group=entry.group)
         examples.append(LabelledImage(entry.split, spellings[entry.label], file))
     return examples
 
@@ -178,7 +187,8 @@ def parse_listing(
 
     labels = columns.labels(load_options) if labelled else Labels([""] * len(cells), source="", is_explicit=False)
     splits = columns.splits(load_options) or repeat(None)
-    entries = list(map(Entry, columns.rows, cells, paths, labels.values, splits, _are_unsure(columns, labels)))
+    groups = columns.groups(load_options) or repeat("")
+    entries = list(map(Entry, columns.rows, cells, paths, labels.values, splits, _are_unsure(columns, labels), groups))
     return Listing(entries, paths_from, labels.source, labels.is_explicit, columns.header)
 
 

@@ -72,6 +72,7 @@ class LoadOptions:
     path_column: str | int | None = None
     label_column: str | int | None = None
     encoding: str | None = None
+    group_column: str | None = None  # it is set for one reading, from that call's `groups`
 
     @classmethod
     def of(

@@ -47,8 +47,7 @@ class Part(NamedTuple):
     def of(cls, features: Features, paths: Sequence[str] = (), source: str = "row") -> "Part":
         if not len(paths):
             return cls(features, torch.empty(len(features), 0, dtype=torch.uint8), source)
-        packed = np.array([os.fsencode(path) for path in paths], dtype=bytes)
-        return cls(features, torch.from_numpy(packed.view(np.uint8).reshape(len(paths), -1)), source)
+        return cls(features, packed_texts(paths), source)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Part, (self.features, self.paths, self.source, (), self.numbers)  # an open zip cannot be pickled
@@ -93,6 +92,7 @@ class FeatureSet:
     encoder: EncoderRecord | None = None  # None if it is not known what made them
     given_ids: Tensor | None = None  # [N], unless they count from 0
     ids_used: int = 0  # so that an id is never given twice
+    groups: np.ndarray | None = None  # [N] of text, if any row has a group; it is empty for a row that has none
 
     @classmethod
     def of(cls, part: Part, labels: Any = None, encoder: EncoderRecord | None = None) -> "FeatureSet":
@@ -114,7 +114,11 @@ class FeatureSet:
             sets = [replace(each, classes=[str(label) for label in each.classes]) for each in sets]
         classes = sorted({label for each in sets for label in each.classes})
         labels = torch.cat([each.labels_among(classes) for each in sets])
-        return cls(tuple(part for each in sets for part in each.parts), labels, classes, reference.encoder)
+        groups = None
+        if any(each.groups is not None for each in sets):
+            groups = np.concatenate([each.group_names for each in sets])
+        parts = tuple(part for each in sets for part in each.parts)
+        return cls(parts, labels, classes, reference.encoder, groups=groups)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -128,6 +132,32 @@ class FeatureSet:
     def ids(self) -> Tensor:
         """A number for each row, which it keeps while others come and go."""
         return torch.arange(len(self)) if self.given_ids is None else self.given_ids
+
+    @property
+    def group_names(self) -> np.ndarray:
+        """Each row's group, which is empty if it has none."""
+        return np.full(len(self), "") if self.groups is None else self.groups
+
+    @property
+    def group_firsts(self) -> Tensor | None:
+        """For each row, the first of its group, or itself if it has none. It is None if no row has a group."""
+        if self.groups is None:
+            return None
+        _, firsts, numbers = np.unique(self.groups, return_index=True, return_inverse=True)
+        return torch.from_numpy(np.where(self.groups == "", np.arange(len(self)), firsts[numbers]))
+
+    @property
+    def num_groups(self) -> int | None:
+        """The number of groups, in which a row with none counts as one. It is None if no row has a group."""
+        firsts = self.group_firsts
+        return None if firsts is None else len(firsts.unique())
+
+    def shares_group_with(self, other: "FeatureSet") -> Tensor:
+        """Return whether each row's group is also one of the other set's."""
+        if self.groups is None or other.groups is None:
+            return torch.zeros(len(self), dtype=torch.bool)
+        theirs = set(other.groups.tolist()) - {""}
+        return torch.tensor([group in theirs for group in self.groups.tolist()])
 
     @property
     def counts(self) -> Tensor:
@@ -347,6 +377,7 @@ class FeatureSet:
             labels=self.labels[is_kept],
             given_ids=self.ids[is_kept],
             ids_used=max(self.ids_used, len(self)),
+            groups=None if self.groups is None else _unless_all_empty(self.groups[is_kept.numpy()]),
         )
         classes = [label for label, count in zip(self.classes, rest.counts.tolist(), strict=True) if count]
         return replace(rest, labels=rest.labels_among(classes), classes=classes)
@@ -354,8 +385,13 @@ class FeatureSet:
     def extended(self, further: "FeatureSet", replaced: Tensor) -> "FeatureSet":
         """Return the set with further rows.
 
-        For each of those, `replaced` is the index of the row that it stands for and whose id it takes, or −1.
+        For each of those, `replaced` is the index of the row that it stands for and whose id it takes, or −1. It takes
+        that row's group too, unless it has its own.
         """
+        if self.groups is not None:
+            inherited = np.where(replaced.numpy() >= 0, self.groups[replaced.numpy()], "")
+            groups = np.where(further.group_names == "", inherited, further.group_names)
+            further = replace(further, groups=_unless_all_empty(groups))
         takes_id = (replaced >= 0) & (ranks_in_class(replaced) == 0)
         ids_used = max(self.ids_used, len(self))
         new_ids = self.ids[replaced].where(takes_id, ids_used + (~takes_id).cumsum(0) - 1)
@@ -383,6 +419,21 @@ class FeatureSet:
 
     def _with_starts(self) -> Iterator[tuple[int, Part]]:
         return zip(accumulate((part.size for part in self.parts), initial=0), self.parts, strict=False)
+
+
+def packed_texts(texts: Sequence[str]) -> Tensor:
+    """Return `[N, longest]`: the bytes of each text, filled up with zeros."""
+    packed = np.array([os.fsencode(text) for text in texts], dtype=bytes)
+    return torch.from_numpy(packed.view(np.uint8).reshape(len(texts), -1))
+
+
+def unpacked_texts(packed: Tensor) -> np.ndarray:
+    """Undo `packed_texts`."""
+    return np.array([os.fsdecode(row.tobytes().rstrip(b"\0")) for row in packed.numpy()])
+
+
+def _unless_all_empty(groups: np.ndarray) -> np.ndarray | None:
+    return groups if (groups != "").any() else None
 
 
 def spread_indices(total: int, most: int) -> Tensor:

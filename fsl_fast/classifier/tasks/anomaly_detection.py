@@ -15,6 +15,7 @@ from torch import Tensor
 from fsl_fast._utils.errors import InputError, listed
 from fsl_fast.classifier.answers import Answers, HeatMap
 from fsl_fast.classifier.examples import Examples, read_examples
+from fsl_fast.classifier.overlap import describe_overlap
 from fsl_fast.classifier.tasks.base import Measurement, Table, Task
 from fsl_fast.classifier.tasks.good_parts import read_good, read_test
 from fsl_fast.evaluation.metrics import auroc
@@ -22,6 +23,7 @@ from fsl_fast.evaluation.report.heat_maps import upsampled
 from fsl_fast.evaluation.report.page import Query
 from fsl_fast.inference.bursts import same_part
 from fsl_fast.inference.calibration import Calibration, held_out_needed
+from fsl_fast.inference.groups import joined_with_groups
 from fsl_fast.inference.outliers import find_outliers
 from fsl_fast.io.inspection import ANOMALOUS, GOOD, good_among, mask_of
 from fsl_fast.io.load_options import LoadOptions
@@ -80,7 +82,8 @@ class AnomalyDetection(Task):
 
     def misleading_examples(self, support: FeatureSet, device: torch.device, backend: str) -> dict[int, str]:
         self.check_classes(support.classes, None)  # a photo of another class is refused, and not left out
-        is_outlier = find_outliers(support.patches, same_part(support, device, backend), device, backend)
+        parts = joined_with_groups(same_part(support, device, backend), support)
+        is_outlier = find_outliers(support.patches, parts, device, backend)
         return dict.fromkeys(is_outlier.nonzero()[:, 0].tolist(), OUTLIER)
 
     def misleading_calibration(
@@ -94,7 +97,8 @@ class AnomalyDetection(Task):
                 reasons[row] = SHOT_OF_EXAMPLE if first < 0 else FURTHER_SHOT
         rest = (parts == torch.arange(len(photos))).nonzero()[:, 0]
         patches = [photo for row, photo in enumerate(photos.patches) if row not in reasons]
-        is_outlier = find_outliers(patches, torch.arange(len(rest)), device, backend, support.patches)
+        groups = joined_with_groups(torch.arange(len(photos)), photos)[rest]
+        is_outlier = find_outliers(patches, groups, device, backend, support.patches)
         return reasons | dict.fromkeys(rest[is_outlier].tolist(), OUTLIER)
 
     def unusual(self, held_out: HeldOut) -> list[tuple[int, float]]:
@@ -207,7 +211,7 @@ class AnomalyDetection(Task):
             templates.append("Pixel AUROC, against the masks: {pixel_auroc:.3f}")
         if result["bad_passed"] is not None:
             templates.append("Bad parts that pass: {bad_passed:.1%}. Good ones turned away: {good_turned_away:.1%}")
-        return [template.format(**result) for template in templates] + self.describe(result)
+        return [template.format(**result) for template in templates] + describe_overlap(result) + self.describe(result)
 
     def summary(self, threshold: float) -> dict[str, Any]:
         return {"anomaly_threshold": -threshold if math.isfinite(threshold) else None}

@@ -11,10 +11,12 @@ from torch import Tensor
 from fsl_fast._utils.errors import InputError, listed
 from fsl_fast.classifier.answers import Answers
 from fsl_fast.classifier.examples import Examples, read_examples
+from fsl_fast.classifier.overlap import describe_overlap, in_groups
 from fsl_fast.classifier.tasks.base import TRANSDUCTIVE, Measurement, Table, Task
 from fsl_fast.evaluation.metrics import Confusion, Reliability, auroc, share_ci95
 from fsl_fast.evaluation.report.page import Measured, Query
 from fsl_fast.inference.calibration import Calibration, held_out_needed
+from fsl_fast.inference.groups import effective_count
 from fsl_fast.io.load_options import LoadOptions
 from fsl_fast.io.splits import FOR_CALIBRATION, FOR_SUPPORT, FOR_TEST
 from fsl_fast.methods.base import Method
@@ -52,6 +54,7 @@ class Classification(Task):
                 cause = (
                     f"The {which} set is too small to tell what is unknown: a share of {share:g} needs "
                     f"{held_out_needed(share)} held-out examples, and there are {len(calibration.known):,}"
+                    ", where copies or a group count once"
                 )
             warnings.warn(f"{cause}. Nothing is turned away. Add photos, to it or with --calibrate.", stacklevel=2)
         return calibration.threshold(share)
@@ -141,6 +144,12 @@ class Classification(Task):
             accuracy = float((answers.is_unknown != is_known).double().mean())
             recall = dict.fromkeys(recall, float((~answers.is_unknown[is_known]).double().mean()))
             count = len(test)
+        groups = test.group_firsts
+        if groups is not None and len(answers.classes) == 1:
+            count = effective_count(answers.is_unknown != is_known, groups)
+        elif groups is not None:
+            groups = groups[is_known]
+            count = effective_count(best == targets, groups)
 
         def turned_away(among: Tensor) -> float | None:
             return float(answers.is_unknown[among].double().mean()) if share and among.any() else None
@@ -150,6 +159,7 @@ class Classification(Task):
             "accuracy": accuracy,
             "ci95": share_ci95(accuracy, count),
             "tested": len(targets),
+            "groups": None if groups is None else len(groups.unique()),
             "mean_recall": sum(recall.values()) / len(recall),
             "calibration_error": reliability.error,
             "strangers": len(test) - len(targets),
@@ -178,8 +188,8 @@ class Classification(Task):
         sentences = []
         if len(result["classes"]) > 1:  # one class is always the best
             sentences.append(
-                "Accuracy: {accuracy:.2%} ± {ci95:.2%}, on {tested:,} examples; mean recall {mean_recall:.2%}, "
-                "calibration error {calibration_error:.2%}".format(**result)
+                "Accuracy: {accuracy:.2%} ± {ci95:.2%}, on {tested:,} examples{of}; mean recall {mean_recall:.2%}, "
+                "calibration error {calibration_error:.2%}".format(**result, of=in_groups(result["groups"]))
             )
         if result["auroc"] is not None:
             template = "Open-set AUROC: {auroc:.3f}, against {strangers:,} examples of other classes"
@@ -189,6 +199,7 @@ class Classification(Task):
             if result["strangers_turned_away"] is not None:
                 sentence += f", and {result['strangers_turned_away']:.1%} of those of other classes"
             sentences.append(sentence)
+        sentences += describe_overlap(result)
         if result["transductive"]:
             sentences.append(TRANSDUCTIVE)
         return sentences

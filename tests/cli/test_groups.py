@@ -1,0 +1,28 @@
+import json
+from pathlib import Path
+
+from tests.library.parts import write_look_alikes
+
+GROUPS = r"--groups '(\d)'"
+
+
+def test_one_flag_gives_the_groups_of_the_support_set_and_of_the_test(fslfast):
+    write_look_alikes(Path("support"), "ab", [10, 11, 20, 21])
+    write_look_alikes(Path("test"), "ab", [10, 22, 30, 31, 40])
+    status, out, _ = fslfast(f"fit support --backbone pixels --out saved.fsl {GROUPS}")
+    assert status == 0 and "on 8 of its 8 examples in 2 groups" in out
+    _, out, _ = fslfast(f"eval --classifier saved.fsl --test test {GROUPS}")
+    assert "on 6 examples in 2 groups" in out
+    assert "Left out of the test: 2 in the support set too, and 2 of a group that the support set has" in out
+    _, out, err = fslfast("eval --classifier saved.fsl --test test --json")
+    assert json.loads(out)["tested"] == 8 and "--groups" in err
+    _, out, _ = fslfast(f"predict test --classifier saved.fsl --support test {GROUPS} --json")
+    assert json.loads(out)["support"]["groups"] == 4
+
+
+def test_the_flag_is_refused_where_it_would_do_nothing(fslfast):
+    write_look_alikes(Path("support"), "ab", [10, 20])
+    fslfast("fit support --backbone pixels --out saved.fsl")
+    for line in ("predict support --classifier saved.fsl", "eval --data support", "train proto", "embed support"):
+        status, _, err = fslfast(f"{line} {GROUPS}")
+        assert status and "groups" in err
