@@ -215,6 +215,7 @@ def _train_one(
         "resumed_from": last.resumed_from,
         "loss": last.loss,
         "val_accuracy": last.val_accuracy,
+        "untrained_val_accuracy": last.untrained_val_accuracy,
         "test": test.as_json() if test else None,
     }
     return result, _further_test_flags(model, test)

@@ -18,6 +18,7 @@ from fsl_fast.methods.models import stored_weights
 from fsl_fast.training.graph import graphed
 from fsl_fast.training.run_writer import RunWriter
 from fsl_fast.training.step import Step
+from fsl_fast.training.untrained import untrained_accuracy
 
 REPORT_EVERY = 25  # steps; only then does the host wait for the device
 VALIDATE_EVERY = 1000  # steps, and after the last
@@ -57,6 +58,8 @@ class Progress:
         The step from which this call resumed the run, if it did.
     parts : dict of str to float
         If the method's loss has named parts, the mean of each since the last report.
+    untrained_val_accuracy : float or None
+        Beside `val_accuracy`, the accuracy on those episodes of plain prototypes on the encoder as it was at the start.
 
     Examples
     --------
@@ -79,6 +82,7 @@ class Progress:
     val_shot: int | None = None
     resumed_from: int | None = None
     parts: dict[str, float] = field(default_factory=dict)
+    untrained_val_accuracy: float | None = None
 
 
 @dataclass
@@ -98,6 +102,7 @@ class Loop:
         self._seconds = 0.0  # that were spent before the run was resumed
         self._losses = torch.zeros((), device=self.step.device)  # summed since the last report
         self._resumed_from: int | None = None
+        self._untrained_accuracy: float | None = None
         self._next_save = 0.0
         self.reports: list[dict[str, Any]] = []
 
@@ -106,11 +111,16 @@ class Loop:
         self._done = self._resumed_from = position["step"]
         self._seconds = position["seconds"]
         self._losses.fill_(position["losses"])
+        self._untrained_accuracy = position.get("untrained_val_accuracy")  # an older checkpoint has none
         self.step.restore(self._done, tensors)
 
     def run(self, *, cuda_graph: bool) -> Progress:
         """Take all the steps that are left, and return the report of the last."""
         step = self.step
+        if self.validation is not None and not self._done:
+            with self._seeded():
+                count = self._validation_episodes
+                self._untrained_accuracy = untrained_accuracy(step.model, self.validation, count, step.group)
         started = time.perf_counter() - self._seconds
         with self._seeded():
             advance = graphed(step) if cuda_graph else step
@@ -161,6 +171,7 @@ class Loop:
             val_shot=self.validation.shot if self.validation else None,
             resumed_from=self._resumed_from,
             parts=parts,
+            untrained_val_accuracy=None if val_accuracy is None else self._untrained_accuracy,
         )
 
     def _validate(self) -> float | None:
@@ -171,8 +182,11 @@ class Loop:
         if self.validation is None or not is_due:
             return None
         episodes = EmbeddedEpisodes.of(step.model, self.validation, step.group)
-        count = min(VALIDATION_EPISODES, step.model.test_episodes // 2)  # a slow method is tested on few
-        return episodes.accuracies(count, step.group).mean().item()
+        return episodes.accuracies(self._validation_episodes, step.group).mean().item()
+
+    @property
+    def _validation_episodes(self) -> int:
+        return min(VALIDATION_EPISODES, self.step.model.test_episodes // 2)  # a slow method is tested on few
 
     def _publish(self, report: Progress) -> None:
         self.reports.append(asdict(report))
@@ -195,7 +209,8 @@ class Loop:
         if not self.step.is_sound():  # the loss is from before the last update
             raise self._diverged("The model was no longer finite")
         if self.writer:
-            position = {"step": self._done, "seconds": seconds, "losses": losses}
+            position: dict[str, Any] = {"step": self._done, "seconds": seconds, "losses": losses}
+            position["untrained_val_accuracy"] = self._untrained_accuracy
             weights = self.first_weights | stored_weights(self.step.model)
             self.writer.checkpoint(weights | self.step.optimizer_tensors(), position)
         ended = time.perf_counter()

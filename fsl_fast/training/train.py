@@ -37,6 +37,7 @@ from fsl_fast.training.plan import Plan, make_plan, resume_plan
 from fsl_fast.training.run_writer import RunWriter, claiming
 from fsl_fast.training.runs import CONFIG, REPLACEMENT, REPORTS, Checkpoint, read_checkpoint, read_config, read_metrics
 from fsl_fast.training.step import Step
+from fsl_fast.training.untrained import warn_if_below_untrained
 from fsl_kernels import dispatch
 
 VALIDATION_WAY = 20  # 5-way episodes are too easy to tell good models apart
@@ -353,6 +354,8 @@ def _run_plan(
         # The folder also has the reports from before a resumption.
         vars(model)[REPORTS] = read_metrics(writer.out) if writer else loop.reports
     model.zero_grad()
+    if group.is_main:
+        warn_if_below_untrained(last_report.val_accuracy, last_report.untrained_val_accuracy, plan.recipe.lr)
 
 
 def _validation_sampler(
