@@ -68,7 +68,7 @@ class User:
             self.label_selected(self.classes[index])
 
     def type_names(self):
-        self.tab.press("c")
+        self.tab.press("F2", "c")  # as a pause would, F2 keeps an A and this C from being the start of a name
         for name in self.random.sample(NAMES, self.random.choice([1, 2])):
             self.tab.type(name)
             if not self.tab[".chosen"].count():  # it is part of another name, and the new class is the last choice
@@ -95,11 +95,12 @@ class User:
         action, key, source, target = self.random.choice(
             [("undo", "z", self.done, self.undone), ("redo", "Shift+Z", self.undone, self.done)]
         )
+        self.tab.page.evaluate("document.querySelector('#message').textContent = ''")
         if self.random.random() < 0.5:
             self.tab.press(key)
         else:
             assert (self.click(f"#{action}") is not None) == bool(source)
-        if source:
+        if source and "what is left out" not in self.tab.seen()["message"]:
             target.append((self.labels, self.classes))
             self.labels, self.classes = source.pop()
 
@@ -160,7 +161,8 @@ def test_the_page_the_file_and_what_the_user_asked_for_agree_after_every_step(op
         before = user.labels
         action(user)
         changes[action] += user.labels != before
-        seen, counts, step = tab.seen(), Counter(user.labels.values()), f"step {number}: {action.__name__}"
+        seen, counts = tab.seen(), Counter(user.labels.values())
+        step = f"step {number}: {action.__name__}. {seen['message']} {tab['#problem p'].text_content()}"
         assert saved_labels() == user.labels, step
         assert seen["count"] == f"{len(user.labels)} of 90 photos labelled", step
         assert seen["classes"] == [[name, counts[name]] for name in user.classes], step

@@ -85,6 +85,7 @@ function drawTools() {
   const { view, page: { cards, start, total, ranked } } = state;
   for (const tab of $("#views").children) tab.setAttribute("aria-current", tab.dataset.view === view);
   $("#hint").textContent = hint();
+  $("#working").hidden = !state.turning;
   $("#empty").hidden = cards.length > 0;
   $("#empty").textContent = ranked || view === "suggested" ? WORDS[view].empty : "Label a few photos of two classes first.";
   const count = toAccept().length;
@@ -144,7 +145,7 @@ $("#save-classifier").onclick = () => save("classifier");
 $("#save-predictions").onclick = () => save("predictions");
 addEventListener("beforeunload", (event) => state.waiting.length && event.preventDefault());
 
-state.refusal = sessionStorage.notice ?? "";
+state.notice = sessionStorage.notice ?? "";
 sessionStorage.removeItem("notice");
 await look();
 listen();
