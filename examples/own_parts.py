@@ -10,11 +10,16 @@ from fsl_fast import Method, evaluate, load_run, ops, train
 
 
 class Projected(Method):
-    """Prototypes in a learned subspace. `rank` is an option: `train` takes it, and the run stores it."""
+    """Prototypes after a learned change of low rank. `rank` is an option: `train` takes it, and the run stores it."""
 
     def __init__(self, backbone: nn.Module, info, rank: int = 16) -> None:
         super().__init__(backbone, info)
-        self.project = nn.Linear(info.width, rank, bias=False)
+        self.down = nn.Linear(info.width, rank, bias=False)
+        self.up = nn.Linear(rank, info.width, bias=False)
+        nn.init.zeros_(self.up.weight)  # so that it starts as plain prototypes
+
+    def project(self, rows: Tensor) -> Tensor:
+        return rows + self.up(self.down(rows))
 
     def condition(self, support: Tensor, labels: Tensor, num_classes: int):
         rows = self.project(support)

@@ -29,6 +29,7 @@ def label(
     ] = None,
     port: Annotated[int | None, Option(min=0, max=65_535, show_default=f"{PORT}, or any that is free")] = None,
     *,
+    groups: options.Groups = None,
     model_options: options.ModelOptions,
     files: options.Files,
     computing: options.Computing,
@@ -48,7 +49,7 @@ def label(
         classifier = BaseFewShotClassifier(
             **model_options.given(), **files.given(), **computing.given(), precision=precision or "auto"
         )
-        session = Session(classifier, photos, support or [], path)
+        session = Session(classifier, photos, support or [], path, groups)
         with session.running():
             url = listening.address(HOST, listener)
             notice(f"Label {len(session.paths):,} photos at {url}", "bold")

@@ -44,6 +44,7 @@ Precision = Annotated[str | None, _computing(help=PRECISION_HELP, show_default="
 OwnMethod = Annotated[
     str | None, Option("--method", metavar="FILE.py:Class", help="Your own method, if the file was made with one.")
 ]
+Groups = Annotated[str | None, Option(metavar="COLUMN|PATTERN", help=GROUPS_HELP)]
 Support = Annotated[list[Path] | None, Option(metavar="DIR", help=SUPPORT_HELP)]
 
 
@@ -189,7 +190,7 @@ class Classes(Group):
     good: Annotated[
         list[Path] | None, Option(metavar="DIR", help="Photos of good parts alone. Others get an anomaly score.")
     ] = None
-    groups: Annotated[str | None, Option(metavar="COLUMN|PATTERN", help=GROUPS_HELP)] = None
+    groups: Groups = None
     trust_good: Annotated[
         bool | None, Option("--trust-good", help="Each good photo is of a different good part, so leave none out.")
     ] = None

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from fsl_fast._utils.devices import choose_device
@@ -18,7 +17,7 @@ from fsl_fast.encoders.network import embed_images, image_runner, is_built_in
 from fsl_fast.encoders.pipeline import ProgressCallback, cached_features, encode
 from fsl_fast.encoders.records import CachedEncoder
 from fsl_fast.encoders.text import embed_names
-from fsl_fast.io.image_files import ImageFile, value_mapping_of, warn_of_losses, warn_of_skipped
+from fsl_fast.io.image_files import ImageFile, groups_of, value_mapping_of, warn_of_losses, warn_of_skipped
 from fsl_fast.io.load_options import ValueMapping
 from fsl_fast.io.metadata import read_metadata
 from fsl_fast.io.opening import NO_MAPPING
@@ -329,8 +328,7 @@ def _feature_set(
     masks = {row: IS_A_MASK.format(file.path) for row, file in enumerate(images.files) if file.is_mask}
     losses = (losses or {}) | masks
     part = Part.of(features, [file.path for file in images.files], IMAGES)._replace(files=images.files, losses=losses)
-    groups = [file.group for file in images.files]
-    return replace(FeatureSet.of(part, images.labels, record), groups=np.array(groups) if any(groups) else None)
+    return replace(FeatureSet.of(part, images.labels, record), groups=groups_of(images.files))
 
 
 def _check_width(features: FeatureSet, width: int, whose: str) -> None:

@@ -11,7 +11,7 @@ from torch.nn import functional
 from fsl_fast._utils.randomness import random_uniform, stream_key
 from fsl_fast._utils.tensors import ranks_in_class
 from fsl_fast.inference.bursts import same_part
-from fsl_fast.inference.groups import joined_with_groups
+from fsl_fast.inference.groups import firsts_of, joined_with_groups
 from fsl_fast.inference.held_out import stratified_folds
 from fsl_fast.inference.support import InMemory, Support
 from fsl_fast.methods.base import Method
@@ -115,17 +115,16 @@ def _sample_of_groups(stored: FeatureSet, groups: Tensor, size: int, seed: int) 
 
 def _firsts_in_class(firsts: Tensor, labels: Tensor) -> Tensor:
     """Return, for each example, the first that has both its entry in `firsts` and its label."""
-    count = len(labels)
-    keys, numbers = (labels * count + firsts).unique(return_inverse=True)
-    return torch.full_like(keys, count).scatter_reduce(0, numbers, torch.arange(count), "amin")[numbers]
+    return firsts_of(labels * len(labels) + firsts)
 
 
 def _duplicates(originals: Tensor, stored: FeatureSet) -> list[list[int]]:
     """Return the sets of copies. One within a group and a class is no news to the user who gave that group."""
     repeated = (originals.bincount() > 1).nonzero()[:, 0]
     sets = [(originals == original).nonzero()[:, 0] for original in repeated]
-    if stored.group_firsts is not None:
-        known = _firsts_in_class(stored.group_firsts, stored.labels)
+    groups = stored.group_firsts
+    if groups is not None:
+        known = _firsts_in_class(groups, stored.labels)
         sets = [rows for rows in sets if len(known[rows].unique()) > 1]
     return [rows.tolist() for rows in sets]
 

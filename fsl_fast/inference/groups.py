@@ -8,6 +8,12 @@ from fsl_fast.store.feature_set import FeatureSet
 NORMAL_QUANTILE = 1.96  # of a 95% interval
 
 
+def firsts_of(keys: Tensor) -> Tensor:
+    """Return, for each key, the index of the first that equals it."""
+    distinct, numbers = keys.unique(return_inverse=True)
+    return torch.full_like(distinct, len(keys)).scatter_reduce(0, numbers, torch.arange(len(keys)), "amin")[numbers]
+
+
 def first_connected(pairs: Tensor, count: int) -> Tensor:
     """Return, for each of `count` indices, the lowest that a chain of these `[N, 2]` pairs joins it to."""
     ends, other_ends = torch.cat([pairs, pairs.flip(1)]).unbind(1)
@@ -21,10 +27,11 @@ def first_connected(pairs: Tensor, count: int) -> Tensor:
 
 def joined_with_groups(firsts: Tensor, examples: FeatureSet) -> Tensor:
     """Return, for each example, the first that it belongs with: by `firsts`, by its group, or by a chain of both."""
-    if examples.group_firsts is None:
+    groups = examples.group_firsts
+    if groups is None:
         return firsts
     rows = torch.arange(len(examples))
-    pairs = torch.stack([rows.repeat(2), torch.cat([firsts, examples.group_firsts])], 1)
+    pairs = torch.stack([rows.repeat(2), torch.cat([firsts, groups])], 1)
     return first_connected(pairs, len(examples))
 
 

@@ -4,7 +4,7 @@ import io
 import logging
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -80,6 +80,12 @@ class ImageFile:
 def is_image_name(name: str) -> bool:
     """Return whether it is a photo's name. One in a format that is not read counts too, and says so when opened."""
     return name.lower().endswith(SUFFIXES)
+
+
+def groups_of(files: Iterable[ImageFile]) -> np.ndarray | None:
+    """Return the files' groups, or None if none has one."""
+    groups = [file.group for file in files]
+    return np.array(groups) if any(groups) else None
 
 
 def warn_of_skipped(reasons: Sequence[str]) -> None:

@@ -19,6 +19,7 @@ from fsl_fast.datasets.splits import chosen_splits, record_splits
 from fsl_fast.encoders.backbones import RANDOM, from_library
 from fsl_fast.encoders.backbones.inputs import load_data_for
 from fsl_fast.encoders.backbones.library import LibraryModel
+from fsl_fast.encoders.backbones.plain import LinearMap
 from fsl_fast.io.tensor_files import checksum
 from fsl_fast.methods import method_class, method_name
 from fsl_fast.methods.base import Method
@@ -106,7 +107,9 @@ def make_plan(
 
     recipe_name = arguments.recipe.recipe or DEFAULT_RECIPE
     is_pretrained = isinstance(start.backbone, LibraryModel) and arguments.model.pretrained is not False
-    recipe = choose_recipe(recipe_name, method, data, pretrained=is_pretrained, **arguments.recipe.settings())
+    is_linear = start.backbone == "linear" or isinstance(start.backbone, LinearMap)
+    settings = arguments.recipe.settings()
+    recipe = choose_recipe(recipe_name, method, data, pretrained=is_pretrained, linear=is_linear, **settings)
     images = data.split(recipe.train_on, rotations=recipe.rotations).to(device)
 
     seed = arguments.recipe.seed or 0

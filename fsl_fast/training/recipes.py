@@ -13,7 +13,7 @@ from fsl_fast._utils.errors import InputError, check_choice, check_count, check_
 from fsl_fast.datasets.episodes import fitting_way
 from fsl_fast.datasets.images import Data
 from fsl_fast.datasets.sources import DataSource, is_built_in
-from fsl_fast.methods import MethodSource, method_class
+from fsl_fast.methods import METHODS, MethodSource, method_class, method_name
 from fsl_fast.methods.base import Method
 
 DEFAULT_RECIPE = "fast"
@@ -121,8 +121,13 @@ def default_settings(name: str, kind: type[Method], source: DataSource | None = 
     return {**ENCODER_DEFAULTS, **BEST, "image_size": image_size, **kind.recipe}
 
 
-def choose_recipe(name: str, method: MethodSource, data: Data, *, pretrained: bool = False, **given: Any) -> Recipe:
-    """Return the named recipe, suited to the data. Each given setting that is not None replaces the recipe's."""
+def choose_recipe(
+    name: str, method: MethodSource, data: Data, *, pretrained: bool = False, linear: bool = False, **given: Any
+) -> Recipe:
+    """Return the named recipe, suited to the data. Each given setting that is not None replaces the recipe's.
+
+    A `linear` map on stored embeddings starts as the identity, and so as the pretrained encoder that made them.
+    """
     given = {key: value for key, value in given.items() if value is not None}
     recipe = _named_recipe(name, method_class(method), data, given.get("shot", 1))
     recipe = _suited_to_data(recipe, data)
@@ -130,6 +135,10 @@ def choose_recipe(name: str, method: MethodSource, data: Data, *, pretrained: bo
         recipe = replace(recipe, augment=False)  # so that each image is embedded once
     elif pretrained and name != "paper":
         recipe = replace(recipe, **PRETRAINED)
+    elif linear and name != "paper":
+        # The built-in methods' recipes are for a new encoder, but a user's own may be meant for embeddings.
+        own = {} if method_name(method) in METHODS else method_class(method).recipe
+        recipe = replace(recipe, **{key: own.get(key, value) for key, value in PRETRAINED.items()})
     recipe = replace(recipe, **given)
     recipe = replace(recipe, mirror=recipe.mirror and recipe.augment and recipe.rotations)
     if (recipe.shot == 0) != (data.images.metadata is not None):

@@ -74,7 +74,7 @@ def test_which_parts_are_good_is_never_guessed(fslfast):
         "ng": 0,
     }
     assert {name: is_good(name) for name in names} == names
-    write("odd/a", range(2)), write("odd/b", range(2, 4), mark=8)
+    write("odd/a", range(20, 22)), write("odd/b", range(2, 4), mark=8)
     assert "Name the folder of the good ones" in fslfast(f"eval --good cloth --test odd {PIXELS}")[2]
     assert json.loads(fslfast(f"eval --good {write('a', range(9))} --test odd {PIXELS} --json")[1])["good_classes"] == [
         "a"

@@ -70,8 +70,8 @@ class Page:
 
 
 @contextmanager
-def labelling(support=(), path=FILE, **settings):
-    session = Session(FewShotClassifier(**{"backbone": "pixels"} | settings), [Path("photos")], support, path)
+def labelling(support=(), path=FILE, groups=None, **settings):
+    session = Session(FewShotClassifier(**{"backbone": "pixels"} | settings), [Path("photos")], support, path, groups)
     with session.running():
         yield Page(TestClient(make_app(session), "http://127.0.0.1:8765"))
 
@@ -91,6 +91,15 @@ def test_labelling_with_patches_guesses_checks_and_saves_by_patches():
     answers = list(saved.classify([row[0] for row in guessed]))
     assert len(guessed) == 78 and [row[1] for row in guessed] == [answer["label"] for answer in answers]
     assert [float(row[2]) for row in guessed] == pytest.approx([answer["probability"] for answer in answers], abs=1e-5)
+
+
+def test_the_estimate_and_the_saved_classifier_go_by_groups():
+    with labelling(groups=r"(\w\d)") as page:  # ten photos in a row are one group
+        page.label(a=range(7, 13), b=range(37, 43), c=range(60, 63))
+        estimate = page.settled()["estimate"]
+        saved = FewShotClassifier.load(page.send(route="save", what="classifier")["path"])
+    assert estimate["tested"] == 12 and estimate["low"] == pytest.approx(4 / (4 + 1.96**2), abs=1e-3)
+    assert set(saved.groups_) == {"a1", "a2", "b1", "b2", "c1"}
 
 
 def test_labels_become_predictions_a_classifier_and_a_support_set(dinov2):

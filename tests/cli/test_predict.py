@@ -151,7 +151,7 @@ def test_eval_on_the_users_own_classes(fslfast):
     assert found["confusions"] == [{"label": "fruit/pear", "taken_for": "kale", "count": 1}]
     assert (found["auroc"], found["strangers_turned_away"]) == (1, 1) and Path("page.html").exists()
     assert "66.7% of 3  kale (1)" in fslfast(f"eval {PIXELS} --test test")[1]
-    assert "21 of the test examples are in the support set" in fslfast(f"eval {PIXELS} --test support")[2]
+    assert "Every test example is in the support set" in fslfast(f"eval {PIXELS} --test support")[2]
 
 
 def test_a_saved_classifier_is_added_to_calibrated_and_exported(fslfast):

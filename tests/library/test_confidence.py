@@ -72,7 +72,7 @@ def test_calibrating_on_real_use_mends_a_support_set_that_flatters_itself():
     after = model.calibrate(*clusters(8, 60, noise=3, draw=2)).evaluate(*test)
     assert before["known_turned_away"] > 0.5 and after["known_turned_away"] == pytest.approx(0.1, abs=0.04)
     assert after["calibration_error"] < min(0.04, before["calibration_error"] / 2)
-    with pytest.warns(UserWarning, match="80 of the calibration examples are in the support set"):
+    with pytest.raises(InputError, match="calibration photos are all among the examples"):
         model.calibrate(*clusters(8, 10, noise=1))
 
 

@@ -25,7 +25,8 @@ def stopped(step, *arguments, **settings):
 
 def history(folder):
     return [
-        {key: line[key] for key in ("step", "loss", "accuracy", "val_accuracy", "lr")} for line in read_metrics(folder)
+        {key: line[key] for key in ("step", "loss", "accuracy", "val_accuracy", "untrained_val_accuracy", "lr")}
+        for line in read_metrics(folder)
     ]
 
 

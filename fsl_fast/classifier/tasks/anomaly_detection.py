@@ -23,7 +23,7 @@ from fsl_fast.evaluation.report.heat_maps import upsampled
 from fsl_fast.evaluation.report.page import Query
 from fsl_fast.inference.bursts import same_part
 from fsl_fast.inference.calibration import Calibration, held_out_needed
-from fsl_fast.inference.groups import joined_with_groups
+from fsl_fast.inference.groups import firsts_of, joined_with_groups
 from fsl_fast.inference.outliers import find_outliers
 from fsl_fast.io.inspection import ANOMALOUS, GOOD, good_among, mask_of
 from fsl_fast.io.load_options import LoadOptions
@@ -97,8 +97,9 @@ class AnomalyDetection(Task):
                 reasons[row] = SHOT_OF_EXAMPLE if first < 0 else FURTHER_SHOT
         rest = (parts == torch.arange(len(photos))).nonzero()[:, 0]
         patches = [photo for row, photo in enumerate(photos.patches) if row not in reasons]
+        # The photos of a group stay or go together.
         groups = joined_with_groups(torch.arange(len(photos)), photos)[rest]
-        is_outlier = find_outliers(patches, groups, device, backend, support.patches)
+        is_outlier = find_outliers(patches, firsts_of(groups), device, backend, support.patches)
         return reasons | dict.fromkeys(rest[is_outlier].tolist(), OUTLIER)
 
     def unusual(self, held_out: HeldOut) -> list[tuple[int, float]]:

@@ -1,6 +1,7 @@
 """The photos to label, and their features as far as they have been computed."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import chain, islice
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from fsl_fast._utils.errors import UnreadableImageError
 from fsl_fast._utils.randomness import stream_key
 from fsl_fast.classifier.base import BaseFewShotClassifier
-from fsl_fast.io.image_files import ImageFile
+from fsl_fast.io.image_files import ImageFile, groups_of
 from fsl_fast.store.buffer import FeatureBuffer
 from fsl_fast.store.feature_set import FeatureSet, Label, Part
 
@@ -59,7 +60,8 @@ class Collection:
         """Return the features of these photos, which with labels are a support set."""
         paths = [self.files[photo].path for photo in photos]
         part = Part.of(self._buffer.features[self._rows(photos)], paths, "the images")
-        return FeatureSet.of(part, labels, self.encoder)
+        groups = groups_of(self.files[photo] for photo in photos)
+        return replace(FeatureSet.of(part, labels, self.encoder), groups=groups)
 
     def _rows(self, photos: Sequence[int]) -> Tensor:
         return torch.tensor([self.row_of_photo[photo] for photo in photos])

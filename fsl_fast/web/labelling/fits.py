@@ -12,6 +12,7 @@ from torch import Tensor
 from fsl_fast._utils.caching import cached_property
 from fsl_fast._utils.tensors import ranks_in_class
 from fsl_fast.classifier.base import BaseFewShotClassifier
+from fsl_fast.inference.groups import effective_count
 from fsl_fast.io.image_files import ImageFile
 from fsl_fast.store.feature_set import FeatureSet, numbered
 from fsl_fast.web.labelling.collection import Collection
@@ -80,8 +81,12 @@ class Check:
         counted = [photo for photo in self.held_out if photo not in accepted]
         if not counted:
             return None
-        accuracy = sum(self.held_out[photo]["label"] == self.labels[photo] for photo in counted) / len(counted)
-        weight = Z_95**2 / len(counted)
+        is_right = [self.held_out[photo]["label"] == self.labels[photo] for photo in counted]
+        accuracy, count = sum(is_right) / len(counted), len(counted)
+        groups = self.chosen.groups_[[self.held_out[photo]["index"] for photo in counted]]
+        if groups[0]:  # then all have one
+            count = effective_count(torch.tensor(is_right), numbered(groups)[0])
+        weight = Z_95**2 / count
         middle = (accuracy + weight / 2) / (1 + weight)
         half_width = math.sqrt(weight * accuracy * (1 - accuracy) + weight**2 / 4) / (1 + weight)
         return {

@@ -17,6 +17,7 @@ from fsl_fast._utils.errors import InputError, listed
 from fsl_fast._utils.files import check_destination
 from fsl_fast.classifier.base import BaseFewShotClassifier
 from fsl_fast.classifier.examples import Examples, ImageList, read_labelled, read_unlabelled
+from fsl_fast.classifier.groups import read_grouped
 from fsl_fast.io.image_files import ImageFile, warn_of_skipped
 from fsl_fast.io.listings import path_from
 from fsl_fast.web.labelling.fits import Check, Fitter, Guesses
@@ -39,14 +40,20 @@ class Session:
     """The state behind the page. Read or change it within `current`."""
 
     def __init__(
-        self, classifier: BaseFewShotClassifier, photos: Sequence[Path], support: Sequence[Path], path: Path
+        self,
+        classifier: BaseFewShotClassifier,
+        photos: Sequence[Path],
+        support: Sequence[Path],
+        path: Path,
+        groups: str | None = None,
     ) -> None:
         """Load the encoder of a `classifier` that has not been fitted. `path` is that of the labels."""
         check_destination(path, "--labels", (".csv",), overwrite=True)
         options = classifier.load_options
         # The paths in the file are from its own folder, by whichever link it is opened.
         self._folders = (path.resolve() if path.is_symlink() else path).parent, path.parent
-        photos_given, support_given = read_unlabelled(photos, options), read_labelled(support, (), options)
+        photos_given = read_grouped(lambda options: read_unlabelled(photos, options), photos, groups, options)
+        support_given = read_grouped(lambda options: read_labelled(support, (), options), support, groups, options)
         files, self._given = _files(photos_given, support_given, self._folders[0])
         self.paths = list(files)  # of each photo, as the labels know it
         self.photo_at = {own: photo for photo, own in enumerate(self.paths)}
