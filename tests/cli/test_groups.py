@@ -26,3 +26,13 @@ def test_the_flag_is_refused_where_it_would_do_nothing(fslfast):
     for line in ("predict support --classifier saved.fsl", "eval --data support", "train proto", "embed support"):
         status, _, err = fslfast(f"{line} {GROUPS}")
         assert status and "groups" in err
+
+
+def test_good_photos_take_their_groups_from_a_table(fslfast):
+    write_look_alikes(Path("good"), "a", range(20), flat=True)
+    Path("good/parts.csv").write_text("file,part\n" + "".join(f"a{number}.png,{number // 2}\n" for number in range(20)))
+    for good in ("good", "good/parts.csv"):
+        _, out, _ = fslfast(
+            f"fit --good {good} --groups part --trust-good --backbone pixels --out f --overwrite --json"
+        )
+        assert (json.loads(out)["support"]["groups"], json.loads(out)["unknown"]) == (10, 0.1)
