@@ -7,6 +7,7 @@ from typing import Any
 from fsl_fast._utils.errors import listed
 from fsl_fast.classifier.fitted import Fitted
 from fsl_fast.classifier.left_out import LeftOut, describe_left_out
+from fsl_fast.classifier.overlap import in_groups
 from fsl_fast.evaluation.metrics import Confusion
 from fsl_fast.store.feature_set import FeatureSet
 
@@ -18,6 +19,8 @@ HINT = (
     "Another method may do better, such as patches for small marks. To see: "
     "fslfast compare --data SUPPORT --split all --method lda,patches"
 )
+# The episodes of `compare` would split the groups.
+HINT_WITH_GROUPS = "Another method may do better, such as patches for small marks. To see, fit with --method patches."
 UNUSUAL = "These good photos are kept, but score well above most others. Check that they are good: {}"
 SUSPECT = "  {path} is {label}, but looks like {looks_like} ({probability:.0%} against {own_probability:.0%})"
 
@@ -26,6 +29,7 @@ SUSPECT = "  {path} is {label}, but looks like {looks_like} ({probability:.0%} a
 class Advice:
     examples: int
     classes: int
+    groups: int | None  # None if none were given
     held_out: int
     is_sample: bool
     is_tuned: bool
@@ -46,6 +50,7 @@ def advise(fitted: Fitted) -> Advice:
     return Advice(
         examples=len(support),
         classes=len(support.classes),
+        groups=support.num_groups,
         held_out=len(held_out.indices),
         is_sample=fitted.folds.is_sample,
         is_tuned=fitted.is_tuned,
@@ -108,7 +113,9 @@ def _hint(fitted: Fitted, confusion: Confusion) -> str | None:
     """Return the hint to compare methods, where a quick one makes mistakes on photos."""
     are_photos = all(part.files for part in fitted.support.parts)
     mistakes = sum(pair["count"] for pair in confusion.mistakes)
-    return HINT if are_photos and not fitted.method.is_slow and mistakes >= MIN_MISTAKES_FOR_HINT else None
+    if not are_photos or fitted.method.is_slow or mistakes < MIN_MISTAKES_FOR_HINT:
+        return None
+    return HINT if fitted.support.groups is None else HINT_WITH_GROUPS
 
 
 def _example(support: FeatureSet, row: int) -> dict[str, Any]:
@@ -139,6 +146,8 @@ def _suspects(fitted: Fitted) -> list[dict[str, Any]]:
 def _held_out_accuracy(advice: Mapping[str, Any]) -> str:
     if advice["is_tuned"]:
         return "No held-out accuracy: fine-tuning has seen the support set. Measure it with: fslfast eval --test"
+    if advice["accuracy"] is None and advice["groups"]:
+        return "No held-out accuracy: no group can be held out. That takes two groups of each of its classes."
     if advice["accuracy"] is None and advice["examples"] > advice["classes"] and not advice["duplicates"]:
         return "No held-out accuracy: a saved coreset cannot be held out. Measure it with: fslfast eval --test"
     if advice["accuracy"] is None:
@@ -146,5 +155,5 @@ def _held_out_accuracy(advice: Mapping[str, Any]) -> str:
     which = "a sample of " if advice["is_sample"] else ""
     return (
         f"Held-out accuracy of the support set: {advice['accuracy']:.1%}, on {which}{advice['held_out']:,} of its "
-        f"{advice['examples']:,} examples. New photos usually score lower."
+        f"{advice['examples']:,} examples{in_groups(advice['groups'])}. New photos usually score lower."
     )
