@@ -9,7 +9,14 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = [ROOT / "fsl_fast", ROOT / "kernels/fsl_kernels", ROOT / "cli/fsl_cli"]
-OPTIONAL = {"faiss", "imagecodecs", "onnxruntime", "pandas", "pydicom", "pykeops"}  # each is looked for before it is used
+OPTIONAL = {
+    "faiss",
+    "imagecodecs",
+    "onnxruntime",
+    "pandas",
+    "pydicom",
+    "pykeops",
+}  # each is looked for before it is used
 
 
 def test_the_packages_import_only_their_declared_dependencies():

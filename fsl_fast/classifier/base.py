@@ -758,7 +758,7 @@ class BaseFewShotClassifier(ClassifierParameters):
     @property
     def can_update_(self) -> bool:
         """Whether `updated` is quick however many examples there are, as it is with `lda` on the default encoder."""
-        return updating.can_update(self._fitted)
+        return self._fitted.can_update
 
     @property
     def has_heat_maps_(self) -> bool:

@@ -36,6 +36,8 @@ from fsl_fast.store.features import Features, Role
 VALUES_PER_CALL = 1 << 23
 MAX_QUERIES = 4096  # in a call
 MIN_QUERIES_A_CLASS = 2  # for a transductive head
+MAX_UPDATED_WIDTH = 768  # of an embedding, beyond which factoring the scatter takes longer than most fits
+MIN_ROWS_A_VALUE = 2  # examples for each value of an embedding, from which an update is quicker than a fit
 
 Result = TypeVar("Result")
 
@@ -131,6 +133,11 @@ class Fitted:
         if self.precomputed.unit_means is not None:
             scorer.unit_means = self.precomputed.unit_means.to(self.device)
         return scorer
+
+    @property
+    def can_update(self) -> bool:
+        """Whether the head for a few examples more or fewer follows from the moments, without a new fit."""
+        return keeps_moments(self.method) and not self.names and self.support.width <= MAX_UPDATED_WIDTH
 
     @cached_property
     def moments(self) -> Moments:
@@ -293,8 +300,11 @@ class Fitted:
             return self.precomputed.held_out
         if self.scorer.validated is not None:
             return self.scorer.validated.held_out
-        as_queries = partial(self._as_queries, self.support)
-        return hold_out(self.scorer, self.folds.indices, as_queries, self.device, asked=self.folds.asked)
+        scorer, stored = self.scorer, self.support
+        if self.can_update and len(stored) > MIN_ROWS_A_VALUE * stored.width:  # each fold is then an update
+            scorer = replace(scorer, support=replace(self._in_blocks(stored, stored.classes), moments=self.moments))
+        as_queries = partial(self._as_queries, stored)
+        return hold_out(scorer, self.folds.indices, as_queries, self.device, asked=self.folds.asked)
 
     @cached_property
     def on_calibration_set(self) -> HeldOut | None:

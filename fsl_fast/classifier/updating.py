@@ -7,16 +7,8 @@ from torch.nn import functional
 
 from fsl_fast._utils.errors import InputError
 from fsl_fast.classifier.fitted import Fitted
-from fsl_fast.inference.support import keeps_moments
 from fsl_fast.methods.scores import HeldOut
 from fsl_fast.store.feature_set import FeatureSet
-
-MAX_WIDTH = 768  # of an embedding, beyond which factoring the scatter takes longer than most fits
-
-
-def can_update(fitted: Fitted) -> bool:
-    """Return whether `updated` updates this head, and need not fit it again."""
-    return keeps_moments(fitted.method) and not fitted.names and fitted.support.width <= MAX_WIDTH
 
 
 def updated(fitted: Fitted, further: FeatureSet | None, rows_to_drop: list[int]) -> Fitted:
@@ -35,7 +27,7 @@ def updated(fitted: Fitted, further: FeatureSet | None, rows_to_drop: list[int])
     changed = fitted.with_support(support)
     held_out = HeldOut.empty(len(changed.support.classes), fitted.device)
     precomputed = replace(changed.precomputed, calibration=fitted.calibration, held_out=held_out)
-    if can_update(fitted) and not is_dropped.all():
+    if fitted.can_update and not is_dropped.all():
         moments = fitted.moments
         if rows_to_drop:
             moments -= fitted.moments_of(old.only(is_dropped), old.classes)

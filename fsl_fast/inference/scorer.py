@@ -13,7 +13,7 @@ from fsl_fast._utils.errors import DivergedError
 from fsl_fast._utils.randomness import seeded_torch
 from fsl_fast._utils.tensors import evaluating, own_tensors, set_tensors
 from fsl_fast._utils.transfers import require
-from fsl_fast.inference.support import FittedHead, InMemory, Support
+from fsl_fast.inference.support import FittedHead, InBlocks, InMemory, Support
 from fsl_fast.methods.base import Method, ValidatedHead, Validation
 from fsl_fast.methods.scores import Scores
 from fsl_fast.store.features import Features
@@ -85,7 +85,10 @@ class Scorer:
 
     def without(self, indices: Tensor) -> Self:
         self._drop_head()
-        return replace(self, support=self.support.without(indices), state={})
+        support = self.support
+        if isinstance(support, InBlocks) and support.moments is not None:
+            return replace(self, support=support.with_moments_without(indices, self.method), state={})
+        return replace(self, support=support.without(indices), state={})
 
     def head_state(self) -> dict[str, Tensor]:
         """Return the head's tensors, or none where it must be fitted again.

@@ -13,7 +13,7 @@ from fsl_fast._utils.transfers import to_device
 from fsl_fast.methods.base import Blocks, Method
 from fsl_fast.methods.parts.head import one_hot
 from fsl_fast.methods.parts.moments import Moments
-from fsl_fast.store.feature_set import FeatureSet
+from fsl_fast.store.feature_set import FeatureSet, Part
 from fsl_fast.store.features import Features
 from fsl_kernels import in_blocks, ops
 
@@ -129,6 +129,14 @@ class InBlocks:
 
     def without(self, indices: Tensor) -> Self:
         return replace(self, labels=self.labels.index_fill(0, indices, -1), moments=None)
+
+    def with_moments_without(self, indices: Tensor, method: Method) -> Self:
+        """Leave out these examples, and take them out of the moments, so that the others need not be read again."""
+        assert self.moments is not None and keeps_moments(method)
+        left_out = FeatureSet.of(Part.of(self.stored.take(indices)))
+        blocks = replace(self, stored=left_out, labels=self.labels[indices]).for_method(method)
+        with torch.no_grad():
+            return replace(self.without(indices), moments=self.moments - method.moments(blocks, self.num_classes))
 
     def sample(self, count: int) -> Features:
         return self.prepare(self.stored.take(_spread(len(self.labels), count)))

@@ -117,3 +117,15 @@ def test_an_updated_fit_is_the_fit_on_the_same_examples(noise, seed, monkeypatch
         np.testing.assert_allclose(found, expected.predict_proba(query), atol=1e-3)
         np.testing.assert_allclose(classifier.score_samples(query), expected.score_samples(query), atol=1e-5)
     np.testing.assert_array_equal(first.predict_proba(query), before)
+
+
+@pytest.mark.filterwarnings("ignore:The embeddings share")
+def test_folds_that_are_updates_give_the_answers_of_fitting_each_anew(monkeypatch):
+    rows, labels = features([100, 60, 3, 1], 3, seed=0, noise=4)
+    with monkeypatch.context() as patch:
+        patch.setattr(LDA, "condition", None)
+        found = FewShotClassifier().with_examples(stored(rows, labels)).held_out_answers()
+    monkeypatch.setattr("fsl_fast.classifier.fitted.MAX_UPDATED_WIDTH", 0)
+    expected = FewShotClassifier().with_examples(stored(rows, labels)).held_out_answers()
+    assert len(found) == 163 and any(answer["margin"] < 0 for answer in expected)
+    assert found == [pytest.approx(answer, abs=2e-3) for answer in expected]
