@@ -394,12 +394,12 @@ class Fitted:
         return replace(self.with_support(self.support.without_layers()), calibration_set=calibration_set)
 
     def with_unknown(self, share: float | None) -> Self:
-        kept = ("scorer", "folds", "held_out", "on_calibration_set", "calibration")
+        kept = ("scorer", "moments", "folds", "held_out", "on_calibration_set", "calibration")
         return self._keeping(kept, unknown=share)
 
     def with_trust(self, trust_good: bool) -> Self:
         """Return the classifier that takes further photos so. What has been fitted stays as it is."""
-        kept = ("scorer", "folds", "held_out", "on_calibration_set", "calibration", "threshold")
+        kept = ("scorer", "moments", "folds", "held_out", "on_calibration_set", "calibration", "threshold")
         return self._keeping(kept, trust_good=trust_good)
 
     def screened(self) -> Self:

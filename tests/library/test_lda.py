@@ -98,6 +98,7 @@ def test_an_updated_fit_is_the_fit_on_the_same_examples(noise, seed, monkeypatch
     first = classifier = FewShotClassifier().with_examples(stored(rows[photos], names))
     before = first.predict_proba(query)
     assert first.can_update_
+    moments, read = LDA.moments, []
     for step, (added, dropped) in enumerate([(1, 0), (0, 1), (40, 30), (5, 0), (0, 0), (1, 1), (2, 200), (90, 0)]):
         is_kept = np.ones(len(photos), bool)
         is_kept[random.choice(len(photos), dropped, replace=False)] = False
@@ -109,9 +110,12 @@ def test_an_updated_fit_is_the_fit_on_the_same_examples(noise, seed, monkeypatch
         names = [*np.array(names)[is_kept].tolist(), *new_names]
         with monkeypatch.context() as patch:
             patch.setattr(LDA, "condition", None)  # which would fit anew
+            patch.setattr(LDA, "moments", lambda *given: read.append(len(given[1].labels)) or moments(*given))
             examples = stored(rows[new], new_names) if new else None
             classifier = classifier.updated(examples, without=classifier.ids_[~is_kept])
             found = classifier.predict_proba(query)
+        assert sum(read) == added + (~is_kept).sum()  # only the rows that change are read
+        read.clear()
         expected = FewShotClassifier().with_examples(stored(rows[photos], names), scale=first.scale_)
         assert classifier.classes_.tolist() == expected.classes_.tolist()
         np.testing.assert_allclose(found, expected.predict_proba(query), atol=1e-3)

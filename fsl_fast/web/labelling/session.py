@@ -29,7 +29,7 @@ from fsl_kernels import dispatch
 FIRST_BATCH = 16
 MAX_BATCH = 128
 FAST_BATCH_SECONDS = 0.125
-# A check would slow the next answer. So it begins after as long a pause as the last one took, within these seconds.
+# A check would slow the next answer. So it begins after a pause of twice the last one's time, within these seconds.
 MIN_PAUSE = 0.4
 MAX_PAUSE = 4.0
 
@@ -151,7 +151,7 @@ class Session:
             if examples != (self.check.labels if self.check else None):
                 started = time.monotonic()
                 self.check = self.fitter.check(examples) if examples else None
-                self._pause = min(max(time.monotonic() - started, MIN_PAUSE), MAX_PAUSE)
+                self._pause = min(max(2 * (time.monotonic() - started), MIN_PAUSE), MAX_PAUSE)
             return self.check
 
     def _key_of(self, listed_path: str) -> str:
