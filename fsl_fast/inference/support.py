@@ -132,9 +132,9 @@ class InBlocks:
 
     def with_moments_without(self, indices: Tensor, method: Method) -> Self:
         """Leave out these examples, and take them out of the moments, so that the others need not be read again."""
-        assert self.moments is not None and keeps_moments(method)
         left_out = FeatureSet.of(Part.of(self.stored.take(indices)))
         blocks = replace(self, stored=left_out, labels=self.labels[indices]).for_method(method)
+        assert self.moments is not None and keeps_moments(method)
         with torch.no_grad():
             return replace(self.without(indices), moments=self.moments - method.moments(blocks, self.num_classes))
 
