@@ -297,6 +297,6 @@ def test_a_test_on_a_large_set_decodes_only_its_split(name, monkeypatch):
 def test_a_photo_is_known_again_in_another_precision(name):
     classifier(name, precision="bfloat16").fit("support").save("file")
     model = FewShotClassifier.load("file", device="cpu", precision="float32")
-    with pytest.warns(UserWarning, match="12 of the test examples are in the support set"):
+    with pytest.raises(InputError, match="Every test example is in the support set"):
         model.evaluate("support")
     assert not model.suggest("support") and len(model.add(["support/a/0.png"], ["b"]).ids_) == 12
