@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fsl_fast._utils.errors import listed
+from fsl_fast.evaluation.report.text import counted
 from fsl_fast.store.feature_set import FeatureSet
 
 MAX_SAID = 3  # paths in a warning
@@ -55,4 +56,4 @@ def in_groups(count: int | None) -> str:
     """Return the words that follow a number of examples, such as " in 12 groups"."""
     if count is None:
         return ""
-    return " in 1 group" if count == 1 else f" in {count:,} groups"
+    return f" in {counted(count, 'group')}"

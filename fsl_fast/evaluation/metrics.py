@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fsl_fast.inference.quantiles import NORMAL_QUANTILE
+
 BINS = 15  # of the probabilities, for the calibration error
 
 
 def ci95(values: Tensor) -> float:
     """Return half the width of the 95% interval of the values' mean."""
-    return 1.96 * values.std(correction=0).item() / len(values) ** 0.5
+    return NORMAL_QUANTILE * values.std(correction=0).item() / len(values) ** 0.5
 
 
 def with_interval(value: float, half_width: float, count: int, form: str = ".2f") -> str:
@@ -25,11 +27,11 @@ def with_interval(value: float, half_width: float, count: int, form: str = ".2f"
 
 def share_ci95(share: float, count: int) -> float:
     """Return half the width of the 95% interval of a share of `count` trials."""
-    half_width = 1.96 * (share * (1 - share) / count) ** 0.5
+    half_width = NORMAL_QUANTILE * (share * (1 - share) / count) ** 0.5
     if half_width:
         return half_width
     # The usual formula says 0 when all are right or all are wrong. This is the width of Wilson's interval there.
-    return 1.96**2 / (count + 1.96**2)
+    return NORMAL_QUANTILE**2 / (count + NORMAL_QUANTILE**2)
 
 
 def auroc(known: Tensor, unknown: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 from fsl_fast._utils.errors import InputError, listed
 from fsl_fast.evaluation.metrics import ci95
 from fsl_fast.evaluation.report.table import FEW_EPISODES, Row, contender_names
+from fsl_fast.inference.quantiles import student_quantile
 
 
 def standings(tests: Sequence[Row], baseline: str | None, rename: Mapping[str, str]) -> list[Row]:
@@ -51,9 +52,7 @@ def interval(values: Tensor) -> float:
     """
     if len(values) == 1 or len(values) >= FEW_EPISODES:
         return ci95(values)
-    from scipy.special import stdtrit  # slow to import
-
-    return float(stdtrit(len(values) - 1, 0.975)) * values.std().item() / len(values) ** 0.5
+    return student_quantile(len(values)) * values.std().item() / len(values) ** 0.5
 
 
 def _mean_row(rows: list[Row]) -> Row:

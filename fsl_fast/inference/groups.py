@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
+from fsl_fast.inference.quantiles import NORMAL_QUANTILE, student_quantile
 from fsl_fast.store.feature_set import FeatureSet
-
-NORMAL_QUANTILE = 1.96  # of a 95% interval
 
 
 def firsts_of(keys: Tensor) -> Tensor:
@@ -50,8 +49,6 @@ def effective_count(is_right: Tensor, groups: Tensor) -> int:
 
     The variance is the cluster-robust one, and the interval is Student's, since the groups may be few.
     """
-    from scipy.special import stdtrit  # slow to import
-
     _, numbers = groups.unique(return_inverse=True)
     count, num_groups = len(numbers), int(numbers.max()) + 1
     accuracy = float(is_right.double().mean())
@@ -61,4 +58,4 @@ def effective_count(is_right: Tensor, groups: Tensor) -> int:
     variance = float(residuals.square().sum()) / count**2 * num_groups / (num_groups - 1)
     # Groups that happen to score alike are still worth no more than independent photos.
     independent = min(accuracy * (1 - accuracy) / max(variance, 1e-30), count)
-    return max(round(independent * (NORMAL_QUANTILE / float(stdtrit(num_groups - 1, 0.975))) ** 2), 1)
+    return max(round(independent * (NORMAL_QUANTILE / student_quantile(num_groups)) ** 2), 1)

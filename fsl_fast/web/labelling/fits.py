@@ -13,6 +13,7 @@ from fsl_fast._utils.caching import cached_property
 from fsl_fast._utils.tensors import ranks_in_class
 from fsl_fast.classifier.base import BaseFewShotClassifier
 from fsl_fast.inference.groups import effective_count
+from fsl_fast.inference.quantiles import NORMAL_QUANTILE
 from fsl_fast.io.image_files import ImageFile
 from fsl_fast.store.feature_set import FeatureSet, numbered
 from fsl_fast.web.labelling.collection import Collection
@@ -21,7 +22,6 @@ MAX_QUICK = 320  # examples that are fitted anew after each label
 UNKNOWN_SHARE = 0.05
 MIN_FOR_UNKNOWN = 19  # held-out examples, which that share needs
 QUICK_METHODS = (None, "lda")  # the default, unless that is a run's own method of patches
-Z_95 = 1.96
 
 
 class Guesses:
@@ -86,7 +86,7 @@ class Check:
         groups = self.chosen.groups_[[self.held_out[photo]["index"] for photo in counted]]
         if groups[0]:  # then all have one
             count = effective_count(torch.tensor(is_right), numbered(groups)[0])
-        weight = Z_95**2 / count
+        weight = NORMAL_QUANTILE**2 / count
         middle = (accuracy + weight / 2) / (1 + weight)
         half_width = math.sqrt(weight * accuracy * (1 - accuracy) + weight**2 / 4) / (1 + weight)
         return {

@@ -107,6 +107,11 @@ class LabelFile:
         )
 
 
+def behind_link(path: Path) -> Path:
+    """Return the file that a symbolic link names. Any other path stays as it was typed."""
+    return path.resolve() if path.is_symlink() else path
+
+
 def stamp_of(path: Path) -> tuple[int, ...] | None:
     """Return what changes whenever a file is written, or None if there is no file."""
     try:

@@ -9,9 +9,10 @@ from dataclasses import replace
 from pathlib import Path, PurePath
 
 from fsl_fast._utils.errors import InputError
+from fsl_fast.evaluation.report.text import counted
 from fsl_fast.io.spellings import known_spellings
 from fsl_fast.web.labelling.history import State, Step, with_classes
-from fsl_fast.web.labelling.label_file import LabelFile
+from fsl_fast.web.labelling.label_file import LabelFile, behind_link
 from fsl_fast.web.labelling.notes import Notes
 
 MAX_STEPS = 200  # that can be undone
@@ -30,7 +31,7 @@ class Labels:
     def __init__(self, path: Path, key_of: Callable[[str], str]) -> None:
         """Read the file at `path`, if there is one. `key_of` is that of `LabelFile`."""
         self.path = path
-        self._file = LabelFile(path.resolve() if path.is_symlink() else path, key_of)
+        self._file = LabelFile(behind_link(path), key_of)
         notes = Notes.beside(self._file.path, path)
         labels = self._file.read_if_changed()
         if labels is None:  # the user has deleted the file, to begin anew
@@ -127,7 +128,7 @@ class Labels:
         if known not in (old, new):
             raise InputError(f"There is a class {known} already. To merge {old} into it, give that very name.")
         labels = {path: new if name == old else name for path, name in state.labels.items()}
-        count = _labels(self._count(old))
+        count = counted(self._count(old), "label")
         other_id = next((key for key, name in state.classes.items() if name == new), None)
         if other_id is None:
             classes = state.classes | {class_id: new}
@@ -143,10 +144,10 @@ class Labels:
         state, old = self.state, self._own_name(class_id)
         count = self._count(old)
         if count > expected:
-            raise InputError(f"{old} was not deleted, since it has {_labels(count)} by now.")
+            raise InputError(f"{old} was not deleted, since it has {counted(count, 'label')} by now.")
         labels = {path: name for path, name in state.labels.items() if name != old}
         classes = {key: name for key, name in state.classes.items() if key != class_id}
-        what = f"the class {old} and its {_labels(count)}"
+        what = f"the class {old} and its {counted(count, 'label')}"
         self._change(f"deleting {what}", State(labels, classes, state.accepted.intersection(labels)))
         return f"Deleted {what}. Undo brings them back."
 
@@ -229,7 +230,3 @@ def _renamed_outside(old: State, labels: Mapping[str, str]) -> dict[str, str]:
 
 def _photos(paths: Sequence[str]) -> str:
     return PurePath(paths[0]).name if len(paths) == 1 else f"{len(paths):,} photos"
-
-
-def _labels(count: int) -> str:
-    return "1 label" if count == 1 else f"{count:,} labels"

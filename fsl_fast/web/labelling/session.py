@@ -22,6 +22,7 @@ from fsl_fast.io.image_files import ImageFile, warn_of_skipped
 from fsl_fast.io.listings import path_from
 from fsl_fast.web.labelling.fits import Check, Fitter, Guesses
 from fsl_fast.web.labelling.history import State
+from fsl_fast.web.labelling.label_file import behind_link
 from fsl_fast.web.labelling.labels import Labels
 from fsl_kernels import dispatch
 
@@ -51,7 +52,7 @@ class Session:
         check_destination(path, "--labels", (".csv",), overwrite=True)
         options = classifier.load_options
         # The paths in the file are from its own folder, by whichever link it is opened.
-        self._folders = (path.resolve() if path.is_symlink() else path).parent, path.parent
+        self._folders = behind_link(path).parent, path.parent
         photos_given = read_grouped(lambda options: read_unlabelled(photos, options), photos, groups, options)
         support_given = read_grouped(lambda options: read_labelled(support, (), options), support, groups, options)
         files, self._given = _files(photos_given, support_given, self._folders[0])
