@@ -67,31 +67,18 @@ def obtain_classifier(
         classifier.pixel_size = classes.pixel_size
     if classes.trust_good:
         classifier.trust_good = True
-    if classifier.task_.inspects:
-        if classes.masks and not support:
-            raise InputError("An inspector's --masks are the marks of bad parts, and none are given.")
-        if classes.good:
-            classifier.add(classes.good, groups=classes.groups)
-        if support:
-            classifier.add(bad=support, masks=classes.masks or None, groups=classes.groups, classes=classes.classes)
-    elif classes.good:
-        raise InputError("An inspector takes more examples as --good, and any other classifier as a support set.")
-    elif support:
-        classifier.add(support, marks_for(classifier, classes.masks), groups=classes.groups, classes=classes.classes)
+    task = classifier.task_
+    if classes.masks and not support:
+        task.check_use("test masks")
+    if classes.good:
+        task.check_use("good parts")
+        classifier.add(classes.good, groups=classes.groups)
+    if support:
+        examples = {task.support_keyword: support}
+        classifier.add(**examples, masks=classes.masks or None, groups=classes.groups, classes=classes.classes)
     if classes.calibrate:
         classifier.calibrate(classes.calibrate, groups=classes.groups)
     return classifier
-
-
-def marks_for(classifier: "BaseFewShotClassifier", masks: list[Path] | None) -> list[Path] | None:
-    """Return the masks, which stand in the place of labels, and refuse them for a classifier of whole photos."""
-    from fsl_fast._utils.errors import InputError
-
-    if masks and classifier.task_.inspects:
-        raise InputError("An inspector finds a test's masks in MVTec AD's layout. Leave out --test-masks.")
-    if masks and "numbers" not in classifier.summary():
-        raise InputError("This classifier labels whole photos, and has no use for masks. Fit a new one with --masks.")
-    return masks or None
 
 
 def _load(path: Path, model_options: ModelOptions, runtime: EncoderRuntime) -> "BaseFewShotClassifier":

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Option
 
 from fsl_cli import options, torchrun
-from fsl_cli.classifiers import marks_for, obtain_classifier
+from fsl_cli.classifiers import obtain_classifier
 from fsl_cli.console import notice, print_table, say
 from fsl_cli.process import tune_process
 from fsl_cli.progress import work_display
@@ -84,10 +84,12 @@ def evaluate(
         torchrun.refuse_if_distributed("eval --test")
         with work_display() as display:
             classifier = obtain_classifier(support, classes, model_options, runtime, display, has_test=True)
-            masks = test_masks if classifier.task_.inspects else test_masks or classes.masks
-            marks = marks_for(classifier, masks)
+            if test_masks:
+                classifier.task_.check_use("test masks")
+            elif "test masks" not in classifier.task_.refusals:
+                test_masks = classes.masks
             measured = classifier.evaluate(
-                test, marks, groups=classes.groups, report=report, good_class=good_class or ()
+                test, test_masks or None, groups=classes.groups, report=report, good_class=good_class or ()
             )
         if as_json:
             print(json.dumps(measured))

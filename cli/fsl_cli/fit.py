@@ -39,7 +39,7 @@ def fit(
         print(json.dumps({"classifier": str(out), **summary, "support": advice}))
         return
     if advice:
-        say(*describe_advice(advice))
+        say(*describe_advice(classifier.task_, advice))
     task = classifier.task_
     say(*task.describe(summary), f"Saved {task.describe_classifier(summary['classes'])} to {out}")
     say(f"Next: fslfast predict NEW_PHOTOS --classifier {shlex.quote(str(out))}")

@@ -60,22 +60,22 @@ def predict(
 
     with work_display() as display:
         classifier = obtain_classifier(support, classes, model_options, runtime, display)
+        task = classifier.task_
         if maps and not classifier.has_heat_maps_:
             raise InputError(predictions.NO_MAPS)
-        tables = list(classifier.task_.table_paths(out).values()) if out else []
+        tables = list(task.table_paths(out).values()) if out else []
         for path in tables:  # only the task knows whether there is a second
             check_destination(path, "--out", overwrite=overwrite)
         advice = classifier.advice() if support or classes.good else None
         summary = classifier.summary()
-        for sentence in (describe_advice(advice) if advice else []) + classifier.task_.describe(summary):
+        for sentence in (describe_advice(task, advice) if advice else []) + task.describe(summary):
             notice(sentence)
         answers = classifier.classify(queries, top=top, min_confidence=min_confidence, parent=parent)
         if out:
             answers.save(out)
         if maps:
             answers.save_maps(maps)
-            are_masks = "numbers" in summary and not classifier.task_.inspects
-            notice(f"Wrote {len(answers):,} {'masks' if are_masks else 'heat maps'} to {maps}")
+            notice(f"Wrote {len(answers):,} {task.pictures} to {maps}")
         copied = answers.sort_into(sort_into) if sort_into else None
 
     if summary["transductive"]:

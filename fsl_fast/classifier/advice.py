@@ -1,14 +1,13 @@
 """What a support set says about itself."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from fsl_fast._utils.errors import listed
 from fsl_fast.classifier.fitted import Fitted
 from fsl_fast.classifier.left_out import LeftOut, describe_left_out
-from fsl_fast.classifier.overlap import in_groups
-from fsl_fast.evaluation.labels import describe_label, mean_average_precision
+from fsl_fast.classifier.tasks.base import Task
 from fsl_fast.evaluation.metrics import Confusion
 from fsl_fast.io.label_sets import in_words
 from fsl_fast.store.feature_set import FeatureSet
@@ -41,11 +40,10 @@ class Advice:
     unusual: list[dict[str, Any]]  # an inspector's examples that score well above most others
     left_out: list[LeftOut]  # the photos that would have misled an inspector
     hint: str | None  # what else to try
-    iou: dict[str, float | None] | None = None  # a segmenter's, by class; None for one that could not be held out
-    labels: dict[str, dict[str, Any]] | None = None  # with several labels a photo, each one's held-out figures
 
 
-def advise(fitted: Fitted) -> Advice:
+def advise(fitted: Fitted) -> dict[str, Any]:
+    """Return the fields of `Advice`, and those that the task adds."""
     support, held_out = fitted.support, fitted.held_out
     confusion = Confusion.of(support.classes, held_out.targets.cpu(), held_out.log_probs[0].cpu().argmax(1))
     unusual = fitted.task.unusual(held_out)[:MAX_LISTED]
@@ -65,7 +63,7 @@ def advise(fitted: Fitted) -> Advice:
         left_out=list(fitted.left_out),
         hint=_hint(fitted, confusion),
     )
-    return replace(advice, **fitted.task.held_out_figures(held_out, support))
+    return asdict(advice) | fitted.task.held_out_figures(held_out, support)
 
 
 def held_out_answers(fitted: Fitted) -> list[dict[str, Any]]:
@@ -87,15 +85,9 @@ def held_out_answers(fitted: Fitted) -> list[dict[str, Any]]:
     return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
 
-def describe_advice(advice: Mapping[str, Any]) -> list[str]:
+def describe_advice(task: Task, advice: Mapping[str, Any]) -> list[str]:
     """Return the advice in sentences, for the terminal and the report alike."""
-    sentences = []
-    if advice["iou"] is not None:
-        sentences.append(_held_out_iou(advice))
-    elif advice["labels"] is not None:
-        sentences += _held_out_labels(advice)
-    elif advice["classes"] > 1:
-        sentences.append(_held_out_accuracy(advice))
+    sentences = task.describe_held_out(advice)
     sentences += describe_left_out(advice["left_out"])
     if advice["unusual"]:
         sentences.append(UNUSUAL.format(listed([example["path"] for example in advice["unusual"]], MAX_SAID)))
@@ -151,53 +143,3 @@ def _suspects(fitted: Fitted) -> list[dict[str, Any]]:
         suspect["own_probability"] = answer["own_probability"]
         suspects.append(suspect)
     return suspects
-
-
-def _held_out_iou(advice: Mapping[str, Any]) -> str:
-    judged = [f"{name} {iou:.1%}" for name, iou in advice["iou"].items() if iou is not None]
-    if not judged:
-        return "No held-out IoU: that takes two different photos with marks of a class."
-    sentence = (
-        f"Held-out IoU, on {advice['held_out']:,} of the {advice['examples']:,} marked photos"
-        f"{in_groups(advice['groups'])}: {listed(judged, MAX_LISTED)}. New photos usually score lower."
-    )
-    others = [name for name, iou in advice["iou"].items() if iou is None]
-    return f"{sentence} Too few photos show {listed(others, MAX_SAID)} for a figure." if others else sentence
-
-
-def _held_out_labels(advice: Mapping[str, Any]) -> list[str]:
-    figures = advice["labels"]
-    judged = {name: own for name, own in figures.items() if own["average_precision"] is not None}
-    sentences = []
-    if judged:
-        sentences.append(
-            f"Held-out mean average precision: {mean_average_precision(judged):.1%}, on {advice['held_out']:,} of the "
-            f"{advice['examples']:,} examples{in_groups(advice['groups'])}. New photos usually score lower."
-        )
-        sentences += [describe_label(name, own) for name, own in judged.items()]
-    never = [name for name, own in figures.items() if not own["with"]]
-    always = [name for name, own in figures.items() if own["with"] and not own["without"]]
-    rare = [name for name in figures if name not in (*judged, *never, *always)]
-    if rare:
-        sentences.append(f"Too few examples have or lack these to hold any out: {listed(rare, MAX_SAID)}.")
-    if never:
-        sentences.append(f"No example has these, so no photo gets them: {listed(never, MAX_SAID)}.")
-    if always:
-        sentences.append(f"No example is known to lack these, so every photo gets them: {listed(always, MAX_SAID)}.")
-    return sentences
-
-
-def _held_out_accuracy(advice: Mapping[str, Any]) -> str:
-    if advice["is_tuned"]:
-        return "No held-out accuracy: fine-tuning has seen the support set. Measure it with: fslfast eval --test"
-    if advice["accuracy"] is None and advice["groups"]:
-        return "No held-out accuracy: no group can be held out. That takes two groups of each of its classes."
-    if advice["accuracy"] is None and advice["examples"] > advice["classes"] and not advice["duplicates"]:
-        return "No held-out accuracy: a saved coreset cannot be held out. Measure it with: fslfast eval --test"
-    if advice["accuracy"] is None:
-        return "No held-out accuracy: that takes two different examples of a class."
-    which = "a sample of " if advice["is_sample"] else ""
-    return (
-        f"Held-out accuracy of the support set: {advice['accuracy']:.1%}, on {which}{advice['held_out']:,} of its "
-        f"{advice['examples']:,} examples{in_groups(advice['groups'])}. New photos usually score lower."
-    )

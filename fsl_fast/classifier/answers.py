@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fsl_fast.classifier.region_tables import regions_record
+from fsl_fast.inference.calibration import Calibration
 from fsl_fast.inference.painting import Canvas
 from fsl_fast.inference.regions import Found, RegionFinder
 from fsl_fast.io.pixel_size import PixelSize
@@ -39,6 +40,7 @@ class Answers:
     indices: Tensor  # [N, top], among `classes`, best first
     probabilities: Tensor  # [N, top]
     similarity: Tensor  # [N]
+    calibration: Calibration
     threshold: float  # on the similarity; −inf where there is none
     min_confidence: float
     maps: Sequence[HeatMap]  # empty if the head gives none
@@ -46,7 +48,6 @@ class Answers:
     finder: RegionFinder | None = None
     pixel_size: PixelSize | None = None
     good_classes: Sequence[str] = ()  # of an inspector's test set, if the user has named them
-    label_thresholds: Tensor | None = None  # [classes], if each is given or not by itself; `indices` then has them all
 
     @property
     def by_class(self) -> Tensor:
@@ -54,25 +55,8 @@ class Answers:
         return self.probabilities.gather(1, self.indices.argsort(1))
 
     @property
-    def has_labels(self) -> Tensor:
-        """`[N, classes]`: which labels each query gets."""
-        assert self.label_thresholds is not None
-        return self.by_class >= self.label_thresholds
-
-    @property
-    def sureness(self) -> Tensor:
-        """The probability of each answer or, of several labels, of the least sure among those given and withheld."""
-        if self.label_thresholds is None:
-            return self.probabilities[:, 0]
-        return self.by_class.where(self.has_labels, 1 - self.by_class).amin(1)
-
-    @property
     def is_unknown(self) -> Tensor:
         return self.similarity < self.threshold
-
-    @property
-    def is_unsure(self) -> Tensor:
-        return self.sureness < self.min_confidence
 
     def only(self, is_kept: Tensor) -> "Answers":
         """Return the answers to the queries where `is_kept` is true."""

@@ -11,6 +11,7 @@ import torch
 from fsl_fast._utils.errors import InputError, listed
 from fsl_fast.classifier.fitted import Fitted
 from fsl_fast.classifier.overlap import rows_among
+from fsl_fast.classifier.updating import with_support
 from fsl_fast.io.marks.legend import UNMARKED
 from fsl_fast.store.feature_set import FeatureSet
 
@@ -22,22 +23,26 @@ def with_bad_parts(fitted: Fitted, further: FeatureSet | None = None) -> Fitted:
 
     One that is given again takes the old one's place, since its kind or its marks may have been corrected.
     """
-    bad, backend = fitted.inspection.bad, fitted.method.backend
+    bad = fitted.inspection.bad
     if further is not None:
-        bad = further if bad is None else bad.extended(further, rows_among(further, bad, backend))
+        bad = (
+            further
+            if bad is None
+            else bad.extended(further, rows_among(further, bad, fitted.device, fitted.method.backend))
+        )
         if len(bad.classes) > MAX_KINDS:
             raise InputError(f"An inspector tells up to {MAX_KINDS} kinds of defect apart, not {len(bad.classes):,}.")
         fitted = fitted.with_bad(bad)
     if bad is None:
         return fitted
-    support, calibration_set = _without(fitted.support, bad, backend), fitted.calibration_set
+    support, calibration_set = _without(fitted.support, bad, fitted), fitted.calibration_set
     if support is None:
         raise InputError("Every good photo is among the bad parts too. Give the two in different folders.")
     if calibration_set is not None:
-        calibration_set = _without(calibration_set, bad, backend)
+        calibration_set = _without(calibration_set, bad, fitted)
     if support is fitted.support and calibration_set is fitted.calibration_set:
         return fitted
-    return replace(fitted, calibration_set=calibration_set).with_support(support)
+    return with_support(replace(fitted, calibration_set=calibration_set), support)
 
 
 def without_bad_parts(fitted: Fitted, kinds: Sequence[Any], examples: Sequence[Any]) -> tuple[Fitted, list, list]:
@@ -55,8 +60,8 @@ def without_bad_parts(fitted: Fitted, kinds: Sequence[Any], examples: Sequence[A
     return fitted, other_kinds, [each for each in examples if each not in own]
 
 
-def _without(good: FeatureSet, bad: FeatureSet, backend: str) -> FeatureSet | None:
-    is_bad = rows_among(good, bad, backend) >= 0
+def _without(good: FeatureSet, bad: FeatureSet, fitted: Fitted) -> FeatureSet | None:
+    is_bad = rows_among(good, bad, fitted.device, fitted.method.backend) >= 0
     if not is_bad.any():
         return good
     paths = [good.path(row) for row in torch.nonzero(is_bad)[:, 0].tolist()]

@@ -3,9 +3,8 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import asdict, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,32 +14,33 @@ from torch import nn
 
 from fsl_fast._utils.devices import choose_device
 from fsl_fast._utils.errors import InputError, check_count, listed
-from fsl_fast.classifier import updating
+from fsl_fast.classifier import answering, updating
 from fsl_fast.classifier.advice import advise, held_out_answers
+from fsl_fast.classifier.answering import Queries
 from fsl_fast.classifier.arrays import ARRAY, check_not_a_frame
 from fsl_fast.classifier.bad_parts import with_bad_parts, without_bad_parts
 from fsl_fast.classifier.encoder_choice import DEFAULT_METHOD, EncoderRequest
 from fsl_fast.classifier.examples import Examples
 from fsl_fast.classifier.extractor import IS_A_MASK, FeatureExtractor, ImageStream
-from fsl_fast.classifier.fitted import Fitted, Queries
+from fsl_fast.classifier.fitted import Fitted
 from fsl_fast.classifier.fitting import FitRequest, default_method, fit, fit_head
-from fsl_fast.classifier.groups import read_grouped
 from fsl_fast.classifier.inspector import Inspection
+from fsl_fast.classifier.measuring import measure
 from fsl_fast.classifier.overlap import check_has_groups
 from fsl_fast.classifier.parameters import ClassifierParameters, as_list, parameters_of
 from fsl_fast.classifier.predictions import Predictions
+from fsl_fast.classifier.reading import Given, read_bad_parts, read_further, read_support, read_with
 from fsl_fast.classifier.report import evaluation_page
 from fsl_fast.classifier.saving import load_classifier, save_classifier
-from fsl_fast.classifier.suggesting import Guesses, suggestions
-from fsl_fast.classifier.tasks import read_for_task, task_for
-from fsl_fast.classifier.tasks.bad_photos import are_kinds, check_ignored, read_bad, read_ignored
+from fsl_fast.classifier.suggesting import suggestions
+from fsl_fast.classifier.tasks import task_for
+from fsl_fast.classifier.tasks.bad_photos import read_ignored
 from fsl_fast.classifier.tasks.base import Task
 from fsl_fast.classifier.turned_copies import with_turned_copies
 from fsl_fast.classifier.windows import WindowStream
 from fsl_fast.encoders.encoder import Encoder
 from fsl_fast.io.class_names import read_class_names
 from fsl_fast.io.inventory import check_skipping_keeps_classes
-from fsl_fast.io.load_options import LoadOptions
 from fsl_fast.io.pixel_size import PixelSize
 from fsl_fast.methods import MethodSource, method_class
 from fsl_fast.store.feature_set import FeatureSet, Label
@@ -112,18 +112,21 @@ class BaseFewShotClassifier(ClassifierParameters):
         """
         examples, labels = _either(X, examples), _either(y, labels)
         inspection = Inspection(None, None if ignore is None else read_ignored(ignore), *self._limits[1:])
-        inspection.check(self._parameter("unknown"), is_inspector=good is not None)
+        unknown = self._parameter("unknown")
+        inspection.check(unknown)
         bad = Examples()
         if good is not None and examples is not None:
             if groups is not None and not isinstance(groups, str):
                 raise InputError("With good and bad parts, give groups as a column or a pattern, or add the bad later.")
-            bad, examples, labels, masks = self._read_bad(examples, labels, masks, groups), None, None, None
-        if inspection.pass_bad is not None:
-            inspection.rank_among(len(bad.files))  # too few are refused before the long work
+            bad = read_bad_parts(Given(examples, labels, groups), masks, self.load_options)
+            examples, labels, masks = None, None, None
         sources = [examples is not None or classes is not None, metadata is not None, good is not None]
         if sum(sources) != 1:
             raise InputError("Give examples or class names; or good photos; or for a zero-shot model metadata.")
         task, examples = task_for(examples, good, masks, multi_label=bool(self.multi_label))
+        if inspection.pass_bad is not None:
+            task.check_use("inspection")
+            inspection.rank_among(len(bad.files))  # too few are refused before the long work
         names = [] if classes is None else read_class_names(classes, self.encoding)
         options, pixel_size = self.load_options, PixelSize.of(self._parameter("pixel_size"))
         if masks is not None:
@@ -132,25 +135,25 @@ class BaseFewShotClassifier(ClassifierParameters):
             labels, options, names = masks, replace(options, mark_names=tuple(names)), []
         support = Examples()
         if examples is not None:
-            task, support = self._read_support(task, examples, labels, groups, options)
+            task, support = read_support(task, Given(examples, labels, groups), options)
+        group_rule = groups if isinstance(groups, str) else None
         calibration_set = None
         if calibrate is not None:  # it is read now, so that a mistake shows before the long work
-            rule = groups if isinstance(groups, str) else None
-            known = [*support.classes, *names]
-            calibration_set = self._read_grouped(task.read_calibration, calibrate, None, rule, known)
+            given, known = Given(calibrate, groups=group_rule), [*support.classes, *names]
+            calibration_set = read_with(task.read_calibration, given, self.load_options, known)
 
         tuning = FineTuning.asked(*map(self._parameter, ("finetune", "finetune_steps", "finetune_lr")))
         extractor = self._new_extractor_for(task, support)
         vectors = None if metadata is None else Path(metadata).expanduser()
-        unknown = self._parameter("unknown")
-        request = FitRequest(task, support, self.backend, unknown, names, vectors, tuning, bool(self.trust_good))
-        fitted = fit(extractor, replace(request, ignored=inspection.ignored)).with_pixel_size(pixel_size)
-        if task.inspects:
-            fitted = _as_inspector(fitted, inspection, extractor.extract(bad, fitted.support) if bad else None)
-        fitted.group_rule = groups if isinstance(groups, str) else None
+        trusts = bool(self.trust_good)
+        request = FitRequest(task, support, self.backend, unknown, names, vectors, tuning, trusts, inspection)
+        fitted = fit(extractor, request).with_pixel_size(pixel_size)
+        if bad:
+            fitted = with_bad_parts(fitted, extractor.extract(bad, fitted.support))
+        fitted.group_rule = group_rule
         if calibration_set is not None:
             features = extractor.extract(calibration_set, fitted.support)
-            fitted = with_bad_parts(fitted.suited_to(features).calibrated_on(features))
+            fitted = with_bad_parts(updating.calibrated_on(updating.suited_to(fitted, features), features))
         _ = fitted.calibration, fitted.threshold  # now, so that their warnings come from `fit`
         self._keep(extractor)
         return self._set_fitted(fitted)
@@ -193,7 +196,7 @@ class BaseFewShotClassifier(ClassifierParameters):
         if scale is not None and not 0 < scale < math.inf:
             raise InputError(f"scale must be a positive number, not {scale}.")
         task, examples = task_for(examples, good, multi_label=bool(self.multi_label))
-        task, support = self._read_support(task, examples, labels, groups)
+        task, support = read_support(task, Given(examples, labels, groups), self.load_options)
         extractor = self._new_extractor_for(task, support)
         method = extractor.request.method
         task.check_method(method_class(method or DEFAULT_METHOD))
@@ -206,7 +209,7 @@ class BaseFewShotClassifier(ClassifierParameters):
         fitted.method.eval()  # for good, as `load_encoder` leaves the encoder
         if scale is not None:
             return other._set_fitted(fitted.with_scale(scale))
-        return other._set_fitted(with_turned_copies(fitted.screened(), extractor))
+        return other._set_fitted(with_turned_copies(updating.screened(fitted), extractor))
 
     def updated(self, examples: Any = None, labels: Any = None, *, groups: Any = None, without: Any = ()) -> Self:
         """Return a copy with a few examples more or fewer. It keeps this one's scale and threshold.
@@ -234,7 +237,7 @@ class BaseFewShotClassifier(ClassifierParameters):
         """
         fitted, further = self._fitted, None
         if examples is not None:
-            fitted, further = self._labelled_features(examples, labels, groups)
+            fitted, further = self._labelled_features(Given(examples, labels, groups))
             check_has_groups(further, fitted.support, "further")
         rows = fitted.support.indices_of_ids(np.asarray(without).reshape(-1).tolist())
         return copy.copy(self)._set_fitted(with_bad_parts(updating.updated(fitted, further, rows)))
@@ -276,27 +279,30 @@ class BaseFewShotClassifier(ClassifierParameters):
         --------
         >>> classifier.add(["new/3.jpg"], ["scratches"])
         """
-        if classes is not None and self._fitted.support.legend is None:
-            raise InputError("Here, classes name the classes of masks, and this classifier has none. Leave them out.")
-        if self.task_.inspects and bad is None and are_kinds(labels, self._fitted.support.classes[0]):
+        task = self.task_
+        if classes is not None:
+            task.check_use("mask names")
+        if bad is None and task.are_bad_parts(labels, self._fitted.support):
             bad, examples = examples, None
         if bad is not None:
-            if examples is not None or not self.task_.inspects:
-                raise InputError("Bad parts are for an inspector, which takes them in another call than good ones.")
-            given = self._read_bad(bad, labels, masks, groups, self._fitted)
+            task.check_use("bad parts")
+            if examples is not None:
+                raise InputError("An inspector takes bad parts in another call than good ones.")
+            given = read_bad_parts(Given(bad, labels, groups), masks, self.load_options, self._fitted)
             features = self._current_extractor().extract(given, self._fitted.support)
             return self._set_fitted(with_bad_parts(self._fitted, features))
         if masks is not None:
-            if labels is not None or self._fitted.support.legend is None:
-                raise InputError("Masks are for a segmenter's examples, in place of labels, or for bad parts.")
+            task.check_use("masks")
+            if labels is not None:
+                raise InputError("Masks are the marks of the examples. Give the photos, and no labels.")
             labels = masks
         mark_names = () if classes is None else read_class_names(classes, self.encoding)
-        fitted, further = self._labelled_features(examples, labels, groups, mark_names=mark_names)
+        fitted, further = self._labelled_features(Given(examples, labels, groups), mark_names=mark_names)
         names = fitted.names
         new_classes = further.classes_outside(fitted.support.classes)
         if names and new_classes:
             names = self._extractor.of_names([*names.classes, *new_classes], names.encoder)
-        fitted = with_bad_parts(fitted.with_further(further, names))
+        fitted = with_bad_parts(updating.with_further(fitted, further, names))
         return self._set_fitted(with_turned_copies(fitted, self._extractor, further))
 
     def remove(self, classes: Label | Iterable[Label] = (), *, examples: Any = (), ids: Any = ()) -> Self:
@@ -324,7 +330,7 @@ class BaseFewShotClassifier(ClassifierParameters):
         if fitted is not self._fitted and not (unwanted or examples or as_list(ids)):
             return self._set_fitted(fitted)
         support, names = fitted.support, fitted.names
-        missing = [str(label) for label in unwanted if label not in fitted.scored_classes]
+        missing = [str(label) for label in unwanted if label not in fitted.task.scored_classes(support)]
         if missing:
             raise InputError(f"These are none of the classes: {listed(missing)}.")
         support, is_kept = fitted.task.without_classes(support, unwanted)
@@ -332,10 +338,10 @@ class BaseFewShotClassifier(ClassifierParameters):
         if names:
             names = names.only(names.labels_among(unwanted) < 0)
         if is_kept.any():
-            return self._set_fitted(fitted.with_support(support.only(is_kept), names))
+            return self._set_fitted(updating.with_support(fitted, support.only(is_kept), names))
         if not names:
             raise InputError("That would remove every example.")
-        return self._set_fitted(fitted.with_support(names, names))
+        return self._set_fitted(updating.with_support(fitted, names, names))
 
     def calibrate(self, examples: Any, labels: Any = None, *, groups: Any = None) -> Self:
         """Fit `scale_` and `threshold_` on labelled photos from real use, in place of the support set.
@@ -360,8 +366,8 @@ class BaseFewShotClassifier(ClassifierParameters):
         >>> classifier.calibrate("checked").summary()["calibrated_on"]
         'real'
         """
-        fitted, features = self._labelled_features(examples, labels, groups, to_calibrate=True)
-        fitted = with_bad_parts(fitted.calibrated_on(features))
+        fitted, features = self._labelled_features(Given(examples, labels, groups), to_calibrate=True)
+        fitted = with_bad_parts(updating.calibrated_on(fitted, features))
         _ = fitted.threshold  # now, for its warning
         return self._set_fitted(fitted)
 
@@ -388,13 +394,13 @@ class BaseFewShotClassifier(ClassifierParameters):
         >>> classifier.predict(["new/1.jpg", "new/4.jpg"])
         array(['crazing', None], dtype=object)
         """
-        self.task_.check_labels()
+        self.task_.check_use("labels")
         fitted, queries = self._queries(_either(X, examples), may_skip=False)
         if parent:
-            answers = fitted.answer(queries, parent=True)
+            answers = answering.answer(fitted, queries, parent=True)
             classes, best = answers.classes, answers.indices[:, 0].masked_fill(answers.is_unknown, -1)
         else:
-            classes, best = fitted.support.classes, fitted.best_classes(queries)
+            classes, best = fitted.support.classes, answering.decisions(fitted, queries)
         labels = fitted.task.labels(best, classes, fitted.threshold, may_reject=fitted.unknown is not None)
         return _without_answers(labels, queries, None)
 
@@ -417,9 +423,9 @@ class BaseFewShotClassifier(ClassifierParameters):
         >>> classifier.predict_proba("new/3.jpg").round(2)
         array([[0., 0., 1.]])
         """
-        self.task_.check_probabilities()
+        self.task_.check_use("probabilities")
         fitted, queries = self._queries(_either(X, examples), may_skip=False)
-        probabilities = fitted.task.exact_probabilities(fitted.probabilities(queries))
+        probabilities = fitted.task.exact_probabilities(answering.probabilities(fitted, queries))
         return _without_answers(probabilities.numpy(), queries, np.nan)
 
     def score_samples(self, X: Any = None, *, examples: Any = None) -> np.ndarray:
@@ -441,7 +447,7 @@ class BaseFewShotClassifier(ClassifierParameters):
         >>> anomaly_scores = -inspector.score_samples("new")
         """
         fitted, queries = self._queries(_either(X, examples), may_skip=False)
-        return _without_answers(fitted.similarity(queries).double().numpy(), queries, -np.inf)
+        return _without_answers(answering.similarity(fitted, queries).double().numpy(), queries, -np.inf)
 
     def heat_maps(self, examples: Any) -> list[np.ndarray]:
         """Return where each photo is anomalous, or what in it speaks for its class. It needs a method of patches.
@@ -562,7 +568,8 @@ class BaseFewShotClassifier(ClassifierParameters):
         seed = self._parameter("seed")
         given = Examples()
         if support is not None:
-            _, given = self._read_support(*task_for(support, multi_label=bool(self.multi_label)), None, None)
+            task, support = task_for(support, multi_label=bool(self.multi_label))
+            _, given = read_support(task, Given(support), self.load_options)
         if len(given.classes) > 1:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "The probabilities are a guess")  # only their order counts
@@ -576,7 +583,7 @@ class BaseFewShotClassifier(ClassifierParameters):
         fitted, queries = self._queries(examples)
         guesses = None
         if len(fitted.support.classes) > 1:  # the only class would be certain for any photo
-            guesses = Guesses.of(fitted, fitted.probabilities(queries))
+            guesses = fitted.task.guesses(fitted, answering.probabilities(fitted, queries))
         labelled = fitted.support if fitted.has_examples else None
         return suggestions(queries.collected(), n, labelled, guesses, seed=seed, backend=self.backend)
 
@@ -608,10 +615,10 @@ class BaseFewShotClassifier(ClassifierParameters):
         >>> classifier.score("test")
         1.0
         """
-        self.task_.check_labels()
-        test = self._read_test(_either(X, examples), _either(y, labels))
+        self.task_.check_use("labels")
+        test = self._read_test(Given(_either(X, examples), _either(y, labels)))
         fitted, queries = self._queries(test, may_skip=sample_weight is None, allows_losses=False)
-        best = fitted.best_classes(queries)
+        best = answering.decisions(fitted, queries)
         check_skipping_keeps_classes(test.classes, queries.collected().classes)
         is_right = fitted.task.are_right(best, fitted.task.targets(queries.collected(), fitted.support))
         return float(np.average(is_right.numpy(), weights=sample_weight))
@@ -627,7 +634,7 @@ class BaseFewShotClassifier(ClassifierParameters):
     ) -> dict[str, Any]:
         """Measure the classifier on a labelled test set, as `fslfast eval --test` does.
 
-        Examples that the support set has, or has the group of, are left out.
+        Examples that the support set or the calibration set has, or has the group of, are left out.
 
         Parameters
         ----------
@@ -646,39 +653,26 @@ class BaseFewShotClassifier(ClassifierParameters):
         -------
         dict
             The `accuracy` with its interval, each class's `recall`, the `confusions` and the `calibration_error`. With
-            good examples alone, the `auroc`, and the shares of parts that are turned away. `also_in_support` and
-            `group_in_support` count the test examples that were left out.
+            good examples alone, the `auroc`, and the shares of parts that are turned away. `also_in_support`,
+            `group_in_support` and `also_in_calibration` count the test examples that were left out.
 
         Examples
         --------
         >>> classifier.evaluate("test")["recall"]
         {'crazing': 1.0, 'inclusion': 1.0, 'scratches': 1.0}
         """
-        test = self._read_test(examples, labels, groups)
+        test = self._read_test(Given(examples, labels, groups))
         good_classes = [str(label) for label in as_list(good_class)]
-        if good_classes and not self.task_.inspects:
-            raise InputError("--good-class is for the test of an inspector. Leave it out.")
+        if good_classes:
+            self.task_.check_use("good class")
         if not set(good_classes) <= set(map(str, test.classes)):
             raise InputError(
                 f"--good-class must be among the test's classes: {listed(sorted(map(str, test.classes)))}."
             )
         fitted, queries = self._queries(test, allows_losses=False)
-        answers = fitted.answer(self._in_windows(queries))
+        answers = answering.answer(fitted, self._in_windows(queries))
         check_skipping_keeps_classes(test.classes, answers.queries.classes)
-        check_has_groups(answers.queries, fitted.support, "test")
-        overlap = fitted.overlap_with(answers.queries)
-        if overlap.is_seen.all():
-            raise InputError(
-                "Every test example is in the support set too, or is of one of its groups. Test on other photos, or "
-                "go by the support set's held-out accuracy."
-            )
-        if overlap.is_seen.any():
-            overlap.warn(answers.queries, "test")
-            answers = answers.only(~overlap.is_seen)
-            if fitted.method.transductive:  # those that are left out have swayed the others' answers
-                answers = fitted.answer(answers.queries)
-        result = fitted.task.evaluate(replace(answers, good_classes=good_classes), fitted.support, fitted.share)
-        result = result._replace(metrics=result.metrics | overlap.counts())
+        answers, result = measure(fitted, answers, good_classes)
         if report is not None:
             evaluation_page(fitted, answers, result).write(Path(report).expanduser())
         return result.metrics | fitted.summary()
@@ -707,7 +701,7 @@ class BaseFewShotClassifier(ClassifierParameters):
         >>> classifier.advice()["accuracy"]
         1.0
         """
-        return asdict(advise(self._fitted))
+        return advise(self._fitted)
 
     def held_out_answers(self) -> list[dict[str, Any]]:
         """Return the answers to the support examples, each from a fit that has not seen it.
@@ -833,8 +827,8 @@ class BaseFewShotClassifier(ClassifierParameters):
     @property
     def thresholds_(self) -> np.ndarray | None:
         """With several labels a photo, the probability from which each is given, in the order of `classes_`."""
-        thresholds = self._fitted.label_thresholds
-        return None if thresholds is None else thresholds.double().numpy()
+        thresholds = self.task_.thresholds(self._fitted)
+        return None if thresholds is None else np.array(list(thresholds.values()))
 
     @property
     def n_features_in_(self) -> int:
@@ -898,7 +892,7 @@ class BaseFewShotClassifier(ClassifierParameters):
 
     def _predictions(self, examples: Any, *, may_skip: bool = True, **settings: Any) -> Predictions:
         fitted, queries = self._queries(examples, may_skip=may_skip)
-        return Predictions(fitted, fitted.answer(self._in_windows(queries), **settings), self.progress)
+        return Predictions(fitted, answering.answer(fitted, self._in_windows(queries), **settings), self.progress)
 
     def _in_windows(self, queries: Queries) -> Queries:
         """Return the queries with the large ones cut into windows, if their pixels get answers."""
@@ -920,72 +914,23 @@ class BaseFewShotClassifier(ClassifierParameters):
             raise InputError(IS_A_MASK.format(masks[0]))
         extractor = self._current_extractor()
         queries = extractor.queries(given, fitted.support, may_skip=may_skip, allows_losses=allows_losses)
-        return fitted.suited_to(queries), queries
+        return updating.suited_to(fitted, queries), queries
 
-    def _read_grouped(
-        self,
-        read: Callable[..., Examples],
-        examples: Any,
-        labels: Any,
-        groups: Any,
-        classes: Sequence[Label] = (),
-        options: LoadOptions | None = None,
-    ) -> Examples:
-        """Read examples with one of a task's readers, and give them their groups."""
-        options = options or self.load_options
-        return read_grouped(lambda options: read(examples, labels, options, classes), examples, groups, options)
-
-    def _read_support(
-        self, task: Task, examples: Any, labels: Any, groups: Any, options: LoadOptions | None = None
-    ) -> tuple[Task, Examples]:
-        """Read a support set, and return it with the task that it turns out to be for."""
-        if isinstance(examples, Iterator):  # they may be read twice
-            examples = list(examples)
-        return read_for_task(
-            task, lambda own: self._read_grouped(own.read_examples, examples, labels, groups, options=options)
-        )
-
-    def _read_further(
-        self, read: Callable[..., Examples], examples: Any, labels: Any, groups: Any, mark_names: Sequence[str] = ()
-    ) -> Examples:
-        """Read examples whose labels or marks are to mean what the support set's do.
-
-        With no `groups`, the classifier's own column or pattern gives them if it can.
-        """
-        support, rule = self._fitted.support, self._fitted.group_rule
-        options = replace(self.load_options, legend=support.legend, mark_names=tuple(mark_names))
-        if groups is None and rule is not None:
-            with suppress(InputError):  # whatever needs the groups then says that they are missing
-                return self._read_grouped(read, examples, labels, rule, support.classes, options)
-        return self._read_grouped(read, examples, labels, groups, support.classes, options)
-
-    def _read_bad(self, given: Any, labels: Any, masks: Any, groups: Any, fitted: Fitted | None = None) -> Examples:
-        """Read known bad parts, for a new inspector or for that one."""
-        earlier = fitted.inspection.bad if fitted else None
-        options = replace(self.load_options, legend=earlier.legend if earlier else None)
-
-        def read(groups: Any) -> Examples:
-            return read_grouped(lambda options: read_bad(given, labels, masks, options), given, groups, options)
-
-        if groups is None and fitted and fitted.group_rule is not None:
-            with suppress(InputError):  # each is then a part of its own
-                return read(fitted.group_rule)
-        return read(groups)
-
-    def _read_test(self, examples: Any, labels: Any, groups: Any = None) -> Examples:
-        return self._read_further(self.task_.read_test, examples, labels, groups)
+    def _read_test(self, given: Given) -> Examples:
+        return read_further(self._fitted, self.task_.read_test, given, self.load_options)
 
     def _labelled_features(
-        self, examples: Any, labels: Any, groups: Any, to_calibrate: bool = False, mark_names: Sequence[str] = ()
+        self, given: Given, to_calibrate: bool = False, mark_names: Sequence[str] = ()
     ) -> tuple[Fitted, FeatureSet]:
         """Return the features of examples that are to be kept, with the fitted classifier that takes them."""
         fitted = self._fitted
-        read = fitted.task.read_calibration if to_calibrate else fitted.task.read_examples
-        given = self._checked(self._read_further(read, examples, labels, groups, mark_names))
-        features = self._current_extractor().extract(given, fitted.support)
+        reader = fitted.task.read_calibration if to_calibrate else fitted.task.read_examples
+        options = replace(self.load_options, mark_names=tuple(mark_names))
+        examples = self._checked(read_further(fitted, reader, given, options))
+        features = self._current_extractor().extract(examples, fitted.support)
         if not to_calibrate:  # a calibration needs no class in particular
-            check_skipping_keeps_classes(given.classes, [*features.classes, *fitted.support.classes])
-        return fitted.suited_to(features).with_trust(bool(self.trust_good)), features
+            check_skipping_keeps_classes(examples.classes, [*features.classes, *fitted.support.classes])
+        return updating.suited_to(fitted, features).with_trust(bool(self.trust_good)), features
 
     def _checked(self, examples: Examples) -> Examples:
         """Refuse an array of another width, in the words that scikit-learn's users know, or a grey image."""
@@ -1000,15 +945,6 @@ class BaseFewShotClassifier(ClassifierParameters):
                     f"but {type(self).__name__} is expecting {self.n_features_in_} features as input."
                 )
         return examples
-
-
-def _as_inspector(fitted: Fitted, inspection: Inspection, bad: FeatureSet | None) -> Fitted:
-    """Return a classifier of good parts, whose head has not been fitted yet, with all else that it was given."""
-    if inspection.ignored is not None:
-        if not fitted.method.validates_itself:
-            raise InputError("Only the patches method can ignore a part of the picture. Leave out --method.")
-        check_ignored(inspection.ignored, fitted.support.patches)
-    return with_bad_parts(replace(fitted, inspection=inspection), bad)
 
 
 def _without_answers(values: np.ndarray, queries: Queries, missing: float | None) -> np.ndarray:

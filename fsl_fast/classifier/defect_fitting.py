@@ -1,6 +1,5 @@
 """Gathers what the known defects are learnt from: the bad parts' scores, and good parts that can be held out."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -37,8 +36,7 @@ def scored_bad_parts(bad: FeatureSet, scorer: Scorer, device: torch.device, igno
         scores.append(-answer.similarity.float().cpu())
         maps += answer.maps.float().cpu()
     # One part may be filed under two kinds.
-    as_one_kind = replace(bad, labels=torch.zeros_like(bad.labels), classes=bad.classes[:1])
-    seen = as_one_kind.with_patches(without_ignored(bad.patches, ignored))
+    seen = bad.as_one_class().with_patches(without_ignored(bad.patches, ignored))
     parts = joined_with_groups(same_part(seen, device, method.backend), bad)
     return BadParts(bad.patches, bad.labels, parts, torch.cat(scores), maps)
 

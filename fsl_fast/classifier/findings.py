@@ -38,7 +38,7 @@ def findings_of(task: Task, answers: Answers, rows: Tensor) -> list[Finding]:
         return [*findings, Finding.where(has_class, "no verdict", "exception", meaning)]
     if answers.min_confidence:
         meaning = f"less than {100 * answers.min_confidence:g}% sure; counted under its class too"
-        findings.append(Finding.where(answers.is_unsure[rows] & has_class, "for review", "mark", meaning))
+        findings.append(Finding.where(task.is_unsure(answers)[rows] & has_class, "for review", "mark", meaning))
     best = answers.indices[rows, 0].masked_fill(~has_class, -1)
     return findings + class_findings([str(label) for label in classes], best)
 

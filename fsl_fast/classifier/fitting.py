@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -15,8 +15,10 @@ from fsl_fast.classifier.examples import Examples
 from fsl_fast.classifier.extractor import FeatureExtractor
 from fsl_fast.classifier.fitted import Fitted, Precomputed
 from fsl_fast.classifier.inspector import Inspection
-from fsl_fast.classifier.tasks.base import Task
+from fsl_fast.classifier.tasks.bad_photos import check_ignored
+from fsl_fast.classifier.tasks.base import Task, Use
 from fsl_fast.classifier.turned_copies import with_turned_copies
+from fsl_fast.classifier.updating import screened
 from fsl_fast.encoders.precision import PRECISIONS
 from fsl_fast.encoders.text import DEFAULT_TEXT_ENCODER
 from fsl_fast.inference.calibration import Calibration, Prior
@@ -46,7 +48,7 @@ class FitRequest:
     metadata: Path | None = None  # a zero-shot model's vectors, in place of examples
     tuning: FineTuning | None = None
     trust_good: bool = False
-    ignored: torch.Tensor | None = None  # an inspector's mask, which the checks of its good photos need already
+    inspection: Inspection = field(default_factory=Inspection)
 
 
 def default_method(task: Task, model: str | Path | Method | None, examples: Examples) -> MethodSource | None:
@@ -70,7 +72,12 @@ def fit(extractor: FeatureExtractor, request: FitRequest) -> Fitted:
     _check(extractor, request)
     if request.names and not (extractor.request.names_encoder or request.examples.stored):
         extractor.request = replace(extractor.request, backbone=DEFAULT_TEXT_ENCODER)
-    fitted = with_turned_copies(fit_head(extractor, request).screened(), extractor)
+    fitted = fit_head(extractor, request)
+    if request.inspection.ignored is not None:
+        if not fitted.method.validates_itself:
+            raise InputError("Only the patches method can ignore a part of the picture. Leave out --method.")
+        check_ignored(request.inspection.ignored, fitted.support.patches)
+    fitted = with_turned_copies(screened(fitted), extractor)
 
     offset = fitted.support.offset
     if offset > MAX_OFFSET and not fitted.method.validates_itself:  # such a head centres its features itself
@@ -130,7 +137,7 @@ def fit_head(extractor: FeatureExtractor, request: FitRequest) -> Fitted:
         is_tuned=encoder is not None and encoder.is_tuned,
         progress=extractor.progress,
         trust_good=request.trust_good,
-        inspection=Inspection(ignored=request.ignored),
+        inspection=request.inspection,
     )
 
 
@@ -141,7 +148,15 @@ def _check(extractor: FeatureExtractor, request: FitRequest) -> None:
     check_choice("precision", choice.precision, PRECISIONS)
     dispatch.resolve(request.backend, choose_device(choice.device))
     method_type = method_class(choice.method or DEFAULT_METHOD)
-    request.task.check_use(with_names=bool(request.names), with_fine_tuning=bool(request.tuning))
+    uses: dict[Use, bool] = {
+        "names": bool(request.names),
+        "fine-tuning": bool(request.tuning),
+        "unknown": request.unknown is not None,
+        "inspection": request.inspection.has_settings,
+    }
+    for use, is_asked in uses.items():
+        if is_asked:
+            request.task.check_use(use)
     method_type.check_use(with_names=bool(request.names), with_fine_tuning=bool(request.tuning))
     request.task.check_method(method_type)
     if request.names and (request.tuning or choice.model):

@@ -16,7 +16,7 @@ from fsl_fast.inference.defects import NEVER, KnownDefects
 from fsl_fast.inference.regions import RegionFinder
 from fsl_fast.io.inspection import ANOMALOUS, NEW_KIND
 from fsl_fast.io.marks.legend import BACKGROUND, Legend
-from fsl_fast.methods.parts.ignoring import is_seen
+from fsl_fast.methods.parts.ignoring import is_seen, without_ignored
 from fsl_fast.methods.parts.patch_head import top_mean
 from fsl_fast.methods.scores import Scores
 from fsl_fast.store.feature_set import FeatureSet
@@ -45,8 +45,21 @@ class Inspection:
         names = [BACKGROUND, NEW_KIND if self.bad else ANOMALOUS, *self.kinds]
         return RegionFinder(range(len(names)), Legend(dict(enumerate(names)), {1: CYAN}), {})
 
-    def check(self, unknown: float | None, *, is_inspector: bool) -> None:
-        """Refuse settings that contradict each other, or that are given to another kind of classifier."""
+    @property
+    def has_settings(self) -> bool:
+        return any(each is not None for each in (self.ignored, self.pass_bad, self.anomaly_threshold))
+
+    def ignored_on(self, device: torch.device) -> Tensor | None:
+        return None if self.ignored is None else self.ignored.to(device)
+
+    def as_seen(self, photos: FeatureSet) -> FeatureSet:
+        """Return the photos without their ignored patches, for the checks that compare them with each other."""
+        if self.ignored is None:
+            return photos
+        return photos.with_patches(without_ignored(photos.patches, self.ignored))
+
+    def check(self, unknown: float | None) -> None:
+        """Refuse settings that contradict each other."""
         check_fraction("pass_bad", self.pass_bad)
         if self.anomaly_threshold is not None and not math.isfinite(self.anomaly_threshold):
             raise InputError(f"anomaly_threshold must be a score, such as 1.2, not {self.anomaly_threshold}.")
@@ -54,8 +67,6 @@ class Inspection:
         given = [flag for flag, value in limits.items() if value is not None]
         if len(given) > 1:
             raise InputError(f"{' and '.join(given)} each set the threshold. Give one of them.")
-        if not is_inspector and (self.ignored is not None or (given and unknown is None)):
-            raise InputError("--pass-bad, --anomaly-threshold and --ignore are for an inspector. Give --good.")
 
     def rank_among(self, count: int) -> int:
         """Return the rank, from 1, of the bad part below whose score a new one falls with the chance `pass_bad`."""

@@ -10,9 +10,10 @@ import torch
 from PIL import Image
 
 from fsl_fast._utils.errors import InputError
+from fsl_fast.classifier.answering import Queries, answer
 from fsl_fast.classifier.examples import ImageList
 from fsl_fast.classifier.extractor import ImageStream
-from fsl_fast.classifier.fitted import Fitted, Queries
+from fsl_fast.classifier.fitted import Fitted
 from fsl_fast.encoders.encoder import Encoder
 from fsl_fast.evaluation.report.heat_maps import upsampled
 from fsl_fast.io.image_files import ImageFile
@@ -86,8 +87,8 @@ def own_answers(encoder: Encoder | None, fitted: Fitted, batches: Sequence[np.nd
     results = []
     for batch in batches:
         with warnings.catch_warnings(action="ignore"):  # they would be about photos that the user never gave
-            answers = fitted.answer(_queries(encoder, fitted.support, batch), top=len(fitted.support.classes))
-        of_task = fitted.task.graph_outputs(answers.by_class, answers.similarity, answers.threshold)
+            answers = answer(fitted, _queries(encoder, fitted.support, batch), top=len(fitted.support.classes))
+        of_task = fitted.task.graph_outputs(answers.by_class, answers.similarity, fitted)
         outputs = {name: values.numpy() for name, values in of_task.items() if name in TOLERANCES}
         if answers.found:
             outputs["mask"] = np.stack([found.mask() for found in answers.found])

@@ -20,6 +20,7 @@ from fsl_fast.classifier.onnx_check import differences, graph_answers, own_answe
 from fsl_fast.classifier.onnx_graph import OPSET, build_graph
 from fsl_fast.classifier.onnx_photos import check_decoding
 from fsl_fast.classifier.turned_copies import turned_like
+from fsl_fast.classifier.updating import with_support
 from fsl_fast.encoders.backbones.library import LibraryModel
 from fsl_fast.encoders.encoder import Encoder
 from fsl_fast.encoders.precision import precision_like
@@ -51,7 +52,7 @@ def export_onnx(encoder: Encoder | None, fitted: Fitted, path: Path) -> dict[str
     metadata = {
         "classes": list(exact.classes),
         "threshold": exact.threshold if math.isfinite(exact.threshold) else None,
-        **exact.thresholds_by_label(),
+        **exact.thresholds_by_class(),
         "opset": OPSET,
         "decoding": decoding.as_json() if decoding else None,
     }
@@ -137,7 +138,7 @@ def _refitted(encoder: Encoder, fitted: Fitted) -> Fitted:
     logger.info("A graph computes in float32, so the examples are encoded again in that")
     support, *calibration_set = [_encoded_again(encoder, examples, fitted) for examples in sets]
     support = turned_like(support, fitted, encoder)
-    refitted = replace(fitted, calibration_set=calibration_set[0] if calibration_set else None).with_support(support)
+    refitted = with_support(replace(fitted, calibration_set=calibration_set[0] if calibration_set else None), support)
     if bad:
         refitted = refitted.with_bad(_encoded_again(encoder, bad, fitted))
     calibration = fitted.calibration

@@ -38,7 +38,7 @@ class _Graph(nn.Module):
         super().__init__()
         self._encoder = encoder
         self._fitted = fitted
-        self._threshold = fitted.threshold if fitted.label_thresholds is None else fitted.label_thresholds
+        _ = fitted.threshold  # now, so that its computation is not traced
         # As attributes, their weights belong to the graph.
         self.network = encoder.network if encoder else None
         self.tiles = encoder.tiles if encoder else None
@@ -53,7 +53,7 @@ class _Graph(nn.Module):
             scores = fitted.inspector.judged(query, scores)
         assert scores.similarity is not None
         probabilities = fitted.calibration.probabilities(scores.log_probs)
-        outputs = fitted.task.graph_outputs(probabilities, scores.similarity, self._threshold)
+        outputs = fitted.task.graph_outputs(probabilities, scores.similarity, fitted)
         if scores.pixels is not None:
             outputs[SEEN] = scores.pixels
         if scores.maps is not None:

@@ -345,7 +345,7 @@ def parameters_of(encoder: Encoder | None, fitted: Fitted) -> dict[str, Any]:
     options = {name: value for name, value in options.items() if (name, value) not in usual_options.items()}
     parameters["method"] = method_name(fitted.method)
     parameters["method_options"] = options or None
-    parameters["multi_label"] = fitted.memberships is not None
+    parameters |= fitted.task.parameters
     parameters["unknown"] = fitted.unknown
     parameters["pass_bad"] = fitted.inspection.pass_bad
     parameters["anomaly_threshold"] = fitted.inspection.anomaly_threshold

@@ -1,7 +1,6 @@
 """The report of a classifier's answers, and the pictures of its heat maps."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from functools import cache
 
 import torch
@@ -9,6 +8,7 @@ from PIL import Image
 from torch import Tensor
 
 from fsl_fast.classifier.advice import advise, describe_advice
+from fsl_fast.classifier.answering import neighbours
 from fsl_fast.classifier.answers import Answers
 from fsl_fast.classifier.findings import are_photos, findings_of, noun_for
 from fsl_fast.classifier.fitted import Fitted
@@ -174,13 +174,13 @@ def _diagnostics(fitted: Fitted) -> dict[str, list[str]]:
     setting = [f"The {method_name(fitted.method)} method on {encoder}, with {given}."]
     if fitted.method.transductive:
         setting.append(TRANSDUCTIVE)
-    advice = describe_advice(asdict(advise(fitted))) if fitted.has_examples else []
+    advice = describe_advice(fitted.task, advise(fitted)) if fitted.has_examples else []
     return {"The classifier": setting, "The examples": advice}
 
 
 def _least_sure_first(fitted: Fitted, answers: Answers, rows: Tensor) -> Tensor:
     """Return the rows in the page's order: those with no answer, the unknown ones, and then the others."""
-    sureness = answers.sureness - answers.is_unknown.float()
+    sureness = fitted.task.sureness(answers) - answers.is_unknown.float()
     if len(fitted.support.classes) == 1:
         sureness = answers.similarity
     sureness = sureness.index_fill(0, torch.tensor(list(answers.queries.losses), dtype=torch.int64), -torch.inf)
@@ -196,7 +196,7 @@ def _cards(
     rows = rows[positions]
     explained = zip(records_of(fitted.task, answers, rows), _neighbours(fitted, answers, rows), strict=True)
     cards = {}
-    for position, ((row, record), neighbours) in zip(positions.tolist(), explained, strict=True):
+    for position, ((row, record), nearest) in zip(positions.tolist(), explained, strict=True):
         if row in losses:
             cards[position] = Query(shown_query(answers, row), "", 0.0, UNREADABLE, [], reason=losses[row])
             continue
@@ -205,7 +205,7 @@ def _cards(
             answer="",
             probability=float(answers.probabilities[row, 0]),
             status="",
-            neighbours=neighbours,
+            neighbours=nearest,
             views=map_views(fitted, answers, row) if answers.has_pictures else [],
             is_wrong=None if is_wrong is None else bool(is_wrong[row]),
         )
@@ -229,7 +229,7 @@ def _neighbours(fitted: Fitted, answers: Answers, rows: Tensor) -> list[list[tup
     def example(row: int) -> Shown:
         return Shown(support.path(row), in_words(support.label(row)), _opener(support, row))
 
-    return neighbours_of(*fitted.neighbours(answers.queries, rows, NEIGHBOURS, "query"), example)
+    return neighbours_of(*neighbours(fitted, answers.queries, rows, NEIGHBOURS, "query"), example)
 
 
 def _opener(examples: FeatureSet, row: int) -> Callable[[int], Image.Image]:

@@ -286,8 +286,12 @@ class FeatureSet:
     def nearest(self, vectors: Tensor, metric: str, backend: str) -> Tensor:
         """Return the index of the labelled row that is nearest to each of these `[N, width]` embeddings."""
         embeddings = self.without_patches().without_layers()
-        blocks = ((block.vectors, self.labels[span]) for span, block in embeddings.blocks())
+        device = vectors.device
+        blocks = ((block.vectors.to(device), self.labels[span].to(device)) for span, block in embeddings.blocks())
         return in_blocks.nearest(vectors, blocks, 1, metric=metric, backend=backend)[1][:, 0]
+
+    def as_one_class(self) -> "FeatureSet":
+        return replace(self, labels=torch.zeros_like(self.labels), classes=self.classes[:1])
 
     def map_features(self, function: Callable[[Features], Features]) -> "FeatureSet":
         return replace(self, parts=tuple(part._replace(features=function(part.features)) for part in self.parts))

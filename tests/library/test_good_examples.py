@@ -163,7 +163,7 @@ def test_what_is_left_out_is_saved_and_the_user_may_take_it_back():
     model.save("file")
     loaded = FewShotClassifier.load("file", device="cpu")
     assert loaded.advice() == model.advice() == pickle.loads(pickle.dumps(model)).advice()
-    assert "odd/0.png, odd/1.png" in describe_advice(json.loads(json.dumps(loaded.advice())))[0]
+    assert "odd/0.png, odd/1.png" in describe_advice(loaded.task_, json.loads(json.dumps(loaded.advice())))[0]
     with pytest.warns(UserWarning, match="Left out"):
         assert left_out(loaded.add("odd")) == ["0.png", "1.png"] and loaded.threshold_ == model.threshold_
 

@@ -48,7 +48,7 @@ def what_is_read(given, **parameters):
     classifier = on_pixels(method="lda", **parameters).fit(given)
     support = classifier._fitted.support
     assert classifier.task_.name == "multi-label classification"
-    rows = classifier._fitted.memberships.tolist()
+    rows = classifier.task_.targets(support, support).tolist()
     return {
         Path(support.path(row)).stem: dict(zip(classifier.classes_, own, strict=True)) for row, own in enumerate(rows)
     }
@@ -154,7 +154,7 @@ def test_a_label_that_cannot_be_learnt_keeps_its_column_and_is_named():
     rows, truth = embeddings(20, noise=0.2)
     once = np.arange(20) == 0
     classifier = FewShotClassifier().fit(rows, np.column_stack([truth[:, 0], np.zeros(20), np.ones(20), once]))
-    answers, said = classifier.predict(rows), " ".join(describe_advice(classifier.advice()))
+    answers, said = classifier.predict(rows), " ".join(describe_advice(classifier.task_, classifier.advice()))
     assert not answers[:, 1].any() and answers[:, 2].all() and answers[0, 3]
     assert "no photo gets them: 1." in said and "every photo gets them: 2." in said and "hold any out: 3." in said
 

@@ -160,8 +160,8 @@ def test_classes_are_told_by_a_mark_anywhere_and_the_map_shows_it():
 
 def test_the_advice_hints_at_patches():
     model = classifier().fit(write_classes("support", 0, 6, size=LONG))
-    assert "fslfast compare" in describe_advice(model.advice())[-1]
-    assert "compare" not in " ".join(describe_advice(classifier(method="patches").fit("support").advice()))
+    assert "fslfast compare" in describe_advice(model.task_, model.advice())[-1]
+    assert classifier(method="patches").fit("support").advice()["hint"] is None
 
 
 def test_episodes_see_the_whole_photo_even_where_a_benchmark_crops_it():

@@ -16,11 +16,11 @@ from torch import Tensor
 from fsl_fast._utils.errors import InputError, listed
 from fsl_fast.classifier.answers import Answers, HeatMap
 from fsl_fast.classifier.examples import Examples, read_examples
-from fsl_fast.classifier.inspector import error_rates
+from fsl_fast.classifier.inspector import Inspector, error_rates
 from fsl_fast.classifier.overlap import describe_overlap
 from fsl_fast.classifier.region_tables import area_phrase
 from fsl_fast.classifier.sorting import folder_name
-from fsl_fast.classifier.tasks.base import Measurement, Table, Task
+from fsl_fast.classifier.tasks.base import NOT_A_SEGMENTER, Fit, Measurement, Table, Task, Use
 from fsl_fast.classifier.tasks.good_parts import read_good, read_test
 from fsl_fast.evaluation.metrics import auroc
 from fsl_fast.evaluation.report.findings import Finding, class_findings
@@ -28,8 +28,10 @@ from fsl_fast.evaluation.report.heat_maps import upsampled
 from fsl_fast.evaluation.report.page import Query
 from fsl_fast.inference.bursts import same_part
 from fsl_fast.inference.calibration import Calibration, held_out_needed
+from fsl_fast.inference.defects import KnownDefects
 from fsl_fast.inference.groups import firsts_of, joined_with_groups
 from fsl_fast.inference.outliers import find_outliers
+from fsl_fast.inference.regions import RegionFinder
 from fsl_fast.io.inspection import ANOMALOUS, GOOD, NEW_KIND, good_among, mask_of
 from fsl_fast.io.load_options import LoadOptions
 from fsl_fast.methods.base import Method
@@ -57,8 +59,17 @@ class AnomalyDetection(Task):
     default_shares: ClassVar[Sequence[float]] = (0.05, 0.1)
     needs_fine_patches: ClassVar[bool] = True  # they help even where a photo must be enlarged for them
     takes_turned_copies: ClassVar[bool] = True
-    inspects: ClassVar[bool] = True
+    support_keyword: ClassVar[str] = "bad"
     table_suffixes: ClassVar[Mapping[str, str]] = {"photos": "", "regions": "_regions"}
+    refusals: ClassVar[Mapping[Use, str]] = {
+        **NOT_A_SEGMENTER,
+        "masks": "An inspector's masks are the marks of bad parts, and none are given.",
+        "test masks": (
+            "An inspector's --masks are the marks of bad parts in a support set. It finds a test's masks in MVTec AD's "
+            "layout, and takes no --test-masks."
+        ),
+        "probabilities": "Good examples alone give no probabilities. Use score_samples, or predict.",
+    }
 
     def read_examples(self, given: Any, labels: Any, options: LoadOptions, classes: Sequence[Label] = ()) -> Examples:
         if labels is not None:
@@ -75,6 +86,15 @@ class AnomalyDetection(Task):
                 f"An inspector takes only good parts, and here are several classes: {listed([*map(str, classes)])}. "
                 "Give the bad parts apart from them, as a support set or with add(bad=...)."
             )
+
+    def are_bad_parts(self, labels: Any, support: FeatureSet) -> bool:
+        return labels is not None and not good_among({str(label) for label in np.ravel(labels)}, support.classes[:1])
+
+    def inspector(self, fit: Fit) -> Inspector:
+        assert fit.share is not None
+        defects = fit.defects and KnownDefects(*(tensor.to(fit.device) for tensor in fit.defects))
+        ignored = fit.inspection.ignored_on(fit.device)
+        return Inspector(fit.inspection, defects, ignored, fit.calibration, fit.share, fit.unknown is not None)
 
     def threshold(self, calibration: Calibration, share: float) -> float:
         if not calibration.rank(share):
@@ -118,8 +138,11 @@ class AnomalyDetection(Task):
         pairs = zip(held_out.indices[order].tolist(), scores.tolist(), strict=True)
         return [(index, score) for index, score in pairs if score > limit]
 
-    def check_probabilities(self) -> None:
-        raise InputError("Good examples alone give no probabilities. Use score_samples, or predict.")
+    def describe_held_out(self, advice: Mapping[str, Any]) -> list[str]:
+        return []  # `describe` gives both kinds of error
+
+    def region_finder(self, fit: Fit) -> RegionFinder:
+        return fit.inspection.finder
 
     def labels(self, best: Tensor, classes: Sequence[Label], threshold: float, *, may_reject: bool) -> np.ndarray:
         verdicts = [str(classes[0]), ANOMALOUS] if math.isfinite(threshold) else [None, None]
@@ -192,10 +215,10 @@ class AnomalyDetection(Task):
             return None
         return COLD * usual, max(HOT * usual, float(heat.values.max()))
 
-    def graph_outputs(self, probabilities: Tensor, similarity: Tensor, threshold: float) -> dict[str, Tensor]:
+    def graph_outputs(self, probabilities: Tensor, similarity: Tensor, fit: Fit) -> dict[str, Tensor]:
         outputs = {"probabilities": probabilities}
-        if math.isfinite(threshold):  # with none, every part would seem to pass
-            outputs["unknown"] = similarity < threshold
+        if math.isfinite(fit.threshold):  # with none, every part would seem to pass
+            outputs["unknown"] = similarity < fit.threshold
         return outputs | {"score": similarity, "anomaly_score": -similarity}
 
     def read_test(self, given: Any, labels: Any, options: LoadOptions, classes: Sequence[Label]) -> Examples:

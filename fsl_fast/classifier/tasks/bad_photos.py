@@ -23,7 +23,6 @@ from fsl_fast.io.inspection import NEW_KIND, good_among
 from fsl_fast.io.load_options import LoadOptions
 from fsl_fast.io.marks.legend import BACKGROUND, UNMARKED
 from fsl_fast.methods.parts.ignoring import is_seen
-from fsl_fast.store.feature_set import Label
 from fsl_fast.store.features import Patches
 
 DEFECT = "defect"  # the kind of a bad part that nothing names
@@ -61,13 +60,6 @@ def read_bad(given: Any, labels: Any, masks: Any, options: LoadOptions) -> Examp
         warnings.warn(f"These are not taken for bad parts: {listed(sorted(map(str, good)))}.", stacklevel=2)
     photos = replace(photos, labels=[DEFECT if kind in (BACKGROUND, NEW_KIND) else kind for kind in kinds])
     return Examples([photos.only([row for row, kind in enumerate(kinds) if kind not in good])])
-
-
-def are_kinds(labels: Any, good_class: Label) -> bool:
-    """Return whether these labels are all of bad parts."""
-    if labels is None:
-        return False
-    return not good_among({str(label) for label in np.ravel(labels)}, [good_class])
 
 
 def read_ignored(given: Any) -> Tensor:

@@ -1,27 +1,103 @@
 """What every task defines."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fsl_fast._utils.errors import InputError
 from fsl_fast.classifier.answers import Answers, HeatMap
 from fsl_fast.classifier.examples import Examples
+from fsl_fast.classifier.inspector import Inspection, Inspector
 from fsl_fast.evaluation.report.findings import Finding
 from fsl_fast.evaluation.report.page import Measured, Query
-from fsl_fast.inference.calibration import Calibration
+from fsl_fast.inference.calibration import Calibration, Prior
+from fsl_fast.inference.defects import KnownDefects
+from fsl_fast.inference.folds import Folds, calibration_sample
 from fsl_fast.inference.regions import RegionFinder
+from fsl_fast.inference.suggestions import Doubt
 from fsl_fast.io.load_options import LoadOptions
 from fsl_fast.methods.base import Method
-from fsl_fast.methods.scores import HeldOut
+from fsl_fast.methods.scores import HeldOut, Scores
 from fsl_fast.store.feature_set import FeatureSet, Label
 
 UNREADABLE = "unreadable"  # the status of a photo that could not be read as the examples were
 TRANSDUCTIVE = "The method is transductive: each answer depends on the other queries."
+
+# What a user may ask of a classifier, and some task has no use for.
+Use: TypeAlias = Literal[
+    "unknown",
+    "names",
+    "fine-tuning",
+    "scale",
+    "parent",
+    "labels",
+    "probabilities",
+    "masks",
+    "test masks",
+    "mask names",
+    "good parts",
+    "bad parts",
+    "good class",
+    "inspection",
+]
+WHOLE_PHOTOS = "This classifier labels whole photos, and has no use for masks. Fit a new one with --masks."
+NOT_A_SEGMENTER: Mapping[Use, str] = {
+    "masks": WHOLE_PHOTOS,
+    "test masks": WHOLE_PHOTOS,
+    "mask names": "Here, classes name the classes of masks, and this classifier has none. Leave them out.",
+}
+NOT_AN_INSPECTOR: Mapping[Use, str] = {
+    "good parts": "An inspector takes more examples as --good, and any other classifier as a support set.",
+    "bad parts": "Bad parts are for an inspector. Fit one on good parts first.",
+    "good class": "--good-class is for the test of an inspector. Leave it out.",
+    "inspection": "--pass-bad, --anomaly-threshold and --ignore are for an inspector. Give --good.",
+}
+
+
+class Fit(Protocol):
+    """What a task sees of a `Fitted`. The properties may be costly, and are computed when they are first read."""
+
+    support: FeatureSet
+    calibration_set: FeatureSet | None
+    inspection: Inspection
+    unknown: float | None
+    device: torch.device
+    seed: int
+
+    @property
+    def folds(self) -> Folds: ...
+
+    @property
+    def held_out(self) -> HeldOut: ...
+
+    @property
+    def on_calibration_set(self) -> HeldOut | None: ...
+
+    @property
+    def calibration(self) -> Calibration: ...
+
+    @property
+    def defects(self) -> KnownDefects | None: ...
+
+    @property
+    def share(self) -> float | None: ...
+
+    @property
+    def threshold(self) -> float: ...
+
+
+class Guesses(NamedTuple):
+    """What a classifier makes of photos that have no labels yet."""
+
+    doubt: Doubt
+    label_of: Callable[[int], str]  # by the photo's index
+    probabilities: Tensor  # of those answers
 
 
 class Table(NamedTuple):
@@ -42,7 +118,8 @@ class Measurement(NamedTuple):
 class Task(ABC):
     """What a classifier is for. It turns scores into answers, columns, metrics and the outputs of a graph.
 
-    A task has no state. No other code asks which one it is.
+    A task has no state. No other code asks which one it is. Where a method has a body here, that suits one class a
+    photo.
     """
 
     name: ClassVar[str]
@@ -53,7 +130,16 @@ class Task(ABC):
     # The CSV files of its answers: what each has a row for, and what its name adds to the one that was asked for.
     table_suffixes: ClassVar[Mapping[str, str]] = {"photos": ""}
     takes_turned_copies: ClassVar[bool] = False  # of its examples, where those lie at any angle
-    inspects: ClassVar[bool] = False  # its examples are good parts, and it takes known bad ones beside them
+    keeps_calibration: ClassVar[bool] = True  # when it is updated with a few examples more or fewer
+    support_keyword: ClassVar[str] = "examples"  # by which `add` takes what a command gets as a support set
+    pictures: ClassVar[str] = "heat maps"  # what `save_maps` writes
+    parameters: ClassVar[Mapping[str, Any]] = {}  # with which a new classifier is sure to have this task too
+    refusals: ClassVar[Mapping[Use, str]] = {**NOT_A_SEGMENTER, **NOT_AN_INSPECTOR}  # each with its message
+
+    def check_use(self, use: Use) -> None:
+        """Refuse what the task has no use for."""
+        if use in self.refusals:
+            raise InputError(self.refusals[use])
 
     # Fitting
 
@@ -69,11 +155,7 @@ class Task(ABC):
     def check_method(self, method: type[Method]) -> None:
         """Refuse a method that does not suit the task."""
 
-    def check_use(self, *, with_names: bool, with_fine_tuning: bool) -> None:  # noqa: B027
-        """Refuse class names or fine-tuning, if it has no use for them."""
-
-    @abstractmethod
-    def check_classes(self, classes: Sequence[Label], unknown: float | None) -> None:
+    def check_classes(self, classes: Sequence[Label], unknown: float | None) -> None:  # noqa: B027
         """Refuse a number of classes that does not suit the task."""
 
     def check_support(self, support: FeatureSet) -> None:  # noqa: B027
@@ -83,17 +165,29 @@ class Task(ABC):
         """Return what it tells apart."""
         return support.classes
 
-    def memberships(self, examples: FeatureSet, support: FeatureSet) -> Tensor | None:
-        """Return `[examples, classes]` if an example may be of several of its classes: 1, 0, or −1 for not known."""
-        return None
+    def scored_classes(self, support: FeatureSet) -> Sequence[Label]:
+        """Return the classes for which a photo as a whole gets a probability."""
+        return support.classes
+
+    def way(self, support: FeatureSet) -> int:
+        """Return how many classes one head tells apart."""
+        return len(support.classes)
+
+    def head_method(self, method: Method, support: FeatureSet) -> Method:
+        """Return the method that fits the head, given the one that the user chose."""
+        return method
+
+    def stratified(self, support: FeatureSet) -> FeatureSet:
+        """Return the support set with the classes that each fold is to have its share of."""
+        return support
+
+    def are_bad_parts(self, labels: Any, support: FeatureSet) -> bool:
+        """Return whether further examples with these labels are known bad parts."""
+        return False
 
     def without_classes(self, support: FeatureSet, unwanted: Sequence[Label]) -> tuple[FeatureSet, Tensor]:
         """Return the support set for a classifier that is to lose these classes, and which of its rows stay."""
         return support, torch.tensor([label not in unwanted for label in support.classes])[support.labels]
-
-    @abstractmethod
-    def threshold(self, calibration: Calibration, share: float) -> float:
-        """Return the similarity below which a query is turned away, and warn if there can be none."""
 
     def misleading_examples(self, support: FeatureSet, device: torch.device, backend: str) -> dict[int, str]:
         """Return the rows of the support set that must be left out, each with the reason."""
@@ -105,19 +199,84 @@ class Task(ABC):
         """Return the rows of a calibration set that must be left out, each with the reason."""
         return {}
 
+    # Calibrating
+
+    def score_calibration_set(self, fit: Fit, examples: FeatureSet, score: Callable[[Tensor], Scores]) -> HeldOut:
+        """Return the answers to a calibration set. `score` takes the indices of some of its examples."""
+        classes = fit.support.classes
+        targets = examples.labels_among(classes)
+        indices = calibration_sample((targets >= 0).nonzero()[:, 0], len(classes), fit.seed)
+        if not len(indices):  # their classes have been removed
+            return HeldOut.empty(len(classes), fit.device)
+        scores = score(indices)
+        assert scores.similarity is not None
+        return HeldOut(indices, targets[indices].to(fit.device), scores.log_probs[None], scores.similarity[None])
+
+    def calibrate(self, fit: Fit, prior: Prior) -> Calibration:
+        """Fit the probabilities to the calibration set or, if there is none, to the held-out examples."""
+        if fit.on_calibration_set is not None:
+            groups = fit.calibration_set.group_firsts if fit.calibration_set else None
+            return Calibration.of(fit.on_calibration_set, prior, "real", groups=groups)
+        return Calibration.of(fit.held_out, prior, originals=fit.folds.originals, groups=fit.folds.groups)
+
+    def threshold(self, calibration: Calibration, share: float) -> float:
+        """Return the similarity below which a query is turned away, and warn if there can be none."""
+        return -math.inf
+
+    def thresholds(self, fit: Fit) -> dict[str, float] | None:
+        """Return the probability from which each class is given, if each has its own."""
+        return None
+
+    def inspector(self, fit: Fit) -> Inspector | None:
+        """Return what judges the head's scores before they become answers, if anything does."""
+        return None
+
+    # Advising
+
     def unusual(self, held_out: HeldOut) -> list[tuple[int, float]]:
         """Return the examples that may not belong, the worst first, each with its anomaly score."""
         return []
 
     def held_out_figures(self, held_out: HeldOut, support: FeatureSet) -> dict[str, Any]:
-        """Return the fields of the advice that only this task fills in."""
+        """Return the keys that it adds to the advice, or fills in otherwise."""
         return {}
+
+    @abstractmethod
+    def describe_held_out(self, advice: Mapping[str, Any]) -> list[str]:
+        """Return how well it answers its held-out examples, in sentences."""
 
     def held_out_answers(self, held_out: HeldOut, support: FeatureSet) -> list[dict[str, Any]] | None:
         """Return the answers to the held-out examples, or None if the best class of each is its answer."""
         return None
 
     # Answering
+
+    def decision_rule(self, fit: Fit) -> Callable[[Scores], Tensor]:
+        """Return the function from scores to what `labels` takes: each query's class, or −1 if it is turned away."""
+        threshold = fit.threshold  # the best class needs no calibration, and so a quick fit stays quick
+
+        def best(scores: Scores) -> Tensor:
+            indices = scores.log_probs.argmax(1)
+            return indices if scores.similarity is None else indices.masked_fill(scores.similarity < threshold, -1)
+
+        return best
+
+    def classes_to_keep(self, top: int, num_classes: int) -> int:
+        """Return how many probabilities an answer keeps, if the `top` best are asked for."""
+        return min(top, num_classes)
+
+    def sureness(self, answers: Answers) -> Tensor:
+        """Return the probability of each answer."""
+        return answers.probabilities[:, 0]
+
+    def is_unsure(self, answers: Answers) -> Tensor:
+        return self.sureness(answers) < answers.min_confidence
+
+    def guesses(self, fit: Fit, probabilities: Tensor) -> Guesses:
+        """Return the answers by which photos are suggested for labelling."""
+        classes = fit.support.classes
+        values, best = probabilities.max(1)
+        return Guesses(Doubt.of(probabilities, fit.support.counts), lambda row: str(classes[int(best[row])]), values)
 
     def exact_probabilities(self, probabilities: Tensor) -> Tensor:
         """Return what `predict_proba` gives: in float64, and adding up to 1 in that."""
@@ -132,7 +291,7 @@ class Task(ABC):
         """Return the folders into which a query is sorted."""
         return self.labels_of(record)
 
-    def region_finder(self, support: FeatureSet) -> RegionFinder | None:
+    def region_finder(self, fit: Fit) -> RegionFinder | None:
         """Return what makes regions of a head's `pixels`, if it gives any."""
         return None
 
@@ -141,13 +300,6 @@ class Task(ABC):
         if path.suffix.lower() != ".csv":
             return {"photos": path}
         return {rows: path.with_stem(path.stem + suffix) for rows, suffix in self.table_suffixes.items()}
-
-    def check_labels(self) -> None:  # noqa: B027
-        """Refuse to give a label for each photo, if it has none."""
-
-    @abstractmethod
-    def check_probabilities(self) -> None:
-        """Refuse to give probabilities, if they would mean nothing."""
 
     @abstractmethod
     def labels(self, best: Tensor, classes: Sequence[Label], threshold: float, *, may_reject: bool) -> np.ndarray:
@@ -178,8 +330,8 @@ class Task(ABC):
         return None
 
     @abstractmethod
-    def graph_outputs(self, probabilities: Tensor, similarity: Tensor, threshold: Any) -> dict[str, Tensor]:
-        """Return the outputs of an exported graph, by name. `threshold` is a number, or one for each label."""
+    def graph_outputs(self, probabilities: Tensor, similarity: Tensor, fit: Fit) -> dict[str, Tensor]:
+        """Return the outputs of an exported graph, by name."""
 
     # Testing
 

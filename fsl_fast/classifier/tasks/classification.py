@@ -12,7 +12,7 @@ from fsl_fast._utils.errors import InputError, SeveralLabelsError, listed
 from fsl_fast.classifier.answers import Answers
 from fsl_fast.classifier.examples import Examples, read_examples
 from fsl_fast.classifier.overlap import describe_overlap, in_groups
-from fsl_fast.classifier.tasks.base import TRANSDUCTIVE, Measurement, Table, Task
+from fsl_fast.classifier.tasks.base import TRANSDUCTIVE, Fit, Measurement, Table, Task
 from fsl_fast.evaluation.metrics import Confusion, Reliability, auroc, share_ci95
 from fsl_fast.evaluation.report.page import Measured, Query
 from fsl_fast.inference.calibration import Calibration, held_out_needed
@@ -63,8 +63,8 @@ class Classification(Task):
             warnings.warn(f"{cause}. Nothing is turned away. Add photos, to it or with --calibrate.", stacklevel=2)
         return calibration.threshold(share)
 
-    def check_probabilities(self) -> None:
-        """Accept the request."""
+    def describe_held_out(self, advice: Mapping[str, Any]) -> list[str]:
+        return [_held_out_accuracy(advice)] if advice["classes"] > 1 else []
 
     def labels(self, best: Tensor, classes: Sequence[Label], threshold: float, *, may_reject: bool) -> np.ndarray:
         return np.array([*classes, None] if may_reject else classes)[best.numpy()]
@@ -76,7 +76,7 @@ class Classification(Task):
             answers.probabilities.tolist(),
             answers.similarity.tolist(),
             answers.is_unknown.tolist(),
-            answers.is_unsure.tolist(),
+            self.is_unsure(answers).tolist(),
             strict=True,
         )
         for row, (indices, probabilities, similarity, is_unknown, is_unsure) in enumerate(rows):
@@ -119,8 +119,9 @@ class Classification(Task):
         score = f"score {abs(record['score']):.3f}" if len(classes) == 1 else ""
         return replace(card, answer=record["top"][0]["label"], status=status, score=score)
 
-    def graph_outputs(self, probabilities: Tensor, similarity: Tensor, threshold: float) -> dict[str, Tensor]:
-        return {"probabilities": probabilities, "unknown": similarity < max(threshold, -1e30), "score": similarity}
+    def graph_outputs(self, probabilities: Tensor, similarity: Tensor, fit: Fit) -> dict[str, Tensor]:
+        is_unknown = similarity < max(fit.threshold, -1e30)
+        return {"probabilities": probabilities, "unknown": is_unknown, "score": similarity}
 
     def read_test(self, given: Any, labels: Any, options: LoadOptions, classes: Sequence[Label]) -> Examples:
         return read_examples(given, labels, labelled=True, known=classes, load_options=options, splits=FOR_TEST)
@@ -216,3 +217,19 @@ class Classification(Task):
 
     def describe_counts(self, statuses: Mapping[str, int]) -> str:
         return f"{statuses['unknown']:,} unknown, {statuses['review']:,} for review"
+
+
+def _held_out_accuracy(advice: Mapping[str, Any]) -> str:
+    if advice["is_tuned"]:
+        return "No held-out accuracy: fine-tuning has seen the support set. Measure it with: fslfast eval --test"
+    if advice["accuracy"] is None and advice["groups"]:
+        return "No held-out accuracy: no group can be held out. That takes two groups of each of its classes."
+    if advice["accuracy"] is None and advice["examples"] > advice["classes"] and not advice["duplicates"]:
+        return "No held-out accuracy: a saved coreset cannot be held out. Measure it with: fslfast eval --test"
+    if advice["accuracy"] is None:
+        return "No held-out accuracy: that takes two different examples of a class."
+    which = "a sample of " if advice["is_sample"] else ""
+    return (
+        f"Held-out accuracy of the support set: {advice['accuracy']:.1%}, on {which}{advice['held_out']:,} of its "
+        f"{advice['examples']:,} examples{in_groups(advice['groups'])}. New photos usually score lower."
+    )

@@ -1,6 +1,5 @@
 """The task of giving each pixel a class, which tells where things are, how large and how many."""
 
-import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -13,15 +12,14 @@ from torch import Tensor
 from fsl_fast._utils.errors import InputError, listed
 from fsl_fast.classifier.answers import Answers
 from fsl_fast.classifier.examples import Examples
-from fsl_fast.classifier.overlap import describe_overlap
+from fsl_fast.classifier.overlap import describe_overlap, in_groups
 from fsl_fast.classifier.region_tables import area_phrase, total_columns
-from fsl_fast.classifier.tasks.base import Measurement, Table, Task
+from fsl_fast.classifier.tasks.base import NOT_AN_INSPECTOR, Fit, Measurement, Table, Task, Use
 from fsl_fast.classifier.tasks.marked_photos import read_marked
 from fsl_fast.evaluation.regions import mean_iou, region_metrics, tallies_of
 from fsl_fast.evaluation.report.findings import Finding, class_findings
 from fsl_fast.evaluation.report.page import Query
 from fsl_fast.evaluation.report.text import counted
-from fsl_fast.inference.calibration import Calibration
 from fsl_fast.inference.regions import RegionFinder
 from fsl_fast.io.load_options import LoadOptions
 from fsl_fast.methods.base import Method
@@ -43,6 +41,13 @@ class Segmentation(Task):
     default_method: ClassVar[str | None] = "segment"
     needs_fine_patches: ClassVar[bool] = True
     table_suffixes: ClassVar[Mapping[str, str]] = {"regions": "", "photos": "_totals"}
+    pictures: ClassVar[str] = "masks"
+    refusals: ClassVar[Mapping[Use, str]] = {
+        **NOT_AN_INSPECTOR,
+        "unknown": "A segmenter gives what is like no example to the background. Leave out --unknown.",
+        "labels": NO_LABELS,
+        "probabilities": "A segmenter gives no probabilities for a whole photo. Each region has a confidence.",
+    }
 
     def read_examples(self, given: Any, labels: Any, options: LoadOptions, classes: Sequence[Label] = ()) -> Examples:
         return read_marked(given, labels, options).all_labelled(MARKED)
@@ -53,10 +58,6 @@ class Segmentation(Task):
     def check_method(self, method: type[Method]) -> None:
         if not method.takes_pixels:
             raise InputError("Masks are learnt by the segment method. Leave out --method.")
-
-    def check_classes(self, classes: Sequence[Label], unknown: float | None) -> None:
-        if unknown is not None:
-            raise InputError("A segmenter gives what is like no example to the background. Leave out --unknown.")
 
     def check_support(self, support: FeatureSet) -> None:
         names = self.classes(support)
@@ -70,9 +71,6 @@ class Segmentation(Task):
         legend = whole_legend(support.marks)
         return [legend.names[number] for number in marked_numbers(support.marks)]
 
-    def threshold(self, calibration: Calibration, share: float) -> float:
-        return -math.inf
-
     def held_out_figures(self, held_out: HeldOut, support: FeatureSet) -> dict[str, Any]:
         if held_out.confusions is None:
             return {"iou": {}}
@@ -85,14 +83,21 @@ class Segmentation(Task):
         triples = zip(self.classes(support), values, is_judged, strict=True)
         return {"iou": {name: value if judged else None for name, value, judged in triples}}
 
-    def region_finder(self, support: FeatureSet) -> RegionFinder:
-        return RegionFinder.of(support.marks)
+    def describe_held_out(self, advice: Mapping[str, Any]) -> list[str]:
+        judged = [f"{name} {iou:.1%}" for name, iou in advice["iou"].items() if iou is not None]
+        if not judged:
+            return ["No held-out IoU: that takes two different photos with marks of a class."]
+        sentence = (
+            f"Held-out IoU, on {advice['held_out']:,} of the {advice['examples']:,} marked photos"
+            f"{in_groups(advice['groups'])}: {listed(judged, MAX_SAID)}. New photos usually score lower."
+        )
+        others = [name for name, iou in advice["iou"].items() if iou is None]
+        if others:
+            sentence += f" Too few photos show {listed(others, MAX_SAID)} for a figure."
+        return [sentence]
 
-    def check_labels(self) -> None:
-        raise InputError(NO_LABELS)
-
-    def check_probabilities(self) -> None:
-        raise InputError("A segmenter gives no probabilities for a whole photo. Each region has a confidence.")
+    def region_finder(self, fit: Fit) -> RegionFinder:
+        return RegionFinder.of(fit.support.marks)
 
     def labels(self, best: Tensor, classes: Sequence[Label], threshold: float, *, may_reject: bool) -> np.ndarray:
         raise InputError(NO_LABELS)
@@ -142,7 +147,7 @@ class Segmentation(Task):
             card, image=image, answer=record["label"], score=figure, note=listed(found, separator="; "), status=status
         )
 
-    def graph_outputs(self, probabilities: Tensor, similarity: Tensor, threshold: float) -> dict[str, Tensor]:
+    def graph_outputs(self, probabilities: Tensor, similarity: Tensor, fit: Fit) -> dict[str, Tensor]:
         return {"score": similarity}
 
     def read_test(self, given: Any, labels: Any, options: LoadOptions, classes: Sequence[Label]) -> Examples:
