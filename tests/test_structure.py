@@ -92,6 +92,26 @@ def asks_for_a_kind(node):
     return False
 
 
+def test_no_other_code_knows_a_task():
+    files = {type(task).__module__ for task in TASKS.values()}
+    # What only several labels a photo need is reached through their task.
+    files |= {"fsl_fast.inference.each_label", "fsl_fast.classifier.tasks.labelled_photos"}
+    users = {module for module, tree in MODULES.items() if imports(tree) & files}
+    assert users - files == {"fsl_fast.classifier.tasks"}
+
+    # Nor may it tell one by a name, or by a key that only that task adds to a summary or to the advice.
+    signs = {*TASKS, "numbers", "thresholds", "iou", "kinds"}
+    places = []
+    for module, tree in MODULES.items():
+        if module.startswith(("fsl_fast.classifier", "fsl_cli")) and not module.startswith("fsl_fast.classifier.tasks"):
+            for node in ast.walk(tree):
+                if isinstance(node, ast.Compare):
+                    texts = {part.value for part in ast.walk(node) if isinstance(part, ast.Constant)}
+                    if texts & signs or re.search(r"task_?\.name", ast.unparse(node)):
+                        places.append(f"{module}:{node.lineno}")
+    assert places == []
+
+
 def asks_for_patches(node):
     """Whether this code asks if features or their encoder have patches."""
     if isinstance(node, ast.Attribute):

@@ -242,6 +242,26 @@ def test_a_test_leaves_out_what_the_support_set_has_seen(method):
             measure(*new[:2])
 
 
+def test_a_test_leaves_out_what_the_classifier_was_calibrated_on():
+    rows, labels, groups = shots()
+    real, new = shots(draw=1), shots(draw=2)
+    classifier = FewShotClassifier(unknown=0.1).fit(rows, labels, groups=groups)
+    classifier.calibrate(real[0][::2], real[1][::2], groups=real[2][::2])
+    mixed = [np.concatenate([old[:7], fresh]) for old, fresh in zip(real, new, strict=True)]
+    with pytest.warns(UserWarning, match="7 of the test examples are among the calibration photos"):
+        result = classifier.evaluate(*mixed[:2], groups=mixed[2])
+    assert result == classifier.evaluate(*new[:2], groups=new[2]) | {"also_in_calibration": 7}
+    with pytest.raises(InputError, match="calibrated on every test example"):
+        classifier.evaluate(*real[:2], groups=real[2])
+
+
+def test_an_example_is_known_again_beside_others_that_point_the_same_way():
+    rows = np.float32([[1, 0], [2, 0], [4, 0], [0, 1], [0, 2], [0, 4]])
+    classifier = FewShotClassifier(method="proto").fit(rows, list("aaabbb"))
+    with pytest.warns(UserWarning, match="6 of the test examples are in the support set"):
+        assert classifier.evaluate(np.vstack([rows, [[3, 1], [1, 3]]]), list("aaabbbab"))["tested"] == 2
+
+
 def test_a_calibration_leaves_out_what_the_support_set_has_seen():
     rows, labels, groups = shots()
     classifier = FewShotClassifier(unknown=0.1).fit(rows[::2], labels[::2], groups=groups[::2])
