@@ -4,10 +4,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from fsl_fast.inference.regions import Found
 from fsl_fast.io.marks.legend import UNMARKED, Legend, Marks
 from fsl_fast.io.marks.things import is_strokes, things_in
+from fsl_fast.methods.parts.mask_fitting import iou_of
 
 
 class Tally(NamedTuple):
@@ -28,13 +30,11 @@ def tallies_of(found: Found, marks: Marks, legend: Legend) -> dict[int, Tally]:
     tallies = {}
     for number in legend.names:
         is_true, is_found = marks.numbers == number, mask == number
-        counted = is_true, is_found & is_marked, is_found & is_true, is_found
-        marked, found_there, both, area = (int(np.count_nonzero(pixels)) for pixels in counted)
         tallies[number] = Tally(
-            marked=marked,
-            found=found_there,
-            both=both,
-            area=area,
+            marked=int(np.count_nonzero(is_true)),
+            found=int(np.count_nonzero(is_found & is_marked)),
+            both=int(np.count_nonzero(is_found & is_true)),
+            area=int(np.count_nonzero(is_found)),
             true_count=None if things is None else sum(thing.number == number for thing in things),
             found_count=sum(region.number == number for region in found.regions),
         )
@@ -71,5 +71,8 @@ def region_metrics(photos: Iterable[Mapping[int, Tally]], legend: Legend) -> dic
 
 
 def _iou(tallies: Iterable[Tally]) -> float | None:
-    marked, found, both = np.sum([tally[:3] for tally in tallies], axis=0).tolist()
-    return both / (marked + found - both) if marked + found else None
+    """Return a class's IoU over these photos, or None if it is neither marked nor found in any."""
+    # The confusion of the class with all the others. The pixels that are neither do not enter its IoU.
+    confusions = [[[each.both, each.marked - each.both], [each.found - each.both, 0]] for each in tallies]
+    confusion = torch.tensor(confusions, dtype=torch.float64).sum(0)
+    return float(iou_of(confusion)[0]) if confusion.any() else None

@@ -18,20 +18,22 @@ from fsl_fast.store.features import Patches
 from fsl_kernels import ops
 
 
-class Likeness(NamedTuple):
+class Criterion(NamedTuple):
+    """How alike two photos must be to count as shots of one part."""
+
     distance: float  # at most, as a share of the photo's usual distance to others
     in_place: float  # at least this share of the patches match at one and the same shift, give or take a patch
 
 
 # A shot and its nearest twin have about 0.3 and 1, and a solar cell and the nearest other cell 0.65 and 0.7.
-SURE = (Likeness(0.38, 0.7), Likeness(0.6, 0.96))  # either will do
+SURE = (Criterion(0.38, 0.7), Criterion(0.6, 0.96))  # either will do
 # Shots that are half a patch apart are no more alike than the odd pair of parts, so this counts only if it is common.
-LIKELY = Likeness(0.65, 0.82)
+LIKELY = Criterion(0.65, 0.82)
 LIKELY_REACH = 1.5  # times the distance to the photo's nearest
 USUAL_QUANTILE = 0.8  # of a photo's distances. The nearer ones may all be to its own twins
 MIN_USUAL_DISTANCE = 0.3  # for where all the photos are of one part
 NEIGHBOURS = 24  # of each photo, among which its twins are sought
-YARDSTICKS = 12  # photos of each class, which give the usual distance
+REFERENCES = 12  # photos of each class, which give the usual distance
 PROBES = 64  # patches of each photo
 
 
@@ -52,7 +54,7 @@ def _twins(photos: Sequence[Patches], embeddings: Tensor, whitening: Tensor, bac
     count = len(photos)
     centred = embeddings - embeddings.mean(0)
     _, neighbours = ops.nearest(centred, centred, min(NEIGHBOURS, count), metric="sqeuclidean")
-    others = torch.cat([neighbours, spread_indices(count, YARDSTICKS).expand(count, -1)], 1)
+    others = torch.cat([neighbours, spread_indices(count, REFERENCES).expand(count, -1)], 1)
     distances, in_place = _compare(photos, others, whitening, backend)
 
     usual = distances[:, neighbours.shape[1] :].quantile(USUAL_QUANTILE, dim=1, keepdim=True)
@@ -60,8 +62,8 @@ def _twins(photos: Sequence[Patches], embeddings: Tensor, whitening: Tensor, bac
     own = torch.arange(count)[:, None].expand_as(others)
     distances = distances.masked_fill(others == own, torch.inf)
 
-    def are_alike(likeness: Likeness) -> Tensor:
-        return (distances <= likeness.distance) & (in_place >= likeness.in_place)
+    def are_alike(criterion: Criterion) -> Tensor:
+        return (distances <= criterion.distance) & (in_place >= criterion.in_place)
 
     is_twin = are_alike(SURE[0]) | are_alike(SURE[1])
     is_likely = are_alike(LIKELY) & (distances <= LIKELY_REACH * distances.amin(1, keepdim=True))
@@ -87,12 +89,12 @@ def _compare(photos: Sequence[Patches], others: Tensor, whitening: Tensor, backe
         rows, columns = (others == index).nonzero().unbind(1)
         if not len(rows):
             continue
-        askers, places = rows.unique(return_inverse=True)
+        sources, places = rows.unique(return_inverse=True)
         bank = whitened(to_device(photo.rows, device), whitening)
-        query = probes[to_device(askers, device)].flatten(0, 1)
+        query = probes[to_device(sources, device)].flatten(0, 1)
         scores, matches = ops.nearest(query, bank, 1, metric="sqeuclidean", backend=backend)
         worst = (-scores.cpu()).view(-1, PROBES).topk(PROBES // 4).values
-        shifts = _cells(photo)[matches.cpu().view(-1, PROBES)] - probe_cells[askers]
+        shifts = _cells(photo)[matches.cpu().view(-1, PROBES)] - probe_cells[sources]
         is_in_place = (shifts - shifts.median(1, keepdim=True).values).abs().amax(2) <= 1
         distances[rows, columns] = worst.mean(1)[places]
         in_place[rows, columns] = is_in_place.float().mean(1)[places]

@@ -10,10 +10,9 @@ from fsl_fast._utils.tensors import ranks_in_class
 from fsl_fast._utils.transfers import to_device
 from fsl_fast.inference.groups import one_for_each_group
 from fsl_fast.inference.label_calibration import LabelCalibration
-from fsl_fast.methods.base import Method
+from fsl_fast.methods.base import USUAL_COSINE_SCALE, Method
 from fsl_fast.methods.scores import HeldOut
 
-USUAL_COSINE_SCALE = 20.0
 # The spreads of a prior, as the standard deviation of the factor's logarithm.
 NARROW = 0.5
 WIDE = 2.5

@@ -15,8 +15,8 @@ from torch.nn import functional
 from fsl_fast._utils.tensors import ranks_in_class
 from fsl_fast.io.marks.legend import UNMARKED
 from fsl_fast.methods.parts.ignoring import is_seen, seen_patches
-from fsl_fast.methods.parts.patch_bank import MAX_SAMPLED, whitened, whitening_of
-from fsl_fast.methods.parts.patch_head import TOP_SHARE
+from fsl_fast.methods.parts.patch_bank import MAX_SAMPLED, sample_patches, whitened, whitening_of
+from fsl_fast.methods.parts.patch_head import top_count
 from fsl_fast.store.features import Patches
 
 RIDGE = 0.1  # of the good patches' mean variance
@@ -25,8 +25,9 @@ MARGIN = 0.5  # of the way from the highest good part to the next bad one
 LONE_MARGIN = 3.0  # in spreads above the highest good part, for a kind of which no part can be held out
 NEVER = -1e4  # the excess of a rule that does not count
 # A defect is of a known kind from this share of the cosine that the kind's held-out parts usually have.
-LIKENESS = 0.6
-LEAST_COSINE, LONE_COSINE = 0.2, 0.4
+COSINE_SHARE = 0.6
+LEAST_COSINE = 0.2
+LONE_COSINE = 0.4  # for a kind of which no part can be held out
 
 
 class GoodParts(NamedTuple):
@@ -70,11 +71,25 @@ class KnownDefects(NamedTuple):
         return (cosines.argmax(1) + 1) * (cosines.amax(1) > 0)
 
 
+class _Rules(NamedTuple):
+    """What turns each kind's raw score into its excess, and the largest excess of each held-out photo."""
+
+    factors: Tensor  # [kinds]
+    offsets: Tensor  # [kinds]
+    good_excess: Tensor  # [trials]
+    bad_excess: Tensor  # [bad photos]
+
+    @classmethod
+    def that_never_reject(cls, num_kinds: int, num_good: int, num_bad: int) -> "_Rules":
+        offsets = torch.full((num_kinds,), NEVER)
+        return cls(torch.zeros(num_kinds), offsets, torch.full((num_good,), NEVER), torch.full((num_bad,), NEVER))
+
+
 def fit_defects(good: GoodParts, bad: BadParts, ignored: Tensor | None) -> KnownDefects:
     """Learn each kind's direction, and put its scores on the scale of the good parts'. All is on the CPU."""
     photos = [seen_patches(photo, ignored) for photo in good.photos]
     whitening = whitening_of(photos, torch.device("cpu"))
-    space = _space_of(photos, whitening)
+    space = _fit_whitening(photos, whitening)
     num_kinds = int(bad.kinds.max()) + 1
     own = torch.stack([_defect_of(photo, heat, ignored) for photo, heat in zip(bad.photos, bad.maps, strict=True)])
     # A column for each kind, and then one for each bad photo: its kind, as the other parts show it.
@@ -90,34 +105,54 @@ def fit_defects(good: GoodParts, bad: BadParts, ignored: Tensor | None) -> Known
     of_good = torch.zeros(len(good.trials), len(means))
     for rows, trials in good.left_out:
         rest = [photos[row] for row in sorted(set(range(len(photos))) - set(rows.tolist()))]
-        of_good[trials] = scores_of([good.trials[trial] for trial in trials.tolist()], _space_of(rest, whitening))
+        of_good[trials] = scores_of([good.trials[trial] for trial in trials.tolist()], _fit_whitening(rest, whitening))
 
-    factors, offsets = torch.zeros(num_kinds), torch.full((num_kinds,), NEVER)
-    good_excess, bad_excess = torch.full((len(of_good),), NEVER), torch.full((len(own),), NEVER)
     if min(len(of_good), len(good.scores)) >= MIN_GOOD:
-        usual, spreads = of_good.median(0).values, _spread(of_good)
-        of_good, of_bad = (of_good - usual) / spreads, (scores_of(bad.photos, space) - usual) / spreads
-        held_out = of_bad[:, num_kinds:].diagonal().where(has_others, -math.inf)
-        bars = [_bar(of_good[:, kind], held_out[members & has_others]) for kind, members in enumerate(of_kind)]
-        bar, unit = torch.tensor(bars), _spread(good.scores)
-        factors = (unit / spreads[:num_kinds]).where(bar.isfinite(), 0)
-        offsets = (-factors * usual[:num_kinds] - unit * bar).clamp(min=NEVER).where(bar.isfinite(), NEVER)
-        good_excess = (unit * (of_good[:, :num_kinds] - bar)).amax(1).clamp(min=NEVER)
-        # A part that shows another kind too has taught that kind's rule, which then says nothing of it.
-        has_taught = (bad.parts == bad.parts[:, None]).float() @ of_kind.T.float() > 0
-        by_kind = held_out[:, None].where(of_kind.T, of_bad[:, :num_kinds].masked_fill(has_taught, -math.inf))
-        bad_excess = (unit * (by_kind - bar)).amax(1).clamp(min=NEVER)
+        of_bad = scores_of(bad.photos, space)
+        rules = _fit_rules(of_good, of_bad, of_kind, has_others, bad.parts, unit=_spread(good.scores))
+    else:
+        rules = _Rules.that_never_reject(num_kinds, len(of_good), len(own))
 
     looks = functional.normalize(whitened(means, space))
     cosines = (functional.normalize(whitened(own, space)) * looks[num_kinds:]).sum(1)
     least_cosines = torch.tensor([_least_cosine(cosines[members & has_others]) for members in of_kind])
     if good.are_matched:
-        good_parts = _one_for_each(torch.stack([good.scores, good_excess], 1), good.parts)
+        good_parts = _median_shots(torch.stack([good.scores, rules.good_excess], 1), good.parts)
     else:
         good_parts = torch.stack([good.scores, torch.full_like(good.scores, NEVER)], 1)
-    bad_parts = _one_for_each(torch.stack([bad.scores, bad_excess], 1), bad.parts)
-    directions = _directions(means[:num_kinds], space) * factors
-    return KnownDefects(space, directions, offsets, looks[:num_kinds].clone(), least_cosines, good_parts, bad_parts)
+    bad_parts = _median_shots(torch.stack([bad.scores, rules.bad_excess], 1), bad.parts)
+    directions = _directions(means[:num_kinds], space) * rules.factors
+    looks = looks[:num_kinds].clone()
+    return KnownDefects(space, directions, rules.offsets, looks, least_cosines, good_parts, bad_parts)
+
+
+def _fit_rules(
+    of_good: Tensor, of_bad: Tensor, of_kind: Tensor, has_others: Tensor, parts: Tensor, unit: Tensor
+) -> _Rules:
+    """Set each kind's threshold between the good photos and the held-out bad ones, and measure the excess in `unit`.
+
+    The raw scores `of_good` and `of_bad` have a column for each kind, and then one for each bad photo. `of_kind` is
+    `[kinds, bad photos]`, and `has_others` says which bad photos can be held out.
+    """
+    num_kinds = len(of_kind)
+    medians, spreads = of_good.median(0).values, _spread(of_good)
+    of_good, of_bad = (of_good - medians) / spreads, (of_bad - medians) / spreads
+    held_out = of_bad[:, num_kinds:].diagonal().where(has_others, -math.inf)
+    thresholds = torch.tensor(
+        [_threshold(of_good[:, kind], held_out[members & has_others]) for kind, members in enumerate(of_kind)]
+    )
+    is_used = thresholds.isfinite()
+    factors = (unit / spreads[:num_kinds]).where(is_used, 0)
+    offsets = (-factors * medians[:num_kinds] - unit * thresholds).clamp(min=NEVER).where(is_used, NEVER)
+
+    def largest_excess(scores: Tensor) -> Tensor:
+        return (unit * (scores - thresholds)).amax(1).clamp(min=NEVER)
+
+    # A part that shows another kind too has taught that kind's rule, which then says nothing of it.
+    has_taught = (parts == parts[:, None]).float() @ of_kind.T.float() > 0
+    by_other_kinds = of_bad[:, :num_kinds].masked_fill(has_taught, -math.inf)
+    by_kind = held_out[:, None].where(of_kind.T, by_other_kinds)
+    return _Rules(factors, offsets, largest_excess(of_good[:, :num_kinds]), largest_excess(by_kind))
 
 
 def _defect_of(photo: Patches, heat: Tensor, ignored: Tensor | None) -> Tensor:
@@ -132,22 +167,20 @@ def _defect_of(photo: Patches, heat: Tensor, ignored: Tensor | None) -> Tensor:
     if shares.any():
         rows = (shares.flatten() >= shares.max() / 2).nonzero()[:, 0]
     else:
-        rows = heat.flatten().topk(_top_count(photo)).indices
+        rows = heat.flatten().topk(top_count(photo)).indices
     return photo.rows[rows].cpu().float().mean(0)
 
 
-def _space_of(photos: Sequence[Patches], whitening: Tensor) -> Tensor:
+def _fit_whitening(photos: Sequence[Patches], whitening: Tensor) -> Tensor:
     """Return a whitening that goes on from the given one, until these photos' patches vary alike in all directions."""
-    step = -(-sum(len(photo.rows) for photo in photos) // (MAX_SAMPLED // 4))
-    rows = torch.cat([photo.rows[number % step :: step].cpu() for number, photo in enumerate(photos)]).float()
+    rows = sample_patches(photos, MAX_SAMPLED // 4).cpu().float()
     mean = rows.mean(0, keepdim=True)
     rows = (rows - mean) @ whitening[1:]
     covariance = (rows.T @ rows / len(rows)).double()
     covariance.diagonal().add_(RIDGE * covariance.diagonal().mean() + 1e-9)
     upper = torch.linalg.cholesky(covariance, upper=True)
-    return torch.cat(
-        [mean, torch.linalg.solve_triangular(upper, whitening[1:].double(), upper=True, left=False).float()]
-    )
+    matrix = torch.linalg.solve_triangular(upper, whitening[1:].double(), upper=True, left=False)
+    return torch.cat([mean, matrix.float()])
 
 
 def _directions(means: Tensor, space: Tensor) -> Tensor:
@@ -158,19 +191,14 @@ def _top_scores(photo: Patches, space: Tensor, directions: Tensor) -> Tensor:
     if not len(photo.rows):  # a coreset has kept only ignored patches, so the rest were usual ones
         return torch.zeros(directions.shape[1])
     scores = (photo.rows.cpu().float() - space[0]) @ directions
-    return scores.topk(_top_count(photo), dim=0).values.mean(0)
-
-
-def _top_count(photo: Patches) -> int:
-    """Return how many patches make a photo's score. It goes by the grid, since a coreset keeps the extreme ones."""
-    return min(max(round(TOP_SHARE * math.prod(photo.grid)), 1), len(photo.rows))
+    return scores.topk(top_count(photo), dim=0).values.mean(0)
 
 
 def _spread(scores: Tensor) -> Tensor:
     return (scores - scores.median(0).values).abs().mean(0).clamp(min=1e-6)
 
 
-def _bar(good: Tensor, bad: Tensor) -> float:
+def _threshold(good: Tensor, bad: Tensor) -> float:
     """Return the score from which a kind's rule rejects. It is infinite if the rule caught no held-out bad part."""
     highest = float(good.max())
     if not len(bad):
@@ -180,10 +208,10 @@ def _bar(good: Tensor, bad: Tensor) -> float:
 
 
 def _least_cosine(held_out: Tensor) -> float:
-    return max(LIKENESS * float(held_out.median()), LEAST_COSINE) if len(held_out) else LONE_COSINE
+    return max(COSINE_SHARE * float(held_out.median()), LEAST_COSINE) if len(held_out) else LONE_COSINE
 
 
-def _one_for_each(scores: Tensor, parts: Tensor) -> Tensor:
+def _median_shots(scores: Tensor, parts: Tensor) -> Tensor:
     """Return the row of each part's median shot. Several shots say no more about the next part than one does."""
     order = scores[:, 0].argsort(stable=True)
     scores, parts = scores[order], parts[order]

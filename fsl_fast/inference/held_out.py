@@ -5,10 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from fsl_fast._utils.tensors import ranks_in_class
 from fsl_fast.inference.scorer import Scorer
 from fsl_fast.methods.base import Method
-from fsl_fast.methods.parts.groups import folds_of_groups
+from fsl_fast.methods.parts.groups import folds_of_examples, folds_of_groups
 from fsl_fast.methods.scores import HeldOut
 from fsl_fast.store.features import Features
 
@@ -57,8 +56,5 @@ def stratified_folds(labels: Tensor, method: Method, groups: Tensor | None = Non
     With `groups`, which numbers each example's group from 0, whole groups are dealt out in the order of their numbers.
     """
     count = TRANSDUCTIVE_FOLDS if method.transductive else MAX_FOLDS
-    if groups is None:
-        folds = (ranks_in_class(labels) % count).where(labels.bincount()[labels] > 1, -1)
-    else:
-        folds = folds_of_groups(labels, groups, count)[groups]
+    folds = folds_of_examples(labels, count) if groups is None else folds_of_groups(labels, groups, count)[groups]
     return [(folds == fold).nonzero()[:, 0] for fold in range(count)]

@@ -79,7 +79,7 @@ class WithNames(Method):
         """Return a head that gives the examples' logits, the names' logits, and the weight of the second."""
         present, renumbered = labels.unique(return_inverse=True)
         head = condition_by_group(self.method, support, renumbered, len(present), groups)
-        sample = renumbered.argsort(stable=True)[:: -(-len(renumbered) // MAX_ROWS)]
+        sample = renumbered.argsort(stable=True)[:: math.ceil(len(renumbered) / MAX_ROWS)]
         rows = _unit(support)
         sample_rows, sample_labels = rows[0, sample], renumbered[sample, None]
         means = weighted_means(rows, one_hot(renumbered, len(present))[None])

@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from fsl_fast._utils.transfers import to_device
-from fsl_fast.methods.parts.patch_bank import whitened, whitening_of
-from fsl_fast.methods.parts.patch_head import TOP_SHARE
+from fsl_fast.methods.parts.patch_bank import nearest_distances, whitened, whitening_of
+from fsl_fast.methods.parts.patch_head import top_count
 from fsl_fast.store.features import Patches
-from fsl_kernels import ops
 
 
 class Limit(NamedTuple):
@@ -115,9 +114,9 @@ def _distance_of_worst_patches(
         banks = [whitened(to_device(photo.rows[::step], device), whitening) for photo in references]
         for row in (folds == fold).nonzero()[:, 0].tolist():
             query = whitened(to_device(photos[row].rows, device), whitening)
-            scores = [ops.nearest(query, bank, 1, metric="sqeuclidean", backend=backend)[0][:, 0] for bank in banks]
-            table = (-torch.stack(scores).cpu()).clamp(min=0).masked_fill(is_own[row, :, None], math.inf)
-            count = min(max(round(TOP_SHARE * math.prod(photos[row].grid)), 1), len(query))
+            table = torch.stack([nearest_distances(query, bank, backend) for bank in banks]).cpu()
+            table = table.clamp(min=0).masked_fill(is_own[row, :, None], math.inf)
+            count = top_count(photos[row])
             rarity = table.kthvalue(min(KIND - 1, max(len(banks) - 1, 1)), 0).values
             tables[row] = count, table[:, rarity.argsort(descending=True)[: CANDIDATES * count]]
 

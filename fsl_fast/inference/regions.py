@@ -9,15 +9,15 @@ import numpy as np
 from torch import Tensor
 
 from fsl_fast.inference.painting import SURE, Canvas
-from fsl_fast.inference.touching import parted
+from fsl_fast.inference.touching import split_touching
 from fsl_fast.io.marks.legend import Legend
 from fsl_fast.io.marks.things import NEIGHBOURS
 from fsl_fast.io.pixel_size import PixelSize
 from fsl_fast.store.features import Window
 from fsl_fast.store.marks import KeptMarks, Shape, marked_numbers, shapes_of, whole_legend
 
-CRUMB = 0.15  # of a class's usual area. A smaller part belongs to a larger one nearby
-CRUMB_REACH = 2  # in patches
+FRAGMENT = 0.15  # of a class's usual area. A smaller part belongs to a larger one nearby
+FRAGMENT_REACH = 2  # in patches
 
 
 class Region(NamedTuple):
@@ -59,6 +59,8 @@ class Found(NamedTuple):
 
 @dataclass(frozen=True)
 class RegionFinder:
+    """Turns a painted photo into regions, by what the examples' marks show of each class."""
+
     numbers: Sequence[int]  # of the classes that a head answers with
     legend: Legend
     shapes: Mapping[int, Shape]  # by number, for the classes that have single things marked
@@ -98,25 +100,26 @@ class RegionFinder:
 
         shape = self.shapes.get(number)
         parts, _ = ndimage.label(canvas.labels == label, NEIGHBOURS)
-        crumb = CRUMB * shape.area * window_area if shape else 0
-        _join_crumbs(parts, min(max(crumb, patch**2 / 16), 4 * patch**2), round(CRUMB_REACH * patch))
+        least_area = FRAGMENT * shape.area * window_area if shape else 0
+        least_area = min(max(least_area, patch**2 / 16), 4 * patch**2)
+        _join_fragments(parts, least_area, round(FRAGMENT_REACH * patch))
         for index, box in enumerate(ndimage.find_objects(parts), 1):
             if box is None:
                 continue
             pieces = (parts[box] == index).view(np.uint8)
             if shape and shape.are_single:
-                pieces = parted(pieces.view(bool), shape.area * window_area, shape.largest * window_area)
+                pieces = split_touching(pieces.view(bool), shape.area * window_area, shape.largest * window_area)
             confidence = canvas.confidence[box]
             for piece, inner in enumerate(ndimage.find_objects(pieces), 1):
                 pixels = pieces[inner] == piece
                 area = int(np.count_nonzero(pixels))
-                sureness = float(confidence[inner].sum(where=pixels, dtype=np.int64)) / (SURE * area)
+                mean_confidence = float(confidence[inner].sum(where=pixels, dtype=np.int64)) / (SURE * area)
                 corner = box[1].start + inner[1].start, box[0].start + inner[0].start
                 packed = zlib.compress(np.packbits(pixels).tobytes(), 1)
-                yield Region(number, (*corner, pixels.shape[1], pixels.shape[0]), area, sureness, packed)
+                yield Region(number, (*corner, pixels.shape[1], pixels.shape[0]), area, mean_confidence, packed)
 
 
-def _join_crumbs(parts: np.ndarray, least_area: float, reach: int) -> None:
+def _join_fragments(parts: np.ndarray, least_area: float, reach: int) -> None:
     """Give each small part, in place, the index of the part within that reach that has the most pixels there."""
     from scipy import ndimage
 

@@ -1,4 +1,4 @@
-"""Parts things that touch, by a watershed on the distance to their edge."""
+"""Splits things that touch, by a watershed on the distance to their edge."""
 
 import math
 
@@ -12,7 +12,7 @@ RADIUS = 12  # in pixels, down to which a large thing is sampled
 MAX_PIXELS = 1 << 23  # of a part, down to which it is sampled
 
 
-def parted(pixels: np.ndarray, usual_area: float, large_area: float) -> np.ndarray:
+def split_touching(pixels: np.ndarray, usual_area: float, large_area: float) -> np.ndarray:
     """Number the single things in a connected part from 1. The areas are those of single things, in pixels."""
     if np.count_nonzero(pixels) <= MIN_EXCESS * large_area:
         return pixels.view(np.uint8)

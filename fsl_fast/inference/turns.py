@@ -8,9 +8,8 @@ from torch import Tensor
 
 from fsl_fast._utils.transfers import to_device
 from fsl_fast.methods.parts.coreset import least_alike
-from fsl_fast.methods.parts.patch_bank import whitened, whitening_of
+from fsl_fast.methods.parts.patch_bank import nearest_distances, whitened, whitening_of
 from fsl_fast.store.features import Patches
-from fsl_kernels import ops
 
 TURNS = (1, 2, 3)  # right angles, which need no resampling and leave no empty corners
 KEPT_SHARE = 0.75  # of a photo's own number of patches, so that a query takes little longer
@@ -39,10 +38,8 @@ def gain_of_turns(turned: Sequence[Patches], others: Sequence[Patches], device: 
     def points(photos: Sequence[Patches]) -> Tensor:
         return whitened(to_device(torch.cat([photo.rows for photo in photos]), device), whitening)
 
-    def distances(photos: Sequence[Patches]) -> Tensor:
-        return -ops.nearest(query, points(photos), 1, metric="sqeuclidean", backend=backend)[0]
-
+    copies = [photo.turned for photo in turned if photo.turned is not None]
     query = points(others)
-    before = distances(turned)
-    after = torch.minimum(before, distances([photo.turned for photo in turned if photo.turned is not None]))
+    before = nearest_distances(query, points(turned), backend)
+    after = torch.minimum(before, nearest_distances(query, points(copies), backend))
     return float((before - after).sum() / before.sum().clamp(min=1e-9))

@@ -20,6 +20,7 @@ from fsl_fast.methods.run_config import RunConfig
 from fsl_fast.methods.scores import HeldOut, Scores
 from fsl_fast.store.features import Features, Patches, Role
 
+USUAL_COSINE_SCALE = 20.0  # the factor on cosines that gives about the right probabilities, before any calibration
 MAX_TOTAL_ERROR = 0.05  # of a head's probabilities from 1, beyond which they are taken for something else
 
 

@@ -15,7 +15,7 @@ from torch.nn import functional
 from fsl_fast._utils.caching import cached_property
 from fsl_fast._utils.tensors import in_float32
 from fsl_fast.encoders.backbones.pooling import PRIOR
-from fsl_fast.methods.base import Blocks, Info
+from fsl_fast.methods.base import USUAL_COSINE_SCALE, Blocks, Info
 from fsl_fast.methods.feature_head import FeatureHead
 from fsl_fast.methods.parts.discriminant import TINY, Whitening, distances_to_means, left_out_distances
 from fsl_fast.methods.parts.groups import folds_of_groups
@@ -176,7 +176,7 @@ class LDA(FeatureHead):
         return Head(_answer, weights=weights * factors[..., None], biases=biases)
 
     def _scale_of_cosines(self) -> float:
-        return 20.0
+        return USUAL_COSINE_SCALE
 
 
 def _answer(query: Tensor, weights: Tensor, biases: Tensor) -> Tensor:

@@ -8,11 +8,10 @@ from torch import Tensor, nn
 from fsl_fast._utils.errors import InputError
 from fsl_fast.datasets.episodes import Episodes
 from fsl_fast.methods.base import Info, Method, check_log_probs
+from fsl_fast.methods.feature_head import TRAINING_SCALE
 from fsl_fast.methods.scores import Scores
 from fsl_fast.store.features import Features, Role
 from fsl_kernels import ops
-
-TRAINING_SCALE = 10.0
 
 
 class PatchMethod(Method):

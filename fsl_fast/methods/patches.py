@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-import torch
 from torch import Tensor, nn
 
-from fsl_fast._utils.tensors import in_float32, ranks_in_class
-from fsl_fast.methods.base import Info, Validation
+from fsl_fast._utils.tensors import in_float32
+from fsl_fast.methods.base import USUAL_COSINE_SCALE, Info, Validation
 from fsl_fast.methods.lda import LDA
 from fsl_fast.methods.parts.coreset import coreset, max_regions
+from fsl_fast.methods.parts.groups import folds_of_examples
 from fsl_fast.methods.parts.head import Classifier
 from fsl_fast.methods.parts.patch_bank import whitening_of
 from fsl_fast.methods.parts.patch_head import PatchHead, PatchSupport, held_out_evidence
@@ -18,7 +18,6 @@ from fsl_fast.store.features import Features
 
 FOLDS = 5  # of an episode; a classifier chooses its own
 MAX_HELD_OUT = 60  # photos, unless a threshold needs more
-USUAL_COSINE_SCALE = 20.0
 
 
 class PatchMatching(PatchMethod):
@@ -65,15 +64,16 @@ class PatchMatching(PatchMethod):
 
     def pooled_method(self) -> LDA:
         """Return the method that scores the photos' pooled features, where they may have several labels."""
-        lda = LDA(nn.Identity(), self.info)
-        lda.backend = self.backend
-        return lda
+        return self._lda(self.info)
 
     def _discriminant(self, rows: Tensor, labels: Tensor, num_classes: int, width: int) -> Classifier:
         """Fit `lda` to the photos' pooled features, each of that width."""
-        lda = LDA(nn.Identity(), Info(width, num_classes))
+        return self._lda(Info(width, num_classes)).condition(rows, labels, num_classes)
+
+    def _lda(self, info: Info) -> LDA:
+        lda = LDA(nn.Identity(), info)
         lda.backend = self.backend
-        return lda.condition(rows, labels, num_classes)
+        return lda
 
     def _scale_of_cosines(self) -> float:
         return USUAL_COSINE_SCALE  # held-out photos have set its scale, so calibration starts from a factor of 1
@@ -88,6 +88,5 @@ def _worth_asking(folds: Sequence[Tensor], limit: int, validation: Validation) -
 
 
 def _folds(labels: Tensor) -> Sequence[Tensor]:
-    """Deal each class's examples out in turn, but never a class's only one."""
-    turns = (ranks_in_class(labels) % FOLDS).where(labels.bincount()[labels] > 1, -1)
-    return [torch.nonzero(turns == turn)[:, 0] for turn in range(FOLDS)]
+    folds = folds_of_examples(labels, FOLDS)
+    return [(folds == fold).nonzero()[:, 0] for fold in range(FOLDS)]

@@ -16,8 +16,8 @@ from fsl_fast.inference.regions import RegionFinder
 from fsl_fast.io.marks.legend import Legend, Marks
 from fsl_fast.io.marks.writing import polygons_of
 from fsl_fast.io.pixel_size import PixelSize
-from fsl_fast.methods.parts.edges import along_edges
-from fsl_fast.methods.parts.faint_finds import HeldOutFinds, choose_bars, without_faint_finds
+from fsl_fast.methods.parts.edges import guided_upsample
+from fsl_fast.methods.parts.faint_finds import HeldOutFinds, choose_thresholds, without_faint_finds
 from fsl_fast.methods.parts.patch_votes import BALANCE, MAX_ROWS, SCALE, MarkedPatches, PatchVotes
 from fsl_fast.store.features import Window
 from fsl_fast.store.marks import KeptMarks
@@ -141,7 +141,7 @@ def test_an_answer_follows_the_photos_edge_within_a_patch():
     pixels = torch.zeros(1, 3, 84, 140)
     pixels[:, 0, :, 66:] = 0.8
     of_patches = (torch.arange(10) >= 5).float().expand(1, 1, 6, 10)  # whose own edge is at 70
-    assert ((along_edges(of_patches, pixels)[0, 0] > 0.5) == (pixels[0, 0] > 0)).all()
+    assert ((guided_upsample(of_patches, pixels)[0, 0] > 0.5) == (pixels[0, 0] > 0)).all()
 
 
 def test_a_faint_find_goes_and_the_faint_tail_of_a_strong_one_stays():
@@ -151,8 +151,8 @@ def test_a_faint_find_goes_and_the_faint_tail_of_a_strong_one_stays():
     truth[190:] = 0
     finds = HeldOutFinds.of(probabilities, truth, torch.tensor([False, False]))
     assert finds.is_real[finds.labels == 1].tolist() == [True, False]
-    bars = choose_bars([finds], [], [False, False]) * torch.tensor([0, 1])
-    cleaned = without_faint_finds(probabilities[None], bars, torch.tensor([False, False]))
+    thresholds = choose_thresholds([finds], [], [False, False]) * torch.tensor([0, 1])
+    cleaned = without_faint_finds(probabilities[None], thresholds, torch.tensor([False, False]))
     assert (cleaned[0].argmax(0) == truth).all()
 
 

@@ -11,13 +11,12 @@ import torch
 from torch import Tensor
 
 from fsl_fast.encoders.tiles import projected
-from fsl_fast.methods.parts.patch_bank import whitened
+from fsl_fast.methods.parts.patch_bank import nearest_distances, whitened
 from fsl_fast.store.features import Patches
-from fsl_kernels import ops
 
 MAX_PATCHES = 110_000  # of 384 values in float16, these and DINOv2 make a file of under 200 MB
 LAYOUT_SHARE = 0.1  # of that number, which a file holds beside a coreset as the regions of whole photos
-GROUP = 4  # photos
+GROUP = 4  # photos that are thinned together
 WIDTH = 64  # the values by which patches are told apart here
 
 
@@ -68,7 +67,7 @@ def least_alike(rows: Tensor, known: Tensor, count: int, whitening: Tensor, back
     """Return a mask of the `count` rows that add most to the `known` ones."""
     width = min(WIDTH, whitening.shape[1])
     rows, known = (projected(whitened(each.to(whitening.device), whitening), width) for each in (rows, known))
-    gaps = -ops.nearest(rows, known, 1, metric="sqeuclidean", backend=backend)[0][:, 0]
+    gaps = nearest_distances(rows, known, backend)
     return farthest_first(rows.cpu(), gaps.cpu(), count)
 
 
@@ -78,10 +77,7 @@ def _thinned(photos: Sequence[Patches], share: float, whitening: Tensor, backend
         group = photos[start : start + GROUP]
         rows = torch.cat([photo.rows for photo in group]).to(whitening.device)
         rows = projected(whitened(rows, whitening), chosen.shape[1])
-        if len(chosen):
-            gaps = -ops.nearest(rows, chosen, 1, metric="sqeuclidean", backend=backend)[0][:, 0]
-        else:
-            gaps = rows.square().sum(1)
+        gaps = nearest_distances(rows, chosen, backend) if len(chosen) else rows.square().sum(1)
         is_kept = farthest_first(rows.cpu(), gaps.cpu(), int(share * len(rows)))
         for photo, is_kept_here in zip(group, is_kept.split([len(photo.rows) for photo in group]), strict=True):
             if not is_kept_here.any():  # or a class might be empty when some of its photos are held out

@@ -13,7 +13,7 @@ FILTER_COLOURS = torch.cat([torch.eye(3), torch.eye(3), torch.zeros(2, 3), torch
 NUM_FILTERS = len(FILTER_COLOURS)
 
 
-def along_edges(probabilities: Tensor, pixels: Tensor) -> Tensor:
+def guided_upsample(probabilities: Tensor, pixels: Tensor) -> Tensor:
     """Enlarge `[N, classes, rows, columns]` probabilities to the size of the pixels, so that they follow the colours.
 
     This is the guided filter (He et al., 2013): within a small window, a probability is taken for a linear function of

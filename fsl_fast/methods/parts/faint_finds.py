@@ -1,7 +1,7 @@
 """Drops finds that are too faint to be real, so that a photo that holds nothing gives nothing.
 
 A find's weight is its area in patches times how sure it is, within a few patches across. It stays whole if it passes
-its class's bar anywhere. All this happens on the grid of patches, with operators that ONNX has.
+its class's threshold anywhere. All this happens on the grid of patches, with operators that ONNX has.
 """
 
 import math
@@ -18,11 +18,12 @@ from fsl_fast.store.features import PATCH_PIXELS
 REACH = 16  # patches along which a strong part keeps a faint one that it is joined to
 LEFT_OF_FAINT = 1e-3  # of a dropped find's probabilities
 SPAN, SPAN_IF_SINGLE = 3, 7  # patches across. Where things are of one size, a small find is doubtful however sure
+MIN_RIGHT = 0.25  # of a find's marked pixels, above which it is real
 # These are shares of the weight of a class's usual find.
-LOWEST_BAR, HIGHEST_BAR = 0.005, 0.7
+MIN_THRESHOLD, MAX_THRESHOLD = 0.005, 0.7
 ASSUMED = (0.01, 0.25)  # a false find and a real one, since a few photos may show no small find of either kind
 ASSUMED_IF_SINGLE = (0.1, 0.5)
-SOFTNESS = 0.4  # of a bar while it is chosen, in the weight's logarithm
+SOFTNESS = 0.4  # of a threshold while it is chosen, in the weight's logarithm
 
 
 class HeldOutFinds(NamedTuple):
@@ -40,42 +41,51 @@ class HeldOutFinds(NamedTuple):
         is_best = _is_best(probabilities[None])
         masses = _masses(probabilities[None], is_best)
         is_right = truth == torch.arange(len(probabilities), device=truth.device)[:, None, None]
-        counted = (masses, _weights(masses, are_single), _pooled(is_best * is_right), _pooled(is_best * (truth >= 0)))
+        weights = _weights(masses, are_single)[0].cpu().numpy()
+        is_found = (masses[0] > 0).cpu().numpy()
+        right_areas = _pooled(is_best * is_right)[0].cpu().numpy()
+        marked_areas = _pooled(is_best * (truth >= 0))[0].cpu().numpy()
+
         finds = []
-        for label, (mass, weight, right, marked) in enumerate(torch.cat(counted).transpose(0, 1).cpu().numpy()):
-            parts, count = ndimage.label(mass > 0, NEIGHBOURS)
+        for label in range(len(probabilities)):
+            parts, count = ndimage.label(is_found[label], NEIGHBOURS)
+            if not count:
+                continue
             indices = range(1, count + 1)
-            columns = [ndimage.maximum(weight, parts, indices)] if count else [[]]
-            columns += [ndimage.sum_labels(values, parts, indices) for values in (right, marked)]
+            peaks = ndimage.maximum(weights[label], parts, indices)
+            right = ndimage.sum_labels(right_areas[label], parts, indices)
+            marked = ndimage.sum_labels(marked_areas[label], parts, indices)
             is_absent = not is_right[label].any()  # then a find is false even where nothing is marked
-            for peak, hits, seen in zip(*columns, strict=True):
-                if seen or is_absent:
-                    finds.append((label, peak, hits > seen / 4))
-        labels, weights, is_real = torch.tensor(finds, dtype=torch.float32).view(-1, 3).unbind(1)
-        return cls(labels.long(), weights, is_real.bool())
+            for peak, right_area, marked_area in zip(peaks, right, marked, strict=True):
+                if marked_area or is_absent:
+                    finds.append((label, peak, right_area > MIN_RIGHT * marked_area))
+        labels, peak_weights, is_real = torch.tensor(finds, dtype=torch.float32).view(-1, 3).unbind(1)
+        return cls(labels.long(), peak_weights, is_real.bool())
 
 
-def without_faint_finds(probabilities: Tensor, bars: Tensor, are_single: Tensor) -> Tensor:
+def without_faint_finds(probabilities: Tensor, thresholds: Tensor, are_single: Tensor) -> Tensor:
     """Return `[N, classes, height, width]` probabilities in which the next best class takes each faint find."""
     masses = _masses(probabilities, _is_best(probabilities))
     is_found = (masses > 0).float()
-    is_kept = is_found * (_weights(masses, are_single) >= bars[:, None, None])
+    is_kept = is_found * (_weights(masses, are_single) >= thresholds[:, None, None])
     for _ in range(REACH):
         is_kept = is_found * _grown(is_kept)
     # The rim goes too, or another faint class's find would only move there.
-    is_dropped = _grown(is_found - is_kept) * (1 - is_kept) * (bars > 0)[:, None, None]
+    is_dropped = _grown(is_found - is_kept) * (1 - is_kept) * (thresholds > 0)[:, None, None]
     factors = functional.interpolate(1 - (1 - LEFT_OF_FAINT) * is_dropped, scale_factor=float(PATCH_PIXELS))
     probabilities = probabilities * factors
     return probabilities / probabilities.sum(1, keepdim=True)
 
 
-def choose_bars(found: Sequence[HeldOutFinds], marked: Sequence[HeldOutFinds], are_single: Sequence[bool]) -> Tensor:
-    """Return each class's bar: the weight that best parts its real finds from its false ones.
+def choose_thresholds(
+    found: Sequence[HeldOutFinds], marked: Sequence[HeldOutFinds], are_single: Sequence[bool]
+) -> Tensor:
+    """Return each class's threshold: the weight that best parts its real finds from its false ones.
 
     Where none of a class was found, the `marked` things stand in for the real finds.
     """
-    bars = torch.zeros(len(are_single))
-    shares = torch.linspace(math.log(LOWEST_BAR), math.log(HIGHEST_BAR), 32)
+    thresholds = torch.zeros(len(are_single))
+    shares = torch.linspace(math.log(MIN_THRESHOLD), math.log(MAX_THRESHOLD), 32)
     for label, is_single in enumerate(are_single):
         real, false = _log_weights(found, label, is_real=True), _log_weights(found, label, is_real=False)
         if not len(real):
@@ -87,8 +97,8 @@ def choose_bars(found: Sequence[HeldOutFinds], marked: Sequence[HeldOutFinds], a
         false, real = torch.cat([false, assumed[:1]]), torch.cat([real, assumed[1:]])
         tried = (usual + shares)[:, None]
         mistakes = ((tried - real) / SOFTNESS).sigmoid().sum(1) + ((false - tried) / SOFTNESS).sigmoid().sum(1)
-        bars[label] = tried[mistakes.argmin(), 0].exp()
-    return bars
+        thresholds[label] = tried[mistakes.argmin(), 0].exp()
+    return thresholds
 
 
 def _log_weights(photos: Sequence[HeldOutFinds], label: int, *, is_real: bool) -> Tensor:

@@ -1,9 +1,17 @@
-"""Support examples that come in groups, such as the photos of one patient, and so are left out together."""
+"""Deals support examples into folds: singly, or in groups such as the photos of one patient."""
 
 from collections import Counter
 
 import torch
 from torch import Tensor
+
+from fsl_fast._utils.tensors import ranks_in_class
+
+
+def folds_of_examples(labels: Tensor, count: int) -> Tensor:
+    """Return each example's fold. A class's examples are dealt out in turn, but its only one gets −1."""
+    has_others = labels.bincount()[labels] > 1
+    return (ranks_in_class(labels) % count).where(has_others, -1)
 
 
 def folds_of_groups(labels: Tensor, groups: Tensor, count: int) -> Tensor:

@@ -1,5 +1,6 @@
 """Fits the head of a segmenter. Whatever is chosen, is chosen on held-out photos."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -10,8 +11,8 @@ from torch.nn import functional
 
 from fsl_fast._utils.transfers import to_device
 from fsl_fast.io.marks.legend import UNMARKED
-from fsl_fast.methods.parts.edges import along_edges, filter_responses
-from fsl_fast.methods.parts.faint_finds import HeldOutFinds, choose_bars, without_faint_finds
+from fsl_fast.methods.parts.edges import filter_responses, guided_upsample
+from fsl_fast.methods.parts.faint_finds import HeldOutFinds, choose_thresholds, without_faint_finds
 from fsl_fast.methods.parts.mask_head import MaskHead
 from fsl_fast.methods.parts.patch_bank import whitening_of
 from fsl_fast.methods.parts.patch_votes import MarkedPatches, PatchVotes
@@ -27,23 +28,25 @@ STRENGTHS = (0.5, 0.0, 1.0)  # of the pixel network's corrections. The first sta
 CLEAR_GAIN = 0.015  # in mean IoU. Examples are more like each other than new photos are, which favours corrections
 MIN_MARKED = 0.5  # of the pixels, below which the marks are taken for strokes
 USUAL_CONFIDENCE = 0.75
-STRANGER_QUANTILE = 0.02  # of the likeness of held-out finds
-STRANGER_MARGIN = 0.35  # below that quantile, as a share of it
+UNKNOWN_QUANTILE = 0.02  # of the similarity of held-out finds
+UNKNOWN_MARGIN = 0.35  # below that quantile, as a share of it
 WIDE_MARGIN = 0.6  # for the pieces of a lone photo and for strokes, which are more alike than what will come
 
 
-class _Trial(NamedTuple):
+class _HeldOutVotes(NamedTuple):
     """What the patches of other photos make of one photo, or what the rest of a lone photo makes of a piece."""
 
     photo: int
     fold: int
     probabilities: Tensor  # [1, classes, rows, columns]
-    likeness: Tensor  # [1, rows, columns]
+    similarity: Tensor  # [1, rows, columns]
     is_possible: Tensor  # [classes]: whether those that voted have the class
 
 
 @dataclass
 class MaskFit:
+    """The marked photos of a segmenter, and the steps by which `head` fits a `MaskHead` to them."""
+
     photos: Sequence[Patches]
     device: torch.device
     backend: str
@@ -66,10 +69,10 @@ class MaskFit:
         whitening = whitening_of(self.photos, self.device)
         true_sizes = self._sizes_behind_strokes(whitening)
         votes = PatchVotes.of(self.patches, whitening, true_sizes)
-        trials = list(self._trials_of_photos(folds, true_sizes))
+        trials = list(self._hold_out_photos(folds, true_sizes))
         is_held_out = bool(trials)
         if not is_held_out:
-            trials = list(self._trials_of_pieces(whitening, true_sizes))
+            trials = list(self._hold_out_pieces(whitening, true_sizes))
         can_choose = is_held_out and true_sizes is None  # strokes keep away from the edges, where the doubt is
 
         is_background = torch.tensor([label == self.background for label in range(self.num_classes)]).float()
@@ -78,7 +81,7 @@ class MaskFit:
             self._on_device(PixelNetwork.untrained(self.num_classes)),
             torch.zeros(self.num_classes, device=self.device),
             torch.tensor(self.are_single, device=self.device),
-            self._least_likeness(trials, STRANGER_MARGIN if can_choose else WIDE_MARGIN),
+            self._min_similarity(trials, UNKNOWN_MARGIN if can_choose else WIDE_MARGIN),
             to_device(is_background, self.device),
             self.backend,
             self.photos,
@@ -86,7 +89,10 @@ class MaskFit:
         )
         if not trials:
             return head
-        trials = [each._replace(probabilities=head.without_strangers(*each[2:4])) for each in trials]
+        trials = [
+            trial._replace(probabilities=head.unknown_as_background(trial.probabilities, trial.similarity))
+            for trial in trials
+        ]
         # How many pixels of its class a marked one stands for.
         weights = torch.ones(self.num_classes)
         if true_sizes is not None:
@@ -103,11 +109,12 @@ class MaskFit:
 
         found = [HeldOutFinds.of(scores[0], truth, head.are_single) for scores, truth in answers()]
         marked = [self._as_finds(trial.photo, head.are_single) for trial in trials] if true_sizes is None else []
-        bars = to_device(choose_bars(found, marked, self.are_single) * (1 - is_background), self.device)
-        head = replace(head, network=self._on_device(network._replace(strength=torch.tensor(strength))), bars=bars)
+        thresholds = to_device(choose_thresholds(found, marked, self.are_single) * (1 - is_background), self.device)
+        network = self._on_device(network._replace(strength=torch.tensor(strength)))
+        head = replace(head, network=network, thresholds=thresholds)
         if not is_held_out:
             return head
-        cleaned = ((without_faint_finds(scores, bars, head.are_single), truth) for scores, truth in answers())
+        cleaned = ((without_faint_finds(scores, thresholds, head.are_single), truth) for scores, truth in answers())
         confusions = [self._confusion(scores, truth) for scores, truth in cleaned]
         return replace(head, held_out=self._held_out(trials, torch.stack(confusions)))
 
@@ -149,15 +156,15 @@ class MaskFit:
             return None
         votes = PatchVotes.of(self.patches, whitening)
         sizes = torch.zeros(self.num_classes)
-        for photo in range(0, len(self.photos), -(-len(self.photos) // MAX_HELD_OUT)):
-            guesses = along_edges(votes(self._grids(photo), self.backend)[0], self._pixels(photo))
+        for photo in range(0, len(self.photos), math.ceil(len(self.photos) / MAX_HELD_OUT)):
+            guesses = guided_upsample(votes(self._grids(photo), self.backend)[0], self._pixels(photo))
             labels = self._labels(photo)
             sizes += self._shares(photo, labels.where(labels >= 0, _best(guesses).cpu())).sum(0)
         return sizes + 1
 
     # Holding out
 
-    def _trials_of_photos(self, folds: Sequence[Tensor], true_sizes: Tensor | None) -> Iterator[_Trial]:
+    def _hold_out_photos(self, folds: Sequence[Tensor], true_sizes: Tensor | None) -> Iterator[_HeldOutVotes]:
         folds = [fold for fold in folds if len(fold)]
         folds = [torch.cat(folds[start::MAX_FOLDS]) for start in range(min(len(folds), MAX_FOLDS))]
         for number, fold in enumerate(folds):
@@ -167,16 +174,18 @@ class MaskFit:
             whitening = whitening_of([self.photos[photo] for photo in rest], self.device)
             votes = PatchVotes.of([self.patches[photo] for photo in rest], whitening, true_sizes)
             for photo in fold[: MAX_HELD_OUT // len(folds)].tolist():
-                yield _Trial(photo, number, *votes(self._grids(photo), self.backend), votes.sizes.cpu() > 0)
+                probabilities, similarity = votes(self._grids(photo), self.backend)
+                yield _HeldOutVotes(photo, number, probabilities, similarity, is_possible=votes.sizes.cpu() > 0)
             if self.progress:
                 self.progress("Holding out", number + 1, len(folds))
 
-    def _trials_of_pieces(self, whitening: Tensor, true_sizes: Tensor | None) -> Iterator[_Trial]:
+    def _hold_out_pieces(self, whitening: Tensor, true_sizes: Tensor | None) -> Iterator[_HeldOutVotes]:
         """Hold out the first photo's pieces in four turns. They flatter, so they give no figure and choose little."""
         (rows, shares), (down, across) = self.patches[0], self.photos[0].grid
-        turns = (torch.arange(down)[:, None] // BLOCK % 2 * 2 + torch.arange(across) // BLOCK % 2).flatten()
+        is_odd_row, is_odd_column = torch.arange(down) // BLOCK % 2, torch.arange(across) // BLOCK % 2
+        turns = (2 * is_odd_row[:, None] + is_odd_column).flatten()  # so that no piece has a neighbour of its turn
         probabilities = torch.zeros(1, self.num_classes, down, across, device=self.device)
-        likeness = torch.zeros(1, down, across, device=self.device)
+        similarity = torch.zeros(1, down, across, device=self.device)
         is_possible = shares.any(0)
         for turn in turns.unique():
             rest = MarkedPatches(rows, shares * (turns != turn)[:, None])
@@ -184,34 +193,38 @@ class MaskFit:
                 return
             votes = PatchVotes.of([rest], whitening, true_sizes)
             is_here = to_device((turns == turn).view(down, across), self.device)
-            of_turn, likeness_of_turn = votes(self._grids(0), self.backend)
-            probabilities, likeness = of_turn.where(is_here, probabilities), likeness_of_turn.where(is_here, likeness)
+            of_turn, similarity_of_turn = votes(self._grids(0), self.backend)
+            probabilities = of_turn.where(is_here, probabilities)
+            similarity = similarity_of_turn.where(is_here, similarity)
             is_possible &= votes.sizes.cpu() > 0
-        yield _Trial(0, 0, probabilities, likeness, is_possible)
+        yield _HeldOutVotes(0, 0, probabilities, similarity, is_possible)
 
-    def _least_likeness(self, trials: Sequence[_Trial], margin: float) -> Tensor:
-        """Return a likeness that is well below that of nearly all marked things, in the least like photo."""
+    def _min_similarity(self, trials: Sequence[_HeldOutVotes], margin: float) -> Tensor:
+        """Return a similarity that is well below that of nearly all marked things, in the least like photo."""
         lows = []
+        is_foreground = torch.tensor([label != self.background for label in range(self.num_classes)])
         for trial in trials:
-            is_thing = trial.is_possible & torch.tensor([each != self.background for each in range(self.num_classes)])
+            is_thing = trial.is_possible & is_foreground
             is_known = self.patches[trial.photo].shares[:, is_thing].sum(1) > 0
             if is_known.any():
-                lows.append(float(trial.likeness.cpu().flatten()[is_known].quantile(STRANGER_QUANTILE)))
+                lows.append(float(trial.similarity.cpu().flatten()[is_known].quantile(UNKNOWN_QUANTILE)))
         low = min(lows, default=-1)
         return torch.tensor(low - abs(low) * margin, device=self.device)
 
     # The pixel network
 
-    def _inputs(self, trial: _Trial) -> tuple[Tensor, Tensor]:
+    def _inputs(self, trial: _HeldOutVotes) -> tuple[Tensor, Tensor]:
         pixels = self._pixels(trial.photo)
-        return filter_responses(pixels), along_edges(trial.probabilities, pixels)
+        return filter_responses(pixels), guided_upsample(trial.probabilities, pixels)
 
-    def _samples(self, trial: _Trial, weights: Tensor) -> PixelSamples:
+    def _samples(self, trial: _HeldOutVotes, weights: Tensor) -> PixelSamples:
         filters, probabilities = self._inputs(trial)
         samples = PixelSamples.of(filters[0], probabilities[0], self._labels(trial.photo), trial.is_possible)
         return samples._replace(weights=samples.weights * weights[samples.labels])
 
-    def _networks_of_folds(self, trials: Sequence[_Trial], samples: Sequence[PixelSamples]) -> dict[int, PixelNetwork]:
+    def _networks_of_folds(
+        self, trials: Sequence[_HeldOutVotes], samples: Sequence[PixelSamples]
+    ) -> dict[int, PixelNetwork]:
         """Return for each fold a network that has seen none of its pixels."""
         networks = {}
         for fold in {trial.fold for trial in trials}:
@@ -222,11 +235,11 @@ class MaskFit:
             networks[fold] = self._on_device(network)
         return networks
 
-    def _logits(self, trial: _Trial, network: PixelNetwork) -> tuple[Tensor, Tensor]:
+    def _logits(self, trial: _HeldOutVotes, network: PixelNetwork) -> tuple[Tensor, Tensor]:
         filters, probabilities = self._inputs(trial)
         return network.plain_logits(probabilities), network.correction_of_maps(filters, probabilities)
 
-    def _best_strength(self, trials: Sequence[_Trial], networks: dict[int, PixelNetwork]) -> float:
+    def _best_strength(self, trials: Sequence[_HeldOutVotes], networks: dict[int, PixelNetwork]) -> float:
         confusions = torch.zeros(len(STRENGTHS), self.num_classes, self.num_classes, dtype=torch.int64)
         for trial in trials:
             plain, correction = self._logits(trial, networks[trial.fold])
@@ -247,9 +260,9 @@ class MaskFit:
         pairs = (truth + 1) * count + _best(scores)
         return pairs.flatten().bincount(minlength=(count + 1) * count)[count:].view(count, count).cpu()
 
-    def _held_out(self, trials: Sequence[_Trial], confusions: Tensor) -> HeldOut:
+    def _held_out(self, trials: Sequence[_HeldOutVotes], confusions: Tensor) -> HeldOut:
         indices = torch.tensor([trial.photo for trial in trials])
-        similarity = torch.cat([trial.likeness.mean((1, 2)) for trial in trials])[None]
+        similarity = torch.cat([trial.similarity.mean((1, 2)) for trial in trials])[None]
         targets = torch.zeros(len(trials), dtype=torch.int64, device=self.device)
         return HeldOut(indices, targets, torch.zeros_like(similarity)[..., None], similarity, confusions)
 

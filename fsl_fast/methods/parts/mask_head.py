@@ -8,24 +8,30 @@ import torch
 from torch import Tensor
 
 from fsl_fast._utils.tensors import in_float32
-from fsl_fast.methods.parts.edges import along_edges, filter_responses
+from fsl_fast.methods.parts.edges import filter_responses, guided_upsample
 from fsl_fast.methods.parts.faint_finds import without_faint_finds
 from fsl_fast.methods.parts.patch_votes import PatchVotes
 from fsl_fast.methods.parts.pixel_network import PixelNetwork
 from fsl_fast.methods.scores import HeldOut, Scores
 from fsl_fast.store.features import Features, Patches
 
-STEEPNESS = 150.0  # with which a patch goes to the background as its likeness falls below the least
-OTHER_TENSORS = ("bars", "are_single", "least_likeness", "is_background")
+STEEPNESS = 150.0  # with which a patch goes to the background as its similarity falls below the minimum
+# The head's other tensors, each with the name under which a classifier's file holds it.
+STORED_NAMES = {
+    "thresholds": "bars",
+    "are_single": "are_single",
+    "min_similarity": "least_likeness",
+    "is_background": "is_background",
+}
 
 
 @dataclass(frozen=True)
 class MaskHead:
     votes: PatchVotes
     network: PixelNetwork
-    bars: Tensor  # [classes], for `without_faint_finds`
+    thresholds: Tensor  # [classes], for `without_faint_finds`
     are_single: Tensor  # [classes], likewise
-    least_likeness: Tensor  # []: a patch that is less like the examples is none of their classes
+    min_similarity: Tensor  # []: a patch that is less like the examples is none of their classes
     is_background: Tensor  # [classes]: 1 for the background, if there is one
     backend: str
     patches: Sequence[Patches]
@@ -38,27 +44,28 @@ class MaskHead:
         state = {name: tensor.to(device) for name, tensor in state.items()}
         votes = PatchVotes(*(state[f"votes.{name}"] for name in PatchVotes._fields))
         network = PixelNetwork(*(state[f"network.{name}"] for name in PixelNetwork._fields))
-        others = {name: state[name] for name in OTHER_TENSORS}
+        others = {name: state[stored] for name, stored in STORED_NAMES.items()}
         return cls(votes, network, **others, backend=backend, patches=patches, held_out=HeldOut.empty(1, device))
 
     def state(self) -> dict[str, Tensor]:
         state = {f"votes.{name}": tensor for name, tensor in self.votes._asdict().items()}
         state |= {f"network.{name}": tensor for name, tensor in self.network._asdict().items()}
-        return state | {name: getattr(self, name) for name in OTHER_TENSORS}
+        return state | {stored: getattr(self, name) for name, stored in STORED_NAMES.items()}
 
     def __call__(self, query: Features) -> Scores:
         """Score photos that share a grid. It never waits for the device."""
         grids, pixels = query.patch_grids, query.pixels.float() / 255
         with in_float32(grids):
-            of_patches, likeness = self.votes(grids, self.backend)
-            of_pixels = along_edges(self.without_strangers(of_patches, likeness), pixels)
+            of_patches, similarity = self.votes(grids, self.backend)
+            of_pixels = guided_upsample(self.unknown_as_background(of_patches, similarity), pixels)
             correction = self.network.correction_of_maps(filter_responses(pixels), of_pixels)
             probabilities = (self.network.plain_logits(of_pixels) + correction).softmax(1)
-            probabilities = without_faint_finds(probabilities, self.bars, self.are_single)
-        similarity = likeness.mean((1, 2))
-        return Scores(torch.zeros_like(similarity)[:, None], similarity, pixels=probabilities)
+            probabilities = without_faint_finds(probabilities, self.thresholds, self.are_single)
+        of_photos = similarity.mean((1, 2))
+        return Scores(torch.zeros_like(of_photos)[:, None], of_photos, pixels=probabilities)
 
-    def without_strangers(self, probabilities: Tensor, likeness: Tensor) -> Tensor:
+    def unknown_as_background(self, probabilities: Tensor, similarity: Tensor) -> Tensor:
         """Give the background those patches that are like no example. A vote alone would give them some class."""
-        is_strange = (STEEPNESS * (self.least_likeness - likeness)).sigmoid()[:, None] * self.is_background.sum()
-        return probabilities + is_strange * (self.is_background[:, None, None] - probabilities)
+        has_background = self.is_background.sum()
+        is_unknown = (STEEPNESS * (self.min_similarity - similarity)).sigmoid()[:, None] * has_background
+        return probabilities + is_unknown * (self.is_background[:, None, None] - probabilities)

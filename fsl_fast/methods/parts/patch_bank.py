@@ -1,5 +1,6 @@
 """All the patches of a support set, and each query patch's nearest one in each class."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -104,8 +105,7 @@ def whitening_of(photos: Sequence[Patches], device: torch.device) -> Tensor:
 
     Their covariance is shrunk halfway to the identity. Afterwards two patches at random are about 1 apart.
     """
-    step = -(-sum(len(photo.rows) for photo in photos) // MAX_SAMPLED)
-    rows = torch.cat([photo.rows[number % step :: step] for number, photo in enumerate(photos)]).to(device).float()
+    rows = sample_patches(photos, MAX_SAMPLED).to(device).float()
     mean = rows.mean(0, keepdim=True)
     rows = rows - mean
     variances, directions = torch.linalg.eigh((rows.T @ rows / len(rows)).double())
@@ -116,3 +116,15 @@ def whitening_of(photos: Sequence[Patches], device: torch.device) -> Tensor:
 
 def whitened(rows: Tensor, whitening: Tensor) -> Tensor:
     return (rows - whitening[0]) @ whitening[1:]
+
+
+def sample_patches(photos: Sequence[Patches], count: int) -> Tensor:
+    """Return about that many of the photos' patches at most. Each photo gives them from other places than the last."""
+    step = math.ceil(sum(len(photo.rows) for photo in photos) / count)
+    return torch.cat([photo.rows[number % step :: step] for number, photo in enumerate(photos)])
+
+
+def nearest_distances(rows: Tensor, others: Tensor, backend: str) -> Tensor:
+    """Return each row's squared distance to the nearest of the others."""
+    scores, _ = ops.nearest(rows, others, 1, metric="sqeuclidean", backend=backend)
+    return -scores[:, 0]

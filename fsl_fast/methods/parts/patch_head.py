@@ -3,6 +3,7 @@
 With one class it gives an anomaly score: the larger of those by the nearest patch and by the layout.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -264,6 +265,12 @@ def held_out_evidence(
 def _layout_scores(distances: Tensor) -> Tensor:
     """Return `[N, 2]`: the root mean square of the worst regions, by each of the layout's two rules."""
     return top_mean(distances.flatten(1, 2).mT).sqrt()
+
+
+def top_count(photo: Patches) -> int:
+    """Return how many patches make a photo's score. It goes by the grid, since a coreset keeps the extreme ones."""
+    count = max(round(TOP_SHARE * math.prod(photo.grid)), 1)
+    return min(count, len(photo.rows))
 
 
 def top_mean(values: Tensor, share: float = TOP_SHARE) -> Tensor:

@@ -63,9 +63,9 @@ class PatchVotes(NamedTuple):
         count = self.sizes.shape[0]
         log_probs = ops.matching_log_probs(query, self.rows, self.labels, count + 1, metric="dot", backend=backend)
         # The last row scores 0, so its probability tells the sum over the others.
-        likeness = (log_probs[:, :count].logsumexp(1) - log_probs[:, count]) / SCALE
+        similarity = (log_probs[:, :count].logsumexp(1) - log_probs[:, count]) / SCALE
         probabilities = log_probs[:, :count].softmax(1).unflatten(0, grids.shape[:3])
-        return probabilities.permute(0, 3, 1, 2), likeness.unflatten(0, grids.shape[:3])
+        return probabilities.permute(0, 3, 1, 2), similarity.unflatten(0, grids.shape[:3])
 
 
 def _sample(labels: Tensor, weights: Tensor, num_classes: int) -> tuple[Tensor, Tensor]:

@@ -12,8 +12,8 @@ from fsl_fast.methods.parts.edges import FILTER_COLOURS, NUM_FILTERS
 HIDDEN = 32
 STEPS = 150
 BATCH = 1024
-RATE = 0.03
-RESTRAINT = 0.03  # the penalty on the square of a correction
+LEARNING_RATE = 0.03
+PENALTY = 0.03  # the penalty on the square of a correction
 BALANCE = 0.4  # a class's pixels are drawn in proportion to their number to the power of 1 minus this
 FLOOR = 0.02  # of a patch's probability, below which the pixels can still overrule it
 SHARPNESS = 2.0  # the factor on the logarithms of those probabilities, before any training
@@ -53,6 +53,8 @@ class PixelSamples(NamedTuple):
 
 
 class PixelNetwork(NamedTuple):
+    """The weights of a network with one hidden layer, which sees each pixel alone."""
+
     sharpness: Tensor  # []
     first: Tensor  # [HIDDEN, filters + classes]
     first_bias: Tensor
@@ -62,7 +64,7 @@ class PixelNetwork(NamedTuple):
 
     @classmethod
     def untrained(cls, num_classes: int) -> "PixelNetwork":
-        """Return one that corrects nothing."""
+        """Return a network that corrects nothing."""
         first = torch.randn(HIDDEN, NUM_FILTERS + num_classes, generator=torch.Generator().manual_seed(0))
         first /= (3 * first.shape[1]) ** 0.5
         second = torch.zeros(num_classes, HIDDEN)
@@ -72,7 +74,7 @@ class PixelNetwork(NamedTuple):
 
     @classmethod
     def trained(cls, samples: PixelSamples) -> "PixelNetwork":
-        """Train one on the CPU. The same samples give the same network."""
+        """Train a network on the CPU. The same samples give the same network."""
         inputs, labels, weights, is_possible = samples
         network = cls.untrained(is_possible.shape[1])
         if len(labels.unique()) < 2:
@@ -80,20 +82,20 @@ class PixelNetwork(NamedTuple):
         generator = torch.Generator().manual_seed(0)
         chances = weights * labels.bincount(weights)[labels] ** -BALANCE
         drawn = torch.multinomial(chances, STEPS * BATCH, replacement=True, generator=generator)
-        inputs, labels, is_possible = _in_other_light(inputs[drawn], generator), labels[drawn], is_possible[drawn]
+        inputs, labels, is_possible = _with_colour_jitter(inputs[drawn], generator), labels[drawn], is_possible[drawn]
         mean, whitening = _whitening(inputs)
         standardised = (inputs - mean) @ whitening
 
         optimiser = torch.optim.Adam([weight.requires_grad_() for weight in network[:-1]])
         for step in range(STEPS):
             batch = slice(step * BATCH, (step + 1) * BATCH)
-            optimiser.param_groups[0]["lr"] = RATE * (1 - step / STEPS)
+            optimiser.param_groups[0]["lr"] = LEARNING_RATE * (1 - step / STEPS)
             with torch.enable_grad():
                 correction = network.correction(standardised[batch].T).T
                 logits = network.plain_logits(inputs[batch, NUM_FILTERS:]) + correction
                 loss = functional.cross_entropy(logits.masked_fill(~is_possible[batch], -1e4), labels[batch])
                 optimiser.zero_grad()
-                (loss + RESTRAINT * correction.square().sum(1).mean()).backward()
+                (loss + PENALTY * correction.square().sum(1).mean()).backward()
             optimiser.step()
 
         network = cls(*(weight.detach() for weight in network))
@@ -109,7 +111,7 @@ class PixelNetwork(NamedTuple):
         return self.strength * LIMIT * ((self.second @ hidden + self.second_bias[:, None]) / LIMIT).tanh()
 
     def correction_of_maps(self, filters: Tensor, probabilities: Tensor) -> Tensor:
-        """Return `[N, classes, height, width]`."""
+        """Return the `[N, classes, height, width]` corrections of whole photos."""
         if torch.compiler.is_exporting():
             return self.correction(torch.cat([filters, probabilities], 1).flatten(2)).view_as(probabilities)
         # The hidden values of so many pixels stay in a CPU's cache.
@@ -118,7 +120,7 @@ class PixelNetwork(NamedTuple):
         return torch.cat([self.correction(torch.cat(block, 1)) for block in blocks], 2).view_as(probabilities)
 
 
-def _in_other_light(inputs: Tensor, generator: torch.Generator) -> Tensor:
+def _with_colour_jitter(inputs: Tensor, generator: torch.Generator) -> Tensor:
     changes = BRIGHTNESS * torch.randn(len(inputs), 1, generator=generator)
     changes = changes + TINT * torch.randn(len(inputs), 3, generator=generator)
     return inputs * functional.pad((changes @ FILTER_COLOURS.T).exp(), (0, inputs.shape[1] - NUM_FILTERS), value=1.0)
