@@ -21,10 +21,11 @@ CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff
 FOR_EMBEDDINGS = "Use fewer rows, or an uncompressed file with the default method, which reads it in blocks."
 FOR_IMAGES = "Lower --image-size, or use a smaller --backbone or fewer examples."
 FOR_A_GPU = "It is the GPU's memory, so you can also free some of that, or use --device cpu."
-TO_LOWER = {
-    "train": "Lower --way, --shot, --query or --image-size.",
-    "eval": "Lower --way, --shot, --query or --image-size.",
-    "compare": "Lower --way, --shot, --query or --image-size.",
+FOR_EPISODES = "Lower --way, --shot, --query or --image-size."
+FOR_COMMANDS = {
+    "train": FOR_EPISODES,
+    "eval": FOR_EPISODES,
+    "compare": FOR_EPISODES,
     "bench": "Lower --support-size, --query-size or --dim.",
 }
 
@@ -97,7 +98,7 @@ def explain(error: Exception, arguments: Sequence[str]) -> str | None:
         if _reads_embeddings(arguments):
             message = f"Out of memory for the stored embeddings. {FOR_EMBEDDINGS}"
         else:
-            message = f"Out of memory. {TO_LOWER.get(arguments[0], FOR_IMAGES)}"
+            message = f"Out of memory. {FOR_COMMANDS.get(arguments[0], FOR_IMAGES)}"
         return f"{message} {FOR_A_GPU}" if "CUDA" in str(error) else message
     return None
 

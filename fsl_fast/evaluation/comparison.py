@@ -414,8 +414,10 @@ def _possible_datasets(runs: list[Run], sources: list[_Source]) -> list[str]:
     for data, *_ in sources:
         if isinstance(data, Arrays):
             names.append(data.name)
+        elif isinstance(data, str | Path | None):
+            names.append(str(data or "omniglot"))
         else:
-            names.append(str(data or "omniglot") if isinstance(data, str | Path | None) else type(data).__name__)
+            names.append(type(data).__name__)
     return names
 
 

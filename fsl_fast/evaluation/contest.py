@@ -26,6 +26,8 @@ MIN_VALIDATION_EPISODES = 10  # three would often choose by chance
 
 @dataclass
 class Contest:
+    """The tests of one encoder on one data set. `plan` decides them, and `rows` runs them."""
+
     contenders: dict[str, list[Candidate]]
     settings: list[Setting]
     tested: Part

@@ -49,6 +49,8 @@ def with_unknown_classes(sampler: Sampler) -> EpisodeSampler:
 
 @dataclass
 class Evaluator:
+    """Answers the queries of embedded episodes, and measures those answers."""
+
     episodes: EmbeddedEpisodes
     prior: Prior | None = None  # with one, the scale is fitted to each support set
     open_set: EpisodeSampler | None = None  # with one, the AUROC is measured

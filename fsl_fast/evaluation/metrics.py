@@ -38,8 +38,10 @@ def share_interval(hits: int, count: int) -> tuple[float, float]:
     """Return Wilson's 95% interval of a share, which holds for few trials too."""
     square = NORMAL_QUANTILE**2
     half_width = NORMAL_QUANTILE * (hits * (count - hits) / count + square / 4) ** 0.5
-    low, high = ((hits + square / 2 + sign * half_width) / (count + square) for sign in (-1, 1))
-    return low if hits else 0.0, high if hits < count else 1.0
+    middle = hits + square / 2
+    low = (middle - half_width) / (count + square) if hits else 0.0
+    high = (middle + half_width) / (count + square) if hits < count else 1.0
+    return low, high
 
 
 def auroc(known: Tensor, unknown: Tensor) -> Tensor:

@@ -68,12 +68,7 @@ def leave_out_copies(test: EvaluationSetup, seen: list[EvaluationSetup]) -> None
     is_new = torch.tensor([digest not in known for digest in _digests(test, by_file=by_file)])
     if not is_new.any():
         raise InputError(f"Every test image is also an example. Give other images than those of {seen[0].data.name}.")
-    if not is_new.all():
-        warnings.warn(
-            f"Test images that are also examples or validation images are left out: {int((~is_new).sum()):,}.",
-            stacklevel=2,
-        )
-        test.keep_rows(test.rows[is_new])
+    _keep_only(test, is_new, "that are also examples or validation images")
 
 
 def leave_out_groups(test: EvaluationSetup, seen: list[EvaluationSetup]) -> None:
@@ -84,11 +79,13 @@ def leave_out_groups(test: EvaluationSetup, seen: list[EvaluationSetup]) -> None
     is_new = torch.from_numpy(~np.isin(test.images.groups[test.rows.numpy()], known))
     if not is_new.any():
         raise InputError(f"Every test image is of a group that {seen[0].data.name} has too. Test on other groups.")
+    _keep_only(test, is_new, f"of a group that {seen[0].data.name} has too")
+
+
+def _keep_only(test: EvaluationSetup, is_new: Tensor, of_the_others: str) -> None:
+    """Keep the new ones among the test images in use, and warn of the others, which that phrase describes."""
     if not is_new.all():
-        warnings.warn(
-            f"Test images of a group that {seen[0].data.name} has too are left out: {int((~is_new).sum()):,}.",
-            stacklevel=2,
-        )
+        warnings.warn(f"Test images {of_the_others} are left out: {int((~is_new).sum()):,}.", stacklevel=3)
         test.keep_rows(test.rows[is_new])
 
 

@@ -98,8 +98,8 @@ class EvaluationSetup:
         self.seed = seed
         self.backend = backend
         self.config = model.run_config if model else None
-
-        self._reading: dict[str, Any] = {"skip_broken": skip_broken, "load_options": load_options}
+        self._skip_broken = skip_broken
+        self._load_options = load_options
 
         with seeded_torch(seed, self.device), sharing_classes() if whole_test else nullcontext():
             backbone = from_library(backbone)
@@ -120,7 +120,7 @@ class EvaluationSetup:
             self.network, self.info = (model, model.info) if model else build_network(backbone, self.images)
         warn_if_seen(self.config, self.network.backbone, self.data, self.split)
         self.precision = resolve_precision(self.network.backbone, precision, self.device)
-        self._features: dict[nn.Module | None, Features] = {}
+        self._features: dict[nn.Module | None, Features] = {}  # by what has made them; None for stored layers
         self._kept_rows: Tensor | None = None
 
     def on_split(self, split: str, data: Data | None = None) -> "EvaluationSetup":
@@ -146,7 +146,8 @@ class EvaluationSetup:
                 read_once=is_lazy,
                 finds_value_mapping=False,
                 groups=groups,
-                **self._reading,
+                skip_broken=self._skip_broken,
+                load_options=self._load_options,
             )
         if (data.images.groups is None) != (self.images.groups is None):
             raise InputError(f"Give the groups of both {self.data.name} and {data.name}, or of neither.")

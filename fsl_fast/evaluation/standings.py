@@ -86,7 +86,7 @@ def _merge_seeds(rows: list[Row]) -> list[Row]:
 
 
 def _number_repeats(rows: list[Row]) -> list[Row]:
-    """Tell two models apart that have no names."""
+    """Add "#2" and so on to the encoder's name where rows would be alike, as those of two unnamed models are."""
     times_seen: Counter[tuple[str, str]] = Counter()
     for row in rows:
         contender = (row["encoder"], row["head"])
@@ -125,8 +125,8 @@ def _with_differences(rows: list[Row], baseline: str | None) -> list[Row]:
         reference = baseline_row or max(same_kind, key=lambda other: other["accuracy"])
         own, others = torch.tensor([row["accuracies"], reference["accuracies"]], dtype=torch.float64)
         figures = {"difference": (own - others).mean().item(), "difference_ci95": interval(own - others)}
-        compared.append(row | figures | {"is_baseline": row is baseline_row, "has_baseline": baseline_row is not None})
-        del compared[-1]["accuracies"]
+        figures |= {"is_baseline": row is baseline_row, "has_baseline": baseline_row is not None}
+        compared.append({key: value for key, value in row.items() if key != "accuracies"} | figures)
     return compared
 
 

@@ -99,14 +99,14 @@ def not_read(name: str, kind: str, remedy: str = CONVERT) -> UnreadableImageErro
 
 def check_format(content: bytes, name: str) -> None:
     """Refuse a format that is not read. Many are TIFFs that begin with a preview, which would pass for the photo."""
-    is_misnamed = content.startswith((JPEG_START, PNG_START))
-    if name.lower().endswith(".mrxs"):  # it is a JPEG, but only the preview of the slide in the folder beside it
-        is_misnamed = False
     for unread in UNREAD_FORMATS:
         if unread.signature and re.match(unread.signature, content, re.DOTALL):
             raise unread.error(name)
+    # A JPEG or a PNG is read under any name. An .mrxs is a JPEG too, but only the preview of the slide beside it.
+    if content.startswith((JPEG_START, PNG_START)) and not name.lower().endswith(".mrxs"):
+        return
     for unread in UNREAD_FORMATS:
-        if name.lower().endswith(unread.suffixes) and not is_misnamed:
+        if name.lower().endswith(unread.suffixes):
             raise unread.error(name)
 
 

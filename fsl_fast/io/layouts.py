@@ -117,7 +117,8 @@ def _annotations_give_the_classes(tree: Tree, annotations: Annotations, folder_l
     folders, marked = {folder for folder, _ in pairs}, {label for _, label in pairs}
     if all(PHOTO_FOLDER.fullmatch(posixpath.basename(folder)) for folder in folders):
         return True
-    share_names = not set(map(spelling_key, marked)).isdisjoint(spelling_key(posixpath.basename(x)) for x in folders)
+    folder_names = {spelling_key(posixpath.basename(folder)) for folder in folders}
+    share_names = any(spelling_key(label) in folder_names for label in marked)
     if share_names or len(folders) == 1 or len(pairs) == len(folders):
         return False
     raise InputError(

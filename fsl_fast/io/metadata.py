@@ -66,10 +66,11 @@ def _column_order(columns: list[str], run_columns: list[str], path: Path) -> lis
         found, wanted = list(map(plain_name, columns)), list(map(plain_name, run_columns))
     if found == wanted:
         return list(range(len(found)))
+    repeated = [key for key in dict.fromkeys(found + wanted) if found.count(key) > 1 or wanted.count(key) > 1]
     faults = {
         "It lacks": [repr(column) for column, key in zip(run_columns, wanted, strict=True) if key not in found],
         "The run has no": [repr(column) for column, key in zip(columns, found, strict=True) if key not in wanted],
-        "Several are headed": [repr(key) for key in (Counter(found) | Counter(wanted)) - Counter(set(found + wanted))],
+        "Several are headed": [repr(key) for key in repeated],
     }
     details = " ".join(f"{fault} {listed(names)}." for fault, names in faults.items() if names)
     if details:

@@ -89,8 +89,8 @@ class Tiff:
         self.page_count = sum(series.size for series in self.series) // self.page.size
         self.orientation = int(self._number(ORIENTATION) or 1)
         # The axes that are neither the picture's sides nor its samples.
-        self.stack = [axis for axis, size in zip(first.axes, first.shape, strict=True) if size > 1]
-        self.stack = [axis for axis in self.stack if axis not in "YXS"]
+        sizes = zip(first.axes, first.shape, strict=True)
+        self.stack = [axis for axis, size in sizes if size > 1 and axis not in "YXS"]
 
         self.model = self.page.photometric if PHOTOMETRIC in self.page.tags else colours.BLACK_IS_ZERO
         if self.model == colours.YCBCR and self.page.compression in JPEG_COMPRESSIONS:
@@ -213,7 +213,8 @@ class Tiff:
                 wanted = list(range(colours.COLOUR_SAMPLES[self.model]))
             samples = samples_by_page.get(index) or self._decode(index, wanted)
             if is_converted:
-                own = self._page_at(index).aspage() if self.model == colours.PALETTE and not self._is_short else page
+                has_own_palette = self.model == colours.PALETTE and not self._is_truncated
+                own = self._page_at(index).aspage() if has_own_palette else page
                 profile = page.tags.valueof(ICC_PROFILE)
                 samples = dict(enumerate(colours.to_rgb([samples[at] for at in wanted], self.model, own, profile)))
             samples_by_page[index] = samples
@@ -227,7 +228,7 @@ class Tiff:
         """Return the `wanted` samples of a page, each as `[H, W]`."""
         page = self.page
         try:
-            if self._is_short:
+            if self._is_truncated:
                 start = page.dataoffsets[0] + index * page.nbytes
                 values = np.frombuffer(self.content, page.parent.byteorder + page.dtype.char, page.size, start)
             elif page.samplesperpixel > 4:
@@ -295,7 +296,7 @@ class Tiff:
         return bool(self.stack) and self.stack[0] not in CHANNEL_AXES + UNNAMED_AXES
 
     @property
-    def _is_short(self) -> bool:
+    def _is_truncated(self) -> bool:
         """Whether only the first page of a stack is described, as ImageJ may do. The others follow its bytes."""
         return bool(self.series[0].is_truncated)
 
@@ -307,9 +308,11 @@ class Tiff:
     def _alpha_kind(self) -> int | None:
         """The kind of alpha that the last sample is said to be, if it is the only one beyond the colours."""
         page = self.page
-        colour_samples = colours.COLOUR_SAMPLES[self.model] if self.model in colours.CONVERTED_MODELS else None
-        is_last = page.samplesperpixel - 1 in ((colour_samples,) if colour_samples else (1, 3))
-        if is_last and page.extrasamples and page.extrasamples[-1] in (PREMULTIPLIED_ALPHA, PLAIN_ALPHA):
+        if self.model in colours.CONVERTED_MODELS:
+            has_one_extra = page.samplesperpixel == colours.COLOUR_SAMPLES[self.model] + 1
+        else:
+            has_one_extra = page.samplesperpixel in (2, 4)
+        if has_one_extra and page.extrasamples and page.extrasamples[-1] in (PREMULTIPLIED_ALPHA, PLAIN_ALPHA):
             return int(page.extrasamples[-1])
         return None
 

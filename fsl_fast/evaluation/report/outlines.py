@@ -37,11 +37,10 @@ def _indices(found: Found, height: int, width: int) -> np.ndarray:
     for index, region in sorted(enumerate(found.regions, 1), key=lambda pair: -pair[1].area):
         left, top, box_width, box_height = region.box
         y, x = min(round(top * down), height - 1), min(round(left * across), width - 1)
-        box = indices[
-            y : max(round((top + box_height) * down), y + 1), x : max(round((left + box_width) * across), x + 1)
-        ]
-        shares = np.asarray(
-            Image.fromarray(region.pixels.view(np.uint8) * np.uint8(255)).resize(box.shape[::-1], Image.Resampling.BOX)
-        )
+        bottom = max(round((top + box_height) * down), y + 1)
+        right = max(round((left + box_width) * across), x + 1)
+        box = indices[y:bottom, x:right]
+        pixels = Image.fromarray(region.pixels.view(np.uint8) * np.uint8(255))
+        shares = np.asarray(pixels.resize(box.shape[::-1], Image.Resampling.BOX))
         box[shares >= min(128, shares.max())] = index
     return indices

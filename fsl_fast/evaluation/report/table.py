@@ -131,7 +131,10 @@ def _choice_notes(rows: Sequence[Row]) -> list[str]:
             values = []
             for key in chosen[0]["chosen"]:
                 texts = [str(row["chosen"][key]) for row in chosen]
-                values.append(f"{key} = {texts[0] if len(set(texts)) == 1 else ' / '.join(texts) + ' by setting'}")
+                if len(set(texts)) == 1:
+                    values.append(f"{key} = {texts[0]}")
+                else:
+                    values.append(f"{key} = {' / '.join(texts)} by setting")
             where = "" if _is_shared(rows, "dataset") else f" ({short_dataset_names(rows)[chosen[0]['dataset']]})"
             notes.append(f"Chosen on {chosen[0]['chosen_on']} for {name}{where}: {', '.join(values)}.")
     return notes

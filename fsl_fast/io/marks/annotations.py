@@ -15,19 +15,19 @@ from fsl_fast.io.image_files import ImageFile
 from fsl_fast.io.marks import shapes
 from fsl_fast.io.marks.legend import BACKGROUND, UNMARKED, Legend, Marks
 from fsl_fast.io.marks.name_files import NameFile
-from fsl_fast.io.marks.numbering import Found, make_legend, plain_name
+from fsl_fast.io.marks.numbering import MarkedClass, make_legend, plain_name
 from fsl_fast.io.marks.pairing import Size, check_fit
-from fsl_fast.io.marks.shapes import Patch, Shape
+from fsl_fast.io.marks.shapes import Footprint, Shape
 from fsl_fast.io.opening import open_unconverted
 
 IGNORED = "__ignore__"  # LabelMe's label for what is no class at all
 HOLE = "_background_"  # its label for a hole in a thing, which says nothing of the rest of the photo
 SAME_BOX = 0.7  # the IoU from which two boxes are of one thing
-REST = Found(BACKGROUND, 0, is_named=True)
+REST = MarkedClass(BACKGROUND, 0, is_named=True)
 
 
 class Drawing(NamedTuple):
-    """The shapes of one photo. The key of each is the `Found` of its class."""
+    """The shapes of one photo. The key of each is the `MarkedClass` of its class."""
 
     shapes: list[Shape]
     size: Size
@@ -39,7 +39,7 @@ def read_drawings(
 ) -> tuple[Legend, list[Callable[[], Marks]]]:
     """Return the legend of the drawings, and a function that paints each."""
     keys = {shape.key for drawing in drawings for shape in drawing.shapes}
-    found = [key for key in keys | {REST} if isinstance(key, Found) and key.name != IGNORED]
+    found = [key for key in keys | {REST} if isinstance(key, MarkedClass) and key.name != IGNORED]
     found.sort(key=lambda key: (key.number is None, key.number, key.name))
     legend, numbers = make_legend({key: key for key in found}, known, names)
     numbers |= dict.fromkeys(keys - numbers.keys(), UNMARKED)
@@ -99,7 +99,7 @@ def yolo_drawing(file: ImageFile, size: Size, name_file: NameFile | None) -> Dra
             raise InputError(f"{file.path} must hold boxes or outlines, as fractions of the photo's width and height.")
         are_turned_boxes = all(_is_rectangle(row * size) for row in coordinates)
         for (number, _), row in zip(rows, coordinates, strict=True):
-            key = Found(str(number), number + 1, is_numbered=True)
+            key = MarkedClass(str(number), number + 1, is_numbered=True)
             if name_file:
                 if number not in name_file.names:
                     raise InputError(f"{name_file.path} has no name for class {number} of {file.path}. Add it.")
@@ -174,16 +174,16 @@ def _labelme_shape(entry: Mapping[str, Any], name: str, size: Size) -> Shape:
     return makers[kind](key, points, size)
 
 
-def _decode_png(encoded: str, left: int, top: int, name: str, size: Size) -> Patch:
+def _decode_png(encoded: str, left: int, top: int, name: str, size: Size) -> Footprint:
     image = open_unconverted(base64.b64decode(encoded), f"A mask in {name}")
     return shapes.cropped(left, top, np.asarray(image.convert("L")) > 0, size)
 
 
-def _named(label: object, number: int | None = None) -> Found:
+def _named(label: object, number: int | None = None) -> MarkedClass:
     name = plain_name(str(label))
     if not name:
         raise ValueError("A class has no name.")
-    return REST if name == BACKGROUND else Found(name, number, is_named=True)
+    return REST if name == BACKGROUND else MarkedClass(name, number, is_named=True)
 
 
 def _marks_background(labels: Sequence[str]) -> bool:

@@ -13,7 +13,7 @@ from fsl_fast.io.marks.colours import BLACK, WHITE, colour_of, hex_code, names_f
 from fsl_fast.io.marks.instances import are_instances, count_things, instance_marks
 from fsl_fast.io.marks.legend import BACKGROUND, UNMARKED, Legend, Marks
 from fsl_fast.io.marks.name_files import NameFile
-from fsl_fast.io.marks.numbering import FOREGROUND, OBJECT, Found, make_legend, plain_name
+from fsl_fast.io.marks.numbering import FOREGROUND, OBJECT, MarkedClass, make_legend, plain_name
 from fsl_fast.io.marks.pairing import Size
 from fsl_fast.io.marks.pixels import CLEAR, read_pixels
 from fsl_fast.io.marks.snapping import MAX_VALUES, SAME_COLOUR, is_noisy, real_colours, snapped_numbers, too_many_values
@@ -36,6 +36,7 @@ class Survey(NamedTuple):
 
 
 def survey(source: Source) -> Survey:
+    """Read a mask, and return which numbers and colours it holds."""
     pixels = read_pixels(source)
     size = pixels.values.shape[1], pixels.values.shape[0]
     values, counts = count_values(pixels.values)
@@ -49,7 +50,7 @@ def survey(source: Source) -> Survey:
     if pixels.is_coloured:
         return Survey(source, size, colours)
     palette = None if pixels.palette is None else dict(zip(values.tolist(), codes, strict=True))
-    return Survey(source, size, colours, values.tolist(), palette, False, count_things(pixels.values, values))
+    return Survey(source, size, colours, values.tolist(), palette, thing_count=count_things(pixels.values, values))
 
 
 def read_masks(
@@ -71,20 +72,20 @@ def read_masks(
             raise too_many_values(mask.source.path, len(mask.numbers or ()))
 
     palette = {value: code for mask in masks for value, code in (mask.palette or {}).items() if code != CLEAR}
-    classes: dict[Hashable, Found] = {}
+    classes: dict[Hashable, MarkedClass] = {}
     table = {}
     white = _white_value(masks, palette, known)
     for value in sorted(values):
         colour = colour_of(palette[value]) if value in palette else None
         if value == white:
             number = known.finds[0] if len(known.finds) == 1 else 1
-            classes[value] = Found(FOREGROUND, number, WHITE, is_numbered=value == 1 or len(known.finds) == 1)
+            classes[value] = MarkedClass(FOREGROUND, number, WHITE, is_numbered=value == 1 or len(known.finds) == 1)
         elif value == 0:
-            classes[value] = Found(BACKGROUND, 0, colour if white is None else BLACK, is_numbered=True)
+            classes[value] = MarkedClass(BACKGROUND, 0, colour if white is None else BLACK, is_numbered=True)
         elif value < 0 or value == UNMARKED:
             table[value] = UNMARKED
         else:
-            classes[value] = Found(str(value), value, colour, is_numbered=True)
+            classes[value] = MarkedClass(str(value), value, colour, is_numbered=True)
     if name_file and not names:
         classes = _named_by_number(classes, name_file)
     legend, numbers = make_legend(classes, known, names)
@@ -93,6 +94,7 @@ def read_masks(
 
 
 def _are_colours(masks: Sequence[Survey], known: Legend) -> bool:
+    """Return whether the masks tell their classes by colours, and not by numbers. Refuse a mix of the two."""
     coloured = [mask for mask in masks if mask.numbers is None]
     greys = [mask for mask in masks if mask.numbers is not None and mask.palette is None]
     entries = {entry for mask in masks for entry in (mask.palette or {}).items() if entry[0] != UNMARKED}
@@ -141,7 +143,7 @@ def _white_value(masks: Sequence[Survey], palette: Mapping[int, int], known: Leg
     return None
 
 
-def _named_by_number(classes: Mapping[Hashable, Found], file: NameFile) -> dict[Hashable, Found]:
+def _named_by_number(classes: Mapping[Hashable, MarkedClass], file: NameFile) -> dict[Hashable, MarkedClass]:
     """Name the classes by a file, whose first line may be of number 0 or of number 1."""
     top = max((found.number or 0 for found in classes.values()), default=0)
     names = file.names
@@ -162,8 +164,8 @@ def _named_by_number(classes: Mapping[Hashable, Found], file: NameFile) -> dict[
 def _read_instances(
     masks: Sequence[Survey], finds: Sequence[str], known: Legend, names: Sequence[str]
 ) -> tuple[Legend, list[Callable[[], Marks]]]:
-    thing = Found(OBJECT, 1, is_numbered=True)
-    classes: dict[Hashable, Found] = {0: Found(BACKGROUND, 0), 1: thing.named(finds[0]) if finds else thing}
+    thing = MarkedClass(OBJECT, 1, is_numbered=True)
+    classes: dict[Hashable, MarkedClass] = {0: MarkedClass(BACKGROUND, 0), 1: thing.named(finds[0]) if finds else thing}
     legend, numbers = make_legend(classes, known, names)
     return legend, [partial(_instance_marks, mask, numbers[0], numbers[1]) for mask in masks]
 
@@ -190,12 +192,12 @@ def _read_colours(
     elif max(counts, key=counts.__getitem__) == WHITE_CODE:
         background = WHITE_CODE
 
-    classes: dict[Hashable, Found] = {}
+    classes: dict[Hashable, MarkedClass] = {}
     if background is not None and background in counts:
-        classes[background] = Found(BACKGROUND, 0, None if is_cut_out else colour_of(background))
+        classes[background] = MarkedClass(BACKGROUND, 0, None if is_cut_out else colour_of(background))
     finds = [code for code in codes if code != background]
     for code, name in zip(finds, names_for([colour_of(code) for code in finds]), strict=True):
-        classes[code] = Found(FOREGROUND if finds == [WHITE_CODE] else name, None, colour_of(code))
+        classes[code] = MarkedClass(FOREGROUND if finds == [WHITE_CODE] else name, None, colour_of(code))
     if name_file and number_of:
         classes = _named_by_colour(classes, name_file)
     elif name_file and not names:
@@ -226,16 +228,21 @@ def _real_colours(masks: Sequence[Survey], expected: Sequence[int]) -> Counter[i
     counts: Counter[int] = Counter()
     noisy: Counter[int] = Counter()
     for mask in masks:
-        (noisy if mask.is_noisy else counts).update(mask.colours)
+        if mask.is_noisy:
+            noisy.update(mask.colours)
+        else:
+            counts.update(mask.colours)
     for code, count in noisy.most_common():
         others = [other for other in (*expected, *counts) if CLEAR not in (code, other)]
         gaps = {other: np.abs(np.subtract(colour_of(code), colour_of(other))).max() for other in others}
         nearest = min(gaps, key=gaps.__getitem__, default=None)
-        counts[nearest if nearest is not None and gaps[nearest] <= SAME_COLOUR else code] += count
+        if nearest is not None and gaps[nearest] <= SAME_COLOUR:
+            code = nearest
+        counts[code] += count
     return counts
 
 
-def _named_by_colour(classes: Mapping[Hashable, Found], file: NameFile) -> dict[Hashable, Found]:
+def _named_by_colour(classes: Mapping[Hashable, MarkedClass], file: NameFile) -> dict[Hashable, MarkedClass]:
     named = {}
     for key, found in classes.items():
         if found.colour in file.colours:

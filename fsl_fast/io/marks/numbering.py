@@ -11,7 +11,7 @@ FOREGROUND = "foreground"  # the white of black and white masks
 OBJECT = "object"  # the one class of masks that number single things
 
 
-class Found(NamedTuple):
+class MarkedClass(NamedTuple):
     """A class as one set of marks has it."""
 
     name: str
@@ -20,7 +20,7 @@ class Found(NamedTuple):
     is_named: bool = False  # by the user, so that the name says which class it is
     is_numbered: bool = False  # likewise for the number
 
-    def named(self, name: str) -> "Found":
+    def named(self, name: str) -> "MarkedClass":
         return self._replace(name=plain_name(name), is_named=True)
 
 
@@ -30,7 +30,7 @@ def plain_name(name: str) -> str:
 
 
 def make_legend(
-    classes: Mapping[Hashable, Found], known: Legend, names: Sequence[str]
+    classes: Mapping[Hashable, MarkedClass], known: Legend, names: Sequence[str]
 ) -> tuple[Legend, dict[Hashable, int]]:
     """Return the legend, and the number of each class by its key. The classes come in the order of their numbers."""
     if not names:
@@ -65,7 +65,7 @@ def make_legend(
 
 
 def _by_count(classes: Mapping[int, str], names: Sequence[str]) -> dict[int, str]:
-    """Return the names by number, or nothing if they are as many as the classes neither with nor without background."""
+    """Pair the names with the classes' numbers, with or without the background. If neither count fits, pair none."""
     finds = [number for number, name in classes.items() if name != BACKGROUND]
     if len(names) == len(classes):
         return dict(zip(classes, names, strict=True))
@@ -76,7 +76,7 @@ def _by_count(classes: Mapping[int, str], names: Sequence[str]) -> dict[int, str
     return {}
 
 
-def _merge(classes: Mapping[Hashable, Found], known: Legend) -> tuple[Legend, dict[Hashable, int]]:
+def _merge(classes: Mapping[Hashable, MarkedClass], known: Legend) -> tuple[Legend, dict[Hashable, int]]:
     numbers = _recognise(classes, known)
     names, colours = dict(known.names), dict(known.colours)
     new = [key for key in classes if key not in numbers]
@@ -99,7 +99,7 @@ def _merge(classes: Mapping[Hashable, Found], known: Legend) -> tuple[Legend, di
     return Legend(dict(sorted(names.items())), dict(sorted(colours.items()))), numbers
 
 
-def _recognise(classes: Mapping[Hashable, Found], known: Legend) -> dict[Hashable, int]:
+def _recognise(classes: Mapping[Hashable, MarkedClass], known: Legend) -> dict[Hashable, int]:
     """Return the numbers of the classes that are known: by name, or else by colour, or else by number."""
     numbers = {}
     for key, found in classes.items():
@@ -109,17 +109,14 @@ def _recognise(classes: Mapping[Hashable, Found], known: Legend) -> dict[Hashabl
             number = _number_of(found.name, {number: as_listed(name) for number, name in known.names.items()})
         if number is not None and (found.is_named or is_too_large):
             numbers[key] = number
-    for by_colour in (True, False):
-        for key, found in classes.items():
-            if by_colour:
-                number = _number_of(found.colour, known.colours)
-            else:
-                number = found.number if found.is_numbered else None
-            if key in numbers or number is None or number not in known.names or number in numbers.values():
-                continue
-            # Two classes that the user has named differently are two classes.
-            if not found.is_named or _has_no_name(number, known):
-                numbers[key] = number
+    by_colour = [(key, _number_of(found.colour, known.colours)) for key, found in classes.items()]
+    by_number = [(key, found.number) for key, found in classes.items() if found.is_numbered]
+    for key, number in by_colour + by_number:
+        if key in numbers or number is None or number not in known.names or number in numbers.values():
+            continue
+        # Two classes that the user has named differently are two classes.
+        if not classes[key].is_named or _has_no_name(number, known):
+            numbers[key] = number
     return numbers
 
 

@@ -84,10 +84,11 @@ class _PhotoIndex:
             [photo for stem in stems for photo in self._by_stem.get(stem.casefold(), ())]
             for stems in photo_stems(path.stem)
         ]
-        groups = [[photo for photo in same if photo.name == path.name], same]
         if is_listed:
+            exact = [photo for photo in same if photo.name == path.name]
             # Label Studio puts eight hex digits before the name of an upload.
-            groups.append(self._by_stem.get(re.sub(r"^[0-9a-f]{8}-", "", path.stem).casefold(), []))
+            uploaded = self._by_stem.get(re.sub(r"^[0-9a-f]{8}-", "", path.stem).casefold(), [])
+            groups = [exact, same, uploaded]
         else:
             groups = [same, bare, self._by_key.get(_key(path.stem), []), *shortened]
         for rank, group in enumerate(groups):

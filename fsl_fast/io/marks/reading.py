@@ -90,12 +90,17 @@ def _pair_files(
 
 
 def _pair_by_name(photos: Sequence[ImageFile], files: Sequence[ImageFile], has_coco: bool) -> Mapping[int, Source]:
+    """Pair the photos with the first kind of file of which any is named after one, and warn of those left over."""
     masks = [file for file in files if is_mask(file)]
     # Beside annotation files, an image is a copy of a photo unless it is called a mask.
     root = os.path.commonpath([Path(file.path).absolute() for file in files] or [Path.cwd()])
     called = [file for file in masks if LIKELY_WORD.search(os.path.relpath(file.path, root))]
-    groups = [called] if has_coco else [called, *(_sidecars(files, suffix) for suffix in SIDECARS), masks]
-    if not has_coco and not any(groups[1:-1]):
+    sidecars = [] if has_coco else [_sidecars(files, suffix) for suffix in SIDECARS]
+    if has_coco:
+        groups = [called]
+    elif any(sidecars):
+        groups = [called, *sidecars, masks]
+    else:
         groups = [masks]
     for group in groups:
         pairs = pair(photos, [file.path for file in group])
@@ -155,7 +160,9 @@ def _sidecar_drawings(
         finds = [name for name in names if plain_name(name) != BACKGROUND]
         # YOLO counts from 0, so names for all its numbers are clear even if these photos lack some class.
         used = {number for file in yolo_files for number, _ in yolo_rows(file.content()) or ()}
-        if len(finds) == max(used, default=0) + 1 > len(used) and len(set(finds)) == len(finds):
+        class_count = max(used, default=0) + 1
+        names_all = len(finds) == len(set(finds)) == class_count
+        if names_all and len(used) < class_count:
             name_file, names = NameFile("--classes", dict(enumerate(finds)), {}), []
         else:
             name_file = find_name_file(sources, levels=2)

@@ -17,7 +17,7 @@ BANDS = 64  # across a photo that has only points, of which every fourth is mark
 STROKE_WIDTH = 0.005  # of the photo's longer side, and 3 pixels at least
 
 
-class Patch(NamedTuple):
+class Footprint(NamedTuple):
     """The pixels that a shape covers, within a window of the photo."""
 
     left: int
@@ -30,13 +30,13 @@ class Patch(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """One mark. Whoever makes one of faulty numbers gets a ValueError, a TypeError or a LookupError."""
+    """One mark. The functions that make one raise a ValueError, a TypeError or a LookupError for faulty numbers."""
 
     key: Hashable  # of its class
-    draw: Callable[[], Patch]
+    draw: Callable[[], Footprint]
     corners: np.ndarray | None = None  # [4, 2], if only a box was drawn
     is_single: bool = True  # False for a stroke or a crowd
-    surroundings: Callable[[], Patch] | None = None  # of a point, in which its thing may end anywhere
+    surroundings: Callable[[], Footprint] | None = None  # of a point, in which its thing may end anywhere
 
 
 def outline(key: Hashable, polygons: Sequence[Any], size: Size) -> Shape:
@@ -75,7 +75,7 @@ def stroke(key: Hashable, line: Any, size: Size) -> Shape:
     return Shape(key, partial(_fill, polygons, size), is_single=False, surroundings=surroundings)
 
 
-def decode_runs(runs: Mapping[str, Any], size: Size) -> Patch:
+def decode_runs(runs: Mapping[str, Any], size: Size) -> Footprint:
     """Return the pixels of a COCO run-length encoding."""
     from pycocotools import mask as coco_mask
 
@@ -86,14 +86,14 @@ def decode_runs(runs: Mapping[str, Any], size: Size) -> Patch:
     return cropped(0, 0, coco_mask.decode(runs), size)
 
 
-def cropped(left: int, top: int, covers: np.ndarray, size: Size) -> Patch:
-    """Return a patch without its empty margins, and without what lies outside the photo."""
+def cropped(left: int, top: int, covers: np.ndarray, size: Size) -> Footprint:
+    """Return a footprint without its empty margins, and without what lies outside the photo."""
     covers = covers[max(-top, 0) : max(size[1] - top, 0), max(-left, 0) : max(size[0] - left, 0)]
     rows, columns = np.flatnonzero(covers.any(axis=1)), np.flatnonzero(covers.any(axis=0))
     if not len(rows):
-        return Patch(0, 0, np.zeros((0, 0), bool))
+        return Footprint(0, 0, np.zeros((0, 0), bool))
     covers = covers[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1].astype(bool)
-    return Patch(max(left, 0) + int(columns[0]), max(top, 0) + int(rows[0]), covers)
+    return Footprint(max(left, 0) + int(columns[0]), max(top, 0) + int(rows[0]), covers)
 
 
 def paint(shapes: Sequence[Shape], size: Size, numbers: Mapping[Hashable, int], rest: int, background: int) -> Marks:
@@ -103,29 +103,30 @@ def paint(shapes: Sequence[Shape], size: Size, numbers: Mapping[Hashable, int], 
         # Beside a whole background, a few dots would say that their things are as rare as that. So it is stroked too.
         step = max(min(size) // BANDS, 1)
         canvas[np.arange(size[1]) // step % 4 > 0] = UNMARKED
-    patches, things = [], []
+    layers, things = [], []
     are_single = True
     for shape in shapes:
-        number, patch = numbers[shape.key], shape.draw()
+        number, footprint = numbers[shape.key], shape.draw()
         is_find = number not in (background, UNMARKED)
-        left, top, (height, width) = patch.left, patch.top, patch.covers.shape
-        bounds: tuple[float, float, float, float] = (left, top, width, height)
+        height, width = footprint.covers.shape
+        bounds: tuple[float, float, float, float] = (footprint.left, footprint.top, width, height)
         if shape.corners is not None:
             whole = _fill([shape.corners], size)
             whole.paint(canvas, UNMARKED)
-            patch = patch if is_find else whole
+            footprint = footprint if is_find else whole
             start, end = shape.corners.min(axis=0).clip(0, size), shape.corners.max(axis=0).clip(0, size)
             bounds = (*start.tolist(), *(end - start).tolist())
-        area = float(patch.covers.sum())
-        patches.append((area, number, patch))
+        area = float(footprint.covers.sum())
+        layers.append((area, number, footprint))
         if is_find and shape.surroundings and rest != UNMARKED:
             around = shape.surroundings()
-            patches.append((float(around.covers.sum()), UNMARKED, around))
+            layers.append((float(around.covers.sum()), UNMARKED, around))
         if is_find and area:
             things.append(Thing(number, bounds, area, shape.corners is not None))
             are_single &= shape.is_single
-    for _, number, patch in sorted(patches, key=lambda entry: -entry[0]):
-        patch.paint(canvas, number)
+    # The largest is painted first, so that a thing inside another stays visible.
+    for _, number, footprint in sorted(layers, key=lambda entry: -entry[0]):
+        footprint.paint(canvas, number)
     boxed = {thing.number for thing in things} - {thing.number for thing in things if not thing.is_box}
     return Marks(canvas, things if are_single else None, boxed)
 
@@ -146,7 +147,7 @@ def _disc(centre: np.ndarray, radius: float) -> np.ndarray:
     return _ellipse(centre, np.array([radius, 0]), np.array([0, radius]))
 
 
-def _fill(polygons: Sequence[np.ndarray], size: Size) -> Patch:
+def _fill(polygons: Sequence[np.ndarray], size: Size) -> Footprint:
     from pycocotools import mask as coco_mask
 
     points = np.concatenate(polygons)

@@ -58,7 +58,7 @@ def real_colours(pixels: Pixels, name: str) -> dict[int, int]:
         raise too_many_values(name, len(values))
 
     colours = unpack(values)
-    real = _choose(codes, values, counts, pixels.is_lossy)
+    real = _cluster_colours(codes, values, counts, pixels.is_lossy)
     if not pixels.is_coloured and pixels.palette is None:
         if 1 < colours.max() < 32:
             raise InputError(f"{name} has lost its class numbers to compression or scaling. Save it again as PNG.")
@@ -69,7 +69,7 @@ def real_colours(pixels: Pixels, name: str) -> dict[int, int]:
 
     distances = np.stack([abs(colours - colour).max(axis=1) for colour in real])
     strays = values[distances.min(axis=0) > NOISE]
-    if by_strips(partial(_is_amid, colours=strays), codes, EDGE_WINDOW // 2).any():
+    if by_strips(partial(_is_surrounded, colours=strays), codes, EDGE_WINDOW // 2).any():
         raise too_many_values(name, len(values))
     is_lost = (distances.min(axis=0) > 128) & ~_are_blends(colours, real, 128)
     if counts[is_lost].sum() >= MIN_THIN_PIXELS:
@@ -101,31 +101,31 @@ def _snap(codes: np.ndarray, real: list[int]) -> np.ndarray:
     return snapped
 
 
-def _choose(codes: np.ndarray, values: np.ndarray, counts: np.ndarray, is_lossy: bool) -> np.ndarray:
+def _cluster_colours(codes: np.ndarray, values: np.ndarray, counts: np.ndarray, is_lossy: bool) -> np.ndarray:
     """Return `[N, 3]`: the commonest colour of each cluster, without those that are blends of two others."""
-    is_open = np.isin(values, count_values(codes, by_strips(_is_steady, codes, 1))[0])
+    is_candidate = np.isin(values, count_values(codes, by_strips(_is_steady, codes, 1))[0])
     if not is_lossy:
-        is_open |= counts >= MIN_THIN_PIXELS
+        is_candidate |= counts >= MIN_THIN_PIXELS
 
     colours, solid = unpack(values), _solid_counts(codes, values)
     chosen: list[int] = []
     fills_area = []
-    while is_open.any() and len(chosen) <= MAX_VALUES:
-        best = int(np.argmax(is_open * (counts + solid)))
+    while is_candidate.any() and len(chosen) <= MAX_VALUES:
+        best = int(np.argmax(is_candidate * (counts + solid)))
         distances = abs(colours - colours[best]).max(axis=1)
-        is_open &= distances > SAME_COLOUR
+        is_candidate &= distances > SAME_COLOUR
         chosen.append(best)
         fills_area.append(solid[best] >= 0.15 * counts[distances <= NOISE].sum())
     real = colours[chosen]
     is_kept = np.ones(len(real), bool)
     for index in reversed(range(len(real))):
         if not fills_area[index]:
-            is_kept[index] = False
-            is_kept[index] = not _are_blends(real[index : index + 1], real[is_kept], SAME_COLOUR)[0]
+            others = real[is_kept & (np.arange(len(real)) != index)]
+            is_kept[index] = not _are_blends(real[index : index + 1], others, SAME_COLOUR)[0]
     return real[is_kept]
 
 
-def _is_amid(codes: np.ndarray, colours: np.ndarray) -> np.ndarray:
+def _is_surrounded(codes: np.ndarray, colours: np.ndarray) -> np.ndarray:
     """Return which pixels have these colours nearly all around them."""
     from scipy import ndimage
 
@@ -147,7 +147,8 @@ def _solid_counts(image: np.ndarray, values: np.ndarray) -> np.ndarray:
     is_solid = inner == image[:-2, 1:-1]
     for neighbours in (image[2:, 1:-1], image[1:-1, :-2], image[1:-1, 2:]):
         is_solid &= inner == neighbours
-    count_of = dict(zip(*(part.tolist() for part in count_values(inner, is_solid)), strict=True))
+    solid_values, counts = count_values(inner, is_solid)
+    count_of = dict(zip(solid_values.tolist(), counts.tolist(), strict=True))
     return np.array([count_of.get(value, 0) for value in values.tolist()], np.int64)
 
 

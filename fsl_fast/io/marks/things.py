@@ -1,5 +1,6 @@
 """The single things among a photo's marks: those that its file outlines, or else the connected parts of its mask."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -57,7 +58,7 @@ def _fills_a_round_box(area: float, width: float, height: float) -> bool:
 
 
 def _is_compact(pixels: np.ndarray) -> bool:
-    step = -(-max(pixels.shape) // MAX_SAMPLED_SIDE)
+    step = math.ceil(max(pixels.shape) / MAX_SAMPLED_SIDE)
     points = np.argwhere(pixels[::step, ::step])
     if len(points) < 3:
         return False

@@ -39,7 +39,7 @@ def polygons_of(pixels: np.ndarray, left: int, top: int) -> list[list[float]]:
 
     contours = find_contours(np.pad(pixels, 1), 0.5, fully_connected="high", positive_orientation="high")
     rings = sorted((_corners(contour) for contour in contours), key=lambda ring: abs(_area(ring)))
-    sign = np.sign(_area(rings[-1]))
+    sign = np.sign(_area(rings[-1]))  # the largest ring is no hole
     outlines = [ring for ring in rings if np.sign(_area(ring)) == sign]
     joined = list(outlines)
     for hole in rings:
