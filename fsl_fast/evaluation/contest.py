@@ -16,6 +16,7 @@ from fsl_fast.evaluation.class_vectors import class_vectors, stacked_for
 from fsl_fast.evaluation.contenders import Candidate
 from fsl_fast.evaluation.parts import Part, leave_out_copies, leave_out_groups, tested_part, validation_part
 from fsl_fast.evaluation.report.table import Row
+from fsl_fast.evaluation.report.text import counted
 from fsl_fast.evaluation.result import Evaluation
 from fsl_fast.evaluation.settings import ALL_WAY_EPISODES, Setting, SettingsRequest
 from fsl_fast.evaluation.setup import EVERY, EvaluationSetup
@@ -164,8 +165,8 @@ class Contest:
         return self.all_way_episodes if setting.is_all_way else self.episodes
 
     def _queries_in_words(self, setting: Setting) -> str:
-        if setting.query != EVERY:
-            return f"{setting.query} queries a class"
+        if isinstance(setting.query, int):
+            return f"{counted(setting.query, 'query', 'queries')} a class"
         return "all other images as queries" if self.tested.queries is None else "every test image as a query"
 
     def _feature_name(self, method: Method) -> str:

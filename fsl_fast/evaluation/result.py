@@ -5,7 +5,7 @@ from typing import Any
 
 from fsl_fast.evaluation.metrics import with_interval
 from fsl_fast.evaluation.report.notebook import MAX_NOTE, html_table, text_cell
-from fsl_fast.evaluation.report.text import shortened
+from fsl_fast.evaluation.report.text import counted, shortened
 
 
 @dataclass(frozen=True)
@@ -155,14 +155,14 @@ class Evaluation:
         return accuracy
 
     def _describe_episodes(self) -> str:
-        queries = f"{self.query} queries a class"
+        queries = f"{counted(self.query, 'query', 'queries')} a class"
         if self.imbalance:
             queries += f" on average, in Dirichlet({self.imbalance:g}) proportions"
         if self.is_capped:
             queries += " capped by the classes' sizes"
         if self.groups is not None:
             queries += " from other groups than the examples"
-        return f"{self.episodes:,} episodes, {queries}, seed {self.seed}"
+        return f"{counted(self.episodes, 'episode')}, {queries}, seed {self.seed}"
 
     def _describe_model(self) -> str:
         details = [name if value is True else f"{name} {value}" for name, value in self.options.items()]

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from fsl_fast import EpisodeSampler, evaluate, train
+from fsl_fast import EpisodeSampler, compare, evaluate, train
 from fsl_fast._utils.errors import DivergedError, InputError
 from fsl_fast.encoders import network
 from fsl_fast.inference import episodes as scoring
@@ -31,6 +31,11 @@ def test_it_equals_a_plain_loop_over_the_same_episodes():
     assert 0.3 < result.accuracy < 0.9
     assert result.accuracy == pytest.approx(statistics.mean(accuracies))
     assert result.ci95 == pytest.approx(1.96 * statistics.pstdev(accuracies) / math.sqrt(60))
+
+
+def test_one_episode_and_one_query_are_in_the_singular():
+    assert " 1 episode, 1 query a class, " in str(evaluate(pixels(), blobs(), episodes=1, query=1))
+    assert " 1 episode, 1 query a class, " in str(compare(pixels(), blobs(), shot=1, episodes=1, query=1))
 
 
 def test_the_result_does_not_depend_on_how_work_is_batched(monkeypatch):

@@ -97,7 +97,7 @@ def protocol_notes(rows: Sequence[Row]) -> list[str]:
     if all(row["is_all_way"] for row in rows):
         parts.append("all classes at once")
     episodes = "1 episode" if all(row["episodes"] == 1 for row in rows) else f"{values_of('episodes', ',')} episodes"
-    queries = re.sub(r" queries a class(?= or \d)", "", values_of("queries"))
+    queries = re.sub(r" quer(?:y|ies) a class(?= or \d)", "", values_of("queries"))
     parts.append(f"{episodes}, {queries}, seed {values_of('seed')}.")
     protocol = "; ".join(parts)
 

@@ -20,6 +20,8 @@ def shortened(text: str, length: int) -> str:
     return f"{text[:start]}…{text[start + 1 - length :]}"
 
 
-def counted(count: int, noun: str) -> str:
-    """Return a phrase such as "1 photo" or "1,200 photos"."""
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """Return a phrase such as "1 photo" or "1,200 photos". `plural` is for a noun that does not just add an s."""
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {plural or noun + 's'}"
