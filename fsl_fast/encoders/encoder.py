@@ -5,12 +5,12 @@ import json
 import math
 import warnings
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fsl_fast._utils.caching import cached_property
 from fsl_fast._utils.errors import DivergedError, InputError
 from fsl_fast._utils.randomness import random_uniform, seeded_torch, stream_key
 from fsl_fast._utils.tensors import evaluating, in_float32

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,6 +13,10 @@ import torch
 
 from fsl_fast import FewShotClassifier
 from fsl_fast._utils.errors import InputError
+from fsl_fast._utils.randomness import seeded_torch
+from fsl_fast.encoders.backbones.plain import Pixels
+from fsl_fast.encoders.encoder import Encoder
+from fsl_fast.encoders.network import Network
 from tests.library.parts import write_look_alikes
 
 
@@ -83,3 +89,14 @@ def test_a_model_that_has_moved_is_the_same(transformer, photos, tmp_path):
     FewShotClassifier(backbone=f"hf:{transformer[1]}").save_embeddings(photos, tmp_path / "rows.npz")
     moved = shutil.move(transformer[1], tmp_path / "moved")
     assert FewShotClassifier(backbone=f"hf:{moved}").fit(tmp_path / "rows.npz").score(photos) == 1
+
+
+def test_an_encoder_that_waits_for_the_generators_holds_up_no_other():
+    """`evaluate` asks for its encoder's record while it has the generators, so that would be a deadlock."""
+    cpu = torch.device("cpu")
+    waiting, other = (Encoder.for_data(Network(Pixels((4,))), (4,), cpu) for _ in range(2))
+    assert other.width == 4  # which needs the generators, and is kept
+    with ThreadPoolExecutor(2) as pool, seeded_torch(0, cpu):
+        pool.submit(lambda: waiting.record)
+        time.sleep(0.1)
+        assert pool.submit(lambda: other.record).result(timeout=5).width == 4
