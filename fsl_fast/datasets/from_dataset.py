@@ -22,6 +22,8 @@ from fsl_fast.io.image_files import MAPPING_SAMPLES, ImageFile, refuse_losses, v
 from fsl_fast.io.load_options import ValueMapping
 from fsl_fast.io.opening import LOSS, NO_MAPPING, upright
 
+MAX_CHANNELS = 4  # of an image that has them on its last axis
+
 
 def read_dataset(
     dataset: Dataset[Any],
@@ -65,7 +67,10 @@ def read_dataset(
             pixels = torch.from_numpy(decoding.pixels(image).copy())
             used_decoding = decoding
         else:
-            pixels = _resize(_tensor(image, where), image_size, where)
+            pixels = _tensor(image, where)
+            if pixels.dtype == torch.uint8 or image_size is not None:  # other floats need not be images at all
+                pixels = _channels_first(pixels)
+            pixels = _resize(pixels, image_size, where)
         form = f"{pixels.dtype} of shape {tuple(pixels.shape)}"
         if first_form is None:
             first_form = form
@@ -114,7 +119,7 @@ def _holds_deep_image(item: object) -> bool:
 
 
 def _tensor(image: object, where: str) -> Tensor:
-    """Return an item's image as a tensor on the CPU, with its channels first. `where` names the item in a message."""
+    """Return an item's image as a tensor on the CPU. `where` names the item in a message."""
     if isinstance(image, Image.Image):
         pixels = np.array(image)
         return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1).contiguous()
@@ -127,6 +132,13 @@ def _tensor(image: object, where: str) -> Tensor:
     dtype = torch.uint8 if image.dtype == torch.uint8 else torch.float32
     image = image.detach().to("cpu", dtype).contiguous()
     return image.unsqueeze(0) if image.ndim == 2 else image
+
+
+def _channels_first(image: Tensor) -> Tensor:
+    """Return `[H, W, C]`, as NumPy and OpenCV have it, as `[C, H, W]`. Any other shape stays as it is."""
+    if image.ndim == 3 and image.shape[2] <= MAX_CHANNELS < image.shape[0]:
+        return image.permute(2, 0, 1).contiguous()
+    return image
 
 
 def _resize(image: Tensor, size: int | None, where: str) -> Tensor:

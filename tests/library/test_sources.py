@@ -50,6 +50,13 @@ def test_a_dataset_is_grouped_by_label_and_floats_are_left_alone():
     assert load_data(Stream()).images.counts == [3, 2]
 
 
+@pytest.mark.parametrize(("dtype", "size"), [(np.uint8, None), (np.uint8, 4), (np.float32, 4)])
+def test_arrays_may_have_their_channels_last(dtype, size):
+    photo = np.random.default_rng(0).integers(256, size=(8, 6, 3)).astype(dtype)
+    last, first = (load_data(Items((array, "a")), size).images.images for array in (photo, photo.transpose(2, 0, 1)))
+    assert last.shape[1] == 3 and torch.equal(last, first)
+
+
 def test_pil_images_of_mixed_sizes_are_resized():
     photos = Items((Image.new("RGB", (30, 20), (1, 2, 3)), "a"), (Image.new("RGB", (9, 50), (4, 5, 6)), "b"))
     images = load_data(photos, 8).images.images
