@@ -40,6 +40,11 @@ def check_types(function: Callable[..., Any], given: Mapping[str, Any]) -> None:
             raise InputError(f"{name} must be {wanted}, not {shown}.")
 
 
+def as_python(value: Any) -> Any:
+    """Return a NumPy scalar as Python's own, which JSON can hold, and anything else as it is."""
+    return value.item() if isinstance(value, np.generic) else value
+
+
 def is_missing(label: Any) -> bool:
     """Return whether the label is None, NaN or pandas' NA."""
     # NaN is unequal to itself. NA is neither equal nor unequal, and refuses to be a bool.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fsl_fast._utils.arguments import as_python
 from fsl_fast._utils.errors import InputError, check_count, listed
 from fsl_fast._utils.randomness import INCREMENT, draw, random_bits, stream_key, stream_starts
 from fsl_fast.datasets.deals import Deals
@@ -126,6 +127,7 @@ class EpisodeSampler:
         rank: int = 0,
         device: str | torch.device | None = None,
     ) -> None:
+        way, shot, query = as_python(way), as_python(shot), as_python(query)
         check_count("way", way, minimum=2)
         is_zero_shot = isinstance(data, ImageSet) and data.metadata is not None
         check_count("shot", shot, minimum=0 if is_zero_shot else 1)

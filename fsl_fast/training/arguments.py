@@ -15,7 +15,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from fsl_fast._utils.arguments import check_types
+from fsl_fast._utils.arguments import as_python, check_types
 from fsl_fast._utils.errors import InputError, check_count, listed
 from fsl_fast.datasets.sources import DataSource
 from fsl_fast.io.load_options import LoadOptions
@@ -38,6 +38,10 @@ FITTED_SETTINGS = ("way", "query")  # unless they are given, they shrink to suit
 @dataclass(frozen=True)
 class ArgumentGroup:
     """Some of the arguments of `train`, under the same names and with the same defaults."""
+
+    def __post_init__(self) -> None:
+        for name, value in list(vars(self).items()):
+            object.__setattr__(self, name, as_python(value))
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:

@@ -106,6 +106,10 @@ class Checkpoint(NamedTuple):
     tensors: dict[str, Tensor]
     header: dict[str, Any]
 
+    @property
+    def is_finished(self) -> bool:
+        return self.file is not None and self.file.name == WEIGHTS
+
 
 def read_checkpoint(folder: Path, config: RunConfig) -> Checkpoint:
     """Read the folder's final weights or else its checkpoint, and check that they were saved under this `config`."""
@@ -142,7 +146,7 @@ def read_run(folder: Path) -> tuple[Path, RunConfig, dict[str, Tensor]]:
     saved = read_checkpoint(newest, config)
     if saved.file is None:
         raise InputError(f"{folder} has no {WEIGHTS}: its training has not finished. Go on with it: train --resume")
-    if saved.file.name == CHECKPOINT:
+    if not saved.is_finished:
         step = f"step {saved.header['step']} of {config.settings.get('episodes')}"
         warnings.warn(f"The training of {folder} has not finished. This is its checkpoint at {step}.", stacklevel=3)
     return saved.file, config, saved.tensors

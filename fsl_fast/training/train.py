@@ -270,7 +270,7 @@ def _train(arguments: TrainingArguments) -> Method:
             arguments = with_resumed_run(arguments, checkpoint)
         plan = _agreed_plan(arguments, checkpoint, device, group)
         plan.model.run_config = plan.config
-        if checkpoint and checkpoint.header.get("last_report"):
+        if checkpoint and checkpoint.is_finished:
             _report_finished_run(arguments, checkpoint)
             vars(plan.model)[REPORTS] = read_metrics(checkpoint.folder)
         else:
@@ -316,8 +316,9 @@ def _agreed_plan(
 
 def _report_finished_run(arguments: TrainingArguments, checkpoint: Checkpoint) -> None:
     logger.info("%s has finished already", arguments.output.folder)
-    if arguments.runtime.progress:
-        report = Progress(**checkpoint.header["last_report"])
+    last_report = checkpoint.header.get("last_report")  # `save_run` may have had none
+    if arguments.runtime.progress and last_report:
+        report = Progress(**last_report)
         arguments.runtime.progress(replace(report, resumed_from=report.step))
 
 

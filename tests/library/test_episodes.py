@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -68,6 +69,12 @@ def test_a_sampler_takes_a_name_or_a_dataset(few_glyphs):
     assert len(EpisodeSampler("glyphs", 5, 1, 1).data.names) == 4 * 12
     assert len(EpisodeSampler("glyphs", 5, 1, 1, split="test").data.names) == 4 * 3
     assert EpisodeSampler(blobs(), 5, 2, 3).sample(0).images.shape == (1, 5, 5, 1, 6, 6)
+
+
+def test_a_sampler_takes_numpys_numbers():
+    images = noise_images(UNEVEN)
+    of_numpy = EpisodeSampler(images, *np.array([3, 1, 2]), seed=np.int64(5)).sample(range(4))
+    assert torch.equal(of_numpy.images, EpisodeSampler(images, 3, 1, 2, seed=5).sample(range(4)).images)
 
 
 def test_small_classes_are_named_and_left_out():

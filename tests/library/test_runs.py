@@ -2,6 +2,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -41,6 +42,23 @@ def test_a_finished_run_that_is_resumed_is_saved_with_its_metrics(tmp_path):
     quick(tmp_path / "run")
     save_run(quick(tmp_path / "run", resume=True), tmp_path / "copy")
     assert content(tmp_path / "copy")["metrics.jsonl"] == content(tmp_path / "run")["metrics.jsonl"] != b""
+
+
+def test_a_saved_run_that_has_no_metrics_resumes_as_finished(tmp_path):
+    quick(tmp_path / "run")
+    (tmp_path / "run/metrics.jsonl").unlink()
+    save_run(load_run(tmp_path / "run", backbone=Linear()), tmp_path / "copy")
+    before, reports = content(tmp_path / "copy"), []
+    quick(tmp_path / "copy", resume=True, progress=reports.append)
+    assert content(tmp_path / "copy") == before and reports == []
+
+
+def test_numpys_numbers_train_as_pythons_do(tmp_path):
+    plain = {"seed": 1, "way": 3, "lr": 2**-7, "augment": False, "checkpoint_every": 1, "label_column": 1}
+    of_numpy = {name: np.array(value)[()] for name, value in plain.items()} | {"lr": np.float32(plain["lr"])}
+    quick(tmp_path / "plain", **plain)
+    quick(tmp_path / "numpy", **of_numpy)
+    assert content(tmp_path / "numpy")["config.json"] == content(tmp_path / "plain")["config.json"]
 
 
 def test_a_way_that_has_shrunk_is_not_repeated_on_other_data(tmp_path):
