@@ -105,7 +105,7 @@ def _name_in_error(error: OSError, path: Path) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _remove_abandoned(folder: Path, prefix: str) -> None:
-    """Look once for what is left of a file, since listing a folder of photos takes longer than writing in it."""
+    """Delete what killed processes have left of a file, once: listing a folder takes longer than writing in it."""
     remove_partials(folder, prefix, older_than=ABANDONED_AFTER)
 
 

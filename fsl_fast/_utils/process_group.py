@@ -29,7 +29,7 @@ class ProcessGroup:
             return cls()
         if not distributed.is_initialized():
             raise InputError("distributed=True needs torch.distributed.init_process_group() first.")
-        with _contact():
+        with _reporting_lost_processes():
             return cls(distributed.get_rank(), distributed.get_world_size(), _cpu_group(distributed.group.WORLD))
 
     @property
@@ -51,7 +51,7 @@ class ProcessGroup:
         """Return every process's value, in the order of the ranks."""
         values = [value] * self.size
         if self.size > 1:
-            with _contact():
+            with _reporting_lost_processes():
                 distributed.all_gather_object(values, value, self.cpu_group)
         return values
 
@@ -60,7 +60,7 @@ class ProcessGroup:
         if self.size == 1:
             return flags
         votes = torch.tensor(flags, dtype=torch.int32)
-        with _contact():
+        with _reporting_lost_processes():
             distributed.all_reduce(votes, group=self.cpu_group)
         return votes.bool().tolist()
 
@@ -68,7 +68,7 @@ class ProcessGroup:
     def average_(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor, in place, by its mean over the processes."""
         flat = torch.cat([tensor.flatten() for tensor in tensors])
-        with _contact():
+        with _reporting_lost_processes():
             distributed.all_reduce(flat)
         means = flat.div_(self.size).split([tensor.numel() for tensor in tensors])
         for tensor, mean in zip(tensors, means, strict=True):
@@ -81,7 +81,7 @@ class ProcessGroup:
             return
         for tensor in [*module.parameters(), *module.buffers()]:
             received = tensor.detach().contiguous()
-            with _contact():
+            with _reporting_lost_processes():
                 distributed.broadcast(received, 0)
             tensor.copy_(received)
 
@@ -96,7 +96,7 @@ def _cpu_group(world: Any) -> Any:
 
 
 @contextmanager
-def _contact() -> Iterator[None]:
+def _reporting_lost_processes() -> Iterator[None]:
     """Turn a failed exchange with the other processes into a `ProcessGroupError`."""
     try:
         yield

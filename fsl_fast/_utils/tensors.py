@@ -1,4 +1,4 @@
-"""Small things that PyTorch lacks."""
+"""Helpers for modules and tensors: evaluation mode, a module's own weights, and ranks within a class."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

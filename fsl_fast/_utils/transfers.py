@@ -51,7 +51,7 @@ def require(condition: Tensor, error: Exception) -> None:
 
 @dataclass(frozen=True)
 class OnDevice(Generic[Result]):
-    """Marks a part of a result that is not to be downloaded."""
+    """A wrapper for a part of a result that is not to be downloaded."""
 
     value: Result
 

@@ -1,4 +1,4 @@
-"""Who runs a case: fslfast's backends, the peers and the limits, each with a bound on the memory that it needs."""
+"""The implementations of a case: fslfast's backends, the peers and the limits, each with a bound on its memory."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class Contender:
 
 
 def contenders(case: Case, device: torch.device, backend: str = "auto", *, slow_peers: bool = False) -> list[Contender]:
-    """Return all that run a case: fslfast's backends, then the peers, then the limits."""
+    """Return the implementations of a case: fslfast's backends, then the peers, then the limits."""
     entrants = [backend_contender(case, name) for name in timed_backends(device, backend)]
     entrants += _quick_peers(case, device)
     if slow_peers:

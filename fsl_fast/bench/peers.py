@@ -42,7 +42,7 @@ def one_hot(inputs: Inputs) -> Operation:
     """Return the operation with a second matrix product in place of `index_add`."""
     if inputs.case.is_proto:
         return _head(inputs, _product_scores(inputs, _means_by_product(inputs)), lambda scores: scores)
-    table = one_hot_table(inputs, inputs.support.dtype)
+    table = _one_hot_table(inputs, inputs.support.dtype)
     scores = _product_scores(inputs, scored_rows(inputs))
     way = inputs.case.way
     if table.is_cuda and inputs.case.support_size > 4096:  # tensor cores want multiples of 8; worth a slice when large
@@ -88,7 +88,7 @@ def attention(inputs: Inputs, *, padded: bool = False) -> Operation:
     elif case.is_proto:
         table = torch.eye(case.way, dtype=dtype, device=inputs.labels.device)
     else:
-        table = one_hot_table(inputs, dtype)
+        table = _one_hot_table(inputs, dtype)
 
     def padded_values() -> Tensor:
         return functional.pad(table, (0, value_width - case.way)).unsqueeze(-3).expand(case.episodes, 1, -1, -1)
@@ -111,7 +111,7 @@ def attention(inputs: Inputs, *, padded: bool = False) -> Operation:
             mixed = functional.scaled_dot_product_attention(heads(query), keys, values, bias, scale=2.0)
         else:
             mixed = functional.scaled_dot_product_attention(heads(_unit(query)), keys, values, scale=COSINE_SCALE)
-        return from_probabilities(inputs, mixed.view(*query.shape[:-1], -1)[..., : case.way].float())
+        return _from_probabilities(inputs, mixed.view(*query.shape[:-1], -1)[..., : case.way].float())
 
     return operation
 
@@ -144,12 +144,12 @@ def scaled_unit(inputs: Inputs, query: Tensor) -> Tensor:
     return _unit(query) if inputs.case.op == "nearest" else _unit(query) * COSINE_SCALE
 
 
-def one_hot_table(inputs: Inputs, dtype: torch.dtype) -> Tensor:
+def _one_hot_table(inputs: Inputs, dtype: torch.dtype) -> Tensor:
     labels = inputs.labels.unsqueeze(-1)
     return labels.new_zeros(len(labels), inputs.case.way, dtype=dtype).scatter_(1, labels, 1)
 
 
-def from_probabilities(inputs: Inputs, probabilities: Tensor) -> Tensor:
+def _from_probabilities(inputs: Inputs, probabilities: Tensor) -> Tensor:
     """Turn the classes' probabilities into the case's result: their logarithms, the loss, or attention as it is."""
     if inputs.case.op == "attention":
         return probabilities
@@ -170,8 +170,8 @@ def _head(inputs: Inputs, scores: Operation, class_probabilities: Transform) -> 
     if case.is_proto:
         return lambda query, support: _from_log_probs(inputs, scores(query, support).log_softmax(-1, torch.float32))
     if case.op == "nca_loss":
-        return lambda _, rows: from_probabilities(inputs, class_probabilities(_without_self(scores(rows, rows))))
-    return lambda query, support: from_probabilities(inputs, class_probabilities(scores(query, support)))
+        return lambda _, rows: _from_probabilities(inputs, class_probabilities(_without_self(scores(rows, rows))))
+    return lambda query, support: _from_probabilities(inputs, class_probabilities(scores(query, support)))
 
 
 def _product_scores(inputs: Inputs, rows_of: Transform) -> Operation:
@@ -196,7 +196,7 @@ def _sum_by_label(inputs: Inputs) -> Transform:
 
 
 def _means_by_product(inputs: Inputs) -> Transform:
-    table = one_hot_table(inputs, torch.float32)
+    table = _one_hot_table(inputs, torch.float32)
     weights = (table / table.sum(0)).T.to(inputs.support.dtype).contiguous()
     return lambda support: weights @ support
 

@@ -4,7 +4,6 @@ The work is a list of contests. In each, challengers meet a default: other tiles
 Triton. The file is written after each contest, so a run may stop anywhere and the next one goes on from there.
 """
 
-import os
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ from time import monotonic
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
+from joblib import cpu_count
 
 from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.files import check_writable, write_atomically
@@ -33,7 +33,7 @@ from fsl_kernels.tunings import Tile, Tunings, Use
 TIME_LIMIT = 120.0  # seconds, after which no further contest is begun
 SECONDS_EACH = 0.03  # for which a candidate is timed
 MARGIN = 1.03  # a challenger must be this much faster, or the difference may be noise
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CORES = cpu_count()
 COMPILED_TOGETHER = min(max(CORES // 4, 1), 8)  # contests, each of which needs about five builds
 
 Winner = TypeVar("Winner", Tile, str)
@@ -134,7 +134,7 @@ def _compile_ahead(coming: Sequence[Contest], kept: Tunings, device: torch.devic
     Errors are ignored: what fails here fails again in its contest.
     """
 
-    def rehearse(case: Case, all_tried: Sequence[Tunings]) -> None:
+    def collect_launches(case: Case, all_tried: Sequence[Tunings]) -> None:
         with suppress(torch.OutOfMemoryError):
             inputs = make_inputs(case, device)
             for tried in all_tried:
@@ -145,14 +145,14 @@ def _compile_ahead(coming: Sequence[Contest], kept: Tunings, device: torch.devic
         with torch.cuda.device(device), suppress(Exception):
             launch.compile()
 
-    with plans.rehearsal() as launches:
+    with plans.dry_run() as launches:
         for contest in coming:
             if isinstance(contest, TileContest):
                 use = contest.subject(device)
-                rehearse(contest.case, [Tunings({use: tile}, {}) for tile in _tiles_to_try(use, device)])
+                collect_launches(contest.case, [Tunings({use: tile}, {}) for tile in _tiles_to_try(use, device)])
             else:
                 for case in contest.cases:
-                    rehearse(case, [kept])
+                    collect_launches(case, [kept])
     launch_by_variant = {launch.variant(): launch for launch in launches}
     with ThreadPoolExecutor(CORES) as pool:
         list(pool.map(build, launch_by_variant.values()))
@@ -191,7 +191,7 @@ def _admit_tiles(trial: Trial, use: Use, tried: Sequence[Tile], refused: list[Re
     A graph outlives its plan: it has its own memory, and Triton keeps the kernels loaded.
     """
     calls: dict[Tile, Call] = {}
-    most_error = float("inf")
+    max_error = float("inf")
     for tile in tried:
         name = f"{tile.queries} × {tile.rows}, {tile.warps} warps, {tile.stages} stages, fill {tile.fill}"
         with _in_force(Tunings({use: tile}, {})):
@@ -201,12 +201,12 @@ def _admit_tiles(trial: Trial, use: Use, tried: Sequence[Tile], refused: list[Re
         if call is None or row.error is None:
             is_too_big = str(row.note).startswith("OutOfResources")
             refused.append(Refusal(name, "does not fit" if is_too_big else row.status, row.note))
-        elif row.error > most_error:
-            refused.append(Refusal(name, "mismatch", f"relative error {row.error:.1e}, over {most_error:.0e}"))
+        elif row.error > max_error:
+            refused.append(Refusal(name, "mismatch", f"relative error {row.error:.1e}, over {max_error:.0e}"))
         else:
             calls[tile] = call
             if tile == tried[0]:  # the bench's tolerance is set by peers that round their scores, and is too kind
-                most_error = 4 * row.error + 1e-5
+                max_error = 4 * row.error + 1e-5
     return calls
 
 
@@ -226,7 +226,7 @@ def _hold_backend_contest(contest: BackendContest, kept: Tunings, device: torch.
 
 
 def _gains_of_blocked(trial: Trial, refused: list[Refusal]) -> tuple[float, ...]:
-    """Return its speed over Triton's when both are called, and when both are graphs; or nothing if one is refused."""
+    """Return the speed of `blocked` over Triton's, as calls and as graphs. It is empty if either is refused."""
     title = f"{trial.case.op}, {trial.case.pass_name}"
     entries = _enter(trial, "triton", f"triton in {title}") + _enter(trial, "blocked", f"blocked in {title}")
     if any(row.status == "too large" for row, _ in entries):

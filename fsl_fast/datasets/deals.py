@@ -17,7 +17,7 @@ from fsl_fast.datasets.images import ImageSet, row_classes
 MAX_DEALS = 1024
 MIN_DEALS = 32
 MAX_VALUES = 1 << 20  # deals times cells, beyond which there are fewer deals
-REPAIRS = 3
+REPAIRS = 3  # rounds in which groups that span classes may change sides
 ENOUGH_DEALS = 1 / 8  # the share that must suit a default shape, or its episodes would be much alike
 LOW_BITS = 2**31 - 1
 LAST = torch.iinfo(torch.int64).max  # as a key to sort by
@@ -56,7 +56,8 @@ def usable_counts(images: ImageSet, shot: int) -> list[int]:
     for sizes in cells.sizes.split(cells.classes.bincount().tolist()):
         largest = sizes.sort(descending=True).values[: min(shot, len(sizes) - 1)]
         taken = int(largest.sum())
-        counts.append(taken if taken < shot else shot + int(sizes.sum()) - taken)
+        left_for_queries = int(sizes.sum()) - taken
+        counts.append(taken if taken < shot else shot + left_for_queries)
     return counts
 
 
@@ -73,7 +74,9 @@ def fitting_shape(
         if possible_way >= way:
             return way, query
         if keeps_query or query == 1:
-            return way if keeps_way else max(possible_way, 2), query
+            if not keeps_way:
+                way = max(possible_way, 2)
+            return way, query
         query = query * 2 // 3
 
 
@@ -95,7 +98,7 @@ class Deals:
         is_support = is_support[is_kept]
         self._is_support = is_support.to(device)  # [deals, groups]
         self._is_usable = is_usable[is_kept].to(device)  # [deals, classes]
-        self._spare = cells.sum_by_class(cells.sizes * ~is_support[:, cells.groups]).to(device)
+        self._spare = cells.sum_by_class(cells.sizes * ~is_support[:, cells.groups]).to(device)  # images for queries
         self._starts = torch.tensor(images.starts, device=device)
         self._counts = torch.tensor(images.counts, device=device)
         self._slots = torch.arange(max(images.counts), device=device)
@@ -140,32 +143,38 @@ def _deal(cells: Cells, shot: int, query: int, seed: int) -> tuple[Tensor, Tenso
 
     def lacking(is_support: Tensor) -> tuple[Tensor, Tensor]:
         """Return which classes lack shots, and which lack queries, if these cells are the support set's."""
-        return cells.sum_by_class(cells.sizes * is_support) < shot, cells.sum_by_class(
-            cells.sizes * ~is_support
-        ) < query
+        shots = cells.sum_by_class(cells.sizes * is_support)
+        queries = cells.sum_by_class(cells.sizes * ~is_support)
+        return shots < shot, queries < query
 
-    wishes = _wishes(cells, places, shot, query)
+    def lacks_either(is_support: Tensor) -> Tensor:
+        lacks_shots, lacks_queries = lacking(is_support)
+        return lacks_shots | lacks_queries
+
+    preferred = _preferred_support(cells, places, shot, query)
     # Where its groups differ much in size, a random order may not suit a class. It then goes by their sizes.
     for size_places in (cells.sizes.max() - cells.sizes, cells.sizes):
-        is_stuck = torch.logical_or(*lacking(wishes))[:, cells.classes]
+        is_stuck = lacks_either(preferred)[:, cells.classes]
         if is_stuck.any():
-            wishes = _wishes(cells, size_places * num_groups + places, shot, query).where(is_stuck, wishes)
+            by_size = _preferred_support(cells, size_places * num_groups + places, shot, query)
+            preferred = torch.where(is_stuck, by_size, preferred)
 
     # A group that spans classes goes where the one with the fewest groups wants it.
     by_need = cells.classes.bincount()[cells.classes].argsort(stable=True)
     deciding = by_need[ranks_in_class(cells.groups[by_need]) == 0]
-    is_support = wishes[:, deciding[cells.groups[deciding].argsort()]]
-    can_be_met = ~torch.logical_or(*lacking(wishes))
-    for _ in range(REPAIRS if len(deciding) < len(cells.groups) else 0):
-        for side in (True, False):  # a class that is left short of shots, or of queries, gets its wish
+    is_support = preferred[:, deciding[cells.groups[deciding].argsort()]]
+    can_be_met = ~lacks_either(preferred)
+    groups_span_classes = len(deciding) < len(cells.groups)
+    for _ in range(REPAIRS if groups_span_classes else 0):
+        for side in (True, False):  # a class that is left short of shots, or of queries, gets the cells that it prefers
             lacks_shots, lacks_queries = lacking(is_support[:, cells.groups])
             is_short = (lacks_shots if side else lacks_queries) & can_be_met
-            deals, moved = (is_short[:, cells.classes] & (wishes == side)).nonzero().unbind(1)
+            deals, moved = (is_short[:, cells.classes] & (preferred == side)).nonzero().unbind(1)
             is_support[deals, cells.groups[moved]] = side
-    return is_support, ~torch.logical_or(*lacking(is_support[:, cells.groups]))
+    return is_support, ~lacks_either(is_support[:, cells.groups])
 
 
-def _wishes(cells: Cells, places: Tensor, shot: int, query: int) -> Tensor:
+def _preferred_support(cells: Cells, places: Tensor, shot: int, query: int) -> Tensor:
     """Return which cells each class would give to the support set, if it takes them in the order of their `places`.
 
     It gives those that its shots need. While enough queries remain, it gives one for each shot, or the shots' share.

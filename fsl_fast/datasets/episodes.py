@@ -138,7 +138,9 @@ class EpisodeSampler:
             data = dataset.split(split or default_split)
         usable = _usable_classes(data, way, shot + query)
         self.data = data if device is None else data.to(torch.device(device))
-        self.deals = _deals(self.data, way, shot, query, seed, rank) if data.groups is not None and shot else None
+        self.deals: Deals | None = None
+        if data.groups is not None and shot:
+            self.deals = _deals(self.data, way, shot, query, seed, rank)
         self.way = way
         self.shot = shot
         self.query = query

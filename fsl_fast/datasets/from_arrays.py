@@ -51,8 +51,10 @@ def is_pair(data: Any) -> bool:
     if any(isinstance(part, str | os.PathLike | Dataset) or not hasattr(part, "__len__") for part in data):
         return False
     labels = data[1]
+    if not isinstance(labels, tuple | list) or not labels:
+        return True
     # The second of two pairs starts with its examples, where labels start with one value.
-    return not isinstance(labels, tuple | list) or not labels or np.isscalar(labels[0]) or not _is_sized(labels[0])
+    return np.isscalar(labels[0]) or not _is_sized(labels[0])
 
 
 def _is_sized(value: Any) -> bool:

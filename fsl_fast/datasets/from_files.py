@@ -178,11 +178,11 @@ def _readable(classes: Classes, root: Path, signature: str, value_mapping: Value
     def check() -> tuple[np.ndarray, list[str | None]]:
         logger.info("Checking %s images", f"{len(files):,}")
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            return np.empty(0, np.uint8), list(pool.map(partial(_fault, value_mapping), files))
+            return np.empty(0, np.uint8), list(pool.map(partial(_why_unreadable, value_mapping), files))
 
-    _, faults = cached(f"faults {root} {value_mapping!r} {[file.path for file in files]}", signature, check)
-    warn_of_skipped([fault for fault in faults if fault])
-    readable = {file.path for file, fault in zip(files, faults, strict=True) if not fault}
+    _, reasons = cached(f"faults {root} {value_mapping!r} {[file.path for file in files]}", signature, check)
+    warn_of_skipped([reason for reason in reasons if reason])
+    readable = {file.path for file, reason in zip(files, reasons, strict=True) if not reason}
     if not readable:
         raise InputError(f"No image of {root} can be read.")
     classes = {key: [file for file in members if file.path in readable] for key, members in classes.items()}
@@ -191,7 +191,7 @@ def _readable(classes: Classes, root: Path, signature: str, value_mapping: Value
     return kept
 
 
-def _fault(value_mapping: ValueMapping, file: ImageFile) -> str | None:
+def _why_unreadable(value_mapping: ValueMapping, file: ImageFile) -> str | None:
     """Return why the image cannot be read as the others are, or None if it can."""
     try:
         return file.open(value_mapping=value_mapping).info.get(LOSS)

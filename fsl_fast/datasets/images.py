@@ -85,9 +85,8 @@ class ImageSet:
         groups = None if self.groups is None else np.tile(self.groups, 4)
         if isinstance(self.images, MappedImages):
             return ImageSet(self.images.with_rotations(), names, counts, groups=groups)
-        return ImageSet(
-            torch.cat([self.images.rot90(turns, (2, 3)) for turns in range(4)]), names, counts, groups=groups
-        )
+        turned = torch.cat([self.images.rot90(turns, (2, 3)) for turns in range(4)])
+        return ImageSet(turned, names, counts, groups=groups)
 
 
 @dataclass(frozen=True)

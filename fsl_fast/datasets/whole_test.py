@@ -56,7 +56,7 @@ class WholeTestSampler:
         small = [f"{name} ({count})" for name, count in zip(images.names, images.counts, strict=True) if count < shot]
         if small:
             raise InputError(f"These classes have fewer than {shot} images: {listed(small)}. Lower --shot.")
-        available = counts - shot if test_classes is None else test_classes.bincount(minlength=len(counts))
+        available = counts - shot if test_classes is None else test_classes.bincount(minlength=len(counts))  # queries
         if not available.any():
             raise InputError(f"At {shot} shots, no image is left to test on. Lower --shot, or give --test.")
         self._classes = torch.arange(len(counts)) if way == len(counts) else available.nonzero()[:, 0]
@@ -78,7 +78,10 @@ class WholeTestSampler:
     def batch(self, numbers: Tensor) -> Batch:
         """Draw the one episode of these numbers."""
         (number,) = numbers.cpu()
-        classes, ranks = self._draw(number) if self._grouped is None else self._draw_by_group(self._grouped, number)
+        if self._grouped is None:
+            classes, ranks = self._draw(number)
+        else:
+            classes, ranks = self._draw_by_group(self._grouped, number)
         label_of_class = torch.full((len(self.data.counts),), -1)
         label_of_class[classes] = torch.arange(self.way)
 
@@ -110,7 +113,7 @@ class WholeTestSampler:
         return classes, _random_ranks(self._row_classes, "support", self.seed, number)
 
     def _draw_by_group(self, sampler: EpisodeSampler, number: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the same. The other rows of an example's group have the place −1."""
+        """Return classes and places as `_draw` does. The other rows of an example's group have the place −1."""
         rows, classes = sampler.indices(number)
         support = rows[0, :, : self.shot].cpu()
         is_query = ~torch.isin(self._groups, self._groups[support])

@@ -61,7 +61,7 @@ class Encoder:
     def __post_init__(self) -> None:
         self.network.to(self.device)
         self.precision = resolve_precision(self.network.backbone, self.precision, self.device)
-        self._arithmetic = Precision(self.precision)
+        self._linear_precision = Precision(self.precision)
         self.tiles: TiledNetwork | None = None
         if self.patch_side is not None:
             if len(self.image_shape) != 3 or self.network.zero_shot:
@@ -91,7 +91,7 @@ class Encoder:
     def encode(self, images: Tensor) -> Features:
         """Return the features of one batch, on the encoder's device. Their patches are in float16."""
         images = to_device(images, self.device)
-        with evaluating(self.network), self._arithmetic.applied():
+        with evaluating(self.network), self._linear_precision.applied():
             features, *as_query = [self.forward(as_input(images), role) for role in image_roles(self.network)]
         if as_query:
             features = replace(features, query_embedding=as_query[0].embedding)
@@ -141,7 +141,7 @@ class Encoder:
 
     @property
     def decoder_key(self) -> object:
-        """It is the same for two encoders that decode every file alike."""
+        """A value that is equal for two encoders that decode every file alike."""
         tiling = (self.tiles.tile, self.tiles.cells) if self.tiles else None
         return self.input_decoding, tiling, self._min_decoded_size
 
@@ -152,7 +152,7 @@ class Encoder:
 
     @cached_property
     def record(self) -> EncoderRecord:
-        """What its features keep of it."""
+        """The description that is stored with its features, so that they are never compared with another's."""
         identity = digest(sorted(self._checksums.values()), self.decoding.shaping() if self.decoding else None)
         layout = replace(RowLayout.of(self._probe), layers=num_layers(self.network))
         if self.tiles is not None:

@@ -50,8 +50,11 @@ def _chosen_maps(maps: list[Tensor]) -> list[Tensor]:
 
 
 def resized(maps: Tensor, size: int | tuple[int, int]) -> Tensor:
-    size = (size, size) if isinstance(size, int) else size
-    return maps if tuple(maps.shape[2:]) == size else functional.interpolate(maps, size, mode="bilinear")
+    if isinstance(size, int):
+        size = size, size
+    if tuple(maps.shape[2:]) == size:
+        return maps
+    return functional.interpolate(maps, size, mode="bilinear")
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
@@ -90,6 +93,8 @@ def _as_map(output: Tensor) -> Tensor | None:
         if not side or output.shape[1] - side**2 > MAX_PREFIX:
             return None
         return output[:, -(side**2) :].mT.unflatten(2, (side, side)).float()
-    if output.ndim == 4 and output.shape[1] == output.shape[2] != output.shape[3]:
+    if output.ndim != 4:
+        return None
+    if output.shape[1] == output.shape[2] != output.shape[3]:  # its channels are last
         output = output.permute(0, 3, 1, 2)
-    return output.float() if output.ndim == 4 and output.shape[2] == output.shape[3] > 1 else None
+    return output.float() if output.shape[2] == output.shape[3] > 1 else None

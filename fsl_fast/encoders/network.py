@@ -58,7 +58,9 @@ class Network(nn.Module):
         >>> model.embed(torch.rand(8, 1, 28, 28), "query").shape
         torch.Size([8, 64])
         """
-        backbone = self.backbone if role == "support" or self.query_backbone is None else self.query_backbone
+        backbone = self.backbone
+        if role != "support" and self.query_backbone is not None:
+            backbone = self.query_backbone
         return backbone(images).flatten(1).float()
 
     @property

@@ -10,7 +10,7 @@ from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import groupby, islice
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import safetensors.torch
@@ -36,6 +36,7 @@ from fsl_fast.store.features import Features, PatchBatch, patches_as_tensors, pa
 # A file, or a function that gives the pixels of an image that has been decoded already.
 Input: TypeAlias = ImageFile | Callable[[], np.ndarray]
 ProgressCallback: TypeAlias = Callable[[str, int, int], None]  # of what is being done, how much, and of how much
+Item = TypeVar("Item")
 
 MIN_LEAD = 4  # images that are decoded ahead
 CACHE_LEAD = 16  # images that are looked up ahead, where none is decoded
@@ -68,14 +69,14 @@ def encode(
     """Yield the images' features in batches, in order and on the CPU.
 
     With `streaming`, patches stay on the encoder's device, and the cache is not used. With `faults`, an image that
-    cannot be read is left out, and what is wrong with it is noted there by its index. An image of which
-    much is lost in reading counts as such, unless there are `losses`: it is then encoded, and noted there by its row.
+    cannot be read is left out, and the reason is noted there by its index. An image that loses much of its content in
+    decoding counts as unreadable too, unless `losses` is given: it is then encoded, and noted there by its row.
     """
     runner = _runner(encoder)
     cache_key = None if streaming else encoder.cache_key
     cache = EmbeddingCache(cache_key)
     loading = _load(encoder, inputs, cache, runner, faults, allows_losses=losses is not None)
-    batches = iter(lambda: list(islice(loading, runner.size)), [])
+    batches = _batched(loading, lambda: runner.size)  # which shrinks if a GPU runs out of memory
     done = 0
 
     def report_progress() -> None:
@@ -127,13 +128,19 @@ def cached_features(record: EncoderRecord, cache_key: str, files: Sequence[Image
     with closing(cache), closing(ahead(look_up, files, CACHE_LEAD, threads)) as futures:
         # Each future is read before the next is taken, since the last step of `ahead` cancels those that still wait.
         stored = (None if future.exception() else future.result() for future in futures)
-        for batch in iter(lambda: list(islice(stored, CACHE_LEAD)), []):
+        for batch in _batched(stored, lambda: CACHE_LEAD):
             found = [content for content in batch if content]
             if len(found) < len(batch):
                 return None
             features = _from_bytes(record, found)
             buffer.append(features if layers else features.without_layers())
     return buffer.features
+
+
+def _batched(items: Iterator[Item], size: Callable[[], int]) -> Iterator[list[Item]]:
+    """Yield the items in lists, each as long as `size()` then says."""
+    while batch := list(islice(items, size())):
+        yield batch
 
 
 def _runner(encoder: Encoder) -> BatchRunner:

@@ -47,7 +47,7 @@ class CachedRecord:
         if stored is None:
             return None
         signature, record, cache_key = json.loads(stored)
-        if self._signature not in (signature, None):
+        if self._signature is not None and self._signature != signature:  # with no files, none has changed
             return None
         return CachedEncoder(EncoderRecord.from_json(record), cache_key)
 
@@ -69,6 +69,5 @@ def _weight_files(library: str, name: str) -> list[Path] | None:
     from huggingface_hub import constants
 
     folder = f"models--timm--{name}*" if library == "timm" else f"models--{name.replace('/', '--')}"
-    return [
-        path for part in ("refs/*", "snapshots/*/*") for path in Path(constants.HF_HUB_CACHE).glob(f"{folder}/{part}")
-    ]
+    hub_cache = Path(constants.HF_HUB_CACHE)
+    return [*hub_cache.glob(f"{folder}/refs/*"), *hub_cache.glob(f"{folder}/snapshots/*/*")]

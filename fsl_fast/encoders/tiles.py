@@ -33,7 +33,7 @@ MARKS_SAMPLED = 5  # photos
 
 
 class TiledNetwork(nn.Module):
-    """Sees photos with a shorter side of about `side` pixels. `tile_shape` is what the backbone usually takes."""
+    """A backbone that takes photos with a shorter side of about `side` pixels, in tiles of its usual `tile_shape`."""
 
     def __init__(self, backbone: nn.Module, tile_shape: tuple[int, ...], side: int, device: torch.device) -> None:
         super().__init__()
@@ -131,7 +131,8 @@ def suited_side(encoder_size: int, files: Sequence[ImageFile], *, fine: bool = F
         side = round(LARGE * encoder_size)
     elif ratio >= (DOUBLE_FROM_IF_FINE if fine else DOUBLE_FROM):
         side = 2 * encoder_size
-    return max(side, round(min(_side_for_marks(files), min(ratio, MAX_FOR_MARKS) * encoder_size)))
+    largest_for_marks = min(ratio, MAX_FOR_MARKS) * encoder_size  # no larger than the photos are
+    return max(side, round(min(_side_for_marks(files), largest_for_marks)))
 
 
 def _side_for_marks(files: Sequence[ImageFile]) -> float:

@@ -13,7 +13,7 @@ from fsl_fast.store.features import Features, Patches
 from fsl_kernels.cache import cache_dir
 
 MAX_IN_MEMORY = 1 << 25  # values
-ZEROS = 1 << 20  # bytes that are written at a time
+WRITE_CHUNK = 1 << 20  # bytes that are written at a time
 
 
 def fits_in_memory(values: int) -> bool:
@@ -32,7 +32,7 @@ def _file_backed(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     with tempfile.TemporaryFile(dir=cache_dir()) as file:  # /tmp is often memory itself
         # The space is written first, since a full disk is an error here, but a crash in a mapping.
         size = math.prod(shape) * dtype.itemsize
-        file.writelines(bytes(min(ZEROS, size - start)) for start in range(0, size, ZEROS))
+        file.writelines(bytes(min(WRITE_CHUNK, size - start)) for start in range(0, size, WRITE_CHUNK))
         file.flush()
         return torch.from_numpy(np.memmap(file, mode="r+")).view(dtype).view(*shape)
 
@@ -43,25 +43,25 @@ class FeatureBuffer:
     def __init__(self, capacity: int) -> None:
         self.count = 0
         self._capacity = capacity
-        self._room: Features | None = None
+        self._storage: Features | None = None
         self._patches: list[Patches] = []
         self._patch_values = 0
-        self._free = torch.empty(0)  # the rest of the last file of patches
+        self._unused = torch.empty(0)  # the rest of the last file of patches
 
     def append(self, batch: Features) -> None:
-        if self._room is None:
-            self._room = batch.without_patches().map_pooled(lambda x: empty_tensor((self._capacity, *x.shape[1:])))
-        self._room[self.count : self.count + len(batch)].copy_pooled(batch)
+        if self._storage is None:
+            self._storage = batch.without_patches().map_pooled(lambda x: empty_tensor((self._capacity, *x.shape[1:])))
+        self._storage[self.count : self.count + len(batch)].copy_pooled(batch)
         for photo in batch.patches or ():
             self._patches.append(self._stored(photo))
         self.count += len(batch)
 
     @property
     def features(self) -> Features:
-        """Those that have been appended, as views."""
-        assert self._room is not None
+        """The features that have been appended so far, as views."""
+        assert self._storage is not None
         count = self.count
-        return replace(self._room[:count], patches=self._patches[:count] or None)
+        return replace(self._storage[:count], patches=self._patches[:count] or None)
 
     def _stored(self, photo: Patches) -> Patches:
         """Return the photo's patches as they are or, once memory holds enough, as a copy in a file."""
@@ -69,7 +69,7 @@ class FeatureBuffer:
         self._patch_values += size
         if fits_in_memory(self._patch_values // 2):  # they are in half precision
             return photo
-        if len(self._free) < size:
-            self._free = _file_backed([max(size, 2 * MAX_IN_MEMORY)], photo.rows.dtype)
-        rows, self._free = self._free[:size], self._free[size:]
+        if len(self._unused) < size:
+            self._unused = _file_backed([max(size, 2 * MAX_IN_MEMORY)], photo.rows.dtype)
+        rows, self._unused = self._unused[:size], self._unused[size:]
         return replace(photo, rows=rows.view_as(photo.rows).copy_(photo.rows))

@@ -1,4 +1,4 @@
-"""Embeddings that have been computed before, by the content of their image. A fault here only costs time."""
+"""Embeddings that have been computed before, by the content of their image. A failure here only costs time."""
 
 import hashlib
 import sqlite3
@@ -41,7 +41,7 @@ class EmbeddingCache:
         self._is_writable = self._limit > 0
         self._database: sqlite3.Connection | None = None
         self._hits: list[tuple[float, bytes]] = []  # recorded together, so that reading takes no write lock
-        with self._tolerating():  # if it is damaged, `put` makes it anew
+        with self._surviving_errors():  # if it is damaged, `put` makes it anew
             self._connect()
 
     def get(self, key: bytes) -> Tensor | None:
@@ -52,18 +52,20 @@ class EmbeddingCache:
         self.put_bytes([(key, row.tobytes()) for key, row in zip(keys, rows.numpy(), strict=True)])
 
     def get_bytes(self, key: bytes) -> bytes | None:
-        with self._tolerating():
+        with self._surviving_errors():
+            if self._database is None:
+                return None
             query = "SELECT CAST(row AS BLOB), crc FROM rows WHERE key = ?"
-            found = self._database.execute(query, (key,)).fetchone() if self._database else None
-            if found and found[0] and zlib.crc32(key + found[0]) == found[1]:
+            row, crc = self._database.execute(query, (key,)).fetchone() or (None, None)
+            if row and zlib.crc32(key + row) == crc:
                 self._hits.append((time.time(), key))
-                return found[0]
+                return row
         return None
 
     def put_bytes(self, entries: Iterable[tuple[bytes, bytes]]) -> None:
         values = [(key, row, zlib.crc32(key + row), time.time()) for key, row in entries]
         for is_last_try in (False, True):  # it may have been cleared or evicted meanwhile
-            with self._tolerating(is_last_try):
+            with self._surviving_errors(is_last_try):
                 self._connect()
                 if self._database and self._is_writable:
                     with self._database:
@@ -97,7 +99,11 @@ class EmbeddingCache:
             record_use(self._path, self._limit)
 
     @contextmanager
-    def _tolerating(self, is_last_try: bool = False) -> Iterator[None]:
+    def _surviving_errors(self, is_last_try: bool = False) -> Iterator[None]:
+        """Take the lock, and swallow the database's errors.
+
+        A damaged file is deleted. After any other error it connects anew, or on the last try warns and stops writing.
+        """
         with self._lock:
             try:
                 yield

@@ -130,7 +130,7 @@ def write_embeddings(path: Path, features: FeatureSet, splits: list[str] | None 
 
 def _read_file(path: Path, labelled: bool, mapped: bool) -> EmbeddingFile:
     try:
-        fields = _fields(path, mapped)
+        fields = _read_fields(path, mapped)
     except InputError:
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, TokenError, ValueError) as error:
@@ -168,7 +168,7 @@ def _read_file(path: Path, labelled: bool, mapped: bool) -> EmbeddingFile:
 
 
 def _names_of_rows_and_labels(path: Path, fields: Mapping[str, Any], labelled: bool) -> tuple[str, str]:
-    """Return the names under which a file holds them. The second is empty if it has no labels."""
+    """Return the names under which a file holds its embeddings and its labels. The second is "" if it has none."""
     arrays = [name for name, value in fields.items() if isinstance(value, Tensor | np.ndarray) or value is OBJECTS]
     rows_name = _first_named(ROW_NAMES, arrays)
     if not rows_name and len(arrays) == 1:
@@ -198,6 +198,7 @@ def _whole_stem(file: Path) -> str | None:
 
 
 def _check_shards(files: list[Path]) -> None:
+    """Refuse shards of which some are missing, or that are of jobs with different numbers of processes."""
     matches = [(SHARD.fullmatch(file.stem), file.suffix) for file in files]
     sets = {(match[1], suffix, int(match[2])) for match, suffix in matches if match}
     for stem, suffix, ranks in sets:
@@ -210,25 +211,25 @@ def _check_shards(files: list[Path]) -> None:
             raise InputError(f"{whole} lacks some of its {ranks} shards: {listed(missing)}. Embed it again.")
 
 
-def _fields(path: Path, mapped: bool) -> Mapping[str, Any]:
+def _read_fields(path: Path, mapped: bool) -> Mapping[str, Any]:
     suffix = path.suffix.lower()
     if suffix == ".mat":
         return read_xlsa(path)
     if suffix == ".npy":
         beside = [file for file in _label_files(path) if file.exists()]
-        return {"embeddings": _npy(path, mapped), "labels": _npy(beside[0], mapped) if beside else None}
+        return {"embeddings": _read_npy(path, mapped), "labels": _read_npy(beside[0], mapped) if beside else None}
     if suffix == ".safetensors":
         tensors, header = read_tensors(path, FORMAT, or_foreign=True, mapped=mapped)
         return header | tensors
     with path.open("rb") as file:
-        fields: dict[str, Any] = dict(_npz(file, mapped))
+        fields: dict[str, Any] = dict(_read_npz(file, mapped))
     fields |= json.loads(str(fields.pop("header", "{}")))
     if fields.get("format") == FORMAT.name:
         FORMAT.check(fields, path)
     return fields
 
 
-def _npy(path: Path, mapped: bool) -> np.ndarray:
+def _read_npy(path: Path, mapped: bool) -> np.ndarray:
     with path.open("rb") as file:
         if npy_header(file)[2].hasobject:
             return OBJECTS
@@ -236,12 +237,14 @@ def _npy(path: Path, mapped: bool) -> np.ndarray:
     return array if mapped else np.array(array)
 
 
-def _npz(file: IO[bytes], mapped: bool) -> Iterator[tuple[str, np.ndarray]]:
+def _read_npz(file: IO[bytes], mapped: bool) -> Iterator[tuple[str, np.ndarray]]:
     """Yield the arrays of an .npz file. NumPy maps none, though one that is not compressed lies there as it is."""
     with zipfile.ZipFile(file) as archive:
         check_expansion(Path(file.name), [member for member in archive.infolist() if member.compress_type])
         content = memory_map(file) if mapped else None
-        for member in (member for member in archive.infolist() if member.filename.endswith(".npy")):
+        for member in archive.infolist():
+            if not member.filename.endswith(".npy"):
+                continue
             with archive.open(member) as opened:
                 has_objects = npy_header(opened)[2].hasobject
             with archive.open(member) as opened:
@@ -259,7 +262,8 @@ def _npz(file: IO[bytes], mapped: bool) -> Iterator[tuple[str, np.ndarray]]:
 
 def as_rows(rows: Tensor | np.ndarray, path: Path | str) -> Tensor:
     """Return an array of embeddings as a `[rows, width]` tensor, with no copy where that can be."""
-    rows = rows[:, :, 0, 0] if rows.shape[2:] == (1, 1) else rows
+    if rows.shape[2:] == (1, 1):  # as a pooling layer leaves them
+        rows = rows[:, :, 0, 0]
     if rows.ndim != 2 or 0 in rows.shape or (isinstance(rows, np.ndarray) and rows.dtype.kind not in "fiu"):
         raise InputError(f"The embeddings of {path} must be numbers of shape [rows, width], not {tuple(rows.shape)}.")
     if isinstance(rows, Tensor):

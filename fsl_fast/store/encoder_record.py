@@ -81,7 +81,7 @@ class EncoderRecord:
         return self.decoding.value_mapping if self.decoding else ValueMapping()
 
     def needs_images_for(self, other: "EncoderRecord | None") -> bool:
-        """Return whether it gives patches, which features of that other encoder lack."""
+        """Return whether this encoder gives patches, which stored features of the `other` one lack."""
         return self.patch_side is not None and (other is None or other.patch_side is None)
 
     @property

@@ -238,7 +238,10 @@ class FeatureSet:
         """Return a row's path or, if it has none, its source and its number there."""
         part, row = self._locate(index)
         path = os.fsdecode(part.paths[row].numpy().tobytes().rstrip(b"\0"))
-        return path or f"{part.source}:{row if part.numbers is None else int(part.numbers[row])}"
+        if path:
+            return path
+        number = row if part.numbers is None else int(part.numbers[row])
+        return f"{part.source}:{number}"
 
     def file(self, index: int) -> ImageFile:
         part, row = self._locate(index)
@@ -341,7 +344,7 @@ class FeatureSet:
         """Return the labels as indices in another list of classes, with −1 for those that it lacks."""
         indices = {key: index for index, label in enumerate(classes) for key in (label, str(label))}
         new_indices = [indices.get(label, indices.get(str(label), -1)) for label in self.classes]
-        return torch.tensor([*new_indices, -1])[self.labels]
+        return torch.tensor([*new_indices, -1])[self.labels]  # a label of −1 takes the last entry, and stays −1
 
     def classes_outside(self, classes: Sequence[Label]) -> list[str]:
         """Return the names of its classes that are none of those."""
@@ -407,9 +410,10 @@ class FeatureSet:
             inherited = np.where(replaced.numpy() >= 0, self.groups[replaced.numpy()], "")
             groups = np.where(further.group_names == "", inherited, further.group_names)
             further = replace(further, groups=_unless_all_empty(groups))
-        takes_id = (replaced >= 0) & (ranks_in_class(replaced) == 0)
+        takes_id = (replaced >= 0) & (ranks_in_class(replaced) == 0)  # of several that replace one row, the first
         ids_used = max(self.ids_used, len(self))
-        new_ids = self.ids[replaced].where(takes_id, ids_used + (~takes_id).cumsum(0) - 1)
+        fresh_ids = ids_used + (~takes_id).cumsum(0) - 1
+        new_ids = torch.where(takes_id, self.ids[replaced], fresh_ids)
         rest = self
         if takes_id.any():
             rest = self.only(torch.ones(len(self), dtype=torch.bool).index_fill(0, replaced[takes_id], False))
@@ -457,7 +461,7 @@ def spread_indices(total: int, most: int) -> Tensor:
 
 
 def offset_of(rows: Tensor) -> float:
-    """Return how far the rows' mean is from the origin, over how far they are from it. It is 0 if all are equal."""
+    """Return the length of the rows' mean, in units of their spread about it. It is 0 if all are equal."""
     rows = rows.double()
     mean = rows.mean(0)
     spread = float((rows - mean).square().sum(1).mean().sqrt())

@@ -68,11 +68,12 @@ def shapes_of(marks: Sequence[KeptMarks]) -> dict[int, Shape]:
     numbers, areas, is_compact = torch.cat([each.things for each in marks]).unbind(1)
     shapes = {}
     for number in numbers[areas > 0].unique():
-        own = areas[numbers == number]
-        is_whole = (numbers == number) & (areas >= SLIVER * own.square().sum() / own.sum())
+        is_own = numbers == number
+        own = areas[is_own]
+        is_whole = is_own & (areas >= SLIVER * own.square().sum() / own.sum())  # against the mean weighted by area
         lower, usual, upper, largest = areas[is_whole].quantile(torch.tensor([0.25, 0.5, 0.75, 0.9])).tolist()
         # Many small things beside a few large ones are no slips, and show that the class has no one size.
-        is_usual = 2 * is_whole.sum() > len(own) or is_compact[(numbers == number) & ~is_whole].mean() < MIN_COMPACT
+        is_usual = 2 * is_whole.sum() > len(own) or is_compact[is_own & ~is_whole].mean() < MIN_COMPACT
         are_single = is_usual and is_compact[is_whole].mean() >= MIN_COMPACT and upper <= MAX_SPREAD * lower
         shapes[int(number)] = Shape(usual, largest, bool(are_single))
     return shapes

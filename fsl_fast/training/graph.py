@@ -26,7 +26,7 @@ def graphed(step: Step) -> Callable[[], Tensor]:
 
 def _capture(step: Step) -> Callable[[], Tensor]:
     def warm_up() -> None:
-        with step.rehearsal():
+        with step.rolled_back():
             for _ in range(WARM_UP_STEPS):
                 step()
         step.optimizer.zero_grad()

@@ -87,7 +87,7 @@ class Progress:
 
 @dataclass
 class Loop:
-    """It repeats the step, and between steps it reports, validates, saves checkpoints and stops on request."""
+    """The loop that repeats the step. Between steps it reports, validates, saves checkpoints and stops on request."""
 
     step: Step
     first_weights: dict[str, Tensor]  # for those of a frozen encoder, which the step's model may lack
@@ -141,7 +141,7 @@ class Loop:
                 with self._seeded():
                     self._save(time.perf_counter() - started)
             if must_stop:
-                step.group.any(False)  # nobody leaves before the main process has saved
+                step.group.any(False)  # a barrier: nobody leaves before the main process has saved
                 raise StoppedError(f"Stopped at step {self._done} of {step.recipe.episodes}.")
 
     def _seeded(self) -> AbstractContextManager:
@@ -206,7 +206,7 @@ class Loop:
         """Save a checkpoint, unless the model has diverged. Every process checks that, and the main one writes."""
         began = time.perf_counter()
         losses = self._checked_losses()
-        if not self.step.is_sound():  # the loss is from before the last update
+        if not self.step.is_finite():  # the loss is from before the last update
             raise self._diverged("The model was no longer finite")
         if self.writer:
             position: dict[str, Any] = {"step": self._done, "seconds": seconds, "losses": losses}

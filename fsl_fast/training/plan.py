@@ -84,7 +84,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class _BackboneAndData:
-    """They are chosen together: the data decides the default backbone, and a backbone how the data is decoded."""
+    """A backbone and its data. The data decides the default backbone, and a backbone how the data is decoded."""
 
     backbone: str | nn.Module | None  # None for an instance of a method, which has one
     data: Data

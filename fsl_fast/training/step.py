@@ -60,7 +60,7 @@ class Step(Update):
         with evaluating(self.model), self._autocast():
             return (self.model.classify(episodes).argmax(-1) == episodes.targets).float().mean().item()
 
-    def is_sound(self) -> bool:
+    def is_finite(self) -> bool:
         """Return whether the weights, and the embeddings of a few images, are finite."""
         images = next(iter(self.sampler.data.images.split(4)))
         with evaluating(self.model):

@@ -95,7 +95,7 @@ class Update:
         self.number.fill_(number)
 
     @contextmanager
-    def rehearsal(self) -> Iterator[None]:
+    def rolled_back(self) -> Iterator[None]:
         """Undo the steps that are taken inside. That is done in place, so that every tensor keeps its address."""
         saved = {tensor: tensor.detach().clone() for tensor in self._state()}
         try:

@@ -90,7 +90,7 @@ class Card:
         """Return the tile of the case's plan when only the file is left, or "blocked" if it has no plan."""
         tunings.forget()
         inputs = make_inputs(case, GPU)
-        with plans.rehearsal() as launches:
+        with plans.dry_run() as launches:
             bind(fslfast(inputs, backend), inputs)()
         return next(filter(None, (tile_of(launch.arguments) for launch in launches)), "blocked")
 

@@ -166,7 +166,7 @@ def test_tf32_only_where_the_user_allowed_it(monkeypatch):
     query, support, labels, targets = make_case().on_device()
 
     def precisions(dtype):
-        with plans.rehearsal() as launches:
+        with plans.dry_run() as launches:
             ops.matching_loss(query.to(dtype), support.to(dtype), labels, targets, **options)
         return {launch.arguments["PRECISION"] for launch in launches if "PRECISION" in launch.arguments}
 

@@ -134,13 +134,13 @@ def test_schedules():
 
 @pytest.mark.parametrize("steps_before", [0, 2])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_a_rehearsal_changes_nothing(optimizer, steps_before):
+def test_steps_that_are_rolled_back_change_nothing(optimizer, steps_before):
     results = []
     for rehearsed in (0, 3):
         with seeded_torch(0, torch.device("cpu")):
             step = make_step("matching", backbone=smooth_network(dropout=0.5), optimizer=optimizer)
             losses(step, steps_before)
-            with step.rehearsal():
+            with step.rolled_back():
                 losses(step, rehearsed)
             results.append((losses(step, 3), step.model.state_dict()))
     torch.testing.assert_close(*results, rtol=0, atol=0)

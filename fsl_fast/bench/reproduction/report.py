@@ -7,6 +7,8 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from fsl_fast._utils.files import writing_atomically
+
 Result = dict[str, Any]  # a table's `title`, `dataset`, `quick`, `device` and `rows`
 
 
@@ -27,7 +29,7 @@ def markdown(result: Result) -> str:
 
 
 def plot(result: Result, path: Path) -> None:
-    """Write a picture with a panel for each shape of episode."""
+    """Write a PNG picture with a panel for each shape of episode."""
     shapes = _shapes(result)
     rows = result["rows"]
     figure = Figure(figsize=(2.6 * len(shapes) + 2.2, 0.32 * len(rows) + 1.7), layout="constrained")
@@ -40,7 +42,8 @@ def plot(result: Result, path: Path) -> None:
     panels[0].set_yticks(range(len(rows)), [row["name"] for row in rows])
     figure.legend(handle_by_label.values(), handle_by_label.keys(), loc="outside lower center", ncols=2, frameon=False)
     figure.suptitle(f"{result['title']}\n{_setting(result)}", fontsize="medium", parse_math=False)
-    figure.savefig(path, dpi=110)
+    with writing_atomically(path) as file:
+        figure.savefig(file, format="png", dpi=110)
 
 
 def _draw(panel: Axes, rows: list[dict[str, Any]], shape: tuple[int, int]) -> None:

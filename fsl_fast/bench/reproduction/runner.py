@@ -39,7 +39,7 @@ def table_names(name: str) -> tuple[str, ...]:
 
 @dataclass
 class Runner:
-    """It measures tables on the data set `source`, and keeps the runs, the tests and the tables in `out`."""
+    """The runner of tables on the data set `source`. It keeps the runs, the tests and the tables in `out`."""
 
     source: str
     out: Path

@@ -74,9 +74,8 @@ def embed_texts(name: str, groups: Sequence[Sequence[str]]) -> Tensor | None:
     group_means = []
     for group in groups:
         texts = [text.encode(errors="replace").decode() for text in group]
-        if model.config.model_type.startswith(
-            "siglip"
-        ):  # it learnt lower case, which SigLIP 2's tokenizer may not make
+        # SigLIP learnt on lower case, which the tokenizer of SigLIP 2 may not make.
+        if model.config.model_type.startswith("siglip"):
             texts = [text.lower() for text in texts]
         tokens = tokenizer(texts, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
         output = model.float().get_text_features(**tokens)
@@ -103,7 +102,7 @@ def _rebuild(name: str, config: dict[str, Any]) -> Any:
     implementation = config.get("implementation", IMPLEMENTATION)
     if implementation != IMPLEMENTATION:
         raise InputError(f"hf:{name} was run by {implementation!r}, which this fslfast does not have. Upgrade it.")
-    with _without_notes():
+    with _without_warnings():
         return transformers.AutoModel.from_config(_model_config(name, config["model"]), trust_remote_code=False)
 
 
@@ -113,7 +112,7 @@ def _fetch(name: str, pretrained: bool) -> tuple[Any, dict[str, Any]]:
     What is on this machine is taken without asking the hub, which is faster and works with no network.
     """
     try:
-        with _without_bars():
+        with _without_progress_bars():
             return _load_published(name, pretrained, local_files_only=True, trust_remote_code=False)
     except OSError:
         if Path(name).exists():
@@ -123,7 +122,7 @@ def _fetch(name: str, pretrained: bool) -> tuple[Any, dict[str, Any]]:
 
 
 def _load_published(name: str, pretrained: bool, **options: Any) -> tuple[Any, dict[str, Any]]:
-    with _without_notes():
+    with _without_warnings():
         model_config = _model_config(name, _as_settings(transformers.AutoConfig.from_pretrained(name, **options)))
     if pretrained:
         # By default it swaps layers for native code from the hub. Older versions do not, and refuse the keyword.
@@ -190,7 +189,7 @@ def _without_code(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def _without_notes() -> Iterator[None]:
+def _without_warnings() -> Iterator[None]:
     """Hide transformers' warnings, such as that on the token ids of SigLIP's defaults, which no user can mend."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
@@ -201,7 +200,7 @@ def _without_notes() -> Iterator[None]:
 
 
 @contextmanager
-def _without_bars() -> Iterator[None]:
+def _without_progress_bars() -> Iterator[None]:
     had_bars = transformers.logging.is_progress_bar_enabled()
     if had_bars:
         transformers.logging.disable_progress_bar()

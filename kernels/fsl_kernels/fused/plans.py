@@ -24,7 +24,7 @@ MAX_PLANS = 256  # for each kind of pass
 SCRATCH = -1  # the last of a run's values
 
 _caches: list[Any] = []
-_rehearsals: list[list["Launch"]] = []
+_dry_runs: list[list["Launch"]] = []
 
 
 @dataclass(frozen=True)
@@ -120,8 +120,8 @@ class Plan:
 
     def build(self) -> Self:
         """Compile the kernels, once all launches have been declared."""
-        if _rehearsals:
-            _rehearsals[-1].extend(self.launches)
+        if _dry_runs:
+            _dry_runs[-1].extend(self.launches)
             self.launches = []
         elif not gpu.INTERPRETED and self.device.type != "meta":
             is_current = driver.active.get_current_device() == self._index
@@ -223,14 +223,14 @@ def cached(make_plan: Callable[..., AnyPlan]) -> Callable[..., AnyPlan]:
 
 
 @contextmanager
-def rehearsal() -> Iterator[list[Launch]]:
+def dry_run() -> Iterator[list[Launch]]:
     """Collect the launches that calls would make, and make none. The calls' results are then garbage."""
     forget()
-    _rehearsals.append([])
+    _dry_runs.append([])
     try:
-        yield _rehearsals[-1]
+        yield _dry_runs[-1]
     finally:
-        _rehearsals.pop()
+        _dry_runs.pop()
         forget()
 
 
