@@ -17,6 +17,7 @@ def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
 
 
 def check_count(name: str, value: int) -> int:
+    """Return a count of at least 1 as an int, or as a symbolic one under `torch.compile`."""
     if type(value) is int and value > 0:
         return value
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
@@ -27,7 +28,10 @@ def check_count(name: str, value: int) -> int:
 
 
 def check_rows(name: str, rows: Tensor) -> torch.Size:
-    """Returns the shape. These checks are a tenth of an episode's time, so each reads an attribute once."""
+    """Check a tensor of rows, and return its shape.
+
+    These checks take a tenth of an episode's time, so each reads an attribute only once.
+    """
     if not isinstance(rows, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(rows).__name__}")
     if rows.dtype not in FLOATS:
@@ -56,7 +60,7 @@ def _check_episodes(name: str, episodes: int, query_shape: torch.Size) -> None:
 
 
 def check_labels(name: str, labels: Tensor | None, rows_name: str, rows: Tensor) -> None:
-    """One label a row. A batch of episodes may share one list of them."""
+    """Check that there is one integer for each row. A batch of episodes may share one list of them."""
     if not isinstance(labels, Tensor):
         raise TypeError(f"{name} must be a tensor of integers, not {type(labels).__name__}")
     if labels.dtype not in INTEGERS:
@@ -65,7 +69,7 @@ def check_labels(name: str, labels: Tensor | None, rows_name: str, rows: Tensor)
 
 
 def check_values(values: Tensor, query: Tensor, support: Tensor) -> None:
-    """One vector a support row. A batch of episodes may share them, or share the rows and not them."""
+    """Check that there is one vector for each support row. Episodes may share the vectors, the rows or both."""
     if not isinstance(values, Tensor) or values.dtype not in FLOATS:
         raise TypeError(f"values must be a tensor of floats, not {getattr(values, 'dtype', type(values).__name__)}")
     _check_device("values", values, "support", support)
@@ -80,7 +84,7 @@ def check_values(values: Tensor, query: Tensor, support: Tensor) -> None:
 
 
 def check_probabilities(targets: Tensor, query: Tensor, num_classes: int) -> int:
-    """Targets that are one probability a class. Returns the number of classes, of which any will do if it is 0."""
+    """Check targets that are class probabilities, and return the number of classes. With 0, any number will do."""
     _check_device("targets", targets, "query", query)
     shape, count = targets.shape, query.shape[-2]
     fits_queries = shape[:-1] == (count,) or shape[:-1] == query.shape[:-1]
@@ -107,7 +111,7 @@ def _check_one_a_row(name: str, labels: Tensor, rows_name: str, rows: Tensor) ->
 
 
 def can_read(values: Tensor) -> bool:
-    """Whether a check may look at them: with no wait for a device, and outside a compiler or `torch.vmap`."""
+    """Return whether a check may read the values: they are on a CPU, and outside a compiler or `torch.vmap`."""
     return values.is_cpu and values.numel() > 0 and not (torch.compiler.is_compiling() or is_transformed())
 
 
@@ -125,19 +129,19 @@ def check_weights(weights: Tensor, support: Tensor) -> None:
 
 def check_scales(scale: float | Tensor, query: Tensor) -> None:
     if not isinstance(scale, Tensor):
-        split_scale(scale, query.device, query.dtype)
+        split_scale(scale, query.device, query.dtype)  # which refuses anything but a number
     elif scale.numel() != 1 and (query.ndim != 3 or not scale.numel() == len(scale) == len(query)):
         raise ValueError(f"scale must be one value, or one for each episode, not a tensor of shape {list(scale.shape)}")
 
 
-def check_share(name: str, value: float) -> float:
+def check_fraction(name: str, value: float) -> float:
     if not isinstance(value, (float, int, Real)) or not 0 <= value <= 1:
         raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}")
     return value
 
 
 def check_range(name: str, labels: Tensor, num_classes: int) -> None:
-    """Only on a CPU: on a GPU it would wait for the device, so there the backends answer NaN."""
+    """Refuse a label of `num_classes` or more. On a GPU that would wait for the device, so the backends answer NaN."""
     if can_read(labels):
         largest = int(labels.max())
         if largest >= num_classes:
@@ -147,14 +151,12 @@ def check_range(name: str, labels: Tensor, num_classes: int) -> None:
 
 
 def split_scale(scale: float | Tensor, device: torch.device, dtype: torch.dtype) -> tuple[Tensor | None, float]:
-    """The scale as `(learned_scale, fixed_scale)`."""
+    """Return the scale as `(learned_scale, fixed_scale)`: a 0-d tensor and 1, or None and a float."""
     if type(scale) is float:
-        # The compiler would take a float in a custom operator for a constant, and compile again for each value.
-        return (
-            (torch.ones((), dtype=dtype, device=device) * scale, 1.0)
-            if torch.compiler.is_compiling()
-            else (None, scale)
-        )
+        if torch.compiler.is_compiling():
+            # The compiler would take a float in a custom operator for a constant, and compile again for each value.
+            return torch.ones((), dtype=dtype, device=device) * scale, 1.0
+        return None, scale
     if isinstance(scale, Tensor):
         scale = scale.reshape(()) if scale.ndim else scale
         if scale.device != device and not scale.is_cpu:
@@ -166,17 +168,18 @@ def split_scale(scale: float | Tensor, device: torch.device, dtype: torch.dtype)
 
 
 def batch_support(support: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the support set and its int64 labels, each with an axis of episodes."""
     support = support if support.ndim == 3 else support[None]
     return support, labels.long().expand(support.shape[:2]).contiguous()
 
 
 def no_padding(support: Tensor) -> Tensor:
-    """Labels for rows that have none."""
+    """Return labels of 0 for rows that have none, so that no row counts as padding."""
     return torch.zeros(support.shape[:-1], dtype=torch.int64, device=support.device)
 
 
 def same_episodes(support: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    """Where the episodes share only one of the two, it is repeated for each."""
+    """Return the support set and the values. Where the episodes share only one, that is repeated for each."""
     if support.shape[:-2] == values.shape[:-2]:
         return support, values
     if values.ndim == 2 or (support.ndim == 3 and values.shape[0] == 1):
@@ -185,7 +188,7 @@ def same_episodes(support: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def batch_queries(query: Tensor, episodes: int) -> Tensor:
-    """Queries that share one support set become one long episode."""
+    """Return the queries with an axis of episodes. Those that share one support set become one long episode."""
     if query.ndim == 2:
         return query[None]
     return query if query.shape[0] == episodes else query.flatten(0, 1)[None]

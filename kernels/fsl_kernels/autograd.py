@@ -15,14 +15,15 @@ DIFFERENTIABLE = [Problem._fields.index(name) for name in ("query", "support", "
 
 
 def solve(problem: Problem, reduction: str = "none") -> Tensor:
-    """Log-probabilities `[E, Q, C]`; with targets the loss, and with values attention."""
+    """Return the log-probabilities `[E, Q, C]`, or with targets the loss, or with values attention."""
     is_empty = 0 in problem.sizes or (problem.values is not None and problem.num_classes == 0)
     if backends.TABLE[problem.backend].is_reference or is_empty:
-        return _specified(problem, reduction)
+        return _by_reference(problem, reduction)
     return _Solve.apply(*problem[:TENSORS], *problem.groups, tuple(problem[TENSORS + 1 :]), reduction)
 
 
 def centre(support: Tensor, labels: Tensor, metric: str, backend: str) -> Tensor | None:
+    """Return each episode's origin for squared distances, or None for another metric."""
     if metric != "sqeuclidean":
         return None
     if backends.TABLE[backend].is_reference or support.numel() == 0:
@@ -33,11 +34,11 @@ def centre(support: Tensor, labels: Tensor, metric: str, backend: str) -> Tensor
 def prototypes(
     support: Tensor, labels: Tensor, num_classes: int, backend: str, origin: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The class means less `origin`, which is taken off the rows before they are added up; and the means' labels."""
+    """Return the class means less `origin`, and their labels. The origin is taken off the rows before the sum."""
     if backends.TABLE[backend].is_reference or support.numel() == 0:
-        means, counts = reference.prototypes(
-            support if origin is None else support - origin[:, None], labels, num_classes
-        )
+        if origin is not None:
+            support = support - origin[:, None]
+        means, counts = reference.prototypes(support, labels, num_classes)
         return means, reference.class_labels(counts)
     return _Prototypes.apply(support, labels, num_classes, origin, backend)
 
@@ -55,14 +56,14 @@ def nearest(problem: Problem, order: Tensor | None, k: int) -> tuple[Tensor, Ten
 def differentiable_gradients(
     function: Callable[..., Tensor], inputs: Sequence[Any], needs: Sequence[bool], upstream: Tensor
 ) -> list[Tensor]:
-    """For `create_graph=True`: the needed gradients from plain autograd, so that they have gradients of their own."""
+    """Return the needed gradients by plain autograd, so that with `create_graph=True` they have gradients too."""
     # Through views, or two inputs that are one tensor would each be given the sum of both gradients.
     inputs = [x.view_as(x) if needed else x for x, needed in zip(inputs, needs, strict=True)]
     wanted = [x for x, needed in zip(inputs, needs, strict=True) if needed]
     return list(torch.autograd.grad(function(*inputs), wanted, upstream, create_graph=True))
 
 
-def _specified(problem: Problem, reduction: str) -> Tensor:
+def _by_reference(problem: Problem, reduction: str) -> Tensor:
     with custom_ops.without_autocast(problem.query):
         if problem.values is not None:
             return reference.attention(problem)
@@ -91,12 +92,12 @@ class _Solve(torch.autograd.Function):
         problem, saved = _problem_of(kept[:-SAVED], ctx.settings), kept[-SAVED:]
         needs = [ctx.needs_input_grad[index] for index in DIFFERENTIABLE]
 
-        def specified(query: Tensor, support: Tensor, scale: Tensor | None, values: Tensor | None) -> Tensor:
+        def by_reference(query: Tensor, support: Tensor, scale: Tensor | None, values: Tensor | None) -> Tensor:
             given = problem._replace(query=query, support=support, learned_scale=scale, values=values)
-            return _specified(given, ctx.reduction)
+            return _by_reference(given, ctx.reduction)
 
         if torch.is_grad_enabled():
-            found = differentiable_gradients(specified, [kept[index] for index in DIFFERENTIABLE], needs, upstream)
+            found = differentiable_gradients(by_reference, [kept[index] for index in DIFFERENTIABLE], needs, upstream)
         else:
             found = list(custom_ops.backward(problem, saved, upstream, needs))
         gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)

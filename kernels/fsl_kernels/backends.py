@@ -18,7 +18,7 @@ class BackendError(RuntimeError):
 
 
 class OneCall(Protocol):
-    """Takes a whole task, centre and means included, in one call a pass. Its tensors are as the caller gave them."""
+    """A backend that runs a whole task, with its centre and means, in one call a pass, on the caller's own tensors."""
 
     def accepts(self, task: Task, /) -> bool: ...
     def forward(
@@ -46,7 +46,7 @@ class OneCall(Protocol):
 
 
 class Kernels(Protocol):
-    """What a backend's package defines. Its tensors have an axis of episodes, and no axis is empty."""
+    """The functions that a backend's package defines. Their tensors have an axis of episodes, and no axis is empty."""
 
     def centre(self, support: Tensor, labels: Tensor, /) -> Tensor: ...
     def solve(self, problem: Problem, reduction: str, /) -> tuple[Tensor, Saved]: ...
@@ -83,7 +83,7 @@ def _fused_calls() -> OneCall:
 
 
 def why_not_triton(device: torch.device, dtype: torch.dtype = torch.float32) -> str | None:
-    """What rules the kernels out before they have been tried, if anything."""
+    """Return what rules the kernels out before they have been tried, or None if nothing does."""
     if dtype == torch.float64:
         return "the kernels take float32, float16 and bfloat16; float64 needs the blocked or the reference backend"
     if _import_failure():
@@ -121,7 +121,7 @@ def is_interpreted() -> bool:
 
 
 def _is_traced() -> bool:
-    """Whether a tracer would record the kernels' empty outputs. A compiler is given custom operators instead."""
+    """Return whether a tracer would record the kernels' empty outputs. A compiler gets custom operators instead."""
     if torch._C._len_torch_dispatch_stack() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
         return not torch.compiler.is_compiling()
     return torch._C._is_tracing()

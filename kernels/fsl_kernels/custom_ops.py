@@ -19,6 +19,7 @@ PROBLEM = (
     "bool rows_are_classes, bool leave_out_self"
 )
 FIELDS = len(Problem._fields)
+ABSENT = (0,)  # the shape of a tensor that stands for None
 Entry = Callable[..., list[Tensor]]
 
 
@@ -30,7 +31,10 @@ def without_autocast(tensor: Tensor) -> AbstractContextManager:
 
 
 def operator(arguments: str, shapes: Entry) -> Callable[[Entry], Entry]:
-    """Registers an entry point. `shapes` makes empty results of the right shapes; a first `Problem` is passed flat."""
+    """Return a decorator that registers an entry point as a custom operator with these `arguments`.
+
+    `shapes` makes empty results of the right shapes. A `Problem` in the first place is passed field by field.
+    """
     takes_problem = arguments.startswith(PROBLEM)
 
     def gather(flat: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -62,22 +66,27 @@ def operator(arguments: str, shapes: Entry) -> Callable[[Entry], Entry]:
 
 def _forward_shapes(problem: Problem, reduction: str) -> list[Tensor]:
     episodes, queries, _, _ = problem.sizes
-    lse = (episodes, queries, problem.num_classes if problem.targets is None else 2)
-    result = lse if problem.targets is None else (episodes, queries) if reduction == "none" else ()
-    kept_size = backends.TABLE[problem.backend].kept_size
-    kept = (0,) if kept_size is None else (kept_size(problem),)
+    result: tuple[int, ...] = (episodes, queries, problem.num_classes)
+    lse = result
+    divisor: tuple[int, ...] = ABSENT
     if problem.values is not None:
-        shapes = [result, (episodes, queries, problem.num_classes + 2) if kept_size is None else (0,), (0,), kept]
-    elif problem.targets is None:
-        shapes = [result, lse, (0,), kept]
-    else:
-        shapes = [result, lse, (), kept] if kept_size is None else [result, (0,), (0,), kept]
-    return [problem.query.new_empty(shape, dtype=problem.result_dtype) for shape in shapes]
+        lse = (episodes, queries, problem.num_classes + 2)
+    elif problem.targets is not None:
+        result = (episodes, queries) if reduction == "none" else ()
+        lse, divisor = (episodes, queries, 2), ()
+
+    kept = ABSENT
+    kept_size = backends.TABLE[problem.backend].kept_size
+    if kept_size is not None:
+        kept = (kept_size(problem),)
+        if problem.values is not None or problem.targets is not None:  # it keeps these two in its own form
+            lse = divisor = ABSENT
+    return [problem.query.new_empty(shape, dtype=problem.result_dtype) for shape in (result, lse, divisor, kept)]
 
 
 @operator(f"{PROBLEM}, str reduction", _forward_shapes)
 def forward(problem: Problem, reduction: str) -> list[Tensor]:
-    """The log-probabilities, the loss or attention; then the fields of `Saved`, with empty tensors for None."""
+    """Return the log-probabilities, the loss or attention, and then the fields of `Saved`, with None as empty."""
     result, saved = backends.module(problem.backend).solve(problem, reduction)
     return [result, *(result.new_empty(0) if field is None else field for field in saved)]
 
@@ -89,7 +98,7 @@ def _backward_shapes(problem: Problem, saved: list[Tensor], upstream: Tensor, ne
 
 @operator(f"{PROBLEM}, Tensor[] saved, Tensor upstream, bool[] needs", _backward_shapes)
 def backward(problem: Problem, saved: list[Tensor], upstream: Tensor, needs: list[bool]) -> list[Tensor]:
-    """Those of the query's, the support set's, the scale's and the values' gradients that are needed."""
+    """Return those gradients that are needed, of the queries, the support set, the scale and the values."""
     gradients = backends.module(problem.backend).gradients(problem, Saved(*saved), upstream, Needs(*needs))
     return [gradient for gradient, needed in zip(gradients, needs, strict=True) if needed and gradient is not None]
 

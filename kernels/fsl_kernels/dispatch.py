@@ -20,14 +20,16 @@ _warned: set[torch.device] = set()
 
 
 def resolve(backend: str, device: torch.device, dtype: torch.dtype = torch.float32) -> str:
-    """The name of the backend that will run."""
+    """Return the name of the backend that will run on this device and dtype. One that is named must be able to."""
     if backend == "auto":
         name = _fastest(device)
     else:
-        check_choice("backend", name := backend, BACKENDS)
+        check_choice("backend", backend, BACKENDS)
+        name = backend
     reason = TABLE[name].why_not(device, dtype)
     if reason is None and name == "triton" and _fastest(device) == "triton":
-        reason = _gpu_modules()[0].failure(device)
+        first_use, _ = _gpu_modules()
+        reason = first_use.failure(device)
         if reason and backend == "auto" and device not in _warned:
             _warned.add(device)
             warnings.warn(f"Using the {FALLBACK} backend, which is as exact but slower: {reason}", stacklevel=3)
@@ -43,18 +45,20 @@ resolve._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def resolve_for(backend: str, query: Tensor, support: Tensor) -> str:
-    """For these rows. A subclass of Tensor follows PyTorch's operators, and so cannot see inside a raw call."""
+    """Return the backend for these tensors. Neither `torch.func` nor a subclass of Tensor can see inside a kernel."""
     name = resolve(backend, query.device, result_dtype(query, support))
     if is_transformed() and not TABLE[name].is_reference:
         if backend != "auto":
             raise BackendError(f'torch.func cannot see inside backend="{backend}". Use "auto" or "reference"')
         return "reference"
     is_plain = type(query) in PLAIN and type(support) in PLAIN
-    return name if is_plain or backend != "auto" or TABLE[name].one_call is None else FALLBACK
+    if not is_plain and backend == "auto" and TABLE[name].one_call is not None:
+        return FALLBACK
+    return name
 
 
 def resolve_by_size(backend: str, query: Tensor, support: Tensor) -> str:
-    """For scoring these queries against all these rows. `auto` takes `blocked` where tuning has found it the faster."""
+    """Return the backend to score these queries against all these rows. On a tuned GPU, it depends on their size."""
     name = resolve_for(backend, query, support)
     if name != "triton" or backend != "auto":
         return name
@@ -69,7 +73,8 @@ def resolve_by_size(backend: str, query: Tensor, support: Tensor) -> str:
 
 
 def _where_triton_loses(device: torch.device) -> tuple[tuple[str, ...], ...]:
-    return _gpu_modules()[1].of(device).slow_classes
+    _, tunings = _gpu_modules()
+    return tunings.of(device).slow_classes
 
 
 _where_triton_loses._dynamo_marked_constant = True  # type: ignore[attr-defined]

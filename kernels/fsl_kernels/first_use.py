@@ -15,7 +15,7 @@ _verdicts: dict[torch.device, str | None] = {}
 
 
 def failure(device: torch.device) -> str | None:
-    """Why the kernels must not be used on this GPU, or None."""
+    """Return why the kernels must not be used on this GPU, or None if they may."""
     if device not in _verdicts:
         try:
             _verdicts[device] = json.loads(_record(device).read_text())["failure"]
@@ -27,7 +27,7 @@ def failure(device: torch.device) -> str | None:
 
 
 def check(device: torch.device) -> str | None:
-    """Runs the check now, whatever was remembered. Raises `BackendError` if that leaves the GPU unusable."""
+    """Run the check now, whatever was remembered. Raise `BackendError` if that leaves the GPU unusable."""
     torch.cuda.synchronize(device)  # a fault of the caller's own shows here, and is not held against the kernels
     setting, record = _setting(device), _record(device)
     lasting, crashed = True, False
@@ -62,7 +62,7 @@ def check(device: torch.device) -> str | None:
 
 
 def _is_lost(device: torch.device) -> bool:
-    """After an illegal access every CUDA call of the process fails. The error's class depends on who met it first."""
+    """Return whether the process has lost the GPU, as after an illegal access. No error's class says that for sure."""
     try:
         torch.cuda.synchronize(device)
     except RuntimeError:
@@ -71,7 +71,7 @@ def _is_lost(device: torch.device) -> bool:
 
 
 def _setting(device: torch.device) -> str:
-    """TF32 builds other kernels, which are checked more loosely."""
+    """Describe the card and the versions, and say if TF32 is on: it builds other kernels, with a looser check."""
     return gpu_records.setting(device) + (", in TF32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "")
 
 

@@ -14,6 +14,6 @@ def setting(device: torch.device) -> str:
 
 
 def record_path(kind: str, own_setting: str) -> Path:
-    """The kernels' source stands for fslfast's version, so that an edited kernel has no record either."""
+    """Return the file for a record of this kind. Its name depends on the source, so an edited kernel has none."""
     source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     return cache_dir() / kind / f"{hashlib.sha256(own_setting.encode() + source).hexdigest()[:20]}.json"

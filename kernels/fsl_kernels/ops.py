@@ -45,7 +45,24 @@ def matching_log_probs(
     weights: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """A Matching Network's log-probabilities `[..., Q, num_classes]`: a softmax over the rows, summed by label."""
+    """Return a Matching Network's log-probabilities `[..., Q, num_classes]`: the rows' softmax, summed by label.
+
+    Parameters
+    ----------
+    query, support : Tensors of shape [..., Q, D] and [..., S, D]
+        The embeddings.
+    labels : Tensor of shape [..., S]
+        The class of each support row. A negative label is padding.
+    num_classes : int
+        The number of classes, which are numbered from 0.
+    metric, scale, weights, backend
+        As `help(ops)` describes them.
+
+    Examples
+    --------
+    >>> ops.matching_log_probs(torch.randn(10, 8), torch.randn(6, 8), torch.arange(6) % 3, 3).shape
+    torch.Size([10, 3])
+    """
     task = Task(labels, None, metric, "none", arguments.check_count("num_classes", num_classes))
     return _log_probs(query, support, scale, task, backend, weights)
 
@@ -63,9 +80,25 @@ def matching_loss(
     reduction: str = "mean",
     backend: str = "auto",
 ) -> Tensor:
-    """Minus `matching_log_probs` at the targets, or its cross-entropy with targets that are class probabilities.
+    """Return minus `matching_log_probs` at the targets, or its cross-entropy with class probabilities.
 
     With integer targets, its cost does not depend on the number of classes.
+
+    Parameters
+    ----------
+    query, support : Tensors of shape [..., Q, D] and [..., S, D]
+        The embeddings.
+    labels : Tensor of shape [..., S]
+        The class of each support row. A negative label is padding.
+    targets : Tensor of shape [..., Q] or [..., Q, classes]
+        The class of each query, where a negative one is ignored; or its class probabilities.
+    metric, scale, weights, label_smoothing, reduction, backend
+        As `help(ops)` describes them.
+
+    Examples
+    --------
+    >>> query, support = torch.randn(9, 8, requires_grad=True), torch.randn(6, 8)
+    >>> ops.matching_loss(query, support, torch.arange(6) % 3, torch.arange(9) % 3, scale=10.0).backward()
     """
     return _loss(query, support, scale, Task(labels, targets, metric, reduction), backend, weights, label_smoothing)
 
@@ -80,9 +113,23 @@ def attention(
     weights: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """A Matching Network's answer `[..., Q, V]` for labels that are vectors: a softmax over the rows, times `values`.
+    """Return a Matching Network's answer `[..., Q, V]` for labels that are vectors: `softmax(scores) @ values`.
 
     A query with no support gets zeros.
+
+    Parameters
+    ----------
+    query, support : Tensors of shape [..., Q, D] and [..., S, D]
+        The embeddings.
+    values : Tensor of shape [..., S, V]
+        A vector of floats for each support row, such as a soft label.
+    metric, scale, weights, backend
+        As `help(ops)` describes them.
+
+    Examples
+    --------
+    >>> ops.attention(torch.randn(10, 8), torch.randn(6, 8), torch.rand(6, 2)).shape
+    torch.Size([10, 2])
     """
     arguments.check_pair(query, support)
     arguments.check_values(values, query, support)
@@ -100,7 +147,24 @@ def attention(
 def prototypes(
     support: Tensor, labels: Tensor, num_classes: int, *, weights: Tensor | None = None, backend: str = "auto"
 ) -> Tensor:
-    """The mean of each class, `[..., num_classes, D]`. A class with no rows gets zeros."""
+    """Return the mean of each class, as `[..., num_classes, D]`. A class with no rows gets zeros.
+
+    Parameters
+    ----------
+    support : Tensor of shape [..., S, D]
+        The embeddings.
+    labels : Tensor of shape [..., S]
+        The class of each support row. A negative label is padding.
+    num_classes : int
+        The number of classes, which are numbered from 0.
+    weights, backend
+        As `help(ops)` describes them.
+
+    Examples
+    --------
+    >>> ops.prototypes(torch.tensor([[1.0], [3.0], [5.0]]), torch.tensor([0, 0, 1]), 2).tolist()
+    [[2.0], [5.0]]
+    """
     rows, labels, num_classes = _labelled_rows(support, labels, num_classes)
     backend = dispatch.resolve_for(backend, rows, rows)
     if weights is None:
@@ -122,7 +186,24 @@ def proto_log_probs(
     weights: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """A Prototypical Network's log-probabilities `[..., Q, num_classes]`: a softmax over the class means."""
+    """Return a Prototypical Network's log-probabilities `[..., Q, num_classes]`: a softmax over the class means.
+
+    Parameters
+    ----------
+    query, support : Tensors of shape [..., Q, D] and [..., S, D]
+        The embeddings.
+    labels : Tensor of shape [..., S]
+        The class of each support row. A negative label is padding.
+    num_classes : int
+        The number of classes, which are numbered from 0.
+    metric, scale, weights, backend
+        As `help(ops)` describes them.
+
+    Examples
+    --------
+    >>> ops.proto_log_probs(torch.randn(10, 8), torch.randn(6, 8), torch.arange(6) % 3, 3).shape
+    torch.Size([10, 3])
+    """
     task = Task(labels, None, metric, "none", arguments.check_count("num_classes", num_classes), prototypes=True)
     return _log_probs(query, support, scale, task, backend, weights)
 
@@ -141,7 +222,26 @@ def proto_loss(
     reduction: str = "mean",
     backend: str = "auto",
 ) -> Tensor:
-    """Minus `proto_log_probs` at the targets, or its cross-entropy with targets that are class probabilities."""
+    """Return minus `proto_log_probs` at the targets, or its cross-entropy with class probabilities.
+
+    Parameters
+    ----------
+    query, support : Tensors of shape [..., Q, D] and [..., S, D]
+        The embeddings.
+    labels : Tensor of shape [..., S]
+        The class of each support row. A negative label is padding.
+    targets : Tensor of shape [..., Q] or [..., Q, classes]
+        The class of each query, where a negative one is ignored; or its class probabilities.
+    num_classes : int
+        The number of classes, which are numbered from 0.
+    metric, scale, weights, label_smoothing, reduction, backend
+        As `help(ops)` describes them.
+
+    Examples
+    --------
+    >>> query, support = torch.randn(9, 8, requires_grad=True), torch.randn(6, 8)
+    >>> ops.proto_loss(query, support, torch.arange(6) % 3, torch.arange(9) % 3, 3).backward()
+    """
     task = Task(labels, targets, metric, reduction, arguments.check_count("num_classes", num_classes), prototypes=True)
     return _loss(query, support, scale, task, backend, weights, label_smoothing)
 
@@ -157,7 +257,21 @@ def nca_loss(
     reduction: str = "mean",
     backend: str = "auto",
 ) -> Tensor:
-    """The matching loss of each row against all the others. A row that is alone in its class is not counted."""
+    """Return the matching loss of each row against all the others. A row that is alone in its class is not counted.
+
+    Parameters
+    ----------
+    embeddings : Tensor of shape [..., N, D]
+        The rows, which are both the queries and the support set.
+    labels : Tensor of shape [..., N]
+        The class of each row. A negative label is padding.
+    metric, scale, weights, label_smoothing, reduction, backend
+        As `help(ops)` describes them.
+
+    Examples
+    --------
+    >>> ops.nca_loss(torch.randn(6, 8, requires_grad=True), torch.arange(6) % 3).backward()
+    """
     arguments.check_rows("embeddings", embeddings)
     arguments.check_labels("labels", labels, "embeddings", embeddings)
     task = Task(labels, labels, metric, reduction, leave_out_self=True)
@@ -169,9 +283,24 @@ def nca_loss(
 def nearest(
     query: Tensor, support: Tensor, k: int, *, metric: str = "cosine", backend: str = "auto"
 ) -> tuple[Tensor, Tensor]:
-    """The scores and the indices `[..., Q, k]` of each query's k best rows, best first, with no gradient.
+    """Return the scores and the indices `[..., Q, k]` of each query's k best rows, best first, with no gradient.
 
     Of rows with equal scores, the one with the lower index comes first.
+
+    Parameters
+    ----------
+    query, support : Tensors of shape [..., Q, D] and [..., S, D]
+        The embeddings.
+    k : int
+        The number of rows to find for each query, which is at most S.
+    metric, backend
+        As `help(ops)` describes them.
+
+    Examples
+    --------
+    >>> scores, indices = ops.nearest(torch.tensor([[1.0, 2.0, 3.0]]), torch.eye(3), k=2)
+    >>> indices.tolist()
+    [[2, 1]]
     """
     arguments.check_pair(query, support)
     arguments.check_choice("metric", metric, arguments.METRICS)
@@ -180,31 +309,34 @@ def nearest(
 
 
 class SupportSet:
-    """Made by `ops.prepare`. It holds its own copy of the rows, which get no gradient."""
+    """A support set as `ops.prepare` returns it. It holds its own copy of the rows, which get no gradient."""
 
     def __init__(self, support: Tensor, labels: Tensor, num_classes: int, metric: str, backend: str) -> None:
         self._num_classes, self._metric, self._asked_backend = num_classes, metric, backend
         self._backend = dispatch.resolve_for(backend, support, support)
-        self._prepared = prepared = tasks.prepare(support, labels, num_classes, metric, self._backend)
+        prepared = tasks.prepare(support, labels, num_classes, metric, self._backend)
+        self._prepared = prepared
         self._task = Task(
             prepared.labels, None, metric, "none", num_classes, terms=prepared.terms, groups=prepared.groups
         )
         self._rows = prepared.rows[0] if prepared.rows.shape[0] == 1 else prepared.rows  # as the caller gave them
 
     def log_probs(self, query: Tensor, scale: float | Tensor = 1.0) -> Tensor:
-        """As `ops.matching_log_probs`, with gradients for `query` and `scale`."""
+        """Return what `ops.matching_log_probs` would, with gradients for `query` and `scale`."""
         backend, prepared = self._backend_for(query), self._prepared
         if isinstance(scale, Tensor) and scale.numel() != 1:
             raise ValueError("A SupportSet takes one scale. For one an episode, call ops.matching_log_probs")
-        if backend == self._backend and (calls := tasks.one_call_for(backend, query, prepared.rows, self._task)):
+        calls = tasks.one_call_for(backend, query, prepared.rows, self._task) if backend == self._backend else None
+        if calls:
             return tasks.in_one_call(calls, query, prepared.rows, scale, self._task, prepared.centre)
         return autograd.solve(self._problem(query, scale, backend)).view(*query.shape[:-1], self._num_classes)
 
     def nearest(self, query: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """As `ops.nearest`. Padding is passed over; where it leaves fewer than k rows, the rest are `-inf` and −1."""
+        """Return what `ops.nearest` would, without padding. If fewer than k rows remain, the rest are `-inf` and −1."""
         k = arguments.check_k(k, self._rows)
         backend, prepared = self._backend_for(query), self._prepared
-        if backend == self._backend and (calls := tasks.one_call_for(backend, query, prepared.rows, self._task)):
+        calls = tasks.one_call_for(backend, query, prepared.rows, self._task) if backend == self._backend else None
+        if calls:
             return tasks.nearest_in_one_call(
                 calls, query, prepared.rows, self._task, prepared.centre, prepared.order, k
             )
@@ -225,7 +357,25 @@ class SupportSet:
 def prepare(
     support: Tensor, labels: Tensor, num_classes: int, *, metric: str = "cosine", backend: str = "auto"
 ) -> SupportSet:
-    """A copy of a support set, grouped by class and normalised once, to be queried many times."""
+    """Return a copy of a support set that is arranged by class once, to be queried many times.
+
+    Parameters
+    ----------
+    support : Tensor of shape [..., S, D]
+        The embeddings.
+    labels : Tensor of shape [..., S]
+        The class of each support row. A negative label is padding.
+    num_classes : int
+        The number of classes, which are numbered from 0.
+    metric, backend
+        As `help(ops)` describes them.
+
+    Examples
+    --------
+    >>> prepared = ops.prepare(torch.randn(6, 8), torch.arange(6) % 3, 3)
+    >>> prepared.log_probs(torch.randn(10, 8), scale=10.0).shape
+    torch.Size([10, 3])
+    """
     arguments.check_choice("metric", metric, arguments.METRICS)
     return SupportSet(*_labelled_rows(support, labels, num_classes), metric, backend)
 
@@ -267,7 +417,7 @@ def _loss(
         arguments.check_labels("targets", targets, "query", query)
         return _solve(query, support, scale, task, backend, weights, smoothing)
     num_classes = arguments.check_probabilities(targets, query, task.num_classes)
-    arguments.check_share("label_smoothing", smoothing)
+    arguments.check_fraction("label_smoothing", smoothing)
     log_probs = _solve(query, support, scale, task._replace(targets=None, num_classes=num_classes), backend, weights, 0)
     return variants.cross_entropy(log_probs, targets, smoothing, task.reduction)
 
@@ -288,6 +438,6 @@ def _solve(
     arguments.check_scales(scale, query)
     if weights is not None:
         arguments.check_weights(weights, support)
-    if arguments.check_share("label_smoothing", smoothing):
+    if arguments.check_fraction("label_smoothing", smoothing):
         return variants.smoothed_loss(query, support, scale, task, backend, weights, smoothing)
     return variants.solve(query, support, scale, task, backend, weights)

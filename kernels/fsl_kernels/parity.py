@@ -23,7 +23,7 @@ class Case(NamedTuple):
 
 
 def disagreement(backend: str, device: torch.device) -> str | None:
-    """The first result or gradient that is further from the float64 reference than its dtype explains, if any."""
+    """Describe the first result or gradient that is further from the float64 reference than its dtype explains."""
     # The caller may be evaluating, or in a backward pass, whose thread would then be waiting for itself.
     with torch.inference_mode(False), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
         for case in _cases(device):
@@ -107,12 +107,12 @@ def _prepared_log_probs(query: Tensor, support: Tensor, backend: str) -> Tensor:
 
 
 def _attention(query: Tensor, support: Tensor, backend: str) -> Tensor:
-    """The values are a part of the rows, so that their gradient is checked with the support set's."""
+    """Attend to values that are a part of the rows, so that their gradient is checked with the support set's."""
     return tasks.solve(query, support, 10.0, Task(support[:, :CLASSES], None, "cosine", "none", CLASSES), backend)
 
 
 def _nearest(query: Tensor, support: Tensor, backend: str, k: int = 3) -> Tensor:
-    """The scores, and the distances to the rows that it names: a near tie may rightly change the indices."""
+    """Return the scores, and the distances to the rows that were found: a near tie may rightly change the indices."""
     scores, indices = tasks.nearest(query, support, k, "sqeuclidean", backend)
     differences = query[:, None].to(scores.dtype) - support[indices]
     return torch.stack([scores, differences.detach().square().sum(-1)])

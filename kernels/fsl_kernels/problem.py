@@ -57,9 +57,16 @@ class Problem(NamedTuple):
         return self.fixed_scale if self.learned_scale is None else self.learned_scale
 
     def task(self, reduction: str) -> Task:
-        options = self.metric, reduction, self.num_classes, False, self.leave_out_self
-        labels = self.labels if self.values is None else self.values
-        return Task(labels, self.targets, *options, self.terms, self.groups)
+        return Task(
+            labels=self.labels if self.values is None else self.values,
+            targets=self.targets,
+            metric=self.metric,
+            reduction=reduction,
+            num_classes=self.num_classes,
+            leave_out_self=self.leave_out_self,
+            terms=self.terms,
+            groups=self.groups,
+        )
 
     @property
     def result_dtype(self) -> torch.dtype:
@@ -119,7 +126,10 @@ def result_dtype(*tensors: Tensor) -> torch.dtype:
 
 
 def sum_dtype(rows: Tensor, terms: int) -> torch.dtype:
-    """For up to `terms` rows. A running float32 sum of 100,000 loses three digits. Apple's GPUs lack float64."""
+    """Return the dtype in which to add up to `terms` rows.
+
+    A running float32 sum of 100,000 loses three digits, but Apple's GPUs lack float64.
+    """
     return torch.float64 if terms > 256 and rows.device.type != "mps" else result_dtype(rows)
 
 
@@ -137,13 +147,13 @@ def chunks(episodes: int, rows: int, max_rows: int) -> Iterator[tuple[slice, sli
 
 
 def flat_index(index: Tensor, count: int) -> Tensor:
-    """`[e, n]` indices below `count`, as indices into the episodes laid end to end."""
+    """Turn `[e, n]` indices below `count` into indices of the episodes laid end to end."""
     if len(index) == 1:
         return index[0]
     return (index + torch.arange(len(index), device=index.device)[:, None] * count).flatten()
 
 
 def take_rows(rows: Tensor, positions: Tensor) -> Tensor:
-    """`rows[e, positions[e]]` for each episode, copied a row at a time: `gather` would go element by element."""
+    """Return `rows[e, positions[e]]` for each episode. It copies whole rows, where `gather` goes value by value."""
     _, count, width = rows.shape
     return rows.reshape(-1, width).index_select(0, flat_index(positions, count)).view(*positions.shape, width)

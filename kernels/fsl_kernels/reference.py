@@ -15,7 +15,7 @@ CENTRE_SAMPLES = 9
 
 
 def unit_length(rows: Tensor) -> Tensor:
-    """A zero vector stays zero, and gets no gradient."""
+    """Scale each row to unit length. A zero vector stays zero, and gets no gradient."""
     peaks = rows.detach().abs().amax(-1, keepdim=True)
     rows = rows / peaks.where((peaks > 1e12) | ((peaks < 1e-12) & (peaks > 0)), 1)  # whose squares would not fit
     squares = rows.square().sum(-1, keepdim=True)
@@ -23,7 +23,7 @@ def unit_length(rows: Tensor) -> Tensor:
 
 
 def find_centre(support: Tensor, labels: Tensor) -> Tensor:
-    """The origin for squared distances, since `2 q·s − |s|²` loses its digits when the rows lie far from it.
+    """Return an origin for squared distances, since `2 q·s − |s|²` loses its digits when the rows lie far from it.
 
     In each dimension it is the median of three medians of three, over nine evenly spread rows that are not padding.
     Any three of those may be outliers, where one would drag a mean away from every other row.
@@ -47,7 +47,7 @@ def _median_of_three(rows: Tensor) -> Tensor:
 
 
 def scores(problem: Problem) -> Tensor:
-    """`[E, Q, S]`. Squared distances leave out `−|q|²`, which is the same for every class."""
+    """Return the scaled scores `[E, Q, S]`. Squared distances leave out `−|q|²`, which is the same for every class."""
     query = problem.query.to(problem.result_dtype)
     support = problem.support.to(problem.result_dtype).where(problem.labels[..., None] >= 0, 0)
     if problem.targets is not None:
@@ -68,7 +68,7 @@ def attention(problem: Problem) -> Tensor:
 
 
 def grouped_lse(values: Tensor, groups: Tensor, count: int) -> Tensor:
-    """The log-sum-exp of each of `count` groups along the last axis; `-inf` for an empty one. Group −1 is dropped."""
+    """Return the log-sum-exp of each of `count` groups of the last axis, or `-inf` if empty. Group −1 is dropped."""
     slots = groups.where(groups >= 0, count).expand_as(values)
     zeros = values.new_zeros(*values.shape[:-1], count + 1)
     maxima = zeros.scatter_reduce(-1, slots, values.detach(), "amax", include_self=False).nan_to_num(neginf=0)
@@ -77,6 +77,7 @@ def grouped_lse(values: Tensor, groups: Tensor, count: int) -> Tensor:
 
 
 def class_lse(problem: Problem) -> Tensor:
+    """Return each query's log-sum-exp in each class or, with targets, in its target class and in the rest."""
     labels = problem.labels[:, None]
     if problem.targets is None:
         groups = labels.clamp(max=problem.num_classes - 1)
@@ -91,17 +92,17 @@ def class_lse(problem: Problem) -> Tensor:
 
 
 def normalise(lse: Tensor) -> Tensor:
-    """Log-probabilities. An empty class gets `-inf`, and passes no gradient on."""
+    """Turn log-sum-exps into log-probabilities. An empty class gets `-inf`, and passes no gradient on."""
     empty = lse == -inf
     log_probs = lse.where(~empty.all(-1, keepdim=True), 0).log_softmax(-1)
     return log_probs.where(~empty | log_probs.isnan(), -inf)
 
 
 def reduce_loss(problem: Problem, lse: Tensor, reduction: str) -> tuple[Tensor, Tensor]:
-    """The loss, from each query's log-sum-exps of its target and of the rest; and what it was divided by."""
+    """Return the loss and what it was divided by, from each query's log-sum-exps of its target and of the rest."""
     assert problem.targets is not None
     counted = counted_queries(problem, lse)
-    losses = (0 - normalise(lse)[..., 0]).where(counted, 0)
+    losses = (0 - normalise(lse)[..., 0]).where(counted, 0)  # a bare minus would turn a loss of 0 into −0
     if problem.num_classes:
         losses = losses.where(problem.targets < problem.num_classes, nan)
     divisor = loss_divisor(counted, reduction, lse.dtype)
@@ -109,6 +110,7 @@ def reduce_loss(problem: Problem, lse: Tensor, reduction: str) -> tuple[Tensor, 
 
 
 def counted_queries(problem: Problem, lse: Tensor) -> Tensor:
+    """Return which queries count in a loss: those with a target, and in NCA with a partner too."""
     assert problem.targets is not None
     counted = problem.targets >= 0
     return counted & (lse[..., 0] != -inf) if problem.leave_out_self else counted
@@ -119,7 +121,7 @@ def loss_divisor(counted: Tensor, reduction: str, dtype: torch.dtype) -> Tensor:
 
 
 def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> tuple[Tensor, Tensor]:
-    """Each class's mean `[E, C, D]`, which is zero for an empty class, and its number of rows `[E, C]`."""
+    """Return each class's mean `[E, C, D]`, which is zero for an empty class, and its number of rows `[E, C]`."""
     support = support.to(result_dtype(support))
     slots = labels.where(labels >= 0, num_classes).clamp(max=num_classes)
     counts = slots.new_zeros(len(slots), num_classes + 1).scatter_add(1, slots, torch.ones_like(slots))[:, :-1]
@@ -131,12 +133,12 @@ def prototypes(support: Tensor, labels: Tensor, num_classes: int) -> tuple[Tenso
 
 
 def class_labels(counts: Tensor) -> Tensor:
-    """The prototypes' own labels: an empty class is padding."""
+    """Return the prototypes' own labels, in which an empty class is padding."""
     return torch.arange(counts.shape[1], device=counts.device).where(counts > 0, -1)
 
 
 def nearest(problem: Problem, order: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
-    """The k best scores and their rows. `order` gives the rows' indices where they have been sorted."""
+    """Return the k best scores and their rows. `order` gives the rows' indices where they have been sorted."""
     values = scores(problem).masked_fill(problem.labels[:, None] < 0, -inf)
     indices = torch.arange(values.shape[-1], device=values.device) if order is None else order[:, None]
     values, indices = best_first(values, indices.where(problem.labels[:, None] >= 0, -1).expand_as(values), k)
@@ -144,12 +146,12 @@ def nearest(problem: Problem, order: Tensor | None, k: int) -> tuple[Tensor, Ten
 
 
 def nan_for_nan(best_scores: Tensor, query: Tensor) -> Tensor:
-    """A query with a NaN gets NaN in all its k places, also in those that no row was left to fill."""
+    """Give a query that has a NaN the score NaN in all its k places, also in those that no row was left to fill."""
     return best_scores.masked_fill(query.isnan().any(-1, keepdim=True), nan)
 
 
 def true_scores(ranked: Tensor, query: Tensor, centre: Tensor | None, metric: str) -> Tensor:
-    """Squared distances are ranked without the query's own term, `−|q − centre|²`. This puts it back."""
+    """Add back the query's own term, `−|q − centre|²`, without which squared distances are ranked."""
     if metric != "sqeuclidean":
         return ranked
     moved = query.detach().to(ranked.dtype)
@@ -159,7 +161,7 @@ def true_scores(ranked: Tensor, query: Tensor, centre: Tensor | None, metric: st
 
 
 def best_first(values: Tensor, indices: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The k greatest values along the last axis, with their indices. Of equal values, the lower index comes first."""
+    """Return the k greatest values of the last axis, and their indices. Of equal values, the lower index is first."""
     indices, by_index = indices.sort(dim=-1)
     values, by_value = values.gather(-1, by_index).sort(dim=-1, descending=True, stable=True)
     return values[..., :k].contiguous(), indices.gather(-1, by_value[..., :k])

@@ -19,13 +19,12 @@ class SizeClass(NamedTuple):
 def class_of(query_dtype: torch.dtype, support_dtype: torch.dtype, queries: int, rows: int, width: int) -> SizeClass:
     is_half = query_dtype == support_dtype != torch.float32
     size = size_of(queries, rows)
-    return SizeClass(
-        "half" if is_half else "float32", size, "narrow" if width <= narrow_width(is_half, size) else "wide"
-    )
+    is_narrow = width <= narrow_width(is_half, size)
+    return SizeClass("half" if is_half else "float32", size, "narrow" if is_narrow else "wide")
 
 
 def narrow_width(is_half: bool, size: str) -> int:
-    """The longest rows that a tile holds whole."""
+    """Return the greatest width of rows that a tile holds whole."""
     return NARROW if is_half or size == "few" else FLOAT32_NARROW
 
 

@@ -11,13 +11,17 @@ from fsl_kernels.problem import Prepared, Problem, Task, result_dtype
 
 
 def solve(query: Tensor, support: Tensor, scale: float | Tensor, task: Task, backend: str) -> Tensor:
-    if calls := one_call_for(backend, query, support, task):
+    calls = one_call_for(backend, query, support, task)
+    if calls:
         return in_one_call(calls, query, support, scale, task, None)
     return _in_steps(query, support, scale, task, backend)
 
 
 def one_call_for(backend: str, query: Tensor, support: Tensor, task: Task) -> OneCall | None:
-    """At an episode's size, the steps' views and autograd nodes would take longer than the work."""
+    """Return the backend's way to run this task in one call a pass, or None if it must go step by step.
+
+    At an episode's size, the steps' views and autograd nodes would take longer than the work.
+    """
     one_call = backends.TABLE[backend].one_call
     if one_call is None or torch.compiler.is_compiling() or 0 in (query.numel(), support.numel(), task.labels.numel()):
         return None
@@ -49,7 +53,8 @@ def in_one_call(
 def nearest(query: Tensor, support: Tensor, k: int, metric: str, backend: str) -> tuple[Tensor, Tensor]:
     labels = arguments.no_padding(support)
     task = Task(labels, None, metric)
-    if calls := one_call_for(backend, query, support, task):
+    calls = one_call_for(backend, query, support, task)
+    if calls:
         centre = None
         if metric == "sqeuclidean":
             centre = autograd.centre(*arguments.batch_support(support, labels), metric, backend)
@@ -94,7 +99,7 @@ def prepared_problem(
 
 
 def _share_support(query: Tensor, support: Tensor) -> bool:
-    """Whether several episodes of queries have one support set. They are then run as one long episode."""
+    """Return whether several episodes of queries have one support set. They are then run as one long episode."""
     return query.shape[0] > 1 and support.shape[:-2] != query.shape[:1]
 
 
@@ -120,10 +125,12 @@ def _in_steps(query: Tensor, support: Tensor, scale: float | Tensor, task: Task,
     problem = _problem_of(query, support, labels, task.metric, scale, backend)
     if values is not None:
         problem = problem._replace(values=values if values.ndim == 3 else values[None])
-    if (targets := task.targets) is not None:
+    targets = task.targets
+    if targets is not None:
         targets = targets.long().expand(query.shape[:-1]).contiguous().view(problem.query.shape[:2])
     problem = problem._replace(targets=targets, num_classes=task.num_classes, leave_out_self=task.leave_out_self)
-    result = autograd.solve(_on_prototypes(problem) if task.prototypes else _centred(problem), task.reduction)
+    problem = _on_prototypes(problem) if task.prototypes else _centred(problem)
+    result = autograd.solve(problem, task.reduction)
     if targets is None:
         return result.view(*query.shape[:-1], task.num_classes)
     return result.view(query.shape[:-1]) if task.reduction == "none" else result
@@ -131,7 +138,7 @@ def _in_steps(query: Tensor, support: Tensor, scale: float | Tensor, task: Task,
 
 def _on_prototypes(problem: Problem) -> Problem:
     query, labels, backend = problem.query, problem.labels, problem.backend
-    support = problem.support.double() if query.dtype.itemsize == 8 else problem.support
+    support = problem.support.double() if query.dtype is torch.float64 else problem.support
     # Far from the origin, the means themselves would be rounded by more than the classes differ.
     origin = autograd.centre(support, labels, problem.metric, backend)
     if origin is not None:
@@ -172,21 +179,19 @@ class _OneCall(torch.autograd.Function):
         if not torch.is_grad_enabled():
             return *calls.backward(query, support, scale, task, centre, saved, upstream, ctx.needs_input_grad), None
 
-        def specified(query: Tensor, support: Tensor, scale: float | Tensor, labels: Tensor) -> Tensor:
+        def by_reference(query: Tensor, support: Tensor, scale: float | Tensor, labels: Tensor) -> Tensor:
             return _in_steps(query, support, scale, task._replace(labels=labels), "reference")
 
         needs = ctx.needs_input_grad[:4]
-        found = autograd.differentiable_gradients(specified, (query, support, scale, labels), needs, upstream)
+        found = autograd.differentiable_gradients(by_reference, (query, support, scale, labels), needs, upstream)
         return *(found.pop(0) if needed else None for needed in needs), None
 
 
 def _savable(labels: Tensor | None, rows: Tensor) -> Tensor | None:
-    """The caller's own tensor where the steps would save that too, and else a copy, which no later change can reach."""
-    if labels is None or (
-        labels.dtype is torch.int64
-        and labels.ndim + 1 == rows.ndim
-        and labels.is_contiguous()
-        and not labels.is_inference()
-    ):
+    """Return labels to save for the backward pass: the caller's own where `_in_steps` would save those, or a copy."""
+    if labels is None:
+        return None
+    is_in_form = labels.dtype is torch.int64 and labels.ndim + 1 == rows.ndim and labels.is_contiguous()
+    if is_in_form and not labels.is_inference():
         return labels
     return labels.to(torch.int64, copy=True)

@@ -23,14 +23,14 @@ class Tile(NamedTuple):
     fill: int = 2  # the support axis is split until there are this many programs to a multiprocessor
 
     def is_valid(self) -> bool:
-        """Whether the kernels can take it. None may be longer than the padding of the rows' terms."""
+        """Return whether the kernels can take this tile. No side may be longer than the padding of the rows' terms."""
         sides = (16, 32, 64, 128)
         allowed = (sides, sides, (4, 8), range(1, 6), range(1, 17))
         return all(type(value) is int and value in choices for value, choices in zip(self, allowed, strict=True))
 
 
 class Use(NamedTuple):
-    """What a tile is chosen by."""
+    """A use of a kernel, for which one tile is chosen."""
 
     kernel: str
     precision: str  # of the product: "half" or "float32"
@@ -56,8 +56,9 @@ _on_trial: list[Tunings] = []
 
 
 def of(device: torch.device) -> Tunings:
-    """The tunings in force. Their file is read once in a process."""
-    if last := _on_trial[-1:]:  # in one step, since another thread may end its trial meanwhile
+    """Return the tunings that are in force on a device. Their file is read once in a process."""
+    last = _on_trial[-1:]  # in one step, since another thread may end its trial meanwhile
+    if last:
         return last[0]
     if device not in _known:
         _known[device] = _read(device) if device.type == "cuda" else NONE
@@ -66,7 +67,7 @@ def of(device: torch.device) -> Tunings:
 
 @contextmanager
 def trying(tunings: Tunings) -> Iterator[None]:
-    """Put these in force for all threads, since a backward pass runs in one of its own."""
+    """Put these tunings in force for all threads, since a backward pass runs in one of its own."""
     _on_trial.append(tunings)
     try:
         yield
@@ -75,12 +76,12 @@ def trying(tunings: Tunings) -> Iterator[None]:
 
 
 def is_on_trial() -> bool:
-    """Whether candidates are being tried. A thread that has fallen back to the table's tiles does not count."""
+    """Return whether candidates are being tried. A thread that has fallen back to the table's tiles does not count."""
     return any(tunings is not NONE for tunings in _on_trial)
 
 
 def forget() -> None:
-    """Have the files read again."""
+    """Drop the tunings that have been read, so that their files are read again."""
     _known.clear()
 
 

@@ -35,7 +35,7 @@ def solve(
 def weighted_means(
     support: Tensor, labels: Tensor, num_classes: int, weights: Tensor | None, backend: str
 ) -> tuple[Tensor, Tensor]:
-    """Returns the weighted class means and their labels. A class with no weight at all is padding."""
+    """Return the weighted class means and their labels. A class with no weight at all is padding."""
     rows = support.to(result_dtype(support))
     if weights is None:
         weights = torch.ones_like(rows[..., 0])
@@ -59,24 +59,15 @@ def smoothed_loss(
     weights: Tensor | None,
     smoothing: float,
 ) -> Tensor:
-    """As PyTorch's cross-entropy, but the share `smoothing` is spread only over the classes that have support."""
+    """Return the loss with PyTorch's label smoothing, but spread only over the classes that have support."""
     assert task.targets is not None
     targets = task.targets.long().expand(query.shape[:-1])
     if task.num_classes:
         arguments.check_range("targets", targets, task.num_classes)
-    elif backend == "reference":  # for `vmap`, which needs a fixed size: a class is numbered by the rows below it
-        rows = task.labels[..., None, :]
-        labels, targets = (
-            (x[..., None] > rows).sum(-1).where((x[..., None] == rows).any(-1), rows.shape[-1]).where(x >= 0, -1)
-            for x in (task.labels, targets)
-        )
-        task = task._replace(labels=labels, num_classes=rows.shape[-1] + 1)
-    else:  # labels may have any value, and are numbered
-        classes = torch.cat([task.labels.flatten(), targets.flatten()]).clamp(min=0).unique()
-        labels, targets = (
-            torch.searchsorted(classes, x.long().contiguous()).where(x >= 0, -1) for x in (task.labels, targets)
-        )
-        task = task._replace(labels=labels, num_classes=max(len(classes), 1))
+    else:  # labels may have any value
+        renumber = _renumbered_at_fixed_size if backend == "reference" else _renumbered
+        labels, targets, num_classes = renumber(task.labels, targets)
+        task = task._replace(labels=labels, num_classes=num_classes)
     is_counted, own = targets >= 0, targets.clamp(min=0)[..., None]
     query = query.where(is_counted[..., None], 0)
     log_probs = solve(query, support, scale, task._replace(targets=None), backend, weights)
@@ -90,7 +81,7 @@ def smoothed_loss(
 
 
 def cross_entropy(log_probs: Tensor, probabilities: Tensor, smoothing: float, reduction: str) -> Tensor:
-    """As PyTorch's with class probabilities, but a class with no support costs nothing where its probability is 0."""
+    """Return PyTorch's loss for class probabilities, but a class with no support costs nothing at probability 0."""
     probabilities = probabilities.to(log_probs.dtype)
     is_empty = log_probs == -inf
     terms = -probabilities * log_probs.masked_fill(is_empty, 0)
@@ -102,8 +93,30 @@ def cross_entropy(log_probs: Tensor, probabilities: Tensor, smoothing: float, re
     return losses.sum() / (max(losses.numel(), 1) if reduction == "mean" else 1)
 
 
+def _renumbered(labels: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, int]:
+    """Number the classes from 0, and return the labels, the targets and the number of classes."""
+    classes = torch.cat([labels.flatten(), targets.flatten()]).clamp(min=0).unique()
+
+    def numbers(values: Tensor) -> Tensor:
+        return torch.searchsorted(classes, values.long().contiguous()).where(values >= 0, -1)
+
+    return numbers(labels), numbers(targets), max(len(classes), 1)
+
+
+def _renumbered_at_fixed_size(labels: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, int]:
+    """Do as `_renumbered` does, but in shapes that `vmap` allows: a class's number is the count of lower labels."""
+    row_labels, num_rows = labels[..., None, :], labels.shape[-1]
+
+    def numbers(values: Tensor) -> Tensor:
+        lower_counts = (values[..., None] > row_labels).sum(-1)
+        has_support = (values[..., None] == row_labels).any(-1)
+        return lower_counts.where(has_support, num_rows).where(values >= 0, -1)
+
+    return numbers(labels), numbers(targets), num_rows + 1
+
+
 def _smoothed(losses: Tensor, log_probs: Tensor, smoothing: float) -> Tensor:
-    """Mixes each query's loss with its mean loss over the classes that have support."""
+    """Mix each query's loss with its mean loss over the classes that have support."""
     has_support = log_probs != -inf
     spread = log_probs.where(has_support, 0).sum(-1) / has_support.sum(-1).clamp(min=1)
     if smoothing == 1:  # or a target with no support would give 0 · inf
@@ -114,7 +127,7 @@ def _smoothed(losses: Tensor, log_probs: Tensor, smoothing: float) -> Tensor:
 def _attention(
     query: Tensor, support: Tensor, scale: float | Tensor, task: Task, backend: str, weights: Tensor | None
 ) -> Tensor:
-    """Attention has no padding, so a row of weight zero gets values of zero and a score that no other lies below."""
+    """Attend with weights or scales. It has no padding, so a row of weight 0 gets zero values and the lowest score."""
     values = task.labels
     query, support, scale, task = _as_products(
         query, support, scale, task._replace(labels=arguments.no_padding(support)), weights
@@ -128,17 +141,17 @@ def _attention(
 
 
 def _support_labels(labels: Tensor, weights: Tensor | None) -> Tensor:
-    """Returns the labels with each row of weight zero marked as padding."""
+    """Return the labels with each row of weight zero marked as padding."""
     return labels if weights is None else labels.long().where(weights != 0, -1)
 
 
 def _widened(weights: Tensor) -> Tensor:
-    """Returns the weights in float64, so that their logarithms and gradients keep their digits at any size."""
+    """Return the weights in float64, so that their logarithms and gradients keep their digits at any size."""
     return weights.float() if weights.is_mps else weights.double()  # Apple's GPUs lack float64
 
 
 def _relative_to_class(weights: Tensor, labels: Tensor, num_classes: int) -> Tensor:
-    """Divides each weight by the largest of its class, so that no sum overflows or vanishes. Padding gets zero."""
+    """Divide each weight by the largest of its class, so that no sum overflows or vanishes. Padding gets zero."""
     weights = weights.where(weights >= 0, torch.nan).where(labels >= 0, 0)  # a GPU cannot refuse a negative one
     slots = labels.clamp(0, num_classes - 1)
     largest = weights.new_zeros(*weights.shape[:-1], num_classes)
@@ -147,7 +160,7 @@ def _relative_to_class(weights: Tensor, labels: Tensor, num_classes: int) -> Ten
 
 
 def _relative_logs(weights: Tensor, labels: Tensor) -> Tensor:
-    """Returns the weights' logarithms less the episode's largest, which would cost the scores their last digits."""
+    """Return the weights' logarithms less the episode's largest, which would cost the scores their last digits."""
     logs = _widened(weights).where(labels >= 0, 1).log()
     candidates = logs.detach().where((labels >= 0) & logs.isfinite(), -inf)
     largest = pad(candidates, (0, 1), value=-inf).amax(-1, keepdim=True)  # padded, since there may be no rows
@@ -165,10 +178,11 @@ def _centred(query: Tensor, support: Tensor, labels: Tensor, metric: str) -> tup
 def _as_products(
     query: Tensor, support: Tensor, scale: float | Tensor, task: Task, weights: Tensor | None
 ) -> tuple[Tensor, Tensor, float, Task]:
-    """Rows with two more values, whose dot product is the scaled score plus the logarithm of the weight."""
+    """Return a task of dot products, on rows with two more values, that gives the scaled score plus the log-weight."""
     labels = _support_labels(task.labels, weights)
     support = support.where((labels >= 0)[..., None], 0)
-    query = query if task.targets is None else query.where((task.targets >= 0)[..., None], 0)
+    if task.targets is not None:
+        query = query.where((task.targets >= 0)[..., None], 0)
     query, support = _centred(query, support, labels, task.metric)
     biases = torch.zeros_like(support[..., :1])
     logs = biases if weights is None else biases + _relative_logs(weights, labels).to(biases.dtype)[..., None]

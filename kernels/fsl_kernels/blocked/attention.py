@@ -36,7 +36,7 @@ def solve(problem: Problem) -> tuple[Tensor, Saved]:
 
 
 class AttentionWeights:
-    """The scores' gradients, their weights: `share · upstream · (value − result)`. It also adds up the values'."""
+    """The scores' gradients, or weights: `share · upstream · (value − result)`. It adds up the values' gradient too."""
 
     def __init__(self, blocks: Blocks, saved: Saved, upstream: Tensor, needs_values: bool) -> None:
         values = blocks.problem.values

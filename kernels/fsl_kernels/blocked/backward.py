@@ -16,8 +16,9 @@ LARGE_LSE = 32.0  # more than the logarithm of any number of rows, so the scale 
 
 
 def gradients(problem: Problem, saved: Saved, upstream: Tensor, needs: Needs) -> Gradients:
-    dtype, distances = problem.result_dtype, problem.metric == "sqeuclidean"
-    factor = 2 * problem.scale if distances else problem.scale
+    dtype = problem.result_dtype
+    is_distance = problem.metric == "sqeuclidean"
+    factor = 2 * problem.scale if is_distance else problem.scale
     blocks = Blocks(problem)
     weigher: AttentionWeights | _ClassWeights
     if problem.values is None:
@@ -40,27 +41,27 @@ def gradients(problem: Problem, saved: Saved, upstream: Tensor, needs: Needs) ->
                 add_products_(query_sums[block.episodes, span], weights.mT, support)
             if support_sums is not None:
                 add_products_(support_sums, weights, queries.values)
-            if distances:
+            if is_distance:
                 row_sums += weights.sum(2, keepdim=True)
             if baseline is not None:
                 scale_gradient -= (weights.sum(1) * baseline[block.episodes, span]).sum()
         if needs.scale and block.squares is not None:
             scale_gradient -= (row_sums * block.squares).sum()
         if support_sums is not None and support_gradient is not None:
-            if distances:
+            if is_distance:
                 support_sums.addcmul_(row_sums, support, value=-1)
             _store(support_gradient[block.episodes], _through_norm(support_sums, block.rows, factor), block)
 
     for episodes in blocks.episode_blocks():
         for span, queries in blocks.query_blocks(episodes, clear_ignored=True):
             if needs.scale:
-                scale_gradient += (query_sums[episodes, span] * queries.values).sum() * (2 if distances else 1)
+                scale_gradient += (query_sums[episodes, span] * queries.values).sum() * (2 if is_distance else 1)
             _through_norm(query_sums[episodes, span], queries, factor)
     return query_sums.to(problem.query.dtype), support_gradient, scale_gradient, weigher.values_gradient()
 
 
 class _ClassWeights:
-    """The scores' gradients, their weights, for log-probabilities and losses."""
+    """The scores' gradients, or weights, for log-probabilities and losses."""
 
     def __init__(self, blocks: Blocks, saved: Saved, upstream: Tensor) -> None:
         assert saved.lse is not None
@@ -83,7 +84,7 @@ class _ClassWeights:
 
 
 def _tables(problem: Problem, saved: Saved, upstream: Tensor) -> tuple[Tensor, Tensor]:
-    """The log-sum-exps and their gradients, as `[E, classes + 1, Q]`. A slot that gets no gradient has `+inf` and 0."""
+    """Return the log-sum-exps and their gradients as `[E, classes + 1, Q]`. An unused slot has `+inf` and 0."""
     lse = saved.lse
     assert lse is not None
     unused = lse == -inf
@@ -101,7 +102,7 @@ def _tables(problem: Problem, saved: Saved, upstream: Tensor) -> tuple[Tensor, T
 
 
 def _spread(blocks: Blocks, table: Tensor, block: SupportBlock, runs: Runs, span: slice, padding: float) -> Tensor:
-    """The table's entry for each score of a block."""
+    """Return the table's entry for each score of a block."""
     table, targets = table[block.episodes, :, span], blocks.problem.targets
     if targets is None:
         by_run = table.flatten(0, 1).index_select(0, class_slots(runs, table.shape[1] - 1))
@@ -116,7 +117,7 @@ def _spread(blocks: Blocks, table: Tensor, block: SupportBlock, runs: Runs, span
 
 
 def _baseline(maximum: Tensor, scale: Tensor | float) -> Tensor:
-    """A typical unscaled score for each query, or 0 where its scores are small.
+    """Return a typical unscaled score for each query, or 0 where its scores are small.
 
     A query's weights sum to zero, so taking this off its scores leaves the scale's gradient as it is, and keeps large
     scores from magnifying the weights' rounding errors.
@@ -125,7 +126,7 @@ def _baseline(maximum: Tensor, scale: Tensor | float) -> Tensor:
 
 
 def _through_norm(gradient: Tensor, rows: Rows, factor: Tensor | float) -> Tensor:
-    """In place: applies the scale and, for cosine, the derivative of the division by the norm."""
+    """Apply, in place, the scale and for cosines the derivative of the division by the norm."""
     if rows.inverse_norms is None:
         return gradient.mul_(factor)
     along = (gradient * rows.values).sum(-1, keepdim=True)

@@ -115,7 +115,7 @@ class Blocks:
         return Rows(rows if problem.centre is None else rows - problem.centre[episodes, None], None)
 
     def scores(self, block: SupportBlock, span: slice, queries: Rows, unit: float = 1.0) -> Tensor:
-        """`[e, rows, queries]`, times `unit`."""
+        """Return the scores `[e, rows, queries]` of a block, times `unit`."""
         problem, support = self.problem, block.rows.values
         scale = problem.scale * unit
         factor = scale if block.squares is None else 2 * scale
@@ -144,6 +144,7 @@ class Blocks:
         return torch.mm(left[0], right[0], out=out[0])[None]
 
     def runs(self, block: SupportBlock) -> Runs:
+        """Return the block's runs of neighbouring rows that have one label."""
         problem, labels = self.problem, block.labels
         if problem.rows_are_classes:
             return Runs(labels, None)
@@ -163,7 +164,7 @@ class Blocks:
 
 
 def exp_(values: Tensor) -> Tensor:
-    """On AMD processors `exp2` is twice as fast as `exp`, and on others no slower."""
+    """Exponentiate in place, by `exp2`, which on AMD processors is twice as fast as `exp`, and on others no slower."""
     return values.mul_(LOG2_E).exp2_()
 
 

@@ -1,3 +1,5 @@
+"""Log-probabilities and losses, from each class's log-sum-exp over the blocks."""
+
 from math import inf, nan
 
 import torch
@@ -30,7 +32,8 @@ def class_lse(problem: Problem) -> Tensor:
     # One slot more, into which padding is merged and forgotten.
     table = problem.query.new_empty(episodes, classes + 1, queries, dtype=problem.result_dtype)
     blocks = Blocks(problem)
-    lse = (_from_sums if _is_bounded(problem) else _from_parts)(blocks, table)[:, :classes]
+    table = _from_sums(blocks, table) if _is_bounded(problem) else _from_parts(blocks, table)
+    lse = table[:, :classes]
     if problem.targets is not None:
         return lse.mT
     if problem.rows_are_classes:
@@ -39,6 +42,7 @@ def class_lse(problem: Problem) -> Tensor:
 
 
 def _from_parts(blocks: Blocks, lse: Tensor) -> Tensor:
+    """Fill `lse` by merging the log-sum-exps of the blocks' runs."""
     problem = blocks.problem
     lse.fill_(-inf)
     for block in blocks.support_blocks():
@@ -56,6 +60,7 @@ def _from_parts(blocks: Blocks, lse: Tensor) -> Tensor:
 
 
 def _from_sums(blocks: Blocks, sums: Tensor) -> Tensor:
+    """Fill `sums` by adding up plain exponentials, and return their logarithms. The scores must be bounded."""
     targets = blocks.problem.targets
     sums.zero_()
     for block in blocks.support_blocks():
@@ -74,12 +79,12 @@ def _from_sums(blocks: Blocks, sums: Tensor) -> Tensor:
 
 
 def class_slots(runs: Runs, classes: int) -> Tensor:
-    """Each run's row in a table of `[e · (classes + 1), queries]`."""
+    """Return each run's row in a table of `[e · (classes + 1), queries]`."""
     return flat_index(runs.labels.where(runs.labels >= 0, classes).clamp_(max=classes), classes + 1)
 
 
 def _is_bounded(problem: Problem) -> bool:
-    """Cosines at a usual scale can neither overflow nor underflow, so they need no maximum taken off."""
+    """Return whether the scores are cosines at a usual scale, whose exponentials neither overflow nor underflow."""
     if problem.metric != "cosine" or problem.rows_are_classes:
         return False
     readable = problem.learned_scale is None or problem.learned_scale.is_cpu
@@ -87,7 +92,7 @@ def _is_bounded(problem: Problem) -> bool:
 
 
 def _run_sums(values: Tensor, runs: Runs) -> Tensor:
-    """From `[e, rows, queries]` to `[e, runs, queries]`."""
+    """Add up each run's rows, from `[e, rows, queries]` to `[e, runs, queries]`."""
     assert runs.of_row is not None
     rows = values.flatten(0, 1)
     if values.shape[1] > LONG_RUN and values.is_cpu:
@@ -101,7 +106,7 @@ def _run_sums(values: Tensor, runs: Runs) -> Tensor:
 
 
 def _run_lse(blocks: Blocks, scores: Tensor, runs: Runs) -> Tensor:
-    """`[e, runs, queries]`. Each run is shifted by its own maximum, so that a distant class keeps its digits."""
+    """Return `[e, runs, queries]` log-sum-exps. Each run has its own shift, so a distant class keeps its digits."""
     if runs.of_row is None:
         return scores
     rows = scores.flatten(0, 1)

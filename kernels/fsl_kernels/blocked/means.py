@@ -39,5 +39,5 @@ def prototypes_gradient(upstream: Tensor, labels: Tensor, counts: Tensor, dtype:
 
 
 def _slots(labels: Tensor, num_classes: int) -> Tensor:
-    """Padding goes to a spare slot after the last class."""
+    """Return the labels with padding moved to a spare slot after the last class."""
     return labels.where(labels >= 0, num_classes).clamp_(max=num_classes)

@@ -26,14 +26,14 @@ def suits_onednn(like: Tensor, dtype: torch.dtype, products: int) -> bool:
 
 
 def onednn_product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`, contiguous. `left` is copied if it is not."""
+    """Return `left @ right`, contiguous. `left` is copied if it is not contiguous itself."""
     if not (right.is_contiguous() or right.mT.is_contiguous()):
         right = right.contiguous()  # other layouts fall to a slow kernel
     return torch.ops.mkldnn._linear_pointwise.default(left, right.mT, None, "none", [], "")
 
 
 def add_products_(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total += left @ right` for a batch. oneDNN gets one episode, in whichever layout is cheaper."""
+    """Add `left @ right` to `total`, for a batch. oneDNN takes one episode, in whichever layout is cheaper."""
     if len(left) > 1 or not suits_onednn(left, left.dtype, left.numel() * right.shape[2]):
         total.baddbmm_(left, right)
     elif left.is_contiguous() or left.numel() <= right.numel():

@@ -1,3 +1,5 @@
+"""Each query's k best rows, merged block by block."""
+
 from math import inf
 
 import torch
@@ -33,7 +35,7 @@ def nearest(problem: Problem, order: Tensor | None, k: int) -> tuple[Tensor, Ten
 
 
 def _candidates(scores: Tensor, indices: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """At least the block's k best. `topk` breaks ties as it likes, so a query with a tie at the cut is sorted."""
+    """Return at least the block's k best. `topk` breaks ties at will, so a query with a tie at the cut is sorted."""
     if scores.shape[-1] <= k or not scores.is_cpu:  # finding those queries would be a host sync
         return scores, indices
     values, top_indices, tied = _top(scores, k)
@@ -44,7 +46,7 @@ def _candidates(scores: Tensor, indices: Tensor, k: int) -> tuple[Tensor, Tensor
 
 
 def _top(scores: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The k best scores, their indices, and whether a tie makes that choice unsure."""
+    """Return the k best scores, their indices, and whether a tie makes that choice unsure."""
     rows = scores.shape[-1]
     if rows % GROUP or rows < 4 * GROUP * k:
         values, indices = scores.topk(k + 1)

@@ -21,7 +21,7 @@ MERGE_TILE = 4096  # values that a program holds at once
 
 @triton.jit
 def _tile_sums(shares: tl.tensor, values: tl.tensor, PRECISION: tl.constexpr) -> tl.tuple:
-    """Each query's sum of its shares, and of its shares times the values.
+    """Return each query's sum of its shares of the softmax, and of those shares times the values.
 
     They start from zero in each tile, since the tensor cores cut their running sums off and do not round them.
     """

@@ -26,7 +26,7 @@ def accepts(task: Task) -> bool:
 def forward(
     query: Tensor, support: Tensor, scale: float | Tensor, task: Task, centre: Tensor | None, save: bool
 ) -> tuple[Tensor, Tensor | None, bool]:
-    """The result, what is saved for the backward pass, and whether the labels' range is still to be checked."""
+    """Return the result, what is saved for the backward pass, and whether the labels' range is still to be checked."""
     result, kept = run_forward(describe(query, support, scale, task, centre), query, support, scale, task, centre, save)
     return result, kept, query.is_cpu
 
@@ -41,8 +41,9 @@ def backward(
     upstream: Tensor,
     needs: Sequence[bool],
 ) -> Gradients:
-    """Where the queries are the support rows, their two gradients come back as one."""
-    fields, is_one_tensor = describe(query, support, scale, task, centre), query is support and needs[0] and needs[1]
+    """Return the gradients. Where the queries are the support rows, their two gradients come back as one."""
+    fields = describe(query, support, scale, task, centre)
+    is_one_tensor = query is support and needs[0] and needs[1]
     return run_backward(fields, support, scale, task, centre, saved, upstream, needs, is_one_tensor)
 
 
@@ -53,7 +54,7 @@ def nearest(
 
 
 def describe(query: Tensor, support: Tensor, scale: float | Tensor, task: Task, centre: Tensor | None) -> tuple:
-    """The first fields of a `Shape`, which takes longer to make than to look its plan up."""
+    """Return the first fields of a `Shape`, as a tuple. Making a `Shape` takes longer than looking up its plan."""
     labels, targets = task.labels, task.targets
     return (
         query.device,
@@ -130,7 +131,7 @@ def run_nearest(
 
 
 def sort_labels(labels: Tensor, support: Tensor) -> tuple[Tensor, Tensor]:
-    """Each episode's labels in ascending order, and the rows that they belong to."""
+    """Return each episode's labels in ascending order, and the rows that they belong to."""
     values, order = labels.sort(stable=True)
     if labels.ndim == 1 and support.ndim == 3:
         values, order = values.expand(support.shape[:-1]), order.expand(support.shape[:-1])

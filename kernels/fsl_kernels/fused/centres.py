@@ -23,7 +23,7 @@ ROWS_PER_PROGRAM = 1024
 
 @triton.jit
 def _sample_rows(labels: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    """Sixteen row numbers, of which the first nine are the sample. They are `rows` if all is padding."""
+    """Return sixteen row numbers, of which the first nine are the sample. They are `rows` if all is padding."""
     k = tl.minimum(tl.arange(0, 16), 8).to(tl.int64)
     positions = k * rows // 9
     if tl.min(load_labels(labels, positions, rows)) < 0:  # only then must the rows that are not padding be counted
@@ -66,7 +66,7 @@ def find_median(
     dims: tl.tensor,
     DIM: tl.constexpr,
 ) -> tl.tensor:
-    """The median of three medians of three. Any three of the nine rows may be outliers."""
+    """Return the median of three medians of three. Any three of the nine rows may be outliers."""
     positions = _sample_rows(labels + episode * label_stride, rows)
     sample = load_rows(support, episode * rows + positions, positions < rows, dims, DIM).to(tl.float32)
     median = _median(_median_of_three(sample, 0), _median_of_three(sample, 3), _median_of_three(sample, 6))
@@ -100,7 +100,7 @@ def _centre_kernel(
 
 @triton.jit(do_not_specialize=["splits"])
 def _common_centre_kernel(parts: tl.tensor, out: tl.tensor, splits: tl.tensor, DIM: tl.constexpr) -> None:
-    """Keeps the median in the dimensions where every split has kept it."""
+    """Keep the median in the dimensions where every split has kept it."""
     episode, _, strip = unravel(tl.program_id(0), (DIM + WIDTH - 1) // WIDTH, 1)
     dims = strip * WIDTH + tl.arange(0, WIDTH)
     refusals = tl.zeros((WIDTH,), tl.int32)
@@ -113,7 +113,7 @@ def _common_centre_kernel(parts: tl.tensor, out: tl.tensor, splits: tl.tensor, D
 
 
 def plan_centre(plan: Plan, shape: Shape, support: Buffer | None, labels: Buffer | None, out: Buffer) -> None:
-    """Fill `out`, `[E, D]`."""
+    """Plan the launches that fill `out`, which is `[E, D]`, with each episode's centre."""
     programs = shape.episodes * cdiv(shape.width, WIDTH.value)
     splits = 1 if out.dtype == torch.float32 else cdiv(shape.rows, ROWS_PER_PROGRAM)
     parts = out if splits == 1 else plan.scratch(shape.episodes * splits * shape.width, out.dtype)

@@ -21,7 +21,7 @@ QUERIES = tl.constexpr(16)  # the table's rows are padded to a multiple of this
 TABLE_CLASSES = tl.constexpr(64)
 
 
-class Given(NamedTuple):
+class BackwardInputs(NamedTuple):
     """Inside a kernel: what the forward pass kept and the caller handed back. Those not in use are None."""
 
     lse: tl.tensor  # [E, Q, classes]
@@ -33,15 +33,15 @@ class Given(NamedTuple):
 
 
 @triton.jit
-def _load_classes(given: Given, slots: tl.tensor, mask: tl.tensor) -> tl.tuple:
-    """An empty class passes on none of its upstream gradient."""
+def _load_classes(given: BackwardInputs, slots: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    """Load log-sum-exps and their upstream gradients. An empty class passes none of its gradient on."""
     lse = tl.load(given.lse + slots, mask=mask, other=-INF)
     return lse, tl.where(lse == -INF, 0.0, tl.load(given.upstream + slots, mask=mask, other=0.0))
 
 
 @triton.jit
 def upstream_sums(
-    given: Given,
+    given: BackwardInputs,
     episode: tl.tensor,
     i: tl.tensor,
     queries: tl.tensor,
@@ -49,7 +49,7 @@ def upstream_sums(
     first: tl.tensor,
     CLASSES: tl.constexpr,
 ) -> tl.tensor:
-    """Each query's upstream gradient, added over a tile of classes."""
+    """Return each query's upstream gradient, added over a tile of classes."""
     c = (first + tl.arange(0, CLASSES))[None, :]
     _, upstream = _load_classes(
         given, (episode * queries + i)[:, None] * classes + c, (i < queries)[:, None] & (c < classes)
@@ -59,7 +59,7 @@ def upstream_sums(
 
 @triton.jit
 def computed_entries(
-    given: Given,
+    given: BackwardInputs,
     planes: Planes,
     episode: tl.tensor,
     i: tl.tensor,
@@ -68,7 +68,7 @@ def computed_entries(
     queries: tl.tensor,
     classes: tl.tensor,
 ) -> tl.tuple:
-    """The log-sum-exps and their gradients, for queries and classes that broadcast. Unused ones are `+inf` and 0."""
+    """Return the log-sum-exps and their gradients, for `i` and `c` that broadcast. Unused ones are `+inf` and 0."""
     lse, upstream = _load_classes(
         given, (episode * queries + i) * classes + c, (i < queries) & (c >= 0) & (c < classes)
     )
@@ -79,9 +79,9 @@ def computed_entries(
 
 @triton.jit
 def table_entries(
-    given: Given, episode: tl.tensor, i: tl.tensor, c: tl.tensor, queries: tl.tensor, classes: tl.tensor
+    given: BackwardInputs, episode: tl.tensor, i: tl.tensor, c: tl.tensor, queries: tl.tensor, classes: tl.tensor
 ) -> tl.tuple:
-    """The same from the table, as `[classes, queries]`, where unused ones have a gradient of 0."""
+    """Load what `computed_entries` gives from the table, as `[classes, queries]`. Unused ones have a gradient of 0."""
     length = tl.cdiv(queries, QUERIES) * QUERIES
     slots = (given.table + (episode * classes + c) * 2 * length)[:, None] + i[None, :]
     mask = ((c >= 0) & (c < classes))[:, None] & (i < length)[None, :]
@@ -98,7 +98,7 @@ def _class_table_kernel(
     classes: tl.tensor,
 ) -> None:
     episode, _, tile = unravel(tl.program_id(0), tl.cdiv(queries, QUERIES), 1)
-    given, i = Given(lse, upstream, table, None, None, None), tile * QUERIES + tl.arange(0, QUERIES)
+    given, i = BackwardInputs(lse, upstream, table, None, None, None), tile * QUERIES + tl.arange(0, QUERIES)
     planes = terms.planes_of(query_terms, episode, queries, terms.QUERY_PLANES)
     sums = tl.zeros((QUERIES,), tl.float32)
     for start in range(0, classes, TABLE_CLASSES):
@@ -117,8 +117,10 @@ def uses_table(shape: Shape) -> bool:
 
 
 def class_tile(shape: Shape) -> int:
-    """How many classes the gradient kernel adds over for itself; 0 if it has no need to."""
-    return 0 if shape.is_loss or shape.is_attention or uses_table(shape) else max(next_power_of_2(shape.classes), 32)
+    """Return how many classes the gradient kernel adds over for itself, or 0 if it has no need to."""
+    if shape.is_loss or shape.is_attention or uses_table(shape):
+        return 0
+    return max(next_power_of_2(shape.classes), 32)
 
 
 def plan_table(plan: Plan, shape: Shape, lse: Buffer, upstream: Buffer | None, query_terms: Buffer) -> Buffer:

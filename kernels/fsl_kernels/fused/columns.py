@@ -155,7 +155,7 @@ def _column_lse_kernel(
 def plan_log_probs(
     plan: Plan, shape: Shape, operands: Operands, groups: grouping.Groups, order: Buffer | None, out: LogProbBuffers
 ) -> None:
-    """`order` says where the sorted rows lie, and is None if the rows themselves are sorted.
+    """Plan the log-probabilities. `order` says where the sorted rows lie, and is None if they are sorted already.
 
     The queries are taken in chunks, so that their columns' results stay within the workspace.
     """

@@ -9,7 +9,7 @@ from fsl_kernels.fused.numerics import INTERPRETED, LOG2_E, rounded
 
 
 class Episode(NamedTuple):
-    """The pointers are those of the whole batch. Any that a kernel has no use for is None."""
+    """One episode, as a kernel sees it. The pointers are the whole batch's, and any that it does not use is None."""
 
     index: tl.tensor  # 64 bits wide
     query: tl.tensor
@@ -31,21 +31,21 @@ class Episode(NamedTuple):
 
 @triton.jit
 def load_scale(learned_scale: tl.tensor, fixed_scale: tl.tensor) -> tl.tensor:
-    """The scale, in bits."""
+    """Return the scale times log2(e), so that scores are in bits."""
     scale = tl.cast(fixed_scale, tl.float32) if learned_scale is None else tl.load(learned_scale)
     return scale * LOG2_E
 
 
 @triton.jit
 def load_rows(rows: tl.tensor, indices: tl.tensor, valid: tl.tensor, dims: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    """`[indices, dims]`, with zeros for the rows that are not valid. The indices must be 64 bits wide."""
+    """Load `[indices, dims]`, with zeros for the rows that are not valid. The indices must be 64 bits wide."""
     mask = valid[:, None] & (dims < DIM)[None, :]
     return tl.load(rows + indices[:, None] * DIM + dims[None, :], mask=mask, other=0.0)
 
 
 @triton.jit
 def load_vector(vectors: tl.tensor, episode: tl.tensor, dims: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    """Part of an episode's centre or shift, in float32; zeros if there is none."""
+    """Load part of an episode's centre or shift in float32, or zeros if there is none."""
     values = tl.zeros(dims.shape, tl.float32)
     if vectors is not None:
         values = tl.load(vectors + episode * DIM + dims, mask=dims < DIM, other=0.0).to(tl.float32)
@@ -54,7 +54,7 @@ def load_vector(vectors: tl.tensor, episode: tl.tensor, dims: tl.tensor, DIM: tl
 
 @triton.jit
 def load_labels(labels: tl.tensor, indices: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """Labels or targets of any integer type, with −1 past the last. Attention's are floats, and all count as 0."""
+    """Load labels or targets of any integer type, with −1 past the last. Attention's are floats, and count as 0."""
     found = tl.zeros(indices.shape, tl.int64)
     if labels.dtype.element_ty.is_int():
         found = tl.load(labels + indices, mask=indices < count, other=0).to(tl.int64)
@@ -65,7 +65,7 @@ def load_labels(labels: tl.tensor, indices: tl.tensor, count: tl.tensor) -> tl.t
 def load_support(
     episode: Episode, j: tl.tensor, valid: tl.tensor, dims: tl.tensor, centre: tl.tensor, DIM: tl.constexpr
 ) -> tl.tensor:
-    """Support rows less these values of the centre, in the centre's dtype."""
+    """Load support rows, less these values of the centre, in the centre's dtype."""
     rows = load_rows(episode.support, episode.index * episode.rows + j, valid, dims, DIM)
     if episode.centre is not None:
         DTYPE: tl.constexpr = episode.centre.dtype.element_ty

@@ -38,7 +38,7 @@ def given_operands(plan: Plan, shape: Shape) -> Operands:
 
 @plans.cached
 def forward_plan(fields: tuple, saves: bool) -> ForwardPlan:
-    """It returns the result and, if it `saves`, what the backward pass needs."""
+    """Plan the forward pass. Its run returns the result and, if it `saves`, what the backward pass needs."""
     shape = Shape(*fields)
     scored, plan = shape.of_prototypes(), ForwardPlan(shape.device)
     given = given_operands(plan, shape)
@@ -94,7 +94,7 @@ def _plan_groups(plan: Plan, shape: Shape) -> tuple[grouping.Groups, Buffer | No
 def _plan_prototypes(
     plan: Plan, shape: Shape, given: Operands, operands: Operands, kept: dict[str, Buffer]
 ) -> Operands:
-    """The rows are shifted first: far from the origin, means would be rounded by more than the classes differ."""
+    """Plan the class means. The rows are shifted first, or far from the origin rounding would blur the classes."""
     shift = plan.scratch(shape.episodes * shape.width) if shape.finds_centre else None
     out = MeanBuffers(kept["means"], kept["counts"], plan.scratch(shape.episodes * shape.classes, torch.int64))
     plan_means(plan, shape, given.support, given.labels, shift, out, finds_origin=shift is not None)

@@ -39,7 +39,7 @@ def launch(kernel: Any, programs: int, device: torch.device, **arguments: Any) -
 
 
 def compile_launcher(kernel: Any, programs: int, **arguments: Any) -> tuple[Callable[..., None], list[Any]]:
-    """Build a kernel for the current GPU. Returns its own launcher, and what that takes before the kernel's parameters.
+    """Build a kernel for the current GPU, and return its launcher and what that takes before the kernel's parameters.
 
     This is the call that `CompiledKernel[grid](...)` ends in, less the hooks of Triton's profiler.
     """
@@ -49,7 +49,7 @@ def compile_launcher(kernel: Any, programs: int, **arguments: Any) -> tuple[Call
 
 
 def allows_tf32() -> bool:
-    """Whether `torch.backends.cuda.matmul.fp32_precision` allows it. That attribute takes six times as long to read."""
+    """Return whether PyTorch's matrix products may use TF32. The public attribute takes six times as long to read."""
     return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
@@ -58,5 +58,5 @@ def cdiv(count: int, step: int) -> int:
 
 
 def next_power_of_2(count: int) -> int:
-    """Triton's own helper costs microseconds a call."""
+    """Return the least power of two that is at least `count`. Triton's own helper costs microseconds a call."""
     return 1 << max(count - 1, 0).bit_length()

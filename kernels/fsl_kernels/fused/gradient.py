@@ -38,7 +38,7 @@ class Side(NamedTuple):
 
 @plans.cached
 def backward_plan(fields: tuple, needed: tuple[bool, ...], is_one_tensor: bool) -> Plan:
-    """It is given what the forward plan was, then what that kept, and the upstream gradient.
+    """Plan the backward pass. Its run takes what the forward one did, then what that kept, and the upstream gradient.
 
     It returns the needed gradients. With `is_one_tensor` the queries are the support rows, and have no gradient apart.
     """
@@ -103,14 +103,14 @@ def backward_plan(fields: tuple, needed: tuple[bool, ...], is_one_tensor: bool) 
 
 
 def _kernel_name(shape: Shape) -> str:
-    """What the tile table calls this use of the kernel."""
+    """Return what the tile table calls this use of the kernel."""
     if shape.is_attention:
         return f"{tiles.attention_name(shape)}_gradient"
     return "gradient" if shape.is_loss else "class_gradient"
 
 
 def _values_programs(shape: Shape, tile: tiles.Tile, rows: int) -> int:
-    """How many programs the values of this many rows take in each split."""
+    """Return how many programs the values of this many rows take in each split."""
     return shape.episodes * cdiv(rows, tile.queries) * cdiv(shape.classes, shape.value_step)
 
 
@@ -125,7 +125,7 @@ def _plan_chunks(
     scale: Sum,
     handed_back: dict[str, Any],
 ) -> None:
-    """Each chunk adds to the queries' and the scale's parts, and stores its own rows' gradient."""
+    """Plan a launch for each chunk of rows. It stores their gradient, and adds to the queries' and the scale's."""
     chunk, width, dots = _chunk_rows(shape), _strip(shape), None
     if not shape.is_narrow:
         dots = plan.scratch(shape.episodes * shape.queries * stored_dots.stride_of(chunk))
@@ -188,7 +188,7 @@ def _plan_chunks(
 
 
 def _strip(shape: Shape) -> int:
-    """Each strip of wide rows computes the scores' weights again, so it is as wide as the registers allow."""
+    """Return the width of a strip: all that registers allow, since each strip computes the scores' weights again."""
     if shape.is_narrow:
         return shape.step
     is_roomy = tiles.architecture(shape.device) == "hopper" and shape.dot_dtype != torch.float32
@@ -198,7 +198,7 @@ def _strip(shape: Shape) -> int:
 
 
 def _chunk_rows(shape: Shape) -> int:
-    """Each chunk rewrites the queries' gradient, so its dot products are never much smaller than that."""
+    """Return the rows in a chunk. Each rewrites the queries' gradient, so its dot products are never far fewer."""
     if shape.is_narrow:
         return shape.rows
     rows = max(tiles.WORKSPACE // (shape.episodes * shape.queries), shape.width // 2)
@@ -206,7 +206,7 @@ def _chunk_rows(shape: Shape) -> int:
 
 
 def _split(shape: Shape, tile: tiles.Tile, own: int, others: int) -> tuple[int, int]:
-    """If one side's programs are too few to fill the GPU, each takes a part of the other side."""
+    """Return one side's splits and the steps in each. If its programs are too few, each takes a part of the other."""
     programs = shape.episodes * cdiv(own, tile.queries) * cdiv(shape.width, _strip(shape))
     return tiles.split(cdiv(others, tile.rows), programs, tile, shape.device, MIN_STEPS)
 

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from fsl_kernels.fused import terms
-from fsl_kernels.fused.class_gradients import Given
+from fsl_kernels.fused.class_gradients import BackwardInputs
 from fsl_kernels.fused.episode import Episode, load_ready, load_rows, load_scale, load_support, load_vector
 from fsl_kernels.fused.numerics import INF, INTERPRETED, LN_2, multiply, rounded, unravel
 from fsl_kernels.fused.score_weights import (
@@ -39,7 +39,7 @@ class Chunk(NamedTuple):
     stride: tl.tensor
 
 
-class Share(NamedTuple):
+class Assignment(NamedTuple):
     """A program's part of one side's gradient."""
 
     tile: tl.tensor
@@ -58,8 +58,8 @@ def _stored_dots(episode: Episode, chunk: Chunk, i: tl.tensor, j: tl.tensor) -> 
 
 
 @triton.jit
-def _baseline(episode: Episode, given: Given, planes: Planes, i: tl.tensor, METRIC: tl.constexpr) -> tl.tensor:
-    """A typical score of each query before it is scaled, or 0 where its scores are small.
+def _baseline(episode: Episode, given: BackwardInputs, planes: Planes, i: tl.tensor, METRIC: tl.constexpr) -> tl.tensor:
+    """Return a typical score of each query before it is scaled, or 0 where its scores are small.
 
     A query's weights sum to zero, so taking this off its scores leaves the scale's gradient as it is, and keeps large
     scores from magnifying the weights' rounding errors.
@@ -91,18 +91,18 @@ def _shorten(rows: tl.tensor, inverse: tl.tensor, DTYPE: tl.constexpr) -> tl.tup
 
 
 @triton.jit
-def _piece_of(share: Share, total: tl.tensor, piece: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
-    """One of several equal runs of a strip's values, and their dimensions."""
+def _piece_of(work: Assignment, total: tl.tensor, piece: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
+    """Return one of several equal runs of a strip's values, and their dimensions."""
     WIDTH: tl.constexpr = total.shape[1] // PIECES
     if PIECES > 1:
         is_chosen = (tl.arange(0, PIECES) == piece)[None, :, None]
         total = tl.sum(tl.where(is_chosen, tl.reshape(total, (total.shape[0], PIECES, WIDTH)), 0.0), 1)
-    return total, share.first_dim + piece * WIDTH + tl.arange(0, WIDTH)
+    return total, work.first_dim + piece * WIDTH + tl.arange(0, WIDTH)
 
 
 @triton.jit
 def _store_gradient(
-    share: Share,
+    work: Assignment,
     own: tl.tensor,
     count: tl.tensor,
     dims: tl.tensor,
@@ -110,19 +110,19 @@ def _store_gradient(
     adds: tl.tensor,
     DIM: tl.constexpr,
 ) -> None:
-    slots = share.out + (share.part * count + own)[:, None] * DIM + dims[None, :]
+    slots = work.out + (work.part * count + own)[:, None] * DIM + dims[None, :]
     mask = (own < count)[:, None] & (dims < DIM)[None, :]
     if adds is not None:
         gradient += tl.load(slots, mask=(mask & adds) != 0, other=0.0).to(tl.float32)
-    tl.store(slots, rounded(gradient, share.out.dtype.element_ty), mask=mask)
+    tl.store(slots, rounded(gradient, work.out.dtype.element_ty), mask=mask)
 
 
 @triton.jit
 def _query_gradient(
     episode: Episode,
-    given: Given,
+    given: BackwardInputs,
     chunk: Chunk,
-    share: Share,
+    work: Assignment,
     METRIC: tl.constexpr,
     DIM: tl.constexpr,
     DTYPE: tl.constexpr,
@@ -138,7 +138,7 @@ def _query_gradient(
     NEEDS_SCALE: tl.constexpr,
 ) -> tl.tensor:
     """Store the gradient of a tile of queries, and return their part of the scale's."""
-    i, dims = share.tile * OWN + tl.arange(0, OWN), share.dims
+    i, dims = work.tile * OWN + tl.arange(0, OWN), work.dims
     planes = terms.planes_of(episode.query_terms, episode.index, episode.queries, terms.QUERY_PLANES)
     centre, factor = load_vector(episode.centre, episode.index, dims, DIM), load_term(planes, terms.FACTOR, i)
     held, baseline = load_ready(episode, i, dims, DIM), _baseline(episode, given, planes, i, METRIC)
@@ -148,7 +148,7 @@ def _query_gradient(
     scale_total = tl.zeros((OWN,), tl.float32)
     # Fetched ahead, the table's entries would be copied one by one, since this side needs them transposed.
     HAS_CLASS_TABLE: tl.constexpr = given.table is not None and given.lse is not None
-    for step in tl.range(share.first_step, share.end_step, num_stages=1 if HAS_CLASS_TABLE else STAGES):
+    for step in tl.range(work.first_step, work.end_step, num_stages=1 if HAS_CLASS_TABLE else STAGES):
         j = chunk.first + step * OTHERS + tl.arange(0, OTHERS)
         found = load_row_terms(episode, j)
         rows = load_support(episode, j, found.classes != NO_CLASS, dims, centre, DIM)
@@ -166,7 +166,7 @@ def _query_gradient(
         if NEEDS_SCALE:
             unscaled = dots * term if METRIC == "cosine" else dots - term
             scale_total += tl.sum(weights * (unscaled - baseline[:, None]), 1)
-        if share.out is not None:
+        if work.out is not None:
             if METRIC == "cosine":
                 rows, power, inverse = _shorten(rows, found.term, DTYPE)
                 weights, dots = weights * inverse[None, :], dots * power[None, :]
@@ -177,10 +177,10 @@ def _query_gradient(
 
     own_weights = query_weights(episode, given, planes, i) * common_weight(given)
     of_scale = tl.sum(tl.where(own_weights == 0, 0.0, scale_total * own_weights))
-    if share.out is not None:
+    if work.out is not None:
         PIECES: tl.constexpr = 1 if chunk.dots is None else (dims.shape[0] + PIECE - 1) // PIECE
         for piece in range(PIECES):
-            gradient, own_dims = _piece_of(share, total, piece, PIECES)
+            gradient, own_dims = _piece_of(work, total, piece, PIECES)
             if METRIC == "cosine":  # a change of length changes nothing
                 ready, norm = load_ready(episode, i, own_dims, DIM).to(tl.float32), load_term(planes, terms.NORM, i)
                 if chunk.dots is None:
@@ -190,9 +190,9 @@ def _query_gradient(
             gradient *= load_term(planes, terms.POWER, i)[:, None]
             gradient = tl.where((own_weights == 0)[:, None], 0.0, gradient)
             if chunk.dots is None:
-                _store_gradient(share, i, episode.queries, own_dims, gradient, None, DIM)
+                _store_gradient(work, i, episode.queries, own_dims, gradient, None, DIM)
             else:
-                _store_gradient(share, i, episode.queries, own_dims, gradient, chunk.first > 0, DIM)
+                _store_gradient(work, i, episode.queries, own_dims, gradient, chunk.first > 0, DIM)
     return of_scale
 
 
@@ -211,7 +211,7 @@ def _score_rows(
     PRECISION: tl.constexpr,
     SCALED: tl.constexpr,
 ) -> tl.tuple:
-    """The dot products and the scores `[rows, queries]` of support rows that a program holds."""
+    """Return the dot products and the scores `[rows, queries]` of the support rows that a program holds."""
     if chunk.dots is not None:
         dots = _stored_dots(episode, chunk, i[None, :], j[:, None])
     elif DTYPE == tl.float32:  # with its operands swapped, a product of three TF32 passes would round otherwise
@@ -225,9 +225,9 @@ def _score_rows(
 @triton.jit
 def _support_gradient(
     episode: Episode,
-    given: Given,
+    given: BackwardInputs,
     chunk: Chunk,
-    share: Share,
+    work: Assignment,
     METRIC: tl.constexpr,
     DIM: tl.constexpr,
     DTYPE: tl.constexpr,
@@ -242,7 +242,7 @@ def _support_gradient(
     LEAVE_OUT_SELF: tl.constexpr,
 ) -> None:
     """Store the gradient of a tile of support rows. Its scores are `[rows, queries]`."""
-    j, dims = chunk.first + share.tile * OWN + tl.arange(0, OWN), share.dims
+    j, dims = chunk.first + work.tile * OWN + tl.arange(0, OWN), work.dims
     planes = terms.planes_of(episode.query_terms, episode.index, episode.queries, terms.QUERY_PLANES)
     centre, found = load_vector(episode.centre, episode.index, dims, DIM), load_row_terms(episode, j)
     valid, term = found.classes != NO_CLASS, found.term[:, None]
@@ -250,7 +250,7 @@ def _support_gradient(
 
     total, unit = tl.zeros(held.shape, tl.float32), first_unit(OWN, DTYPE)
     along, sums = tl.zeros((OWN,), tl.float32), tl.zeros((OWN, 16), tl.float32)
-    for step in tl.range(share.first_step, share.end_step, num_stages=STAGES):
+    for step in tl.range(work.first_step, work.end_step, num_stages=STAGES):
         i = step * OTHERS + tl.arange(0, OTHERS)
         ready = load_ready(episode, i, dims, DIM)
         dots, scores = _score_rows(episode, chunk, planes, held, found, ready, i, j, METRIC, DTYPE, PRECISION, SCALED)
@@ -275,7 +275,7 @@ def _support_gradient(
         along = tl.sum(sums, 1) / 16
     PIECES: tl.constexpr = 1 if chunk.dots is None else (dims.shape[0] + PIECE - 1) // PIECE
     for piece in range(PIECES):
-        gradient, own_dims = _piece_of(share, total, piece, PIECES)
+        gradient, own_dims = _piece_of(work, total, piece, PIECES)
         own_centre = load_vector(episode.centre, episode.index, own_dims, DIM)
         rows = load_support(episode, j, valid, own_dims, own_centre, DIM).to(tl.float32)
         if METRIC == "cosine":
@@ -290,15 +290,15 @@ def _support_gradient(
         gradient *= (unit * common_weight(given) * episode.scale * LN_2)[:, None]
         if METRIC == "cosine":
             gradient *= term
-        _store_gradient(share, j, episode.rows, own_dims, tl.where(valid[:, None], gradient, 0.0), None, DIM)
+        _store_gradient(work, j, episode.rows, own_dims, tl.where(valid[:, None], gradient, 0.0), None, DIM)
 
 
 @triton.jit
 def _values_gradient(
     episode: Episode,
-    given: Given,
+    given: BackwardInputs,
     chunk: Chunk,
-    share: Share,
+    work: Assignment,
     METRIC: tl.constexpr,
     DIM: tl.constexpr,
     DTYPE: tl.constexpr,
@@ -310,25 +310,25 @@ def _values_gradient(
     STAGES: tl.constexpr,
 ) -> None:
     """Store the gradient of a tile of attention's values: the upstream gradients, summed by the queries' softmax."""
-    j, dims = chunk.first + share.tile * OWN + tl.arange(0, OWN), tl.arange(0, WIDTH)
+    j, dims = chunk.first + work.tile * OWN + tl.arange(0, OWN), tl.arange(0, WIDTH)
     planes = terms.planes_of(episode.query_terms, episode.index, episode.queries, terms.QUERY_PLANES)
     centre, found = load_vector(episode.centre, episode.index, dims, DIM), load_row_terms(episode, j)
     held = load_support(episode, j, found.classes != NO_CLASS, dims, centre, DIM)
 
-    total = tl.zeros((OWN, share.dims.shape[0]), tl.float32)
-    for step in tl.range(share.first_step, share.end_step, num_stages=STAGES):
+    total = tl.zeros((OWN, work.dims.shape[0]), tl.float32)
+    for step in tl.range(work.first_step, work.end_step, num_stages=STAGES):
         i = step * OTHERS + tl.arange(0, OTHERS)
         ready = load_ready(episode, i, dims, DIM)
         _, scores = _score_rows(episode, chunk, planes, held, found, ready, i, j, METRIC, DTYPE, PRECISION, True)
         shares = share_of(scores, load_term(planes, terms.FIRST_LSE, i)[None, :])
         upstream = load_rows(
-            given.upstream, episode.index * episode.queries + i, i < episode.queries, share.dims, VALUES
+            given.upstream, episode.index * episode.queries + i, i < episode.queries, work.dims, VALUES
         )
         upstream *= load_term(planes, terms.SECOND_LSE, i)[:, None]
         if given.row_values.dtype.element_ty == tl.bfloat16:  # as the gradient itself is
             shares, upstream = rounded(shares, tl.bfloat16), rounded(upstream, tl.bfloat16)
         total = multiply(shares, upstream, total, PRECISION)
-    _store_gradient(share, j, episode.rows, share.dims, total, None, VALUES)
+    _store_gradient(work, j, episode.rows, work.dims, total, None, VALUES)
 
 
 COUNTS = ["queries", "rows", "classes", "first_block", "chunk_rows", "query_programs", "support_programs"]
@@ -387,7 +387,7 @@ def gradient_kernel(
     STRIPS: tl.constexpr = (DIM + WIDTH - 1) // WIDTH
     program, strip = tl.program_id(0) // STRIPS, tl.program_id(0) % STRIPS
     dims, scale = strip * WIDTH + tl.arange(0, WIDTH), load_scale(learned_scale, fixed_scale)
-    given = Given(lse, upstream, table, divisor, values, result)
+    given = BackwardInputs(lse, upstream, table, divisor, values, result)
     chunk = Chunk(first_block * terms.PAD, chunk_rows, stored_dots, dots_stride)
     row_tiles, query_steps = tl.cdiv(chunk_rows, QUERIES), tl.cdiv(queries, ROWS)
     if query_out is not None or scale_out is not None:  # noqa: SIM102 (decided when it is compiled, unlike the next)
@@ -412,12 +412,14 @@ def gradient_kernel(
                 None,
             )
             end = tl.minimum(split * query_span + query_span, tl.cdiv(chunk_rows, ROWS))
-            share = Share(tile, dims, strip * WIDTH, split * query_span, end, query_out, index * query_splits + split)
+            work = Assignment(
+                tile, dims, strip * WIDTH, split * query_span, end, query_out, index * query_splits + split
+            )
             of_scale = _query_gradient(
                 episode,
                 given,
                 chunk,
-                share,
+                work,
                 METRIC,
                 DIM,
                 DTYPE,
@@ -457,14 +459,14 @@ def gradient_kernel(
                 None,
             )
             end = tl.minimum(split * support_span + support_span, query_steps)
-            share = Share(
+            work = Assignment(
                 tile, dims, strip * WIDTH, split * support_span, end, support_out, index * support_splits + split
             )
             _support_gradient(
                 episode,
                 given,
                 chunk,
-                share,
+                work,
                 METRIC,
                 DIM,
                 DTYPE,
@@ -503,7 +505,9 @@ def gradient_kernel(
             )
             first, end = number % VALUE_STRIPS * VALUE_WIDTH, tl.minimum(split * values_span + values_span, query_steps)
             own = first + tl.arange(0, VALUE_WIDTH)
-            of_values = Share(tile, own, first, split * values_span, end, values_out, index * values_splits + split)
+            of_values = Assignment(
+                tile, own, first, split * values_span, end, values_out, index * values_splits + split
+            )
             _values_gradient(
                 episode,
                 given,

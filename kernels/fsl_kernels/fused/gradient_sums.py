@@ -35,7 +35,7 @@ def _sum_splits(
     DIM: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> tl.tensor:
-    """These rows of `parts`, which is `[E, splits, count, DIM]`, added over the splits in a fixed order."""
+    """Return these rows of `parts`, which is `[E, splits, count, DIM]`, added over the splits in a fixed order."""
     sums = tl.zeros((SPLITS, indices.shape[0], dims.shape[0]), tl.float32)
     for start in range(0, splits, SPLITS):
         k = (start + tl.arange(0, SPLITS))[:, None, None]
@@ -161,7 +161,7 @@ def plan_sums(
 
 
 def splits_at_once(splits: int) -> int:
-    """Each step waits for memory, so many splits are loaded side by side. Few values keep the compilations few."""
+    """Return how many splits a step loads side by side, since it waits for memory. Few choices mean few builds."""
     if splits <= 2:
         return 1
     return 8 if splits <= 64 else 64

@@ -29,12 +29,12 @@ DTYPES = (torch.int32, torch.int32, torch.int64)  # in the order of Groups
 
 
 def group_sizes(episodes: int, rows: int, num_classes: int) -> list[tuple[int, ...]]:
-    """In the order of `Groups`."""
+    """Return the shapes of the tensors of `Groups`, in their order."""
     return [(episodes, 3, column_count(rows, num_classes)), (episodes, num_classes + 1), (episodes,)]
 
 
 def column_count(rows: int, num_classes: int) -> int:
-    """An upper bound. The columns past the last class's are empty."""
+    """Return an upper bound on the number of columns. Those past the last class's are empty."""
     return rows // column_length(rows) + min(num_classes, rows)
 
 
@@ -44,7 +44,7 @@ def column_length(rows: int) -> int:
 
 @triton.jit
 def _count_below(values: tl.tensor, count: tl.tensor, limits: tl.tensor) -> tl.tensor:
-    """How many of `count` sorted values are less than each limit, by bisection."""
+    """Return how many of `count` sorted values are less than each limit, by bisection."""
     low = tl.zeros(limits.shape, tl.int32)
     high, left = low + count, count
     while left > 0:

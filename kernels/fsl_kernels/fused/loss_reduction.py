@@ -53,7 +53,7 @@ def store_losses(
     SKIP_MISSING: tl.constexpr,
     REDUCTION: tl.constexpr,
 ) -> None:
-    """The loss is `softplus(rest − target)`. A query whose target has no rows gets no gradient."""
+    """Store each query's loss, `softplus(rest − target)`, or their total. A target with no rows gives no gradient."""
     counted = valid & (target_classes != terms.NO_CLASS)
     has_gradient = counted & (target != -INF)
     store_term(planes, terms.FIRST_LSE, i, tl.where(has_gradient, target, INF), valid)
@@ -99,7 +99,7 @@ def _loss_kernel(
 
 @triton.jit
 def sum_all(values: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """The sum of `count` values, in a fixed order."""
+    """Return the sum of `count` values, added in a fixed order."""
     sums = tl.zeros((BLOCK_SUMS,), tl.float32)
     for start in range(0, count, BLOCK_SUMS):
         k = start + tl.arange(0, BLOCK_SUMS)

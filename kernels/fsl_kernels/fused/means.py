@@ -32,13 +32,13 @@ class MeanBuffers(NamedTuple):
 
 @triton.jit
 def _leading_bits(values: tl.tensor) -> tl.tensor:
-    """As much of each value as TF32 holds."""
+    """Return as much of each value as TF32 holds."""
     return (values.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def _class_sums(one_hot: tl.tensor, rows: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """Three TF32 parts hold a float32 exactly, so the mean of one row is that row."""
+    """Return `one_hot @ rows`, in three TF32 parts. They hold a float32 exactly, so the mean of one row is that row."""
     high = _leading_bits(rows)
     middle = _leading_bits(rows - high)
     sums = tl.dot(one_hot, rows - high - middle, input_precision=PRECISION)
@@ -65,7 +65,7 @@ def _one_class(
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> tl.tuple:
-    """A class's sum and count over these rows, and the largest label among them."""
+    """Return a class's sum and count over these rows, and the largest label among them."""
     sums, count = tl.zeros((ROWS, dims.shape[0]), tl.float32), tl.zeros((ROWS,), tl.int32)
     largest = tl.zeros((ROWS,), tl.int64)
     for start in range(first, end, ROWS):
@@ -90,7 +90,7 @@ def _many_classes(
     ROWS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tuple:
-    """The same for a run of classes, as the product of a one-hot table with the rows."""
+    """Return what `_one_class` does for a run of classes, by the product of a one-hot table with the rows."""
     sums = tl.zeros((c.shape[0], dims.shape[0]), tl.float32)
     lost, count, largest = sums, tl.zeros_like(c), tl.zeros((ROWS,), tl.int64)
     lowest = tl.min(c)

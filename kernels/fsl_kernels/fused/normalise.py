@@ -36,7 +36,7 @@ class Parts(NamedTuple):
 def _merge_side_by_side(
     parts: tl.tensor, valid: tl.tensor, firsts: tl.tensor, counts: tl.tensor, PARTS: tl.constexpr
 ) -> tl.tensor:
-    """`[queries, classes]`. Each step takes `PARTS` parts of every class."""
+    """Return the log-sum-exps `[queries, classes]`. Each step takes `PARTS` parts of every class."""
     maximum = tl.full((valid.shape[0], counts.shape[0]), LOWEST, tl.float32)
     total = tl.zeros_like(maximum)
     class_parts = parts[:, None, None] + firsts[None, :, None]
@@ -51,7 +51,7 @@ def _merge_side_by_side(
 def _merge_one_by_one(
     class_lse: tl.tensor, parts: tl.tensor, valid: tl.tensor, firsts: tl.tensor, counts: tl.tensor, PARTS: tl.constexpr
 ) -> tl.tensor:
-    """Replaces in `class_lse` each class whose count is not zero. Each step takes a whole tile of one class's parts."""
+    """Replace in `class_lse` each class whose count is not zero. Each step takes a whole tile of one class's parts."""
     CLASSES: tl.constexpr = counts.shape[0]
     count = tl.max(counts)
     while count > 0:

@@ -18,7 +18,7 @@ SAFE_BITS = tl.constexpr(80.0)
 
 @triton.jit
 def multiply(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """`total + left @ right`. Mixed types meet in float32, as must bfloat16 in the interpreter."""
+    """Return `total + left @ right`. Mixed types meet in float32, as must bfloat16 in the interpreter."""
     if INTERPRETED or left.dtype != right.dtype:
         left, right = left.to(tl.float32), right.to(tl.float32)
     return tl.dot(left, right, total, input_precision=PRECISION)
@@ -26,7 +26,7 @@ def multiply(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.
 
 @triton.jit
 def rounded(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """From float32 to the nearest `dtype`, ties to even. The interpreter's own cast to bfloat16 truncates."""
+    """Round float32 to the nearest `dtype`, with ties to even. The interpreter's own cast to bfloat16 truncates."""
     if INTERPRETED and dtype == tl.bfloat16:
         bits = values.to(tl.uint32, bitcast=True)
         result = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
@@ -37,7 +37,7 @@ def rounded(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def in_two_bfloat16s(values: tl.tensor) -> tl.tuple:
-    """A high and a low part, whose sum keeps 16 bits. Two products with them cost far less than one in float32."""
+    """Split values into a high and a low part, of 16 bits together. Their two products cost less than a float32 one."""
     bits = values.to(tl.int32, bitcast=True)
     low = rounded(values - (bits & -0x10000).to(tl.float32, bitcast=True), tl.bfloat16)
     return (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True), low
@@ -59,13 +59,13 @@ def split_power(values: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """`mask & condition` for a scalar condition, whose bare result Triton 3.9's interpreter refuses as a mask."""
+    """Return `mask & condition` for a scalar condition. Triton 3.9's interpreter refuses the bare result as a mask."""
     return (mask & condition) != 0
 
 
 @triton.jit
 def nan_where(values: tl.tensor, bad: tl.tensor) -> tl.tensor:
-    """NaN where `bad`: how a kernel reports a label out of range, since it cannot raise."""
+    """Return the values with NaN where `bad`. A kernel cannot raise, and reports a label out of range in this way."""
     return tl.where(bad, float("nan"), values)
 
 
@@ -79,7 +79,7 @@ def accumulate(maximum: tl.tensor, total: tl.tensor, values: tl.tensor, AXIS: tl
 
 @triton.jit
 def merged(parts: tl.tensor, valid: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """The log-sum-exp of the `count` values that start at each of the pointers `parts`, in a fixed order."""
+    """Return the log-sum-exp of the `count` values that start at each of the pointers `parts`, in a fixed order."""
     maximum, total = tl.full(valid.shape, LOWEST, tl.float32), tl.zeros(valid.shape, tl.float32)
     for start in range(0, count, BLOCK):
         k = start + tl.arange(0, BLOCK)
@@ -90,7 +90,7 @@ def merged(parts: tl.tensor, valid: tl.tensor, count: tl.tensor, BLOCK: tl.const
 
 @triton.jit
 def unravel(program: tl.tensor, tiles: tl.tensor, splits: tl.tensor) -> tl.tuple:
-    """A program's episode, split and tile. Neighbours walk the same rows, and so share them in the L2 cache.
+    """Return a program's episode, split and tile. Neighbours walk the same rows, and so share them in the L2 cache.
 
     The episode is 64 bits wide, which makes every offset that is derived from it so.
     """

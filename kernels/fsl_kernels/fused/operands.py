@@ -14,7 +14,7 @@ TRITON_DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfl
 
 
 class Operands(NamedTuple):
-    """As in `Episode`."""
+    """The buffers from which a kernel makes its `Episode`, under the same names."""
 
     query: Buffer | None = None
     support: Buffer | None = None
@@ -30,7 +30,7 @@ class Operands(NamedTuple):
 
 
 def kept_sizes(shape: Shape, with_ready: bool) -> dict[str, tuple[int, torch.dtype]]:
-    """What the forward pass keeps for the backward pass: each buffer's number of elements, and its dtype."""
+    """Return the number of elements and the dtype of each buffer that the forward pass keeps for the backward pass."""
     scored, episodes = shape.of_prototypes(), shape.episodes
     sizes = {}
     if shape.is_loss:
@@ -53,7 +53,7 @@ def kept_sizes(shape: Shape, with_ready: bool) -> dict[str, tuple[int, torch.dty
 
 
 def kept_floats(shape: Shape, *, with_ready: bool = True) -> int:
-    """The length of the one float32 tensor that holds them all."""
+    """Return the length of the one float32 tensor that holds all the kept buffers."""
     return sum([spaced(count * dtype.itemsize) for count, dtype in kept_sizes(shape, with_ready).values()]) // 4
 
 
@@ -66,7 +66,7 @@ def kept_buffers(shape: Shape, whole: Buffer, *, with_ready: bool = True) -> dic
 
 
 def with_kept(given: Operands, kept: dict[str, Buffer]) -> Operands:
-    """The operands of the scoring kernels. Where there are class means, those stand in for the support rows."""
+    """Return the operands of the scoring kernels. Where there are class means, those stand in for the support rows."""
     return given._replace(
         support=kept.get("means", given.support),
         centre=kept.get("centre", given.centre),
@@ -77,7 +77,7 @@ def with_kept(given: Operands, kept: dict[str, Buffer]) -> Operands:
 
 
 def episode_arguments(shape: Shape, operands: Operands) -> dict[str, Any]:
-    """The arguments from which a kernel makes its `Episode`."""
+    """Return the arguments from which a kernel makes its `Episode`."""
     return operands._asdict() | {
         "queries": shape.queries,
         "rows": shape.rows,
@@ -91,7 +91,7 @@ def episode_arguments(shape: Shape, operands: Operands) -> dict[str, Any]:
 
 
 def scoring_arguments(shape: Shape, operands: Operands, tile: tiles.Tile, *, finds_row_terms: bool) -> dict[str, Any]:
-    """A kernel is given the queries and the labels only where it is to find their terms itself."""
+    """Return a scoring kernel's arguments. It gets the queries and the labels only if it is to find their terms."""
     operands = operands._replace(
         query=operands.query if shape.is_narrow else None, labels=operands.labels if finds_row_terms else None
     )

@@ -29,7 +29,7 @@ _dry_runs: list[list["Launch"]] = []
 
 @dataclass(frozen=True)
 class Buffer:
-    """Stands for a tensor, or a part of one, until the plan is run."""
+    """A placeholder for a tensor, or for a part of one, until the plan is run."""
 
     slot: int  # among a run's values: what it is given, then its outputs, then its scratch memory
     dtype: torch.dtype
@@ -37,7 +37,7 @@ class Buffer:
     count: int | None = None  # None for all that follows
 
     def data_ptr(self) -> int:
-        """Triton reads the alignment off this."""
+        """Return the offset as if it were an address, from which Triton reads the alignment."""
         return self.offset
 
     def view(self, tensor: Tensor) -> Tensor:
@@ -47,7 +47,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Number:
-    """Stands for a float that is given to each run."""
+    """A placeholder for a float that is given to each run."""
 
     slot: int
     offset: int = 0
@@ -59,19 +59,19 @@ class Launch(NamedTuple):
     arguments: dict[str, Any]
 
     def compile(self) -> tuple[Callable[..., None], list[Any]]:
-        """Build the kernel for the current GPU. Returns its launcher, and that one's arguments in order."""
+        """Build the kernel for the current GPU, and return its launcher and that one's arguments in order."""
         examples = {name: 1.0 if isinstance(x, Number) else x for name, x in self.arguments.items()}
         launcher, leading = gpu.compile_launcher(self.kernel, self.programs, **examples)
         return launcher, [*leading, *(self.arguments[name] for name in self.kernel.arg_names)]
 
     def variant(self) -> tuple:
-        """Launches with the same variant are, as a rule, served by one compilation."""
+        """Return a key that is equal for launches that, as a rule, one compilation serves."""
         compiled_in = [x for name, x in self.arguments.items() if name.isupper() or name.startswith("num_")]
         return self.kernel, *compiled_in, *(getattr(x, "dtype", None) for x in self.arguments.values())
 
 
 class _Compiled(NamedTuple):
-    """Each launcher picks its arguments from one list: the addresses of `pointers`, the stream, and `constants`."""
+    """A plan's launchers. Each picks its arguments from the addresses of `pointers`, the stream and `constants`."""
 
     pointers: list[tuple[int, int]]
     constants: list[Any]
@@ -186,7 +186,7 @@ class Plan:
         )
 
     def _launch_on_views(self, values: tuple[Any, ...]) -> None:
-        """For the interpreter and the meta device, which have no use for addresses."""
+        """Launch on tensors, for the interpreter and the meta device, which have no use for addresses."""
 
         def filled(argument: Any) -> Any:
             if isinstance(argument, Buffer):
@@ -198,7 +198,7 @@ class Plan:
 
 
 def spaced(size: int) -> int:
-    """A size in bytes, rounded up to where the next buffer may start."""
+    """Round a size in bytes up to where the next buffer may start."""
     return (size + SPACING - 1) // SPACING * SPACING
 
 

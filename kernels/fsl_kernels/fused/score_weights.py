@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from fsl_kernels.fused import terms
-from fsl_kernels.fused.class_gradients import Given, computed_entries, table_entries, upstream_sums
+from fsl_kernels.fused.class_gradients import BackwardInputs, computed_entries, table_entries, upstream_sums
 from fsl_kernels.fused.episode import Episode
 from fsl_kernels.fused.numerics import rounded
 from fsl_kernels.fused.share_gradients import share_gradients
@@ -19,14 +19,14 @@ SMALLEST_UNIT = tl.constexpr(1e-37)
 
 @triton.jit
 def share_of(scores: tl.tensor, lse: tl.tensor) -> tl.tensor:
-    """No score exceeds its log-sum-exp, but rounding may say otherwise where scores are huge."""
+    """Return each score's share of the softmax. It is at most 1, even where rounding puts a score above its `lse`."""
     return tl.exp2(tl.minimum(scores - lse, 0.0, propagate_nan=tl.PropagateNan.ALL))
 
 
 @triton.jit
 def weights_of(
     episode: Episode,
-    given: Given,
+    given: BackwardInputs,
     planes: Planes,
     scores: tl.tensor,
     i: tl.tensor,
@@ -38,7 +38,7 @@ def weights_of(
     VALUE_STEP: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """The weights of a tile of scores, all but the factor for each query that `query_weights` gives."""
+    """Return the weights of a tile of scores, without the factor for each query that `query_weights` gives."""
     ROW_AXIS: tl.constexpr = 1 - QUERY_AXIS
     index, queries, classes = episode.index, episode.queries, episode.classes
     if given.row_values is not None:
@@ -65,8 +65,8 @@ def weights_of(
 
 
 @triton.jit
-def query_weights(episode: Episode, given: Given, planes: Planes, i: tl.tensor) -> tl.tensor:
-    """The factor that all of a query's weights share."""
+def query_weights(episode: Episode, given: BackwardInputs, planes: Planes, i: tl.tensor) -> tl.tensor:
+    """Return the factor that all of a query's weights share."""
     weights = load_term(planes, terms.WEIGHT if given.lse is None else terms.NORM, i)
     if given.lse is None and given.row_values is None and given.divisor is None:  # a loss that was not reduced
         weights *= tl.load(given.upstream + episode.index * episode.queries + i, mask=weights != 0, other=0.0)
@@ -74,8 +74,8 @@ def query_weights(episode: Episode, given: Given, planes: Planes, i: tl.tensor) 
 
 
 @triton.jit
-def common_weight(given: Given) -> tl.tensor:
-    """The factor that all weights share."""
+def common_weight(given: BackwardInputs) -> tl.tensor:
+    """Return the factor that all weights share."""
     weight = tl.full((), 1.0, tl.float32)
     if given.divisor is not None:
         weight = tl.load(given.upstream) / tl.load(given.divisor)
@@ -89,7 +89,7 @@ def first_unit(count: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def round_weights(weights: tl.tensor, unit: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
-    """Round the weights for the product. Returns them, the factor for all sums so far, and the new unit.
+    """Round the weights for the product, and return them, the factor for all sums so far, and the new unit.
 
     In float16 small weights would underflow, so each row counts in a unit that brings its largest so far up to 2¹⁴.
     """

@@ -106,7 +106,7 @@ def wide_dots(
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """The dot products of ready queries with support rows, a step of their values at a time."""
+    """Return the dot products of ready queries with support rows, taking a step of their values at a time."""
     dots = tl.zeros((i.shape[0], j.shape[0]), tl.float32)
     # The bound is DIM, but hidden from ptxas, which would unroll the loop until it ran out of registers.
     for start in range(0, tl.maximum(-episode.rows, DIM), STEP):
@@ -126,7 +126,7 @@ def dot_tile(
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """The dot products `[queries, rows]`."""
+    """Return the dot products `[queries, rows]`."""
     if DIM <= STEP:
         dots = _held_dots(queries, load_support(episode, j, valid, tl.arange(0, STEP), queries.centre, DIM), PRECISION)
     else:
@@ -145,7 +145,7 @@ def dots_and_terms(
     PRECISION: tl.constexpr,
     SCALED: tl.constexpr,
 ) -> tl.tuple:
-    """The dot products with these support rows, and the rows' terms. Padding is never loaded."""
+    """Return the dot products with these support rows, and the rows' terms. Padding is never loaded."""
     if episode.labels is None:
         found = load_row_terms(episode, j)
         dots = dot_tile(episode, queries, j, found.classes != NO_CLASS, DIM, STEP, PRECISION)
@@ -174,7 +174,7 @@ def scaled_scores(
     METRIC: tl.constexpr,
     SCALED: tl.constexpr,
 ) -> tl.tensor:
-    """Scores in bits, from terms that broadcast against the dot products. `SCALED` is as for the rows' biases.
+    """Return scores in bits, from terms that broadcast against the dot products. `SCALED` is as in `keep_row_terms`.
 
     The multiply-add is spelled out, so that the backward pass arrives at the very same scores.
     """
@@ -203,7 +203,7 @@ def score_tile(
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tuple:
-    """The scores `[queries, rows]` in bits, which are `-inf` for padding; and the rows' classes."""
+    """Return the scores `[queries, rows]` in bits, which are `-inf` for padding, and the rows' classes."""
     dots, rows = dots_and_terms(episode, queries, j, METRIC, DIM, STEP, PRECISION, True)
     factor = queries.factor[:, None]
     return scaled_scores(

@@ -37,7 +37,7 @@ class Shape(NamedTuple):
     rows_are_classes: bool = False
 
     def of_prototypes(self) -> "Shape":
-        """The shape that the scoring kernels see, once the class means have been made."""
+        """Return the shape that the scoring kernels see, once the class means have been made."""
         if not self.prototypes:
             return self
         return self._replace(
@@ -67,7 +67,7 @@ class Shape(NamedTuple):
 
     @property
     def label_stride(self) -> int:
-        """From one episode's labels to the next's."""
+        """The distance from one episode's labels to the next one's, which is 0 where they share them."""
         return self.rows if self.label_axes == 2 else 0
 
     @property
@@ -97,7 +97,7 @@ class Shape(NamedTuple):
 
     @property
     def centre_dtype(self) -> torch.dtype | None:
-        """A float32 centre is taken off both sides. One in half precision is taken only off the support rows."""
+        """The centre's dtype. A float32 one is taken off both sides, and one in half precision off the support rows."""
         if not self.finds_centre:
             return self.given_centre
         # Small work is done in float32, which spares it the pass that finds where half precision can be centred.
@@ -144,5 +144,5 @@ class Shape(NamedTuple):
 
 
 def strip(width: int, max_width: int = WIDE_STEP) -> int:
-    """How many of a row's values a program takes at once."""
+    """Return how many of a row's values a program takes at once."""
     return min(max(next_power_of_2(width), 16), max_width)

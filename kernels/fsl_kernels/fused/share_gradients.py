@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from fsl_kernels.fused import terms
-from fsl_kernels.fused.class_gradients import Given
+from fsl_kernels.fused.class_gradients import BackwardInputs
 from fsl_kernels.fused.episode import Episode, load_rows
 from fsl_kernels.fused.numerics import in_two_bfloat16s, multiply, rounded, unravel
 from fsl_kernels.fused.plans import Buffer, Plan
@@ -19,7 +19,7 @@ SHORT_STEP = 16
 
 @triton.jit
 def _loop_end(count: tl.tensor, VALUES: tl.constexpr, VALUE_STEP: tl.constexpr) -> tl.tensor:
-    """It is `VALUES`. Several steps are hidden from ptxas, which would unroll them until it ran out of registers."""
+    """Return `VALUES`, but hide several steps from ptxas, which would unroll them until it ran out of registers."""
     return VALUES if VALUES <= VALUE_STEP else tl.maximum(-count, VALUES)
 
 
@@ -43,7 +43,7 @@ def _add_products(
 
 @triton.jit
 def _means(
-    given: Given,
+    given: BackwardInputs,
     episode: tl.tensor,
     i: tl.tensor,
     queries: tl.tensor,
@@ -51,7 +51,7 @@ def _means(
     VALUE_STEP: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """`upstream · result`, by the same product as `upstream · value`.
+    """Return `upstream · result`, by the same product as `upstream · value`.
 
     Where one row has all of a query's attention, the two then cancel exactly, as they do in PyTorch's softmax.
     """
@@ -73,7 +73,7 @@ def _means(
 @triton.jit
 def share_gradients(
     episode: Episode,
-    given: Given,
+    given: BackwardInputs,
     i: tl.tensor,
     j: tl.tensor,
     QUERY_AXIS: tl.constexpr,
@@ -81,7 +81,7 @@ def share_gradients(
     VALUE_STEP: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """For a tile of queries `i` and support rows `j`."""
+    """Return `upstream · (value − result)` for a tile of queries `i` and support rows `j`."""
     if given.table is None:
         means = _means(given, episode.index, i, episode.queries, VALUES, VALUE_STEP, PRECISION)
     else:
@@ -111,12 +111,12 @@ def _means_table_kernel(
 ) -> None:
     length = terms.padded(queries)
     episode, _, tile = unravel(tl.program_id(0), length // QUERIES, 1)
-    given, i = Given(None, upstream, None, None, values, result), tile * QUERIES + tl.arange(0, QUERIES)
+    given, i = BackwardInputs(None, upstream, None, None, values, result), tile * QUERIES + tl.arange(0, QUERIES)
     tl.store(table + episode * length + i, _means(given, episode, i, queries, VALUES, VALUE_STEP, PRECISION))
 
 
 def product_step(shape: Shape) -> int:
-    """How many of a row's values a product takes at once. Only a large problem's tiles have room to hold them all."""
+    """Return how many of a row's values a product takes at once. Only a large problem's tiles have room for all."""
     if shape.size_class == "large" and shape.classes <= shape.value_step:
         return shape.value_step
     return SHORT_STEP

@@ -42,7 +42,7 @@ def nearest(problem: Problem, order: Tensor | None, k: int) -> tuple[Tensor, Ten
 
 
 def kept_size(problem: Problem) -> int:
-    """The length of `Saved.kept`, for sizes that may be symbolic."""
+    """Return the length of `Saved.kept`, for sizes that may be symbolic."""
     return kept_floats(shape_of(problem, problem.task("none")))
 
 
@@ -69,7 +69,7 @@ def prototypes_gradient(upstream: Tensor, labels: Tensor, counts: Tensor, dtype:
 
 
 def prepare(support: Tensor, labels: Tensor, num_classes: int, metric: str, centre: Tensor | None) -> Prepared:
-    """The rows keep their dtype and their values, since normalising half precision would round it again."""
+    """Sort and group the rows. They keep their values, since normalising half precision would round it again."""
     labels, order = labels.sort(dim=1, stable=True)
     rows = take_rows(support, order).masked_fill_(labels[..., None] < 0, 0)
     arrange = torch.ops.fslfast.terms_and_groups if torch.compiler.is_compiling() else _terms_and_groups

@@ -44,7 +44,7 @@ def _dots_kernel(
 
 
 def stride_of(rows: int) -> int:
-    """A query's dot products start on a multiple of 16, so that they are loaded as vectors."""
+    """Return the distance between queries' dot products: a multiple of 16, so that they are loaded as vectors."""
     return cdiv(rows, 16) * 16
 
 

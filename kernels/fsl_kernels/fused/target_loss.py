@@ -34,6 +34,7 @@ def _exact_walk(
     ROWS: tl.constexpr,
     LEAVE_OUT_SELF: tl.constexpr,
 ) -> tl.tuple:
+    """Return the log-sum-exps of each query's target and of the rest, each shifted by its own maximum."""
     target_max, target_total = tl.full(queries.norm.shape, LOWEST, tl.float32), tl.zeros_like(queries.norm)
     rest_max, rest_total = target_max, target_total
     for step in range(first, end):
@@ -67,7 +68,7 @@ def _quick_walk(
     LEAVE_OUT_SELF: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> tl.tuple:
-    """Cosines need no shift beyond their bias, so their sums are elementwise and are added up only at the end."""
+    """Return the same with one shift for both. Cosines need none beyond their bias, so their sums are elementwise."""
     maximum, target_total = tl.full(queries.norm.shape, LOWEST, tl.float32), tl.zeros_like(queries.norm)
     rest_total = target_total
     target_sums = tl.zeros((queries.norm.shape[0], ROWS), tl.float32)
@@ -97,7 +98,7 @@ def _quick_walk(
 def _has_far_target(
     episode: Episode, queries: Queries, target: tl.tensor, rest: tl.tensor, METRIC: tl.constexpr
 ) -> tl.tensor:
-    """Whether the quick walk may have lost digits. A rest that underflows beside the target counts for nothing."""
+    """Return whether the quick walk may have lost digits. A rest that underflows beside the target does not count."""
     if METRIC == "cosine":
         lowest = tl.where(terms.cosine_offset(episode) > 0, -SAFE_BITS, -INF)  # with no offset, nothing underflows
         is_far = (target < lowest) | (tl.maximum(target, rest) == INF)

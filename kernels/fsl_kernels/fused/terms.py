@@ -5,7 +5,8 @@
 
 With a float32 centre both sides are centred. In half precision, rounding `q − c` would lose digits, so the query stays
 as it is and the term takes over `c·(s − c)`; `s − c` is exact by the choice of centre. For the cosine, each query is
-scaled by a power of two to a length near 1, so that no product overflows or vanishes.
+scaled by a power of two to a length near 1, so that no product overflows or vanishes. A query that has been centred
+or scaled, and rounded to the product's dtype, is called ready.
 
 An episode's terms lie in planes of one float32 a row. The planes are padded to whole tiles, and padding has a bias of
 `-inf`, so that the inner loops need no masks.
@@ -51,13 +52,13 @@ class Planes(NamedTuple):
 
 
 def plane_length(count: int) -> int:
-    """There is always one place of padding, for lanes that have no row to point at."""
+    """Return a plane's length. It always has one place of padding, for lanes that have no row to point at."""
     return (count // PAD.value + 1) * PAD.value
 
 
 @triton.jit
 def padded(count: tl.tensor) -> tl.tensor:
-    """`plane_length` inside a kernel."""
+    """Return `plane_length(count)` inside a kernel."""
     return (count // PAD + 1) * PAD
 
 
@@ -121,7 +122,7 @@ def row_classes(episode: Episode, j: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def query_classes(episode: Episode, i: tl.tensor) -> tl.tensor:
-    """The targets' classes. Without targets, every query gets class 1."""
+    """Return the targets' classes. Without targets, every query gets class 1."""
     classes = (i < episode.queries).to(tl.int32)
     if episode.targets is not None:
         targets = load_labels(episode.targets + episode.index * episode.target_stride, i, episode.queries)
@@ -137,7 +138,7 @@ def _sum_products(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def squares_of(rows: tl.tensor) -> tl.tuple:
-    """The sums of squares at three magnitudes, of which one fits float32 for a row of any length."""
+    """Return the sums of squares at three magnitudes, of which one fits float32 for a row of any length."""
     rows = rows.to(tl.float32)
     raised, lowered = rows * 2.0**90, rows * 2.0**-80
     return _sum_products(rows, rows), _sum_products(raised, raised), _sum_products(lowered, lowered)
@@ -145,7 +146,7 @@ def squares_of(rows: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def inverse_length(plain: tl.tensor, raised: tl.tensor, lowered: tl.tensor) -> tl.tensor:
-    """From the sums of `squares_of`. A zero vector gets 0, and so scores 0. One that is not finite gets NaN."""
+    """Return 1 / length from the sums of `squares_of`. A zero vector gets 0, and one that is not finite gets NaN."""
     is_short, is_long = plain < 2.0**-80, plain > 2.0**100
     squares = tl.where(is_short, raised, tl.where(is_long, lowered, plain))
     inverse = 1 / tl.sqrt_rn(squares) * tl.where(is_short, 2.0**90, tl.where(is_long, 2.0**-80, 1.0))
@@ -154,7 +155,7 @@ def inverse_length(plain: tl.tensor, raised: tl.tensor, lowered: tl.tensor) -> t
 
 @triton.jit
 def distance_term(episode: Episode, rows: tl.tensor, centre: tl.tensor) -> tl.tensor:
-    """One step's part of the term for squared distances, from rows that are centred."""
+    """Return one step's part of the term for squared distances, from rows that are centred."""
     rows = rows.to(tl.float32)
     other = 0.5 * rows
     if episode.centre is not None:  # noqa: SIM102 (the second test must not be compiled without a centre)
@@ -165,7 +166,7 @@ def distance_term(episode: Episode, rows: tl.tensor, centre: tl.tensor) -> tl.te
 
 @triton.jit
 def cosine_offset(episode: Episode) -> tl.tensor:
-    """What a loss takes off every scaled cosine, so that none is too large for `exp2`."""
+    """Return what a loss takes off every scaled cosine, so that none is too large for `exp2`."""
     return tl.maximum(tl.abs(episode.scale) - SAFE_BITS, 0.0)
 
 
@@ -197,7 +198,7 @@ def keep_row_terms(
 
 @triton.jit
 def load_queries(episode: Episode, i: tl.tensor, classes: tl.tensor, dims: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    """The caller's queries in float32, with zeros for those that are ignored."""
+    """Load the caller's queries in float32, with zeros for those that are ignored."""
     return load_rows(episode.query, episode.index * episode.queries + i, classes != NO_CLASS, dims, DIM).to(tl.float32)
 
 

@@ -75,7 +75,7 @@ TABLE = [
 
 
 def choose(kernel: str, shape: Shape) -> Tile:
-    """The tile that tuning has found for this GPU, or else the table's."""
+    """Return the tile that tuning has found for this GPU, or else the table's."""
     use = use_of(kernel, shape)
     return tunings.of(shape.device).tiles.get(use) or from_table(use, architecture(shape.device))
 
@@ -87,7 +87,9 @@ def attention_name(shape: Shape) -> str:
 
 
 def use_of(kernel: str, shape: Shape) -> Use:
-    width = "wide" if not shape.is_narrow else "short" if shape.width <= 64 else "long"
+    width = "wide"
+    if shape.is_narrow:
+        width = "short" if shape.width <= 64 else "long"
     size = shape.size_class
     if size == "episode" and shape.episodes >= BATCH:
         size = "batch"
@@ -115,7 +117,7 @@ def architecture(device: torch.device) -> str:
 
 
 def split(steps: int, programs: int, tile: Tile, device: torch.device, min_steps: int = 1) -> tuple[int, int]:
-    """Cut a loop of `steps` until `programs` of them fill the GPU. Returns the parts, and the steps in each."""
+    """Cut a loop of `steps` until `programs` of them fill the GPU, and return the parts and the steps in each."""
     multiprocessors = gpu.describe(device).multiprocessors
     min_splits = tile.fill * multiprocessors // programs
     counts = range(min_splits, min_splits + 3) if min_splits else [1]

@@ -31,7 +31,7 @@ NO_KEY = tl.constexpr(-(2**63) + 1)  # this and the next few lie below the key o
 
 @triton.jit
 def _ranks(scores: tl.tensor) -> tl.tensor:
-    """Integers that order as the scores do, with NaN first."""
+    """Return integers that order as the scores do, with NaN first."""
     bits = scores.to(tl.int32, bitcast=True)
     return tl.where(scores != scores, 0x7FC00000, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits))  # -0.0 ties with 0.0
 
@@ -54,7 +54,7 @@ def _larger(first: tl.tensor, second: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _top_of_tile(scores: tl.tensor, indices: tl.tensor) -> tl.tuple:
-    """Each query's best score, and the lowest index that has it."""
+    """Return each query's best score, and the lowest index that has it."""
     top = tl.reduce(scores, 1, _larger)
     # One comparison finds both: NaN is not at or below infinity, and only the top is not at or below the next float.
     below = tl.where(top != top, INF, _scores(_ranks(top) - 1))
@@ -63,7 +63,7 @@ def _top_of_tile(scores: tl.tensor, indices: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _insert_best(best: tl.tensor, ranks: tl.tensor, indices: tl.tensor) -> tl.tensor:
-    """The tile's best replaces the worst so far, until it no longer beats it: soon, most tiles end here at once."""
+    """Let the tile's best replace the worst so far, until it no longer beats it. Soon most tiles end at once."""
     top, worst = tl.max(ranks, 1), tl.min(best, 1)
     while tl.max(((top != NO_RANK) & (top >= (worst >> 32))).to(tl.int32)) > 0:
         index = tl.min(tl.where(ranks == top[:, None], indices[None, :], NO_ROW), 1)
@@ -86,7 +86,7 @@ def _tile_scores(
     PRECISION: tl.constexpr,
     IS_WHOLE: tl.constexpr,  # whether the tile is known to have no padding
 ) -> tl.tuple:
-    """Scores that still lack the queries' norms, and the rows' indices as the caller knows them."""
+    """Return scores that still lack the queries' norms, and the rows' indices as the caller knows them."""
     if IS_WHOLE and episode.labels is None:
         dots = dot_tile(episode, queries, j, tl.full(j.shape, True, tl.int1), DIM, STEP, PRECISION)
         rows = Rows(None, terms.load_term(row_planes(episode), terms.TERM, j), tl.zeros(j.shape, tl.float32))
@@ -118,7 +118,7 @@ def _best_key(
     ROWS: tl.constexpr,
     IS_WHOLE: tl.constexpr,
 ) -> tl.tensor:
-    """The walk for k = 1, which is a running maximum."""
+    """Return each query's best key, by a running maximum. This is the walk for k = 1."""
     best = tl.full(queries.norm.shape, NO_KEY, tl.int64)
     for step in range(first, end):
         j = step * ROWS + tl.arange(0, ROWS)
@@ -218,7 +218,7 @@ def _top_k_kernel(
 def _squared_lengths(
     query: tl.tensor, centre: tl.tensor, episode: tl.tensor, i: tl.tensor, valid: tl.tensor, DIM: tl.constexpr
 ) -> tl.tensor:
-    """`|q − centre|²`, which the keys of squared distances leave out."""
+    """Return `|q − centre|²`, which the keys of squared distances leave out."""
     STEP: tl.constexpr = MERGE_TILE // i.shape[0]
     squares = tl.zeros((i.shape[0], STEP), tl.float32)
     for start in range(0, DIM, STEP):
@@ -246,7 +246,7 @@ def _best_first_kernel(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """Fills `count` of each query's k places from `first` on, with its best keys in order."""
+    """Fill `count` of each query's k places from `first` on, with its best keys in order."""
     episode, _, tile = unravel(tl.program_id(0), tl.cdiv(queries, QUERIES), 1)
     local = tile * QUERIES + tl.arange(0, QUERIES)
     i, valid = episode * queries + local, local < queries
@@ -273,7 +273,7 @@ def _best_first_kernel(
 
 @plans.cached
 def nearest_plan(fields: tuple, k: int, is_sorted: bool) -> Plan:
-    """It is given what a forward plan is, and then where the rows stood if they have been sorted."""
+    """Plan the search. Its run takes what a forward one does, and then where the rows stood if they were sorted."""
     shape = Shape(*fields)._replace(classes=0)
     plan, queries = Plan(shape.device), shape.episodes * shape.queries
     operands, order = given_operands(plan, shape), plan.given(torch.int64 if is_sorted else None)
@@ -287,9 +287,9 @@ def nearest_plan(fields: tuple, k: int, is_sorted: bool) -> Plan:
     walk = Walk(shape, tiles.choose("nearest_one" if k == 1 else "nearest", shape), MIN_STEPS)
     per_pass = min(k, MAX_K_PER_PASS)
     keys, bounds = plan.scratch(queries * walk.splits * per_pass, torch.int64), plan.scratch(queries, torch.int64)
+    slots = min(size for size in (1, 8, MAX_K_PER_PASS) if size >= per_pass)  # few sizes keep the compilations few
     for first in range(0, k, per_pass):
         count = min(k - first, per_pass)
-        slots = 1 if k == 1 else 8 if k <= 8 else MAX_K_PER_PASS
         walk.launch(
             plan, _top_k_kernel, operands, k=count, order=order, bounds=bounds if first else None, out=keys, SLOTS=slots
         )

@@ -59,7 +59,7 @@ def prototypes(support: Tensor, labels: Tensor, num_classes: int, origin: Tensor
 
 
 def unit_prototypes(support: Tensor, labels: Tensor, num_classes: int) -> Tensor:
-    """The class means of `[S, D]` rows at unit length, with no copy of them."""
+    """Return the class means of `[S, D]` rows at unit length, with no copy of them."""
     means, counts = calls.empty(num_classes, support.shape[1]), calls.empty(num_classes, dtype=torch.int64)
     task = Task(labels, None, "cosine", "none", num_classes)
     calls.call("fsl_prototypes", support[:1], support, 1.0, task, None, calls.operands_of(means, counts))
@@ -79,7 +79,7 @@ def nearest(problem: Problem, order: Tensor | None, k: int) -> tuple[Tensor, Ten
 
 
 def prepare(support: Tensor, labels: Tensor, num_classes: int, metric: str, centre: Tensor | None) -> Prepared:
-    """Only sorted, and in their own dtype: norms cost little beside reading the rows, and halves read less."""
+    """Sort the rows, and leave them in their dtype: norms cost little beside reading them, and halves read less."""
     labels, order = labels.sort(dim=1, stable=True)
     return Prepared(take_rows(support, order), labels, order, None, centre, None, ())
 
@@ -94,5 +94,6 @@ def _arguments(problem: Problem, reduction: str) -> tuple[Tensor, Tensor, float,
 def _on_rows(
     function: str, rows: Tensor, labels: Tensor, num_classes: int, *tensors: Tensor, origin: Tensor | None = None
 ) -> None:
+    """Call a function of the library that takes labelled rows and no queries."""
     task = Task(labels, None, "dot", "none", num_classes)
     calls.call(function, rows[:, :1], rows, 1.0, task, origin, calls.operands_of(*tensors))

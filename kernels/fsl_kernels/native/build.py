@@ -33,11 +33,11 @@ class BuildError(RuntimeError):
 
 
 class NoCompilerError(BuildError):
-    pass
+    """There is no compiler to try."""
 
 
 def file_name(instruction_set: str) -> str:
-    """It changes with the source and the flags, so a stale library is never found."""
+    """Return a library's name. It changes with the source and the flags, so a stale library is never found."""
     digest = hashlib.sha256(repr([sys.platform, platform.machine(), _flags(instruction_set)]).encode())
     for path in sorted([*SOURCE.glob("*.h"), *SOURCE.glob("*.cpp")]):
         digest.update(path.read_bytes())
@@ -45,7 +45,7 @@ def file_name(instruction_set: str) -> str:
 
 
 def compile_library(instruction_set: str, folder: Path) -> Path:
-    """The file appears whole or not at all, so several processes may build at once."""
+    """Build a library in that folder. The file appears whole or not at all, so processes may build at once."""
     command, library = _compiler(), folder / file_name(instruction_set)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -60,7 +60,7 @@ def compile_library(instruction_set: str, folder: Path) -> Path:
 
 
 def install() -> list[Path]:
-    """Brings the libraries beside this file up to date."""
+    """Bring the libraries beside this file up to date, and return their paths."""
     libraries = {name: INSTALLED / file_name(name) for name in INSTRUCTION_SETS}
     if not os.environ.get("FSLFAST_CXXFLAGS"):  # a build with flags of its own leaves the usual one in place
         for stale in set(INSTALLED.glob("*.so")) - set(libraries.values()):

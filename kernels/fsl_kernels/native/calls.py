@@ -32,7 +32,7 @@ MIN_KEPT_SCALE = 1e-20  # the scale's gradient divides the scores by it
 
 
 def accepts(task: Task) -> bool:
-    """The library takes every task."""
+    """Return True, since the library takes every task."""
     return True
 
 
@@ -45,7 +45,7 @@ def forward(
     save: bool,
     may_keep: bool = True,
 ) -> tuple[Tensor, Tensor | None, bool]:
-    """Returns the result, what `backward` needs if `save` is set, and whether a label or a target was out of range.
+    """Return the result, what `backward` needs if `save` is set, and whether a label or a target was out of range.
 
     What is saved is the `[..., Q, slots]` of `Saved.lse`, or a flat tensor of the scores followed by those. Without
     `may_keep` it is always the first.
@@ -82,13 +82,14 @@ def backward(
     upstream: Tensor,
     needs: Sequence[bool],
 ) -> Gradients:
-    """Returns the gradients in float32. Where `query` is `support`, the support set's may be the sum of both."""
+    """Return the gradients in float32. Where `query` is `support`, the support set's may be the sum of both."""
     if isinstance(scale, Tensor):
         scale = scale.item()
     saved, upstream = saved.contiguous(), materialised(upstream)
     lse, scores, is_mirrored = saved.data_ptr(), 0, False
     if saved.ndim == 1:
-        lse, scores = lse + _count_scores(query, support, task) * FLOAT.itemsize, lse
+        scores = lse  # they were kept, and come first
+        lse += _count_scores(query, support, task) * FLOAT.itemsize
         is_mirrored = query is support and task.leave_out_self and task.targets is not None and all(needs[:2])
     of_query = torch.empty(*query.shape, dtype=FLOAT, device=CPU) if needs[0] and not is_mirrored else None
     of_support = torch.empty(*support.shape, dtype=FLOAT, device=CPU) if needs[1] else None
@@ -128,7 +129,10 @@ def call(
     centre: Tensor | None,
     operands: bytes,
 ) -> int:
-    """`query` and `support` have the same number of episodes, and no axis is empty."""
+    """Call a function of the library, and return its status.
+
+    `query` and `support` have the same number of episodes, and no axis is empty.
+    """
     labels, targets, metric, reduction, num_classes, prototypes, leave_out_self, _, _ = task
     query_strides, support_strides, label_strides = query.stride(), support.stride(), labels.stride()
     target_strides = (1,) if targets is None else targets.stride()
@@ -186,13 +190,13 @@ def check(status: int) -> int:
 
 
 def operands_of(*operands: Tensor | int | None) -> bytes:
-    """The tensors must be contiguous, and live until the call returns."""
+    """Pack a call's operands. The tensors must be contiguous, and live until the call returns."""
     values = [operand.data_ptr() if isinstance(operand, Tensor) else operand or 0 for operand in operands]
     return pack(f"{len(values)}q", *values)
 
 
 def materialised(gradient: Tensor) -> Tensor:
-    """Autograd may hand over zeros that have no memory, or values whose sign is still to be flipped."""
+    """Return a gradient as plain values. Autograd may hand over zeros with no memory, or a sign still to flip."""
     if gradient._is_zerotensor():
         return torch.zeros(gradient.shape, dtype=FLOAT, device=CPU)
     return gradient.resolve_neg().contiguous()
@@ -214,10 +218,10 @@ def _should_keep_scores(query: Tensor, support: Tensor, scale: float, task: Task
 
 
 def _dense(tensor: Tensor) -> Tensor:
-    """With a last stride of 1. `contiguous` would leave that of an axis of length 1 as it is."""
+    """Return the tensor with a last stride of 1. `contiguous` would leave that of an axis of length 1 as it is."""
     return tensor.resolve_neg() if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def run(function: str, *operands: Tensor | int) -> int:
-    """For a function that takes no problem, and the number of threads last."""
+    """Call a function of the library that takes no problem, and the number of threads last."""
     return check(getattr(library.current(), function)(operands_of(*operands, torch.get_num_threads())))

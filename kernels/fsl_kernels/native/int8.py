@@ -6,7 +6,8 @@ from torch import Tensor
 from fsl_kernels.native import calls
 from fsl_kernels.native.selection import can_select
 
-STEP, MAX_INPUTS = 32, 1 << 16  # more could overflow a sum
+STEP = 32  # both sizes of a layer must be multiples of it
+MAX_INPUTS = 1 << 16  # more could overflow a sum
 
 
 class Int8Linear:
@@ -30,7 +31,8 @@ class Int8Linear:
         if rows.shape[-1] != self.inputs or not rows.is_cpu:
             raise ValueError(f"The layer takes rows of {self.inputs} values on the CPU.")
         rows, out = rows.float().contiguous(), calls.empty(*rows.shape[:-1], self.outputs)
-        if count := rows.numel() // self.inputs:
+        count = rows.numel() // self.inputs
+        if count:
             layer = *self._weights, self._bias, self.outputs
             calls.run("fsl_int8_linear", rows, count, self.inputs, *layer, int(gelu), out)
         return out

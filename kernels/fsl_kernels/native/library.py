@@ -20,7 +20,7 @@ _is_forked = False
 
 
 def instruction_sets() -> list[str]:
-    """Those that this processor has, fastest first. PyTorch is asked, so ATEN_CPU_CAPABILITY limits both alike."""
+    """Return those that this processor has, fastest first. As for PyTorch, ATEN_CPU_CAPABILITY limits them."""
     names, best = list(build.INSTRUCTION_SETS), torch.backends.cpu.get_cpu_capability().lower()
     return names[names.index(best) :] if best in names else ["portable"]
 
@@ -32,7 +32,7 @@ def current() -> ctypes.CDLL:
 
 @cache
 def failure() -> str | None:
-    """Why there is no library, if there is none."""
+    """Return why there is no library, or None if there is one."""
     try:
         current()
     except build.NoCompilerError as error:
@@ -45,7 +45,7 @@ def failure() -> str | None:
 
 @cache
 def load(instruction_set: str) -> ctypes.CDLL:
-    """The one that was installed, unless the source has changed since or there was no compiler then."""
+    """Load the installed library. If the source has changed since, or there was no compiler then, build one first."""
     name, folder = build.file_name(instruction_set), cache_dir() / "native"
     found = [path for path in (build.INSTALLED / name, folder / name) if path.exists()]
     library = ctypes.CDLL(str(found[0] if found else build.compile_library(instruction_set, folder)))
@@ -61,7 +61,7 @@ def load(instruction_set: str) -> ctypes.CDLL:
 
 
 def scratch_bytes(call: Callable[[], object]) -> int:
-    """The most that the library itself holds during a call. PyTorch's profiler cannot see that memory."""
+    """Return the most that the library itself holds during a call. PyTorch's profiler cannot see that memory."""
     for library in _loaded:
         library.fsl_meter_memory(True)
     try:
@@ -72,7 +72,7 @@ def scratch_bytes(call: Callable[[], object]) -> int:
 
 
 def _leave_openmp() -> None:
-    """A forked child has the parent's pool without its threads, and would wait for them for ever."""
+    """Stop using OpenMP in a forked child, which has the parent's pool without its threads, and would hang."""
     global _is_forked
     _is_forked = True
     for library in _loaded:

@@ -9,16 +9,16 @@ from fsl_kernels.native import calls
 
 
 def can_select(like: Tensor) -> bool:
-    is_plain = (
-        type(like) is Tensor
-        and like.is_cpu
-        and not (like.requires_grad or like.is_neg() or torch.compiler.is_compiling())
-    )
-    return is_plain and like.numel() > 0 and native.why_not(calls.CPU, calls.FLOAT) is None
+    """Return whether the library can take this tensor as it is."""
+    if type(like) is not Tensor or not like.is_cpu:
+        return False
+    if like.requires_grad or like.is_neg() or torch.compiler.is_compiling():
+        return False
+    return like.numel() > 0 and native.why_not(calls.CPU, calls.FLOAT) is None
 
 
 def draw(starts: Tensor, counts: Tensor, k: int) -> Tensor:
-    """`[*starts.shape, k]`: where the k smallest of each SplitMix64 stream's first `counts` values lie, in order."""
+    """Return `[*starts.shape, k]`: where the k smallest of each SplitMix64 stream's first `counts` values lie."""
     starts, counts = starts.long().contiguous(), counts.long().expand_as(starts).contiguous()
     if not 0 < k <= counts.min().item():
         raise ValueError(f"Cannot draw {k} of {counts.min().item()}.")
@@ -28,7 +28,7 @@ def draw(starts: Tensor, counts: Tensor, k: int) -> Tensor:
 
 
 def gather(rows: Tensor, indices: Tensor) -> Tensor:
-    """`rows[indices]` of `[N, D]` rows."""
+    """Return `rows[indices]`, of `[N, D]` rows."""
     if rows.dtype is calls.FLOAT and rows.is_contiguous() and can_select(rows) and can_select(indices):
         found = calls.empty(*indices.shape, rows.shape[1])
         if not calls.run("fsl_gather", rows, *rows.shape, indices.long().contiguous(), indices.numel(), found):
@@ -37,7 +37,7 @@ def gather(rows: Tensor, indices: Tensor) -> Tensor:
 
 
 def row_maxima(values: Tensor) -> tuple[Tensor, Tensor]:
-    """`values.max(-1)`."""
+    """Return `values.max(-1)`."""
     if values.dtype is not calls.FLOAT or not can_select(values):
         return values.max(-1)
     *rows, columns = values.shape
