@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from fsl_fast._utils.arguments import check_types
+from fsl_fast._utils.arguments import as_python, check_types
 from fsl_fast._utils.devices import choose_device
 from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.process_group import ProcessGroup
@@ -331,8 +331,7 @@ class ClassifierParameters:
 
     def _parameter(self, name: str) -> Any:
         """Return a parameter as a Python value, since a parameter grid gives NumPy's numbers."""
-        value = getattr(self, name)
-        return value.item() if isinstance(value, np.generic) else value
+        return as_python(getattr(self, name))
 
 
 def parameters_of(encoder: Encoder | None, fitted: Fitted) -> dict[str, Any]:

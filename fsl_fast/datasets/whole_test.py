@@ -58,7 +58,7 @@ class WholeTestSampler:
             raise InputError(f"These classes have fewer than {shot} images: {listed(small)}. Lower --shot.")
         available = counts - shot if test_classes is None else test_classes.bincount(minlength=len(counts))  # queries
         if not available.any():
-            raise InputError(f"At {shot} shots, no image is left to test on. Lower --shot, or give --test.")
+            raise InputError(f"With --shot {shot}, no image is left to test on. Lower --shot, or give --test.")
         self._classes = torch.arange(len(counts)) if way == len(counts) else available.nonzero()[:, 0]
         if len(self._classes) < way:
             raise InputError(f"{way}-way episodes need {way} classes to test, and there are {len(self._classes)}.")

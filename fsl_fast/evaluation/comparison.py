@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from fsl_fast._utils.arguments import check_types
+from fsl_fast._utils.arguments import as_python, check_types
 from fsl_fast._utils.errors import InputError, check_count
 from fsl_fast._utils.files import check_destination, write_atomically
 from fsl_fast.datasets.evaluation_sampler import DEFAULT_WAY
@@ -229,6 +229,7 @@ def compare(
     [('5-way 1-shot', 'proto'), ('5-way 1-shot', 'knn k=1')]
     """
     check_types(compare, locals())
+    query, episodes, image_size, seed = map(as_python, (query, episodes, image_size, seed))
     requests = method_requests(method)
     named_methods: list[Any] = [request.method for request in requests if request.method != ALL]
     for name in named_methods:

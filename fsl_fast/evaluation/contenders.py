@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fsl_fast._utils.arguments import as_python
 from fsl_fast._utils.errors import InputError
 from fsl_fast.evaluation.setup import EvaluationSetup
 from fsl_fast.methods import METHODS, MethodSource, merged_options, method_class, method_name
@@ -103,8 +104,8 @@ def one_or_several(given: Any) -> list[Any]:
     if given is None:
         return []
     if isinstance(given, list | tuple):
-        return list(given)
-    return [given]
+        return [as_python(value) for value in given]
+    return [as_python(given)]
 
 
 def _head_name(method: str, options: Mapping[str, Any]) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fsl_fast._utils.arguments import check_types
+from fsl_fast._utils.arguments import as_python, check_types
 from fsl_fast._utils.errors import InputError, check_count
 from fsl_fast.datasets.evaluation_sampler import Size
 from fsl_fast.datasets.sources import DataSource
@@ -148,6 +148,8 @@ def evaluate(
     '5-way 5-shot'
     """
     check_types(evaluate, locals())
+    way, shot, query, imbalance = map(as_python, (way, shot, query, imbalance))
+    episodes, image_size, seed = map(as_python, (episodes, image_size, seed))
     method_type = Method
     if method is not None:
         method_type = method_class(method)

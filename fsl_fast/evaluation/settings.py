@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fsl_fast._utils.errors import InputError
 from fsl_fast.datasets.deals import usable_counts
 from fsl_fast.datasets.evaluation_sampler import DEFAULT_QUERY, EvaluationSampler, Size
@@ -111,5 +113,8 @@ def _one_number(name: str, size: Any) -> int:
 
 def _distinct_sizes(given: Any) -> list[Any]:
     """Return the ways or the shots as a list without repeats. A tuple is one range, as it is for `evaluate`."""
+    if isinstance(given, np.ndarray | range):
+        given = list(given)
     sizes = [given] if isinstance(given, tuple) else one_or_several(given)
+    sizes = [int(size) if isinstance(size, str) and size.isdecimal() else size for size in sizes]
     return [size for index, size in enumerate(sizes) if size not in sizes[:index]]

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from inspect import Parameter
 from typing import Any, TypeAlias
 
-import numpy as np
 from torch import nn
 
+from fsl_fast._utils.arguments import as_python
 from fsl_fast._utils.errors import InputError, check_choice
 from fsl_fast.methods.base import Info, Method, is_json
 from fsl_fast.methods.own import entry_points, own_method
@@ -134,4 +134,4 @@ def merged_options(short_forms: Mapping[str, Any], method_options: Mapping[str, 
             raise InputError(f"The option {name} is given as {short_forms[name]!r} and as {method_options[name]!r}.")
     options = {**short_forms, **method_options}
     # A parameter grid gives NumPy's numbers.
-    return {name: value.item() if isinstance(value, np.generic) else value for name, value in options.items()}
+    return {name: as_python(value) for name, value in options.items()}

@@ -1,6 +1,7 @@
 """Episodes of varied size, queries in unequal classes, and `compare`."""
 
 import csv
+import json
 import math
 
 import numpy as np
@@ -165,3 +166,13 @@ def test_names_stay_text_in_every_file(tmp_path):
     assert Image.open(tmp_path / "t.png").width > 500
     with pytest.raises(InputError, match=r"\.md"):
         result.save(tmp_path / "t.docx")
+
+
+def test_sizes_may_be_numpys_numbers():
+    def results(way, shots, seed):
+        common = {"data": "glyphs", "backbone": "pixels", "way": way, "query": way, "episodes": way, "seed": seed}
+        evaluation = json.loads(json.dumps(evaluate(**common, shot=shots[1]).as_json()))
+        rows = json.loads(json.dumps(compare(**common, method="proto", shot=shots).rows))
+        return evaluation["accuracy"], [(row["setting"], row["accuracy"]) for row in rows]
+
+    assert results(np.int64(3), np.arange(1, 3), np.int64(1)) == results(3, [1, 2, "2"], 1)

@@ -6,7 +6,7 @@
 #include "lookahead.h"
 #include "threads.h"
 
-// SplitMix64's output number `index`, as fsl_fast/randomness.py has it.
+// SplitMix64's output number `index`, as fsl_fast/_utils/randomness.py has it.
 INLINE Index random_bits(Index start, Index index) {
     std::uint64_t state = std::uint64_t(start) + std::uint64_t(index) * 0x9e3779b97f4a7c15;
     state = (state ^ state >> 30) * 0xbf58476d1ce4e5b9;
