@@ -170,11 +170,13 @@ def _merge_tables(inventory: Inventory, listings: dict[str, Listing], load_optio
         rows += [(name, entry) for entry in entries if entry.path not in masks]
     is_from_page = all(notes_name(name) in tree.hidden for name in listings)
     splits = [None] * len(rows) if is_from_page else _splits_of_rows(rows)
-    spellings = common_spellings(
-        (entry.label for _, entry in rows),
-        listed([tree.describe(name) for name in listings]),
-        trusts_letters=is_from_page or load_options.label_column is not None,
-    )
+    spellings = {entry.label: entry.label for _, entry in rows}
+    if not is_from_page:
+        spellings = common_spellings(
+            (entry.label for _, entry in rows),
+            listed([tree.describe(name) for name in listings]),
+            trusts_letters=load_options.label_column is not None,
+        )
 
     labelled = []
     first_mentions: dict[str, tuple[str, Entry, str | None]] = {}  # for each image, its first table, row and split

@@ -145,10 +145,11 @@ def read_listing(path: Path, load_options: LoadOptions = AS_FOUND, *, labelled: 
     entries = [entry for entry in entries if entry.path not in masks]
     # Each row of the page's table was labelled to be used as it is.
     is_from_page = bool(notes)
+    spellings = {entry.label: entry.label for entry in entries}
     if not is_from_page:
         entries = _with_splits_of_folders(entries, path.parent)
-    trusts_letters = is_from_page or load_options.label_column is not None
-    spellings = common_spellings((entry.label for entry in entries), str(path), trusts_letters=trusts_letters)
+        trusts_letters = load_options.label_column is not None
+        spellings = common_spellings((entry.label for entry in entries), str(path), trusts_letters=trusts_letters)
     examples = []
     for entry in entries:
         file = ImageFile.of_file(Path(entry.path)) if entry.path else missing_file(entry, str(path))

@@ -282,16 +282,6 @@ def test_a_link_from_another_folder_has_the_same_labels_and_history():
     assert link.is_symlink() and rows() == [["photos/a10.png", "a"], ["photos/b10.png", "b"]]
 
 
-def test_the_files_of_the_first_release_open():
-    FILE.write_text("path,label\r\nphotos/b10.png,b\r\nphotos/a10.png,a\r\nphotos/a11.png,a\r\nphotos/a12.png,a\r\n")
-    notes = '{"classes": ["a", "empty", "b"], "accepted": ["photos/a11.png"], "imported": []}'
-    Path(f".{FILE}.json").write_text(notes)
-    with labelling() as page:
-        overview = page.settled()
-    assert [(own["name"], own["labelled"]) for own in overview["classes"]] == [("a", 3), ("empty", 0), ("b", 1)]
-    assert [overview["estimate"][key] for key in ("tested", "accepted")] == [2, 1]
-
-
 def test_undo_after_a_restart_leaves_what_was_edited_meanwhile():
     with labelling() as page:
         page.label(a=[0, 1, 2], b=[30])

@@ -210,6 +210,23 @@ def test_a_stored_classifier_answers_as_it_did_when_it_was_saved(path, files):
     assert_holds(saved_and_loaded(classifier, queries, **own), recorded)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", ["maml", "anil", "baseline++"])
+def test_a_stored_run_answers_as_it_did_although_its_method_now_trains_in_another_way(name, files):
+    folder = HERE / "runs-version-1"
+    classifier = FewShotClassifier(model=load_run(folder / name, device="cpu"), unknown=0.2, device="cpu")
+    recorded = json.loads((folder / "answers.json").read_text())[name]
+    assert_holds(saved_and_loaded(classifier.fit("support"), "new"), recorded)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_stored_embeddings_with_layers_answer_as_they_did(files):
+    folder = HERE / "embeddings-version-1"
+    classifier = FewShotClassifier(unknown=0.2, device="cpu").fit(folder / "support.safetensors")
+    assert classifier.summary()["method"] == "lda"
+    assert_holds(of_classifier(classifier, folder / "new.npz"), json.loads((folder / "answers.json").read_text()))
+
+
 @pytest.mark.parametrize("version", [2, 3])
 def test_a_stored_inspector_scores_as_it_did_when_it_was_saved(version, files):
     inspector = FewShotClassifier.load(HERE / f"inspector-version-{version}.fsl", device="cpu")
