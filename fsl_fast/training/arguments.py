@@ -197,6 +197,7 @@ class TrainingArguments:
     runtime: RuntimeArguments = field(default_factory=RuntimeArguments)
     config: str | Path | None = None
     once_fitted: Sequence[str] = ()  # the settings that come from a run, in which they were left to suit the data
+    repeated: RunConfig | None = None  # the run that `config` names, if its data and its backbone are used again
 
     def fitted_settings(self) -> list[str]:
         """Return the settings that the user has not chosen, either now or in a run that is repeated."""
@@ -226,6 +227,8 @@ def with_config(given: TrainingArguments) -> TrainingArguments:
     stored = read_config_file(Path(given.config).expanduser(), KEYWORDS)
     if isinstance(stored, RunConfig):
         arguments = given.or_else(_arguments_that_repeat(stored, given))
+        if given.data.data is None and given.model.backbone is None:
+            arguments = replace(arguments, repeated=stored)
     else:
         seeds = stored.pop("seeds", None)
         if seeds is not None and given.recipe.seed is None:

@@ -238,8 +238,11 @@ def _new_backbone_and_data(arguments: TrainingArguments, resumed: RunConfig | No
         "finds_value_mapping": finds_value_mapping,
         "groups": arguments.data.groups,
     }
+    repeated = arguments.repeated
     if resumed and resumed.decoding:  # it goes on with the crop that it began with, if any
         data = load_data(source, image_size, resumed.image_decoding(), **options)
+    elif repeated and repeated.decoding and repeated.decoding["fit"] == "crop":  # a new run would see the whole photo
+        data = load_data(source, image_size, repeated.image_decoding(), **options)
     else:
         data = load_data_for(backbone, source, image_size, **options)
     return _BackboneAndData(

@@ -220,6 +220,14 @@ def test_a_stored_run_answers_as_it_did_although_its_method_now_trains_in_anothe
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_stored_run_is_repeated_with_its_crop_unless_the_data_is_another(files):
+    config = json.loads((HERE / "runs-version-1" / "anil" / "config.json").read_text())
+    Path("config.json").write_text(json.dumps(config | {"dataset_identity": str(Path("data").resolve())}))
+    assert train(config="config.json", device="cpu").run_config.decoding == config["decoding"]
+    assert train(config="config.json", data="support", device="cpu").run_config.decoding["fit"] == "squash"
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_stored_embeddings_with_layers_answer_as_they_did(files):
     folder = HERE / "embeddings-version-1"
     classifier = FewShotClassifier(unknown=0.2, device="cpu").fit(folder / "support.safetensors")
