@@ -39,7 +39,7 @@ def obtain_classifier(
     if classes.classifier is None:
         settings = model_options.given() | runtime.given()
         settings["trust_good"] = bool(classes.trust_good)
-        settings["multi_label"] = bool(classes.multi_label)
+        settings["multi_label"] = classes.multi_label
         settings["pixel_size"] = classes.pixel_size
         return BaseFewShotClassifier(**settings, **limits, progress=progress).fit(
             support or None,
@@ -59,6 +59,10 @@ def obtain_classifier(
     classifier = _load(classes.classifier, model_options, runtime)
     if classes.multi_label and not classifier.multi_label:
         raise InputError("This classifier was not fitted on several labels a photo. Fit a new one with --multi-label.")
+    if classes.multi_label is False:
+        if classifier.multi_label:
+            raise InputError("This classifier gives a photo several labels. Leave out --no-multi-label.")
+        classifier.multi_label = False
     classifier.progress = progress
     if any(limit is not None for limit in limits.values()):  # it takes the place of whichever was saved
         for name, limit in limits.items():

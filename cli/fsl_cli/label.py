@@ -50,7 +50,7 @@ def label(
         classifier = BaseFewShotClassifier(
             **model_options.given(), **files.given(), **computing.given(), precision=precision or "auto"
         )
-        classifier.multi_label = bool(multi_label)
+        classifier.multi_label = multi_label
         session = Session(classifier, photos, support or [], path, groups)
         with session.running():
             url = listening.address(HOST, listener)

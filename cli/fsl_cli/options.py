@@ -25,7 +25,7 @@ GROUPS_HELP = (
     "Keep the photos of one part or patient together in every figure: a table's column, or a pattern of the file "
     "names with the group in brackets, such as '(.+)_'."
 )
-MULTI_LABEL_HELP = "A photo may have several labels, or none: 'rust, miner' in a cell is two, and so are two rows."
+MULTI_LABEL_HELP = "Whether a photo may have several labels, or none: 'rust, miner' in a cell, or two rows."
 PRECISION_HELP = "The encoder's: float32, bfloat16 or int8; auto is the fastest that keeps its accuracy."
 
 _computing = partial(Option, rich_help_panel="Computing and output")
@@ -50,7 +50,7 @@ OwnMethod = Annotated[
     str | None, Option("--method", metavar="FILE.py:Class", help="Your own method, if the file was made with one.")
 ]
 Groups = Annotated[str | None, Option(metavar="COLUMN|PATTERN", help=GROUPS_HELP)]
-MultiLabel = Annotated[bool | None, Option("--multi-label", help=MULTI_LABEL_HELP)]
+MultiLabel = Annotated[bool | None, Option(help=MULTI_LABEL_HELP, show_default="as the labels show")]
 Support = Annotated[list[Path] | None, Option(metavar="DIR", help=SUPPORT_HELP)]
 
 

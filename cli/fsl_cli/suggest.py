@@ -44,7 +44,7 @@ def suggest(
             picks = obtain_classifier(support, classes, model_options, runtime, display).suggest(collection, count)
         else:
             classifier = BaseFewShotClassifier(**model_options.given(), **runtime.given(), progress=display)
-            classifier.multi_label = bool(multi_label)
+            classifier.multi_label = multi_label
             picks = classifier.suggest(collection, count, support=support or None)
     if len(picks) < count:
         notice(f"Only {len(picks):,} photos can be read and have no label yet.")

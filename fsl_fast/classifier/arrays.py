@@ -73,7 +73,7 @@ def checked_labels(given: Any, count: int) -> Any:
     if _are_several(given, labels):
         raise SeveralLabelsError(
             "y has several labels for an example, or none, and this classifier gives each one class. "
-            "Fit a new one on such labels.",
+            "Fit a new one on such labels, without multi_label=False.",
             is_meant=True,
         )
     if labels.shape not in ((count,), (count, 1)):

@@ -942,7 +942,9 @@ class BaseFewShotClassifier(ClassifierParameters):
         if isinstance(examples, Iterator):  # they may be read twice
             examples = list(examples)
         return read_for_task(
-            task, lambda own: self._read_grouped(own.read_examples, examples, labels, groups, options=options)
+            task,
+            lambda own: self._read_grouped(own.read_examples, examples, labels, groups, options=options),
+            keeps_task=self._wants_one_class,
         )
 
     def _read_further(

@@ -25,9 +25,9 @@ class FewShotClassifier(BaseFewShotClassifier, ClassifierMixin, BaseEstimator):
         Short forms of `method_options`.
     method_options : dict, optional
         The method's options, such as `{"k": 5}`.
-    multi_label : bool, default=False
-        Whether a photo may have several labels, or none, even where the labels could also be read as one class each.
-        An indicator matrix, lists of labels and a table with many ones in its rows need no such word.
+    multi_label : bool, optional
+        Whether a photo may have several labels, or none. By default the labels tell, and a table that leaves it in
+        doubt is refused. A string in `y` is one class unless this is true.
     unknown : float, optional
         Answer None for a photo that is far from every class, and turn away at most this share of known photos. It may
         be changed after `fit`.

@@ -153,11 +153,12 @@ def read_labelled(
         if stored:
             sources.append(_labelled_embeddings(path, stored, mapped, splits))
             continue
-        images = read_labelled_images(path, load_options)
+        so_far = [*known, *Examples(sources).classes]
+        images = read_labelled_images(path, replace(load_options, known_classes=tuple(map(str, so_far))))
         _check_support_has_every_class(images.splits or (), splits, images.labels or (), path)
         images = images.of_split(splits, path)
         if _is_table(path):
-            images = _with_known_spellings(images, [*known, *Examples(sources).classes], path)
+            images = _with_known_spellings(images, so_far, path)
         sources.append(images)
     renamed: list[ImageList | FeatureSet] = []
     for source in sources:

@@ -47,7 +47,7 @@ class ClassifierParameters:
         k: int | None = None,
         prototypes: int | None = None,
         method_options: dict[str, Any] | None = None,
-        multi_label: bool = False,
+        multi_label: bool | None = None,
         unknown: float | None = None,
         pass_bad: float | None = None,
         anomaly_threshold: float | None = None,
@@ -110,7 +110,14 @@ class ClassifierParameters:
     @property
     def load_options(self) -> LoadOptions:
         """The parameters that say how files are read."""
-        return LoadOptions.of(*map(self._parameter, KEYWORDS))
+        options = LoadOptions.of(*map(self._parameter, KEYWORDS))
+        # It is the task that asks for sets of labels, since other jobs read with these options too.
+        return replace(options, multi_label=False if self._wants_one_class else None, has_multi_label_flag=True)
+
+    @property
+    def _wants_one_class(self) -> bool:
+        """Whether the user has ruled out several labels a photo."""
+        return self._parameter("multi_label") is False
 
     def embed(self, examples: Any) -> np.ndarray:
         """Return each image's embedding. It needs no fit, but images of over 8 bits then need `value_range`.
@@ -180,7 +187,7 @@ class ClassifierParameters:
         read = read_with_any_labels if labels else read_unlabelled
         return write_embedded(
             self._plain_extractor(),
-            read(paths, self.load_options),
+            read(paths, replace(self.load_options, has_multi_label_flag=False)),
             Path(path).expanduser(),
             dtype=dtype,
             layers=layers,
@@ -345,7 +352,7 @@ def parameters_of(encoder: Encoder | None, fitted: Fitted) -> dict[str, Any]:
     options = {name: value for name, value in options.items() if (name, value) not in usual_options.items()}
     parameters["method"] = method_name(fitted.method)
     parameters["method_options"] = options or None
-    parameters["multi_label"] = fitted.memberships is not None
+    parameters["multi_label"] = None if fitted.memberships is None else True
     parameters["unknown"] = fitted.unknown
     parameters["pass_bad"] = fitted.inspection.pass_bad
     parameters["anomaly_threshold"] = fitted.inspection.anomaly_threshold

@@ -10,6 +10,7 @@ from fsl_fast._utils.errors import InputError, NoClassesError, SeveralLabelsErro
 from fsl_fast.io.image_files import is_image_name, spread_sample
 from fsl_fast.io.label_sets import FLAG_HINT
 from fsl_fast.io.load_options import LoadOptions
+from fsl_fast.io.several_labels import are_meant_as_several
 from fsl_fast.io.spellings import group_name, sure_values, without_missing
 from fsl_fast.io.splits import SPLIT_WORDS
 from fsl_fast.io.tables import Table, as_typed, cell_at, count_filled
@@ -224,11 +225,6 @@ def find_column(row: list[str], headers: Sequence[str]) -> int | None:
         if header in headings:
             return headings.index(header)
     return None
-
-
-def are_meant_as_several(counts: Sequence[int]) -> bool:
-    """Return whether so many rows have another number of labels than one that it can hardly be a slip."""
-    return sum(count > 1 for count in counts) > 1 and counts.count(1) < 0.9 * len(counts)
 
 
 def _plain_heading(cell: str) -> str:

@@ -6,11 +6,10 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import PurePosixPath
 
-from fsl_fast._utils.errors import EncodingError, InputError, NoClassesError, listed
+from fsl_fast._utils.errors import EncodingError, InputError, NoClassesError, SeveralLabelsError, listed
 from fsl_fast.io.columns import PREDICTION_HEADERS, UnknownSplitError, find_column
 from fsl_fast.io.image_files import ImageFile
 from fsl_fast.io.inventory import Inventory
-from fsl_fast.io.label_tables import check_is_one_class_a_photo
 from fsl_fast.io.listings import (
     SUFFIXES,
     Entry,
@@ -23,6 +22,7 @@ from fsl_fast.io.listings import (
 )
 from fsl_fast.io.load_options import LoadOptions
 from fsl_fast.io.mask_names import repeated_by_masks, sought_by_name
+from fsl_fast.io.several_labels import Row, check_is_one_class_a_photo, check_notes_allow_one_class
 from fsl_fast.io.spellings import common_spellings, spelling_key
 from fsl_fast.io.splits import split_of_file, splits_of_images
 from fsl_fast.io.tables import notes_name
@@ -30,6 +30,7 @@ from fsl_fast.io.trees import Tree
 from fsl_fast.io.unread_tables import may_hold_other_labels
 
 MAX_TABLES = 20  # with one suffix; more are notes on single images
+FROM_FOLDERS = "the folders"  # the source of the labels, where a table gives only the splits
 
 
 def labelled_by_tables(
@@ -98,6 +99,8 @@ def _read_tables(
         except NoClassesError:
             continue
         except InputError as error:
+            if isinstance(error, SeveralLabelsError) and not folder_labels:  # even a test table then has labels
+                raise
             is_text = name.lower().endswith(".txt")  # most are notes
             is_undecodable = isinstance(error, EncodingError)
             if folder_labels:
@@ -142,7 +145,7 @@ def _read_split_tables(
             continue
         entries = [row._replace(label=folder_labels[row.path]) for row in listing.entries if row.path in folder_labels]
         if len({entry.split for entry in entries}) > 1 and 2 * len(entries) > len(folder_labels):
-            listings[name] = listing._replace(entries=entries, labels_from="the folders")
+            listings[name] = listing._replace(entries=entries, labels_from=FROM_FOLDERS)
     return listings
 
 
@@ -164,17 +167,19 @@ def _merge_tables(inventory: Inventory, listings: dict[str, Listing], load_optio
     rows = []
     for name, listing in listings.items():
         if notes_name(name) in tree.hidden:
-            check_is_one_class_a_photo(tree.read(notes_name(name)), tree.describe(name), load_options)
+            check_notes_allow_one_class(tree.read(notes_name(name)), tree.describe(name), load_options)
         entries = labelled_entries(listing, tree.describe(name))
         masks = repeated_by_masks(((entry.path, entry.label) for entry in entries), inventory.masks)
         rows += [(name, entry) for entry in entries if entry.path not in masks]
     is_from_page = all(notes_name(name) in tree.hidden for name in listings)
     splits = [None] * len(rows) if is_from_page else _splits_of_rows(rows)
-    spellings = common_spellings(
-        (entry.label for _, entry in rows),
-        listed([tree.describe(name) for name in listings]),
-        trusts_letters=is_from_page or load_options.label_column is not None,
-    )
+    tables = listed([tree.describe(name) for name in listings])
+    trusts_letters = is_from_page or load_options.label_column is not None
+    spellings = common_spellings((entry.label for _, entry in rows), tables, trusts_letters=trusts_letters)
+    are_folders = all(listing.labels_from == FROM_FOLDERS for listing in listings.values())
+    if not (is_from_page or are_folders):
+        as_read = [Row(entry.photo, spellings[entry.label], (name, entry.split)) for name, entry in rows]
+        check_is_one_class_a_photo(as_read, tables, load_options)
 
     labelled = []
     first_mentions: dict[str, tuple[str, Entry, str | None]] = {}  # for each image, its first table, row and split

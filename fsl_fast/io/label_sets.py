@@ -20,6 +20,10 @@ NONE = "none"  # the cell of a photo that has no label
 MEANS_NONE = (NONE, "-", "[]")
 DOUBT = " (?)"  # follows a label in a cell, if it is not known whether the photo has it
 SEPARATOR = re.compile(r"[,;|，；、\n]")
+# NumPy writes ['rust' 'miner'] and [0 2], and so does pandas for a column of arrays. Python would join the strings.
+NUMPY_ITEM = re.compile(r"""'[^']*'|"[^"]*"|\d+""")
+NUMPY_LIST = re.compile(rf"\[\s*(?:{NUMPY_ITEM.pattern})(?:\s+(?:{NUMPY_ITEM.pattern}))+\]")
+BARE_LIST = re.compile(r"""\[([^][,'"]+(?:,[^][,'"]+)*)\]""")  # [rust, miner]
 FLAG_HINT = "If a photo may have several labels or none, give --multi-label"
 
 
@@ -44,11 +48,7 @@ class LabelSet(NamedTuple):
     @classmethod
     def of_cell(cls, cell: str) -> Self:
         """Read a cell such as "rust, miner", "none", or a list as Python, JSON or Label Studio writes it."""
-        if cell.casefold() in MEANS_NONE:
-            return cls.of_list([])
-        parts = _written_list(cell)
-        if parts is None:
-            parts = [part.strip() for part in SEPARATOR.split(cell) if part.strip()]
+        parts = parts_of(cell)
         not_known = [part.removesuffix(DOUBT) for part in parts if part.endswith(DOUBT)]
         return cls.of_list([part for part in parts if not part.endswith(DOUBT)], not_known)
 
@@ -62,7 +62,9 @@ class LabelSet(NamedTuple):
 
     def renamed(self, new_name: Callable[[Name], Name]) -> "LabelSet":
         values = {new_name(name): value for name, value in self.values.items()}
-        return LabelSet({name: values[name] for name in in_order(values)} if self.is_complete else values, self[1])
+        if self.is_complete:  # a row of columns keeps their order
+            values = {name: values[name] for name in in_order(values)}
+        return self._replace(values=values)
 
     def as_text(self) -> str:
         signs = "".join(SIGNS[value] for value in self.values.values())
@@ -74,12 +76,27 @@ class LabelSet(NamedTuple):
         return cell_of([*self.names, *not_known])
 
 
+def parts_of(cell: str) -> list[str]:
+    """Return the labels in a cell, as they are written and in their order."""
+    if cell.casefold() in MEANS_NONE:
+        return []
+    parts = _written_list(cell)
+    if parts is None:
+        parts = [part.strip() for part in SEPARATOR.split(cell) if part.strip()]
+    return parts
+
+
 def cell_of(names: Sequence[Name]) -> str:
     """Return these labels as one cell. It is a list in JSON where commas would not tell them apart."""
     parts = [str(name) for name in names]
     if all(map(fits_in_cell, parts)):
         return ", ".join(parts) or NONE
     return json.dumps(parts, ensure_ascii=False)
+
+
+def joined_cells(first: str, second: str) -> str:
+    """Return one cell with the labels of both."""
+    return LabelSet.of_cell(cell_of([*parts_of(first), *parts_of(second)])).as_cell()
 
 
 def fits_in_cell(name: str) -> bool:
@@ -120,6 +137,10 @@ def _written_list(cell: str) -> list[str] | None:
     """Return the items of a cell such as ['rust', 'miner'], or None if it is no such list."""
     if not cell.startswith(("[", "{", "(")):
         return None
+    if NUMPY_LIST.fullmatch(cell):
+        return [item.strip("'\"").strip() for item in NUMPY_ITEM.findall(cell)]
+    if BARE_LIST.fullmatch(cell):
+        return [item.strip() for item in cell[1:-1].split(",") if item.strip()]
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         items = ast.literal_eval(cell)
         if isinstance(items, dict):

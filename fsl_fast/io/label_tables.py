@@ -1,12 +1,11 @@
 """Tables in which a photo may have several labels: a column for each, a list in a cell, or a row for each."""
 
-import json
 import logging
 from collections.abc import Iterable, Sequence
 
-from fsl_fast._utils.errors import InputError, SeveralLabelsError, listed
+from fsl_fast._utils.errors import InputError, listed
 from fsl_fast.io.columns import LABEL_HEADERS, ONES, ROW_NUMBER_HEADERS, ZEROS, Columns, Labels, find_column
-from fsl_fast.io.label_sets import FLAG_HINT, HAS, LACKS, NOT_KNOWN, SEPARATOR, LabelSet, Name, is_label_set
+from fsl_fast.io.label_sets import HAS, LACKS, NOT_KNOWN, LabelSet, Name
 from fsl_fast.io.load_options import LoadOptions
 from fsl_fast.io.spellings import common_spellings, sure_values, without_missing
 from fsl_fast.io.tables import cell_at
@@ -58,31 +57,6 @@ def joined_rows(first: str, second: str, where: str) -> str:
             raise InputError(f"{where} contradicts an earlier row of that photo on {name}. Correct one of them.")
         values[name] = max(value, values.get(name, NOT_KNOWN))
     return LabelSet(values, old.is_complete).renamed(lambda name: name).as_text()
-
-
-def check_is_one_class_a_photo(notes: bytes, name: str, load_options: LoadOptions) -> None:
-    """Refuse to read one class a photo from a table of the labelling page, whose `notes` say that it has several."""
-    try:
-        has_several = json.loads(notes)["multi_label"] is True
-    except (ValueError, KeyError, TypeError):  # they are damaged, or of an earlier release
-        return
-    if has_several and not load_options.multi_label:
-        raise SeveralLabelsError(f"{name} gives a photo several labels, and not one class.", is_meant=True)
-
-
-def hint_of_several(photos: Sequence[str], labels: Sequence[str], name: str) -> str | None:
-    """Return a warning for a table that is read with one class a photo, and may be meant to give several."""
-    classes = {label for label in labels if not is_label_set(label)}
-    parts_of = {label: set(LabelSet.of_cell(label).names) for label in classes if SEPARATOR.search(label)}
-    for label in sorted(parts_of):
-        if len(parts_of[label]) > 1 and parts_of[label] & classes:
-            return f"{name} has {label!r} in a cell, which is read as one class. {FLAG_HINT}."
-    first_labels: dict[str, str] = {}
-    for photo, label in zip(photos, labels, strict=True):
-        if first_labels.setdefault(photo, label) != label:
-            both = f"{first_labels[photo]!r} and as {label!r}"
-            return f"{name} lists {photo} as {both}, and each row is read as an example of one class. {FLAG_HINT}."
-    return None
 
 
 def _from_columns(columns: Columns, flags: dict[int, list[str]]) -> Labels:

@@ -14,14 +14,20 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from fsl_fast._utils.errors import InputError, NoClassesError, SeveralLabelsError, listed
-from fsl_fast.io.columns import SAMPLED_ROWS, Columns, Labels, are_meant_as_several, find_column
+from fsl_fast.io.columns import SAMPLED_ROWS, Columns, Labels, find_column
 from fsl_fast.io.image_files import ImageFile, is_image_name, spread_sample
 from fsl_fast.io.label_sets import FLAG_HINT, LabelSet, classes_among, is_label_set
-from fsl_fast.io.label_tables import check_is_one_class_a_photo, hint_of_several, joined_rows, read_label_sets
+from fsl_fast.io.label_tables import joined_rows, read_label_sets
 from fsl_fast.io.load_options import AS_FOUND, LoadOptions
 from fsl_fast.io.mask_names import repeated_by_masks, sought_by_name
 from fsl_fast.io.masks import find_masks
 from fsl_fast.io.opening import SUFFIXES as IMAGE_SUFFIXES
+from fsl_fast.io.several_labels import (
+    Row,
+    are_meant_as_several,
+    check_is_one_class_a_photo,
+    check_notes_allow_one_class,
+)
 from fsl_fast.io.spellings import common_spellings
 from fsl_fast.io.splits import SPLIT_WORDS, is_split_name, splits_of_images
 from fsl_fast.io.tables import Table, cell_at, notes_name, parse_csv, read_sheets, read_table, read_text
@@ -48,6 +54,11 @@ class Entry(NamedTuple):
     split: str | None = None
     is_unsure: bool = False  # its label is a guess of `predict` that still waits for review
     group: str = ""
+
+    @property
+    def photo(self) -> str:
+        """The image's name, which is the same in all its rows."""
+        return os.path.normpath(self.path or self.cell)
 
 
 class LabelledImage(NamedTuple):
@@ -129,7 +140,7 @@ def read_listing(path: Path, load_options: LoadOptions = AS_FOUND, *, labelled: 
     notes = [own.with_name(notes_name(own.name)) for own in (path, real_path)]
     notes = [own for own in notes if own.is_file()]
     if labelled and notes:
-        check_is_one_class_a_photo(notes[0].read_bytes(), str(path), load_options)
+        check_notes_allow_one_class(notes[0].read_bytes(), str(path), load_options)
     finder = ImageFinder(resolve, list_images)
     listing = parse_listing(path.read_bytes(), str(path), finder, load_options, labelled=labelled)
     if load_options.group_column is not None and not any(entry.group for entry in listing.entries):
@@ -149,6 +160,9 @@ def read_listing(path: Path, load_options: LoadOptions = AS_FOUND, *, labelled: 
         entries = _with_splits_of_folders(entries, path.parent)
     trusts_letters = is_from_page or load_options.label_column is not None
     spellings = common_spellings((entry.label for entry in entries), str(path), trusts_letters=trusts_letters)
+    if labelled and not is_from_page:
+        rows = [Row(entry.photo, spellings[entry.label], entry.split) for entry in entries]
+        check_is_one_class_a_photo(rows, str(path), load_options)
     examples = []
     for entry in entries:
         file = ImageFile.of_file(Path(entry.path)) if entry.path else missing_file(entry, str(path))
@@ -209,14 +223,14 @@ def _with_rows_joined(entries: list[Entry], name: str) -> list[Entry]:
     """Return one entry for each photo, with the labels of all its rows."""
     joined: dict[str, Entry] = {}
     for entry in entries:
-        photo, where = os.path.normpath(entry.path or entry.cell), f"Line {entry.line} of {name}"
-        first = joined.setdefault(photo, entry)
+        where = f"Line {entry.line} of {name}"
+        first = joined.setdefault(entry.photo, entry)
         if first is entry:
             continue
         if first.split != entry.split or (first.group and entry.group and first.group != entry.group):
             raise InputError(f"{where} gives {entry.cell} another split or group than line {first.line} does.")
         label = joined_rows(first.label, entry.label, where)
-        joined[photo] = first._replace(label=label, group=first.group or entry.group)
+        joined[entry.photo] = first._replace(label=label, group=first.group or entry.group)
     return list(joined.values())
 
 
@@ -289,9 +303,6 @@ def labelled_entries(listing: Listing, name: str) -> list[Entry]:
     entries = _without_unsure([entry for entry in listing.entries if entry.label], name)
     if find_column(listing.header, BOX_HEADERS) is not None:
         return _one_row_for_each_photo(entries, name)
-    hint = hint_of_several([entry.path or entry.cell for entry in entries], [entry.label for entry in entries], name)
-    if hint:
-        warnings.warn(hint, stacklevel=3)
     return entries
 
 

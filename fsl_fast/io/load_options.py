@@ -76,7 +76,9 @@ class LoadOptions:
     group_column: str | None = None  # it is set for one reading, from that call's `groups`
     legend: Legend | None = None  # and so are these: what the marks so far have meant,
     mark_names: tuple[str, ...] = ()  # and the user's names for the classes of marks
-    multi_label: bool = False  # a table gives each photo a set of labels; the task that takes those sets it
+    multi_label: bool | None = None  # whether a table gives each photo a set of labels, or one class
+    has_multi_label_flag: bool = False  # the job can be told that, so a table which leaves it in doubt is refused
+    known_classes: tuple[str, ...] = ()  # those so far, which help to tell whether "rust, miner" is one more
 
     @classmethod
     def of(

@@ -46,7 +46,7 @@ def saved_labels(path=FILE):
 
 class Server:
     port = 0
-    multi_label = False
+    multi_label = None
 
     def start(self):
         classifier = FewShotClassifier(backbone="pixels", multi_label=self.multi_label)

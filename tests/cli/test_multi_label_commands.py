@@ -4,10 +4,12 @@ import csv
 import json
 from pathlib import Path
 
+import pytest
 from fastapi.testclient import TestClient
 from playwright.sync_api import expect
 
 from fsl_fast import FewShotClassifier
+from fsl_fast._utils.errors import InputError
 from fsl_fast.web.labelling.session import Session
 from fsl_fast.web.service import make_app
 from tests.cli.label_page import FILE, saved_labels
@@ -46,13 +48,13 @@ def test_a_table_goes_from_fit_to_the_server(fslfast):
     assert 'fslfast_predictions_total{label="blue",status="ok"} 2.0' in client.get("/metrics").text
 
 
-def test_the_flag_settles_a_table_of_lists_and_suits_no_other_task(fslfast):
+def test_the_flag_overrules_a_table_of_lists_and_suits_no_other_task(fslfast):
     write_spotted("photos", range(8))
     Path("lists.csv").write_text("path,label\n" + "".join(f'photos/{n}.png,"{cell(n)}"\n' for n in range(8)))
     fit = "fit lists.csv --backbone pixels --method lda --out f --overwrite"
-    assert "Saved a classifier of 3 labels" in fslfast(f"{fit} --multi-label")[1]
-    _, out, err = fslfast(fit)
-    assert "Saved 8 classes" in out and "give --multi-label" in " ".join(err.split())
+    assert "Saved a classifier of 3 labels" in fslfast(fit)[1]
+    assert "Leave out --no-multi-label" in fslfast("predict photos --classifier f --no-multi-label")[2]
+    assert "Saved 8 classes" in fslfast(f"{fit} --no-multi-label")[1]
     assert "Fit a new one with --multi-label" in fslfast("predict photos --classifier f --multi-label")[2]
     assert "Leave it out" in fslfast("fit --good photos --multi-label --out g")[2]
 
@@ -74,9 +76,22 @@ def test_a_file_of_one_class_a_photo_opens_with_and_without_the_flag(fslfast):
     FILE.write_text('path,label\nphotos/0.png,a\nphotos/1.png,"a, b"\n')
     notes = {"classes": ["a", "a, b"], "accepted": [], "imported": []}  # as the release before wrote them
     Path(f".{FILE}.json").write_text(json.dumps(notes))
-    for multi_label, classes in ((False, ["a", "a, b"]), (True, ["a", "b"])):
+    for multi_label, classes in ((None, ["a", "a, b"]), (True, ["a", "b"])):
         session = Session(FewShotClassifier(backbone="pixels", multi_label=multi_label), [Path("photos")], [], FILE)
         assert list(session.labels.state.classes.values()) == classes and len(session.by_photo()) == 2
+
+
+@pytest.mark.parametrize("joint", [", ", '"\nphotos/{}.png,"'])
+def test_the_page_opens_a_file_of_several_labels_with_no_flag_and_loses_none(fslfast, joint):
+    write_spotted("photos", range(8))
+    rows = [f'photos/{n}.png,"{cell(n).replace(", ", joint.format(n))}"\n' for n in range(8)]
+    FILE.write_text("".join(["path,label\n", *rows]))
+    session = Session(FewShotClassifier(backbone="pixels"), [Path("photos")], [], FILE)
+    with session.running():
+        session.labels.give(["photos/0.png"], "red")
+    assert saved_labels() == {f"photos/{n}.png": cell(n) for n in range(8)} | {"photos/0.png": "red"}
+    with pytest.raises(InputError, match="Leave out --no-multi-label"):
+        Session(FewShotClassifier(backbone="pixels", multi_label=False), [Path("photos")], [], FILE)
 
 
 def test_a_key_turns_a_label_on_or_off(open_tab):
@@ -117,7 +132,7 @@ def test_a_key_turns_a_label_on_or_off(open_tab):
     tab.click("#accept")
     assert all("blue" in saved_labels()[path] for path in shown)
 
-    open_tab.server.multi_label = False  # the file remembers
+    open_tab.server.multi_label = None  # the file remembers
     open_tab.server.restart()
     tab.click("#save-classifier")
     tab.click("#save-predictions")

@@ -242,20 +242,22 @@ def flags_of(number, yes="1", no="0"):
         ("image,blue,green,red", lambda n: flags_of(n, "TRUE", "FALSE"), False),
         ("image,labels", lambda n: f'"{names_of(n)}"', False),
         ("image,blue,green,red,site", lambda n: f"{flags_of(n, 'yes', 'no')},s{n % 2}", True),
-        ("image,labels", lambda n: '"{}"'.format(", ".join(names_of(n)[::-1]) or "none"), True),
-        ("image,tags", lambda n: "|".join(names_of(n)).replace("red", "Red" if n == 7 else "red") or "-", True),
-        ("image,labels", lambda n: " ".join(names_of(n)) or "None", True),
-        ("image,label", lambda n: f"\n{n}.png,".join(names_of(n)) or "none", True),
+        ("image,labels", lambda n: '"{}"'.format(", ".join(names_of(n)[::-1]) or "none"), False),
+        ("image,labels", lambda n: str(np.array(names_of(n))), False),
+        ("image,labels", lambda n: '"[{}]"'.format(", ".join(names_of(n))), False),
+        ("image,tags", lambda n: "|".join(names_of(n)).replace("red", "Red" if n == 7 else "red") or "-", False),
+        ("image,labels", lambda n: " ".join(names_of(n)) or "None", False),
+        ("image,label", lambda n: f"\n{n}.png,".join(names_of(n)) or "none", False),
         ("image,class,xmin", lambda n: f"\n{n}.png,".join(f"{x},3" for x in names_of(n) * 2) or "none,", True),
-        ("image,label,value", lambda n: f"\n{n}.png,".join(f"{x},{int(x in names_of(n))}" for x in NAMES), True),
+        ("image,label,value", lambda n: f"\n{n}.png,".join(f"{x},{int(x in names_of(n))}" for x in NAMES), False),
     ],
 )
 def test_every_kind_of_table_gives_the_same_labels(header, row, needs_flag):
     write_spotted("photos", ROWS)
     table(header, [f"{number}.png,{row(number)}" for number in ROWS])
     expected = {str(number): dict(zip(NAMES, truth_of(number), strict=True)) for number in ROWS}
-    assert what_is_read("photos/labels.csv", multi_label=needs_flag) == expected
-    assert what_is_read("photos", multi_label=needs_flag) == expected
+    assert what_is_read("photos/labels.csv", multi_label=needs_flag or None) == expected
+    assert what_is_read("photos", multi_label=needs_flag or None) == expected
 
 
 def test_an_empty_cell_is_not_known():
@@ -269,8 +271,8 @@ def test_an_empty_cell_is_not_known():
 @pytest.mark.parametrize(
     ("lines", "flag", "cause"),
     [
-        ("image,a,b 0.png,1,0 1.png,0,1 2.png,1,1", False, "Line 4.*several classes: a, b.*--multi-label"),
-        ("image,a,b 0.png,1,1 1.png,1,1 2.png,,1", False, "No label has both.*write 0"),
+        ("image,a,b 0.png,1,0 1.png,0,1 2.png,1,1", None, "Line 4.*several classes: a, b.*--multi-label"),
+        ("image,a,b 0.png,1,1 1.png,1,1 2.png,,1", None, "No label has both.*write 0"),
         ("image,a,b 0.png,1,0 1.png,0,1 2.png,l,1", True, "Line 4.* 'l' in 'a'"),
         ("image,a,b 0.png,1,-1 1.png,-1,1 2.png,1,1", True, "Line 3.* '-1' in 'a'"),
         ("image,a,a 0.png,1,0 1.png,0,1 2.png,1,1", True, "heading of its own"),
@@ -285,20 +287,11 @@ def test_a_table_that_may_be_a_mistake_is_refused(lines, flag, cause):
         on_pixels(multi_label=flag, method="lda").fit(table(header, rows))
 
 
-@pytest.mark.parametrize(
-    ("lines", "classes", "is_hinted"),
-    [
-        ('image,label 0.png,a 1.png,b 2.png,"a,b" 3.png,"a,b"', ["a", "a,b", "b"], True),
-        ("image,label 0.png,a 0.png,b 1.png,a 2.png,b", ["a", "b"], True),
-        ("image,a,b 0.png,1,0 1.png,0,1 2.png,0,0 3.png,0,1", ["a", "b"], True),
-        ('image,label 0.png,"tench,Tinca" 1.png,"tench,Tinca" 2.png,cod 3.png,cod', ["cod", "tench,Tinca"], False),
-    ],
-)
-def test_a_table_that_gave_one_class_a_photo_still_does(lines, classes, is_hinted, recwarn):
+def test_a_one_hot_row_with_no_one_is_left_out():
     write_spotted("photos", range(4))
-    header, *rows = lines.split()
-    assert on_pixels().fit(table(header, rows)).classes_.tolist() == classes
-    assert any("--multi-label" in str(warning.message) for warning in recwarn) == is_hinted
+    with pytest.warns(UserWarning, match="left out: 4.*--multi-label"):
+        classifier = on_pixels().fit(table("image,a,b", ["0.png,1,0", "1.png,0,1", "2.png,0,0", "3.png,0,1"]))
+    assert classifier.task_.name == "classification"
 
 
 def test_a_test_part_may_have_sets_of_labels_that_no_example_has():
@@ -349,7 +342,7 @@ def test_the_answers_are_written_sorted_and_read_back(on_spots):
     predictions = on_spots.classify("new")
     assert [answer["labels"] for answer in predictions] == [names_of(number) for number in range(104, 112)]
     predictions.save("answers.csv")
-    assert what_is_read("answers.csv", multi_label=True) == expected
+    assert what_is_read("answers.csv") == expected
     assert predictions.sort_into("sorted") == {"sorted": 8, "review": 0, "already": 0}
     assert predictions.sort_into("sorted")["already"] == 8
     sizes = {folder.name: len(list(folder.iterdir())) for folder in Path("sorted").iterdir()}

@@ -29,11 +29,14 @@ def task_for(support: Any, good: Any = None, masks: Any = None, *, multi_label: 
     return TASKS[Classification.name], support
 
 
-def read_for_task(task: Task, read: Callable[[Task], Examples]) -> tuple[Task, Examples]:
-    """Return the task and its support set. Examples that can only mean several labels a photo choose that task."""
+def read_for_task(task: Task, read: Callable[[Task], Examples], *, keeps_task: bool = False) -> tuple[Task, Examples]:
+    """Return the task and its support set.
+
+    Examples that clearly have several labels a photo choose that task, or are refused with `keeps_task`.
+    """
     try:
         return task, read(task)
     except SeveralLabelsError as error:
-        if not error.is_meant or task.name != Classification.name:
+        if keeps_task or not error.is_meant or task.name != Classification.name:
             raise
     return TASKS[MultiLabel.name], read(TASKS[MultiLabel.name])

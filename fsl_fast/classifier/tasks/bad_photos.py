@@ -98,7 +98,7 @@ def check_ignored(ignored: Tensor, photos: Sequence[Patches]) -> None:
 def _read_set(path: Path, options: LoadOptions) -> tuple[ImageList, bool]:
     """Return the photos of a folder, a zip or a table, and whether it labels them."""
     with suppress(NoClassesError, NoLikelyLabelsError):
-        return read_labelled([path], (), options).as_images(), True
+        return read_labelled([path], (), replace(options, multi_label=False)).as_images(), True
     return _flat([path], path.resolve().name if path.is_dir() else path.stem, options), False
 
 

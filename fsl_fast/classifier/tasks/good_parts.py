@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,7 @@ def read_good(given: Any, options: LoadOptions, label: Label) -> Examples:
 def read_test(given: Any, labels: Any, options: LoadOptions) -> Examples:
     """Read good and bad parts. Of a set with splits, only the test split is taken."""
     given = _paths(given, "test") or given
+    options = replace(options, multi_label=False)  # "scratch, dent" is one more kind of bad part
     return read_examples(given, labels, labelled=True, known=[GOOD], load_options=options, splits=FOR_TEST)
 
 
@@ -72,7 +74,7 @@ def _is_a_set(path: Path) -> bool:
 def _good_files(path: Path, options: LoadOptions) -> Sequence[ImageFile]:
     if embedding_files(path) or not _is_a_set(path):
         return read_unlabelled([path], options).as_images().files
-    labelled = None
+    labelled, options = None, replace(options, multi_label=False)  # "scratch, dent" is just not good
     # It need have no labels. But those that it has must be clear, since they may call some parts bad.
     with suppress(NoClassesError, NoLikelyLabelsError), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Images of .* that have no class")

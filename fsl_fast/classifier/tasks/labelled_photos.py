@@ -38,8 +38,10 @@ def read_with_label_sets(
 
     sources: list[ImageList | FeatureSet] = []
     for source in examples.sources:
-        if not all(map(is_label_set, source.classes)):
-            source = _from_classes(source, known)
+        if isinstance(source, FeatureSet):  # the class of a stored embedding is read as a cell
+            source = relabelled(source, lambda label: _label_set_of(label, 0))
+        elif not all(map(is_label_set, source.classes)):
+            source = _from_class_folders(source, known)
         source = relabelled(source, _spelt_like(known, names_in(source.classes), is_from_files=labels is None))
         known = list(dict.fromkeys([*known, *names_in(source.classes)]))
         sources.append(source)
@@ -80,15 +82,13 @@ def _spelt_like(known: Sequence[Name], names: Sequence[Name], is_from_files: boo
     return change
 
 
-def _from_classes(source: ImageList | FeatureSet, known: Sequence[Name]) -> ImageList | FeatureSet:
+def _from_class_folders(source: ImageList, known: Sequence[Name]) -> ImageList:
     """Read class folders as `--sort-into` writes them: a photo has a copy for each label, or else lies in "none"."""
     by_folder = {folder_name(name): name for name in known}
 
     def names_of(label: Label) -> list[Name]:
         return [] if label == NONE and NONE not in known else [by_folder.get(str(label), _as_name(label, 0))]
 
-    if isinstance(source, FeatureSet):
-        return relabelled(source, lambda label: LabelSet.of_list(names_of(label)))
     assert source.labels is not None
     photos: dict[object, tuple[int, list[Name]]] = {}  # by their content: the first row, and the labels
     for row, (file, label) in enumerate(zip(source.files, source.labels, strict=True)):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from fsl_fast._utils.errors import InputError, listed
 from fsl_fast._utils.files import write_atomically
+from fsl_fast.io.label_sets import joined_cells
 from fsl_fast.io.tables import as_typed, cell_at, read_table, read_text, table_bytes
 
 HEADER = ("path", "label")
@@ -29,10 +30,14 @@ class Row(NamedTuple):
 
 
 class LabelFile:
-    """Reads and writes labels by photo. `key_of` gives one key for all the ways to spell a photo's path."""
+    """Reads and writes labels by photo. `key_of` gives one key for all the ways to spell a photo's path.
 
-    def __init__(self, path: Path, key_of: Callable[[str], str]) -> None:
+    With `multi_label`, a photo that has several rows has the labels of them all. Otherwise the last row counts.
+    """
+
+    def __init__(self, path: Path, key_of: Callable[[str], str], *, multi_label: bool = False) -> None:
         self.path = path
+        self._multi_label = multi_label
         self._key_of = key_of
         self._stamp: tuple[int, ...] | None = None  # of the file, when it was last read or written
         self._above: list[list[str]] = [[*HEADER]]  # the header, after any title
@@ -47,6 +52,11 @@ class LabelFile:
         labels = self._read()
         self._stamp = stamp
         return labels
+
+    def labelled_rows(self) -> list[tuple[str, str]]:
+        """Return the photo and the label of each row that has both."""
+        _, table = self._split()
+        return [(self._key_of(path), label) for path, label, *_ in table if path and label]
 
     def write(self, labels: Mapping[str, str]) -> None:
         if self.path.exists() and not os.access(self.path, os.W_OK):
@@ -78,7 +88,9 @@ class LabelFile:
             if key in rows:
                 others = _merged(rows[key].others, others)
             rows[key] = Row(path, others, is_kept_empty=any(others) or not label)
-            if label:
+            if label and self._multi_label and key in labels:
+                labels[key] = joined_cells(labels[key], label)
+            elif label:
                 if labels.pop(key, label) != label:
                     contradicted.append(path)
                 labels[key] = label

@@ -33,7 +33,7 @@ class Labels:
     def __init__(self, path: Path, key_of: Callable[[str], str]) -> None:
         """Read the file at `path`, if there is one. `key_of` is that of `LabelFile`."""
         self.path = path
-        self._file = LabelFile(behind_link(path), key_of)
+        self._file = LabelFile(behind_link(path), key_of, multi_label=self.multi_label)
         notes = Notes.beside(self._file.path, path)
         labels = self._file.read_if_changed()
         if labels is None:  # the user has deleted the file, to begin anew

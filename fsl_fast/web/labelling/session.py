@@ -22,10 +22,12 @@ from fsl_fast.classifier.tasks.labelled_photos import read_with_label_sets
 from fsl_fast.io.image_files import ImageFile, warn_of_skipped
 from fsl_fast.io.label_sets import in_words
 from fsl_fast.io.listings import path_from
+from fsl_fast.io.load_options import LoadOptions
+from fsl_fast.io.several_labels import Row, check_is_one_class_a_photo
 from fsl_fast.methods import check_takes_labels
 from fsl_fast.web.labelling.fits import Check, Fitter, Guesses
 from fsl_fast.web.labelling.history import State
-from fsl_fast.web.labelling.label_file import behind_link
+from fsl_fast.web.labelling.label_file import LabelFile, behind_link
 from fsl_fast.web.labelling.label_fits import LabelFitter
 from fsl_fast.web.labelling.label_lists import LabelLists
 from fsl_fast.web.labelling.labels import Labels
@@ -62,7 +64,7 @@ class Session:
         # The paths in the file are from its own folder, by whichever link it is opened.
         self._folders = behind_link(path).parent, path.parent
         photos_given = read_grouped(lambda options: read_unlabelled(photos, options), photos, groups, options)
-        if path.exists() and Notes.beside(behind_link(path), path).multi_label:
+        if path.exists() and _has_several_labels(path, options, is_asked=bool(classifier.multi_label)):
             classifier.multi_label = True
         support_given = _read_support(classifier, support, groups)
         files, self._given = _files(photos_given, support_given, self._folders[0])
@@ -216,14 +218,32 @@ class Session:
             logger.error(self.failure)
 
 
+def _has_several_labels(path: Path, options: LoadOptions, *, is_asked: bool) -> bool:
+    """Return whether a file of labels gives a photo several. Its notes say so, or else its cells."""
+    notes = Notes.beside(behind_link(path), path)
+    if notes.multi_label and options.multi_label is False:
+        raise InputError(f"{path} gives a photo several labels. Leave out --no-multi-label, or give other --labels.")
+    if is_asked or notes != Notes():
+        return is_asked or notes.multi_label
+    rows = LabelFile(behind_link(path), os.path.normpath).labelled_rows()
+    try:
+        check_is_one_class_a_photo([Row(*row) for row in rows], str(path), options)
+    except SeveralLabelsError as error:
+        if error.is_meant:
+            return True
+    # In this file, a photo's last row corrects the earlier ones, so a few such rows raise no doubt.
+    check_is_one_class_a_photo([Row(*row) for row in dict(rows).items()], str(path), options)
+    return False
+
+
 def _read_support(classifier: BaseFewShotClassifier, support: Sequence[Path], groups: str | None) -> Examples:
-    """Read the labels to start from. If they can only mean several a photo, the classifier is set to that."""
+    """Read the labels to start from. If they are clearly several a photo, the classifier is set to that."""
     options = classifier.load_options
     if not (classifier.multi_label and support):
         try:
             return read_grouped(lambda options: read_labelled(support, (), options), support, groups, options)
         except SeveralLabelsError as error:
-            if not error.is_meant:
+            if not error.is_meant or options.multi_label is False:
                 raise
     classifier.multi_label = True
     return read_grouped(lambda options: read_with_label_sets(support, None, options, (), ()), support, groups, options)
