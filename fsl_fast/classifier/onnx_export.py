@@ -109,6 +109,9 @@ def _for_float32(encoder: Encoder, fitted: Fitted, batches: list[np.ndarray]) ->
     record = fitted.support.encoder
     if record is None or record.is_exact or not fitted.has_examples:
         return fitted
+    if fitted.label_thresholds is not None:
+        # Another fit would choose other exemplars and weights, which moves a probability far more than float32 does.
+        return fitted
     as_fitted = replace(encoder, precision=precision_like(record.precision, encoder.device))
     shifts = differences(own_answers(encoder, fitted, batches), own_answers(as_fitted, fitted, batches))
     if math.isinf(fitted.threshold) and not too_large(shifts, SLACK_WITHOUT_THRESHOLD):

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from fsl_fast._utils.errors import InputError, NoClassesError, SeveralLabelsError, listed
 from fsl_fast.io.image_files import is_image_name, spread_sample
-from fsl_fast.io.label_sets import FLAG_HINT
+from fsl_fast.io.label_sets import FLAG_HINT, HAS, LACKS, NOT_KNOWN
 from fsl_fast.io.load_options import LoadOptions
-from fsl_fast.io.several_labels import are_meant_as_several
+from fsl_fast.io.several_labels import STRAY_SHARE, are_meant_as_several
 from fsl_fast.io.spellings import group_name, sure_values, without_missing
 from fsl_fast.io.splits import SPLIT_WORDS
 from fsl_fast.io.tables import Table, as_typed, cell_at, count_filled
@@ -26,6 +26,13 @@ MASK_HEADER = re.compile(r"mask|segment|groundtruth|annotation|^(gt|seg|label)")
 # The cells of a one-hot column.
 ONES = ("1", "1.0", "1,0", "true")
 ZEROS = ("0", "0.0", "0,0", "false", "")
+# The cells of a label's column, where a photo may have several.
+VALUES = {
+    **dict.fromkeys((*ONES, "yes", "y", "x"), HAS),
+    **dict.fromkeys((*ZEROS, "no", "n"), LACKS),
+    **dict.fromkeys(("", "?"), NOT_KNOWN),
+}
+MAX_SLIPS = 2  # in a column of ones and zeros; more of another number make it one of grades
 MEASUREMENT = re.compile(r"[-+]?\d*[.,]\d+(?:[eE][-+]?\d+)?|\d{4}-\d\d-\d\d.*")  # a decimal number or a date
 SAMPLED_ROWS = 200  # from which the path column is found
 
@@ -106,8 +113,9 @@ class Columns:
             return Labels(without_missing(self.cells(label_column)), self.title(label_column), is_explicit=True)
 
         not_flags = [cells for column, cells in candidates.items() if column not in flags]
-        if self.header and len(flags) > 1 and not any(map(_could_be_labels, not_flags)):
+        if self.header and len(flags) > 1 and not any(map(could_be_labels, not_flags)):
             return Labels(self._one_hot_labels(flags), f"the {len(flags)} one-hot columns", is_explicit=True)
+        self._check_are_not_several(candidates)
         label_column = self.only_likely_column(candidates)
         return Labels(without_missing(self.cells(label_column)), self.title(label_column), is_explicit=False)
 
@@ -185,22 +193,39 @@ class Columns:
                 columns[column] = cells
         return columns
 
-    def only_likely_column(self, candidates: dict[int, list[str]]) -> int:
-        """Return the one candidate whose values can be labels, and refuse the table if there is not exactly one."""
+    def only_likely_column(self, candidates: dict[int, list[str]], *, names_flag: bool = True) -> int:
+        """Return the one candidate whose values can be labels, and refuse the table if there is not exactly one.
+
+        With `names_flag`, the refusal names the flag for several labels a photo too.
+        """
         if not candidates:
             raise NoClassesError(f"{self.name} has no labels. Give it a column headed 'label'.")
         likely = []
         for column, cells in candidates.items():
             is_only_choice = len(candidates) == 1 and not _are_measurements(cells)
-            if is_only_choice or _could_be_labels(cells):
+            if is_only_choice or could_be_labels(cells):
                 likely.append(column)
         if len(likely) != 1:
             choices = listed([self.title(column) for column in likely or candidates])
             message = f"It is unclear which columns of {self.name} to read. Give --label-column one of: {choices}."
-            if len(likely) > 1:
+            if len(likely) > 1 and names_flag:
                 message += f" {FLAG_HINT}."
             raise InputError(message) if likely else NoLikelyLabelsError(message)
         return likely[0]
+
+    def _check_are_not_several(self, candidates: dict[int, list[str]]) -> None:
+        """Refuse a table whose only likely columns are one for each label, with yes and no, or with a few slips."""
+        likely = {column: cells for column, cells in candidates.items() if could_be_labels(cells)}
+        if not self.header or not all(map(are_mostly_values, likely.values())):
+            return
+        counts = [sum(VALUES.get(cell.lower()) == HAS for cell in row) for row in zip(*likely.values(), strict=True)]
+        if are_meant_as_several(counts):
+            titles = listed([self.title(column) for column in likely])
+            raise SeveralLabelsError(
+                f"{self.name} gives a photo several labels, and not one class. To read one column as the classes, "
+                f"give --label-column one of: {titles}.",
+                is_meant=True,
+            )
 
     def _one_hot_labels(self, flags: dict[int, list[str]]) -> list[str]:
         """Return for each row the heading of the column that has its 1."""
@@ -225,6 +250,16 @@ def find_column(row: list[str], headers: Sequence[str]) -> int | None:
         if header in headings:
             return headings.index(header)
     return None
+
+
+def are_mostly_values(cells: Sequence[str]) -> bool:
+    """Return whether a column is one label's. It may have slips, or a −1, which some sets write for "no"."""
+    filled = [cell.lower() for cell in sure_values(cells) if cell]
+    others = [cell for cell in filled if cell not in VALUES]
+    are_many = len(set(others)) > 1 or len(others) > max(MAX_SLIPS, STRAY_SHARE * len(filled))
+    if are_many and all(cell.isdecimal() for cell in filled):  # a count or a grade
+        return False
+    return 2 * sum(cell in VALUES or cell in ("-1", "-1.0") for cell in filled) > len(filled)
 
 
 def _plain_heading(cell: str) -> str:
@@ -352,7 +387,7 @@ def _are_measurements(cells: list[str]) -> bool:
     return len(set(cells)) > 3 and 3 * sum(bool(MEASUREMENT.fullmatch(cell)) for cell in cells) > 2 * len(cells)
 
 
-def _could_be_labels(cells: list[str]) -> bool:
+def could_be_labels(cells: list[str]) -> bool:
     """Return whether the cells repeat and differ, as classes do, and are no ids, measurements, dates or splits."""
     filled = [cell for cell in cells if cell]
     values = set(filled)

@@ -16,13 +16,14 @@ from fsl_fast.io.listings import (
     ImageFinder,
     LabelledImage,
     Listing,
+    check_listings_have_one_class,
     labelled_entries,
     missing_file,
     parse_listing,
 )
 from fsl_fast.io.load_options import LoadOptions
 from fsl_fast.io.mask_names import repeated_by_masks, sought_by_name
-from fsl_fast.io.several_labels import Row, check_is_one_class_a_photo, check_notes_allow_one_class
+from fsl_fast.io.several_labels import check_notes_allow_one_class
 from fsl_fast.io.spellings import common_spellings, spelling_key
 from fsl_fast.io.splits import split_of_file, splits_of_images
 from fsl_fast.io.tables import notes_name
@@ -30,7 +31,6 @@ from fsl_fast.io.trees import Tree
 from fsl_fast.io.unread_tables import may_hold_other_labels
 
 MAX_TABLES = 20  # with one suffix; more are notes on single images
-FROM_FOLDERS = "the folders"  # the source of the labels, where a table gives only the splits
 
 
 def labelled_by_tables(
@@ -44,6 +44,7 @@ def labelled_by_tables(
         return []
     listings = _read_tables(inventory, tables, load_options, folder_labels)
     listings = _without_unlabelled_tests(listings)
+    _check_have_one_class(inventory.tree, listings, load_options)
     if folder_labels and listings:
         root = inventory.tree.root
         message = f"The labels are those of {listed(list(listings))}, and not the names of the folders of {root}."
@@ -128,6 +129,17 @@ def _read_tables(
     return listings
 
 
+def _check_have_one_class(tree: Tree, listings: dict[str, Listing], load_options: LoadOptions) -> None:
+    """Refuse tables that may give a photo several labels. Those of the labelling page have notes that settle it."""
+    others = {}
+    for name, listing in listings.items():
+        if notes_name(name) in tree.hidden:
+            check_notes_allow_one_class(tree.read(notes_name(name)), tree.describe(name), load_options)
+        else:
+            others[tree.describe(name)] = listing
+    check_listings_have_one_class(others, load_options)
+
+
 def _read_split_tables(
     inventory: Inventory, tables: list[str], load_options: LoadOptions, folder_labels: dict[str, str]
 ) -> dict[str, Listing]:
@@ -145,7 +157,7 @@ def _read_split_tables(
             continue
         entries = [row._replace(label=folder_labels[row.path]) for row in listing.entries if row.path in folder_labels]
         if len({entry.split for entry in entries}) > 1 and 2 * len(entries) > len(folder_labels):
-            listings[name] = listing._replace(entries=entries, labels_from=FROM_FOLDERS)
+            listings[name] = listing._replace(entries=entries, labels_from="the folders")
     return listings
 
 
@@ -166,8 +178,6 @@ def _merge_tables(inventory: Inventory, listings: dict[str, Listing], load_optio
     tree = inventory.tree
     rows = []
     for name, listing in listings.items():
-        if notes_name(name) in tree.hidden:
-            check_notes_allow_one_class(tree.read(notes_name(name)), tree.describe(name), load_options)
         entries = labelled_entries(listing, tree.describe(name))
         masks = repeated_by_masks(((entry.path, entry.label) for entry in entries), inventory.masks)
         rows += [(name, entry) for entry in entries if entry.path not in masks]
@@ -176,10 +186,6 @@ def _merge_tables(inventory: Inventory, listings: dict[str, Listing], load_optio
     tables = listed([tree.describe(name) for name in listings])
     trusts_letters = is_from_page or load_options.label_column is not None
     spellings = common_spellings((entry.label for _, entry in rows), tables, trusts_letters=trusts_letters)
-    are_folders = all(listing.labels_from == FROM_FOLDERS for listing in listings.values())
-    if not (is_from_page or are_folders):
-        as_read = [Row(entry.photo, spellings[entry.label], (name, entry.split)) for name, entry in rows]
-        check_is_one_class_a_photo(as_read, tables, load_options)
 
     labelled = []
     first_mentions: dict[str, tuple[str, Entry, str | None]] = {}  # for each image, its first table, row and split

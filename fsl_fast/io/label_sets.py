@@ -7,7 +7,7 @@ examples needs to know nothing of it.
 import ast
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple, Self, TypeAlias
 
@@ -82,8 +82,16 @@ def parts_of(cell: str) -> list[str]:
         return []
     parts = _written_list(cell)
     if parts is None:
-        parts = [part.strip() for part in SEPARATOR.split(cell) if part.strip()]
+        parts = [part.strip() for part in SEPARATOR.split(cell)]
+        parts = [part for part in parts if part and part.casefold() not in MEANS_NONE]
     return parts
+
+
+def are_indicator_rows(cells: Collection[str]) -> bool:
+    """Return whether each cell is a row of ones and zeros, such as [0, 1, 1], and no list of numbered labels."""
+    rows = [parts_of(cell) for cell in cells]
+    lengths = {len(row) for row in rows}
+    return len(lengths) == 1 and min(lengths) > 1 and all(set(row) <= {"0", "1"} for row in rows)
 
 
 def cell_of(names: Sequence[Name]) -> str:

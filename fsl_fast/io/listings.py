@@ -16,7 +16,7 @@ from urllib.parse import unquote
 from fsl_fast._utils.errors import InputError, NoClassesError, SeveralLabelsError, listed
 from fsl_fast.io.columns import SAMPLED_ROWS, Columns, Labels, find_column
 from fsl_fast.io.image_files import ImageFile, is_image_name, spread_sample
-from fsl_fast.io.label_sets import FLAG_HINT, LabelSet, classes_among, is_label_set
+from fsl_fast.io.label_sets import FLAG_HINT, classes_among, is_label_set, parts_of
 from fsl_fast.io.label_tables import joined_rows, read_label_sets
 from fsl_fast.io.load_options import AS_FOUND, LoadOptions
 from fsl_fast.io.mask_names import repeated_by_masks, sought_by_name
@@ -148,6 +148,8 @@ def read_listing(path: Path, load_options: LoadOptions = AS_FOUND, *, labelled: 
             f"{path} has no groups in a column {load_options.group_column!r}. "
             f"Give --groups a number from 1, or one of: {listed(listing.header)}."
         )
+    if labelled and not notes:
+        check_listings_have_one_class({str(path): listing}, load_options)
     entries = labelled_entries(listing, str(path)) if labelled else listing.entries
     masks = masks_among([entry.path for entry in entries if entry.path])
     masks = repeated_by_masks(((entry.path, entry.label) for entry in entries), masks)
@@ -160,9 +162,6 @@ def read_listing(path: Path, load_options: LoadOptions = AS_FOUND, *, labelled: 
         entries = _with_splits_of_folders(entries, path.parent)
     trusts_letters = is_from_page or load_options.label_column is not None
     spellings = common_spellings((entry.label for entry in entries), str(path), trusts_letters=trusts_letters)
-    if labelled and not is_from_page:
-        rows = [Row(entry.photo, spellings[entry.label], entry.split) for entry in entries]
-        check_is_one_class_a_photo(rows, str(path), load_options)
     examples = []
     for entry in entries:
         file = ImageFile.of_file(Path(entry.path)) if entry.path else missing_file(entry, str(path))
@@ -278,19 +277,39 @@ def _has_file_names(columns: Columns) -> bool:
     return any(map(is_image_name, columns.cells(columns.path_column)))
 
 
+def check_listings_have_one_class(listings: dict[str, Listing], load_options: LoadOptions) -> None:
+    """Refuse tables that were read with one class a photo, if they have several labels or may have. Keys are names."""
+    rows = []
+    for name, listing in listings.items():
+        if _has_answers_of_several_labels(listing) and load_options.multi_label is None:
+            raise SeveralLabelsError(f"{name} has answers with several labels a photo, not one class.", is_meant=True)
+        entries = [entry for entry in listing.entries if entry.label and not entry.is_unsure]
+        for entry in entries:
+            if SEVERAL_LABELS.fullmatch(entry.label):
+                raise SeveralLabelsError(
+                    f"Line {entry.line} of {name} has several classes: {entry.label}. If that is a slip, keep one or "
+                    f"delete the row. {FLAG_HINT} to fit, predict, eval or label.",
+                    is_meant=are_meant_as_several([len(parts_of(other.label)) for other in entries]),
+                )
+        if _lists_boxes(listing):  # a photo with boxes of several classes is refused later
+            entries = list({entry.photo: entry for entry in entries}.values())
+        rows += [Row(entry.photo, entry.label, (name, entry.split)) for entry in entries]
+    check_is_one_class_a_photo(rows, listed(list(listings)), load_options)
+
+
+def _has_answers_of_several_labels(listing: Listing) -> bool:
+    """Return whether `predict` wrote it so. In a few such rows, it may be chance that no photo has two labels."""
+    return "status" in listing.header and any(heading.startswith("probability_of_") for heading in listing.header)
+
+
+def _lists_boxes(listing: Listing) -> bool:
+    return find_column(listing.header, BOX_HEADERS) is not None
+
+
 def labelled_entries(listing: Listing, name: str) -> list[Entry]:
     """Return the entries that have a label. Log how they were read, and warn of the others."""
     if not any(entry.label for entry in listing.entries):
         raise NoClassesError(f"No row of {name} has a label.")
-    for entry in listing.entries:
-        if SEVERAL_LABELS.fullmatch(entry.label):
-            raise SeveralLabelsError(
-                f"Line {entry.line} of {name} has several classes: {entry.label}. If that is a slip, keep one or "
-                f"delete the row. {FLAG_HINT} to fit, predict, eval or label.",
-                is_meant=are_meant_as_several(
-                    [len(LabelSet.of_cell(x.label).names) for x in listing.entries if x.label]
-                ),
-            )
     logger.info("%s: paths from %s, labels from %s", name, listing.paths_from, listing.labels_from)
     unlabelled = [str(entry.line) for entry in listing.entries if not entry.label]
     if unlabelled:
@@ -301,7 +320,7 @@ def labelled_entries(listing: Listing, name: str) -> list[Entry]:
             message += f" {FLAG_HINT}."
         warnings.warn(message, stacklevel=3)
     entries = _without_unsure([entry for entry in listing.entries if entry.label], name)
-    if find_column(listing.header, BOX_HEADERS) is not None:
+    if _lists_boxes(listing):
         return _one_row_for_each_photo(entries, name)
     return entries
 

@@ -7,11 +7,11 @@ import json
 import re
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 from fsl_fast._utils.errors import SeveralLabelsError
-from fsl_fast.io.label_sets import DOUBT, FLAG_HINT, parts_of
+from fsl_fast.io.label_sets import DOUBT, FLAG_HINT, are_indicator_rows, parts_of
 from fsl_fast.io.load_options import LoadOptions
 from fsl_fast.io.spellings import spelling_key
 
@@ -20,7 +20,8 @@ MIN_RELISTED = 4  # photos with rows of different labels; fewer may be correctio
 MIN_COMBINATIONS = 3  # so many different ones are no slips, however long the table is
 CHANCE_SHARE = 0.25  # of the names in a list: so many may share a synonym, as some of ImageNet's do
 DECIMAL_COMMA = re.compile(r"\d+,\d+")
-BRACKETS = ("()", "[]", "（）")
+WHOLE_NUMBER = re.compile(r"-?\d+,00?")  # as a spreadsheet with decimal commas writes it
+BRACKETS = (("(", ")"), ("[", "]"), ("（", "）"))
 
 
 class Row(NamedTuple):
@@ -46,7 +47,7 @@ def check_is_one_class_a_photo(rows: Sequence[Row], name: str, options: LoadOpti
         return
     if options.has_multi_label_flag:
         raise SeveralLabelsError(
-            f"{name} {sign.example}. {FLAG_HINT} to a new fit. If each row names one class, give --no-multi-label.",
+            f"{name} {sign.example}. {FLAG_HINT}. If each row names one class, give --no-multi-label.",
             is_meant=sign.is_clear,
         )
     if sign.is_clear and options.label_column is None:
@@ -72,11 +73,14 @@ def are_meant_as_several(counts: Sequence[int]) -> bool:
     return sum(count > 1 for count in counts) > 1 and counts.count(1) < (1 - STRAY_SHARE) * len(counts)
 
 
-def _sign_in_rows(rows: Iterable[Row]) -> Sign | None:
+def _sign_in_rows(rows: Sequence[Row]) -> Sign | None:
     """Look for photos that have rows with different labels."""
     labels_of: dict[tuple[Hashable, str], list[str]] = defaultdict(list)
+    first_spellings: dict[str, str] = {}
+    labels = list(dict.fromkeys(row.label for row in rows))
+    spelt = {label: first_spellings.setdefault(spelling_key(label), label) for label in labels}
     for row in rows:
-        labels_of[row.part, row.photo].append(row.label)
+        labels_of[row.part, row.photo].append(spelt[row.label])
     relisted = {key: labels for key, labels in labels_of.items() if len(set(labels)) > 1}
     if not relisted:
         return None
@@ -93,10 +97,20 @@ def _sign_in_cells(cells: Sequence[str], known: Collection[str]) -> Sign | None:
     """Look for cells whose parts also stand in other cells. A classifier's `known` classes count as such cells."""
     if known and _sign_in_cells(list(known), ()):  # its classes were settled as they are
         return None
+    if are_indicator_rows(set(cells)) and not any(map(WHOLE_NUMBER.fullmatch, cells)):
+        return _sign_in_indicator_rows(cells)
     parts = {cell: _parts(cell) for cell in dict.fromkeys([*cells, *known])}
     if any(len(own) > 1 for own in parts.values()):
         return _sign_in_lists(cells, parts)
     return _sign_in_phrases(cells, parts.keys())
+
+
+def _sign_in_indicator_rows(cells: Sequence[str]) -> Sign | None:
+    ones = {cell: parts_of(cell).count("1") for cell in dict.fromkeys(cells)}
+    example = max(ones, key=ones.__getitem__)
+    if ones[example] < 2:
+        return None
+    return Sign(f"has {example!r} in a cell", are_meant_as_several([ones[cell] for cell in cells]))
 
 
 def _sign_in_lists(cells: Sequence[str], parts: dict[str, list[str]]) -> Sign | None:
@@ -139,9 +153,9 @@ def _parts(cell: str) -> list[str]:
     """Return the labels that a cell would give, in its order and in one spelling."""
     parts = [spelling_key(part.removesuffix(DOUBT)) for part in parts_of(cell)]
     cuts_brackets = any(part.count(left) != part.count(right) for part in parts for left, right in BRACKETS)
-    if cuts_brackets or len(set(parts)) < len(parts):  # as in "crack (long, deep)", and in "[0, 1, 0]"
+    if cuts_brackets or WHOLE_NUMBER.fullmatch(cell):  # as in "crack (long, deep)"
         return [spelling_key(cell)]
-    return parts
+    return list(dict.fromkeys(parts))
 
 
 def _are_proper_names(parts: dict[str, list[str]]) -> bool:

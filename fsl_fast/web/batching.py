@@ -19,7 +19,7 @@ Outcome: TypeAlias = list[dict[str, Any]] | Refusal
 
 @dataclass(eq=False)
 class _Job:
-    """One request."""
+    """One request, which waits for its outcome."""
 
     files: list[ImageFile]
     settings: dict[str, Any]  # of `classify`
@@ -27,7 +27,7 @@ class _Job:
 
 
 class Batcher:
-    """Nothing waits for a batch to fill: whoever's turn it is takes the waiting requests along."""
+    """Answers requests in batches. None waits for a batch to fill: the next in turn takes the waiting ones along."""
 
     def __init__(self, classifier: BaseFewShotClassifier) -> None:
         self._classifier = classifier

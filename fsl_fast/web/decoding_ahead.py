@@ -32,7 +32,7 @@ class _Allowance:
 class DecoderPool:
     """Decodes at most `max_bytes` at once, and holds at most `max_images` that are resized for the encoder.
 
-    The two must be enough for any one image, and for any one request.
+    `max_bytes` must be enough for any one image, and `max_images` for any one request.
     """
 
     def __init__(

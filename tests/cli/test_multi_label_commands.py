@@ -106,6 +106,7 @@ def test_a_key_turns_a_label_on_or_off(open_tab):
 
     tab.press_at_once("3121")
     assert saved_labels()[first] == "green, red" and tab.paths(selected=True, tag="green, red") == [first]
+    assert tab["#cards .tag"].evaluate_all("(tags) => tags.every((tag) => tag.scrollWidth <= tag.clientWidth)")
     tab.press("2", "3")
     assert saved_labels()[first] == "none"
     tab.press("z")

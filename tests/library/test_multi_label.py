@@ -240,7 +240,11 @@ def flags_of(number, yes="1", no="0"):
     [
         ("image,blue,green,red", flags_of, False),
         ("image,blue,green,red", lambda n: flags_of(n, "TRUE", "FALSE"), False),
+        ("image,blue,green,red", lambda n: flags_of(n, "yes", "no"), False),
+        ("image,blue,green,red,grade", lambda n: f"{flags_of(n)},{2 - n % 3}", True),
         ("image,labels", lambda n: f'"{names_of(n)}"', False),
+        ("image,annotator,found", lambda n: "1," + (";".join(names_of(n)) or "none"), False),
+        ("image,label1,label2,label3", lambda n: ",".join([*names_of(n), "none", "", ""][:3]), True),
         ("image,blue,green,red,site", lambda n: f"{flags_of(n, 'yes', 'no')},s{n % 2}", True),
         ("image,labels", lambda n: '"{}"'.format(", ".join(names_of(n)[::-1]) or "none"), False),
         ("image,labels", lambda n: str(np.array(names_of(n))), False),
@@ -258,6 +262,12 @@ def test_every_kind_of_table_gives_the_same_labels(header, row, needs_flag):
     expected = {str(number): dict(zip(NAMES, truth_of(number), strict=True)) for number in ROWS}
     assert what_is_read("photos/labels.csv", multi_label=needs_flag or None) == expected
     assert what_is_read("photos", multi_label=needs_flag or None) == expected
+
+
+def test_a_row_of_ones_and_zeros_in_a_cell_names_its_labels_by_their_places():
+    write_spotted("photos", ROWS)
+    read = what_is_read(table("image,labels", [f'{number}.png,"[{flags_of(number)}]"' for number in ROWS]))
+    assert read == {str(number): dict(enumerate(truth_of(number))) for number in ROWS}
 
 
 def test_an_empty_cell_is_not_known():
@@ -343,6 +353,8 @@ def test_the_answers_are_written_sorted_and_read_back(on_spots):
     assert [answer["labels"] for answer in predictions] == [names_of(number) for number in range(104, 112)]
     predictions.save("answers.csv")
     assert what_is_read("answers.csv") == expected
+    predictions[:3].save("few.csv")  # in which no photo has two labels
+    assert what_is_read("few.csv")["104"] == {"blue": 0, "green": 0}
     assert predictions.sort_into("sorted") == {"sorted": 8, "review": 0, "already": 0}
     assert predictions.sort_into("sorted")["already"] == 8
     sizes = {folder.name: len(list(folder.iterdir())) for folder in Path("sorted").iterdir()}

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,8 @@ from PIL import Image
 from fsl_fast import FewShotClassifier, Method, ops, train
 from fsl_fast._utils.errors import InputError
 from fsl_fast.classifier import onnx_export
-from fsl_fast.classifier.onnx_check import differences, too_large
+from fsl_fast.classifier.onnx_check import differences, too_large, trial_batches
+from fsl_fast.classifier.onnx_export import _for_float32
 from fsl_kernels.native import library
 from tests.library.marks import surface, write
 from tests.library.parts import clusters, look_alike, run_graph, write_look_alikes
@@ -153,6 +155,16 @@ def test_a_threshold_that_would_move_is_refused_without_its_photos(fate, dinov2)
     with pytest.raises(InputError, match=f"encoded in int8.*{fate}.*--precision float32"):
         FewShotClassifier.load("f", device="cpu").export_onnx("graph.onnx")
     assert not Path("graph.onnx").exists()
+
+
+@pytest.mark.skipif(bool(library.failure()), reason="int8 needs the native backend")
+def test_several_labels_are_not_fitted_again(dinov2, monkeypatch):
+    monkeypatch.setattr("fsl_fast.classifier.onnx_export.SLACK_WITHOUT_THRESHOLD", 0)  # any shift would ask for a fit
+    photos = sorted(Path(write("photos", range(6))).iterdir())
+    model = FewShotClassifier(backbone=dinov2[0], method="lda", precision="int8", device="cpu")
+    fitted = model.fit(photos, [["a"], ["a", "b"], ["b"]] * 2)._fitted
+    exact = replace(model._loaded_encoder(), precision="float32", decodes_exactly=True)
+    assert _for_float32(exact, fitted, trial_batches(exact, fitted.support)) is fitted
 
 
 def test_a_threshold_that_stays_put_needs_no_photos(transformer):

@@ -74,6 +74,8 @@ def _spelt_like(known: Sequence[Name], names: Sequence[Name], is_from_files: boo
                 "Labels are read as the known ones: %s", listed([f"{a!r} as {b!r}" for a, b in spellings.items()])
             )
         by_text |= {spelling: by_text[name] for spelling, name in spellings.items()}
+    for name in names:  # 1 and "1" are one label
+        by_text.setdefault(str(name), name)
 
     def change(text: Label) -> LabelSet:
         own = LabelSet.of_text(text).renamed(lambda name: by_text.get(str(name), name))

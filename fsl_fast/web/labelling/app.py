@@ -46,7 +46,8 @@ def make_app(session: Session) -> FastAPI:
     photo_files = session.collection.files
     heat_maps, saver = HeatMaps(session), Saver(session)
 
-    def check(session_id: str, *photos: int) -> None:
+    def check_request(session_id: str, *photos: int) -> None:
+        """Refuse a request from the page of another session, or about a photo that there is not."""
         if session_id != session.id:
             raise HTTPException(409, "fslfast has been started again, on other photos. Reload the page.")
         if not all(0 <= photo < len(photo_files) for photo in photos):
@@ -66,25 +67,25 @@ def make_app(session: Session) -> FastAPI:
 
     @app.post("/api/command")
     def command(request: Command) -> Response:
-        check(request.session, *request.photos, *request.skip, *(request.shown or ()))
+        check_request(request.session, *request.photos, *request.skip, *(request.shown or ()))
         with session.current():
             return _json(carry_out(session, request))
 
     @app.post("/api/save")
     def save(request: SaveRequest) -> Response:
-        check(request.session)
+        check_request(request.session)
         with session.current():
             return _json(saver.classifier() if request.what == "classifier" else saver.predictions())
 
     @app.post("/api/heat")
     def heat(request: HeatMapRequest) -> Response:
-        check(request.session, request.photo)
+        check_request(request.session, request.photo)
         return _json(heat_maps.of(request.photo))
 
     @app.get("/photos/{session_id}/{size}/{photo}")
     def picture(session_id: str, size: Literal["small", "large"], photo: int) -> Response:
         """Return the photo as a new JPEG, so that what is sent is a picture whatever the file holds."""
-        check(session_id, photo)
+        check_request(session_id, photo)
         try:
             image = photo_files[photo].open(SIDES[size] // 2, session.collection.encoder.value_mapping)
         except UnreadableImageError as error:

@@ -16,7 +16,7 @@ from fsl_fast.store.feature_set import FeatureSet, Label, Part
 
 
 class Collection:
-    """One thread calls `encode_some`, while others read.
+    """The photos of a session with their features. One thread calls `encode_some`, while others read.
 
     A photo is known by its index in `files`. Its features take the next row when it is encoded.
     """
@@ -28,7 +28,7 @@ class Collection:
         self.count = 0  # of rows
         self.photo_of_row = torch.zeros(len(files), dtype=torch.int64)
         self.row_of_photo = [-1] * len(files)
-        # At random, so that the first ones stand for all.
+        # The photos are encoded in a random order, so that the first ones stand for all.
         generator = torch.Generator().manual_seed(stream_key("collection", classifier.seed))
         self.order: list[int] = torch.randperm(len(files), generator=generator).tolist()
         self._classifier = classifier
@@ -53,7 +53,7 @@ class Collection:
         return FeatureSet.of(Part.of(self._buffer.features[rows]), None, self.encoder)
 
     def embeddings(self, photos: Sequence[int]) -> Tensor:
-        """Return `[photos, width]`."""
+        """Return the embeddings of these photos, as `[photos, width]`."""
         return self._buffer.features.without_layers()[self._rows(photos)].vectors
 
     def examples(self, photos: Sequence[int], labels: Sequence[Label] | None = None) -> FeatureSet:

@@ -21,10 +21,9 @@ class Command(BaseModel):
     photos: list[NonNegativeInt] = []
     classes: list[str] = []  # ids: one, or for "accept" one for each photo
     name: str = ""  # as it was typed: of a new class, or for "rename"
-    is_on: bool = True  # for "label", where a photo may have several
-    guesses: list[
-        str
-    ] = []  # and there for "accept", in place of `classes`: each photo's labels, as the page shows them
+    is_on: bool = True  # for "label", where a photo may have several labels
+    # For "accept", where a photo may have several labels: each photo's as the page shows them, in place of `classes`.
+    guesses: list[str] = []
     count: NonNegativeInt = 0  # for "delete": the labels that the user has agreed to lose
     step: str | None = None  # for "undo" and "redo": the id of the step that the page offers
 

@@ -80,7 +80,7 @@ class Guesses:
 
 @dataclass(frozen=True, eq=False)
 class Check:
-    """The classifiers on all the labels, and how the chosen one does on those that it holds out."""
+    """A cross-validation: the classifiers on all the labels, and how the chosen one does on those that it holds out."""
 
     labels: Mapping[int, str]  # by photo
     chosen: BaseFewShotClassifier  # by the method that the user has chosen

@@ -56,7 +56,7 @@ class Step:
 
     @property
     def paths(self) -> list[str]:
-        """Those of the photos whose labels it changes."""
+        """The paths of the photos whose labels the step changes."""
         return list(self.after.labels | self.before.labels)
 
     @property
@@ -66,10 +66,10 @@ class Step:
         return not before.items() <= after.items()
 
     def undone(self, state: State, names_in: NamesIn) -> State:
-        return _moved(state, self.after, self.before, names_in)
+        return _after_step(state, self.after, self.before, names_in)
 
     def redone(self, state: State, names_in: NamesIn) -> State:
-        return _moved(state, self.before, self.after, names_in)
+        return _after_step(state, self.before, self.after, names_in)
 
 
 def with_classes(classes: dict[str, str], names: Iterable[str], *, are_new: bool = False) -> dict[str, str]:
@@ -84,7 +84,7 @@ def with_classes(classes: dict[str, str], names: Iterable[str], *, are_new: bool
     return classes
 
 
-def _moved(state: State, start: Side, end: Side, names_in: NamesIn) -> State:
+def _after_step(state: State, start: Side, end: Side, names_in: NamesIn) -> State:
     """Return the state after a step from one side to the other.
 
     The file may have been edited while fslfast was not running. A label that is not as the step left it stays as it is.

@@ -88,8 +88,9 @@ class LabelFile:
             if key in rows:
                 others = _merged(rows[key].others, others)
             rows[key] = Row(path, others, is_kept_empty=any(others) or not label)
-            if label and self._multi_label and key in labels:
-                labels[key] = joined_cells(labels[key], label)
+            # The page's script reads only labels with commas between them, and no list in brackets.
+            if label and self._multi_label and (key in labels or label.startswith("[")):
+                labels[key] = joined_cells(labels.get(key, ""), label)
             elif label:
                 if labels.pop(key, label) != label:
                     contradicted.append(path)

@@ -14,7 +14,7 @@ from fsl_fast.web.labelling.label_lists import labels_in_cell
 
 
 class LabelGuesses(Guesses):
-    """A photo's guess is all the labels that it would get, as one cell."""
+    """The answers where a photo may have several labels. Its guess is all those that it would get, as one cell."""
 
     @cached_property
     def is_given(self) -> Tensor:
@@ -37,18 +37,19 @@ class LabelGuesses(Guesses):
 
 
 class LabelFitter(Fitter):
-    """A label's threshold takes a cross-validation, so the guesses are those of the last check.
+    """Fits classifiers of several labels a photo.
 
+    A label's threshold takes a cross-validation, so the guesses are those of the last check.
     The checks go by the collection's pooled features. Patches are matched only for what is saved.
     """
 
     _saved: tuple[Check, BaseFewShotClassifier] | None = None
 
     def can_fit(self, labels: Mapping[int, str]) -> bool:
+        """Return whether there is a label that one photo has and another lacks."""
         sets = [labels_in_cell(cell) for cell in set(labels.values())]
-        return any(
-            other.value(name) == LACKS for name in {name for own in sets for name in own.names} for other in sets
-        )
+        names = {name for own in sets for name in own.names}
+        return any(own.value(name) == LACKS for name in names for own in sets)
 
     def check(self, labels: Mapping[int, str]) -> Check:
         photos = list(labels)
@@ -56,8 +57,9 @@ class LabelFitter(Fitter):
         held_out = {}
         for answer in quick.held_out_answers():
             photo = photos[answer["index"]]
-            held_out[photo] = answer if answer["margin"] < 0 else answer | {"label": labels[photo]}  # as it is spelt
-        _ = quick.thresholds_
+            is_right = answer["margin"] >= 0  # it then takes the user's spelling, with which it is compared
+            held_out[photo] = answer | {"label": labels[photo]} if is_right else answer
+        _ = quick.thresholds_  # they are computed now, in the background
         return Check(labels, quick, quick, held_out, None)
 
     def quick_guesses(self, labels: Mapping[int, str], check: Check | None) -> Guesses | None:
@@ -75,4 +77,5 @@ class LabelFitter(Fitter):
 
 
 def _texts(labels: Mapping[int, str]) -> list[str]:
+    """Return the photos' cells in the form in which a classifier takes sets of labels."""
     return [labels_in_cell(cell).as_text() for cell in labels.values()]

@@ -15,7 +15,7 @@ labels_in_cell = lru_cache(maxsize=4096)(LabelSet.of_cell)  # each request reads
 
 
 class LabelLists(Labels):
-    """A class is here one label, which is turned on or off for a photo."""
+    """The labels where a photo may have several. Each class is one label, which is turned on or off for a photo."""
 
     multi_label = True
 
@@ -38,6 +38,7 @@ class LabelLists(Labels):
         return f"Turned {what}." + ("" if classes == old.classes else " It is a new label.")
 
     def give_none(self, paths: Sequence[str]) -> str:
+        """Mark these paths as having no label, which differs from not having been looked at."""
         old = self.state
         state = State(self._with_labels(dict.fromkeys(paths, NONE)), old.classes, old.accepted.difference(paths))
         self._change(f"marking {described(paths)} as having no label", state)
@@ -77,7 +78,7 @@ class LabelLists(Labels):
 
 
 def _with_value(cell: str, name: str, value: int) -> str:
-    """Return the cell with that said of one label. It keeps its spelling if it says so already."""
+    """Return the cell with that value for one label. It keeps its spelling if it says so already."""
     own = labels_in_cell(cell)
     if own.value(name) == value:
         return cell

@@ -31,7 +31,7 @@ class Labels:
     multi_label = False
 
     def __init__(self, path: Path, key_of: Callable[[str], str]) -> None:
-        """Read the file at `path`, if there is one. `key_of` is that of `LabelFile`."""
+        """Read the file at `path`, if there is one. `key_of` gives one key for all spellings of a photo's path."""
         self.path = path
         self._file = LabelFile(behind_link(path), key_of, multi_label=self.multi_label)
         notes = Notes.beside(self._file.path, path)
@@ -44,7 +44,7 @@ class Labels:
         self._imported = list(map(key_of, notes.imported))
 
     def names_in(self, labels: Iterable[str]) -> list[str]:
-        """Return the name of a class for each time that these labels have it."""
+        """Return the names of the classes in these photos' labels, once for each photo that has the class."""
         return list(labels)
 
     def knows(self, label: str) -> bool:
@@ -181,12 +181,15 @@ class Labels:
         return checked_name(label)
 
     def _renamed(self, label: str, old: str, new: str) -> str:
+        """Return a photo's label after the class `old` has been renamed."""
         return new if label == old else label
 
     def _classes_after_edit(self, old: State, labels: Mapping[str, str]) -> dict[str, str]:
+        """Return the classes after another program has written these labels to the file."""
         return _renamed_outside(old, labels)
 
     def _own_name(self, class_id: str) -> str:
+        """Return a class's name. Unlike `name_of`, refuse one that has joined another."""
         if class_id not in self.state.classes:
             raise InputError("That class has just been merged or deleted, so nothing was changed.")
         return self.state.classes[class_id]
@@ -254,4 +257,5 @@ def _renamed_outside(old: State, labels: Mapping[str, str]) -> dict[str, str]:
 
 
 def described(paths: Sequence[str]) -> str:
+    """Return how a message names these photos: one by its file's name, and more by their number."""
     return PurePath(paths[0]).name if len(paths) == 1 else f"{len(paths):,} photos"

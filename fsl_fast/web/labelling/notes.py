@@ -12,8 +12,10 @@ from fsl_fast.web.labelling.history import Step
 
 @dataclass(frozen=True)
 class Notes:
+    """All that the page knows beyond the table: the classes, the history, and where the labels came from."""
+
     classes: dict[str, str] = field(default_factory=dict)  # as in `State`
-    accepted: list[str] = field(default_factory=list)
+    accepted: list[str] = field(default_factory=list)  # the paths whose label is an accepted prediction
     imported: list[str] = field(default_factory=list)  # the paths whose first label came from a support set
     done: list[Step] = field(default_factory=list)  # the last is the next to be undone
     undone: list[Step] = field(default_factory=list)  # the last is the next to be redone

@@ -67,7 +67,7 @@ class Session:
         if path.exists() and _has_several_labels(path, options, is_asked=bool(classifier.multi_label)):
             classifier.multi_label = True
         support_given = _read_support(classifier, support, groups)
-        files, self._given = _files(photos_given, support_given, self._folders[0])
+        files, self._support_labels = _files(photos_given, support_given, self._folders[0])
         self.paths = list(files)  # of each photo, as the labels know it
         self.photo_at = {own: photo for photo, own in enumerate(self.paths)}
         self._keys = {os.path.realpath(file.path): own for own, file in files.items()}
@@ -85,7 +85,7 @@ class Session:
         dispatch.resolve(self.backend, self.device)  # which may compile, for longer than the page waits for a label
         self.check: Check | None = None
         self.failure: str | None = None
-        # Each of these two is kept with what it was computed from.
+        # These two caches each hold what the result was computed from, and the result.
         self._guesses: tuple[object, Guesses | None] = (None, None)
         self._by_photo: tuple[State | None, dict[int, str]] = (None, {})
         self._checking = threading.Lock()
@@ -123,6 +123,7 @@ class Session:
             yield
 
     def put_off_check(self) -> None:
+        """Make the next cross-validation wait, since the user is still labelling."""
         self._changed_at = time.monotonic()
 
     def by_photo(self) -> dict[int, str]:
@@ -180,6 +181,7 @@ class Session:
         return listed_path
 
     def _to_check(self) -> dict[int, str] | None:
+        """Return the examples, or None if they are too few to fit a classifier."""
         examples = self.examples()
         return examples if self.fitter.can_fit(examples) else None
 
@@ -189,7 +191,7 @@ class Session:
         if foreign:
             message = f"{self.labels.path} also lists other photos, which are kept but not used: {listed(foreign, 3)}."
             warnings.warn(message, stacklevel=2)
-        self.labels.start_from({self.paths[photo]: label for photo, label in self._given.items()})
+        self.labels.start_from({self.paths[photo]: label for photo, label in self._support_labels.items()})
 
     def _keep_encoding(self) -> None:
         size = FIRST_BATCH
@@ -211,6 +213,7 @@ class Session:
             self._check(examples)
 
     def _guarded(self, work: Callable[[], None]) -> None:
+        """Run a thread's work, and keep any failure for the page to show."""
         try:
             work()
         except Exception as error:

@@ -27,7 +27,7 @@ class Guess(NamedTuple):
 
 
 def overview(session: Session) -> dict[str, Any]:
-    """Return the counts, the classes, the history's two ends and the estimate of the accuracy."""
+    """Return the counts, the classes, the next steps to undo and to redo, and the estimate of the accuracy."""
     collection, labels, state = session.collection, session.by_photo(), session.labels.state
     counts, check, estimate = Counter(session.labels.names_in(state.labels.values())), session.check, None
     can_fit = session.fitter.can_fit(labels)
@@ -58,12 +58,12 @@ def predicted_counts(session: Session) -> dict[str, int]:
     guesses = session.guesses()
     if guesses is None:
         return {}
-    is_listed = _is_open(session, guesses.count) & ~guesses.is_unknown
+    is_listed = _is_candidate(session, guesses.count) & ~guesses.is_unknown
     return {key: int((guesses.are_of(name) & is_listed).sum()) for key, name in session.labels.state.classes.items()}
 
 
 def page(session: Session, view: View, class_id: str | None, skip: set[int]) -> dict[str, Any]:
-    """Return the first photos of a view that are not to be skipped. When all are, the view `wrapped` to its start.
+    """Return the first photos of a view that are not to be skipped. When all are, it starts again as `wrapped`.
 
     Each label changes the order, so a position would pass some photos over and repeat others. `ranked` is false
     where there are too few labels to tell what belongs in the view.
@@ -159,8 +159,8 @@ def _suggested(session: Session, candidates: list[int], skip: set[int]) -> tuple
     """Return the photos that are most worth labelling, and whether enough are encoded to tell."""
     collection, guesses = session.collection, session.guesses()
     count = guesses.count if guesses else collection.count
-    is_open = _is_open(session, count, skip)
-    if int(is_open.sum()) < MIN_EMBEDDED and not collection.is_complete:
+    is_candidate = _is_candidate(session, count, skip)
+    if int(is_candidate.sum()) < MIN_EMBEDDED and not collection.is_complete:
         return candidates[:PAGE], False
     if not count:  # no photo can be read
         return [], True
@@ -168,7 +168,7 @@ def _suggested(session: Session, candidates: list[int], skip: set[int]) -> tuple
     labelled = collection.examples(list(examples), list(examples.values())) if examples else None
     doubt = guesses.doubt(Counter(examples.values())) if guesses else None
     features = collection.features(count)
-    picks = suggest(features, is_open, labelled, doubt, PAGE, seed=session.seed, backend=session.backend)
+    picks = suggest(features, is_candidate, labelled, doubt, PAGE, seed=session.seed, backend=session.backend)
     return collection.photo_of_row[[row for row, _ in picks]].tolist(), True
 
 
@@ -188,7 +188,7 @@ def _listed(session: Session, view: View, label: str | None) -> tuple[list[int],
         wrong = sorted((answer["margin"], photo) for photo, answer in check.held_out.items() if answer["margin"] < 0)
         return [photo for _, photo in wrong], True
 
-    is_shown = _is_open(session, guesses.count)
+    is_shown = _is_candidate(session, guesses.count)
     order, is_ranked = guesses.confidence, True
     if view == "class":
         is_shown &= guesses.are_of(label)
@@ -204,11 +204,11 @@ def _listed(session: Session, view: View, label: str | None) -> tuple[list[int],
     return session.collection.photo_of_row[rows[order[rows].argsort(stable=True)]].tolist(), is_ranked
 
 
-def _is_open(session: Session, count: int, others: Iterable[int] = ()) -> Tensor:
+def _is_candidate(session: Session, count: int, others: Iterable[int] = ()) -> Tensor:
     """Return, for the first `count` rows, whether the photo is neither labelled nor among the `others`."""
-    is_open = torch.ones(len(session.collection.files), dtype=torch.bool)
-    is_open[torch.tensor([*session.by_photo(), *others], dtype=torch.int64)] = False
-    return is_open[session.collection.photo_of_row[:count]]
+    is_candidate = torch.ones(len(session.collection.files), dtype=torch.bool)
+    is_candidate[torch.tensor([*session.by_photo(), *others], dtype=torch.int64)] = False
+    return is_candidate[session.collection.photo_of_row[:count]]
 
 
 def _neighbours(session: Session, photos: Sequence[int]) -> dict[int, list[int]]:

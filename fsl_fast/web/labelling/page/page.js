@@ -44,6 +44,7 @@ function drawHeader({ photos, embedded, unreadable, labelled, faults, can_fit: c
   Object.assign($("#undo"), { disabled: !undo, title: undo ? `Undo ${undo.description}` : "" });
   Object.assign($("#redo"), { disabled: !redo, title: redo ? `Redo ${redo.description}` : "" });
   for (const element of document.querySelectorAll("[data-labels]")) element.hidden = (element.dataset.labels === "several") !== isMulti;
+  document.body.classList.toggle("several-labels", isMulti);
   $("#save-classifier").disabled = !canPredict;
   $("#save-predictions").disabled = !canPredict || isEmbedding(state.overview);
 }
