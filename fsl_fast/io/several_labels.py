@@ -136,7 +136,7 @@ def _sign_in_lists(cells: Sequence[str], parts: dict[str, list[str]]) -> Sign | 
             combinations.append(cell)
     are_many = len(combinations) >= MIN_COMBINATIONS or are_meant_as_several([len(parts[cell]) for cell in cells])
     may_be_numbers = all(map(DECIMAL_COMMA.fullmatch, lists))
-    is_clear = are_many and 2 * len(combinations) > len(lists) and not may_be_numbers
+    is_clear = are_many and 2 * len(combinations) >= len(lists) and not may_be_numbers
     return Sign(f"has {(of_classes or combinations or sharing)[0]!r} in a cell", is_clear)
 
 

@@ -50,6 +50,7 @@ def on_pixels(**parameters):
         (LISTS, SEVERAL),
         (SINGLES + ["Rust; miner"] * 5, SEVERAL),
         (SINGLES * 9 + ["rust, miner", "rust, phoma", "miner, phoma"], SEVERAL),
+        (SINGLES + ["miner, rust", "rust, hail"] * 4, SEVERAL),  # hail never comes alone
         (["miner, rust", "miner, phoma", "phoma, rust"] * 3, SEVERAL),
         (["sea|sky", "sky|tree|dog", "sea|boat|sky", "cat", "tree|cat", "car|road"], SEVERAL),
         (["[0, 2]", "[1]", "[2]", "[0, 1]", "[]"], SEVERAL),
