@@ -142,7 +142,7 @@ def _sign_in_lists(cells: Sequence[str], parts: dict[str, list[str]]) -> Sign | 
 
 def _sign_in_phrases(cells: Sequence[str], classes: Collection[str]) -> Sign | None:
     """Look for cells such as "scab rust". Most names have spaces, so only words that are classes too count."""
-    phrases = [cell for cell in dict.fromkeys(cells) if " " in cell]
+    phrases = [cell for cell in dict.fromkeys(cells) if len(cell.split()) > 1]
     of_classes = [cell for cell in phrases if all(word in classes for word in cell.split())]
     if 2 * len(of_classes) <= len(phrases):
         return None
