@@ -97,7 +97,8 @@ def test_no_other_code_knows_a_task():
     # What only several labels a photo need is reached through their task.
     files |= {"fsl_fast.inference.each_label", "fsl_fast.classifier.tasks.labelled_photos"}
     users = {module for module, tree in MODULES.items() if imports(tree) & files}
-    assert users - files == {"fsl_fast.classifier.tasks"}
+    # The labelling page reads the labels that it starts from itself, before there is any classifier.
+    assert users - files == {"fsl_fast.classifier.tasks", "fsl_fast.web.labelling.session"}
 
     # Nor may it tell one by a name, or by a key that only that task adds to a summary or to the advice.
     signs = {*TASKS, "numbers", "thresholds", "iou", "kinds"}

@@ -3,11 +3,11 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 
 import torch
 
+from fsl_fast._utils.caching import cached_property
 from fsl_fast._utils.devices import choose_device
 from fsl_fast._utils.errors import InputError
 from fsl_fast.classifier.encoder_choice import EncoderRequest, announce, choose_encoder, method_on

@@ -108,7 +108,7 @@ def _takes_shortcuts(encoder: Encoder, fitted: Fitted) -> bool:
 def _for_float32(encoder: Encoder, fitted: Fitted, batches: list[np.ndarray]) -> Fitted:
     """Return a classifier whose examples and threshold suit this encoder, which computes as a graph does."""
     record = fitted.support.encoder
-    if record is None or record.is_exact or not fitted.has_examples:
+    if record is None or record.is_exact or not (fitted.has_examples and fitted.task.refits_for_graph):
         return fitted
     as_fitted = replace(encoder, precision=precision_like(record.precision, encoder.device))
     shifts = differences(own_answers(encoder, fitted, batches), own_answers(as_fitted, fitted, batches))

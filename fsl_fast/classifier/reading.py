@@ -38,7 +38,8 @@ def read_support(task: Task, given: Given, options: LoadOptions) -> tuple[Task, 
     """Read a support set, and return it with the task that it turns out to be for."""
     if isinstance(given.examples, Iterator):  # they may be read twice
         given = given._replace(examples=list(given.examples))
-    return read_for_task(task, lambda own: read_with(own.read_examples, given, options))
+    wants_one_class = options.multi_label is False
+    return read_for_task(task, lambda own: read_with(own.read_examples, given, options), keeps_task=wants_one_class)
 
 
 def read_further(fitted: Fitted, reader: Reader, given: Given, options: LoadOptions) -> Examples:

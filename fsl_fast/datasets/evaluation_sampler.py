@@ -4,12 +4,12 @@ import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
+from fsl_fast._utils.caching import cached_property
 from fsl_fast._utils.errors import InputError, check_count, check_positive
 from fsl_fast._utils.randomness import random_bits, stream_key
 from fsl_fast._utils.transfers import to_device

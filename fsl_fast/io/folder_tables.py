@@ -6,23 +6,24 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import PurePosixPath
 
-from fsl_fast._utils.errors import EncodingError, InputError, NoClassesError, listed
+from fsl_fast._utils.errors import EncodingError, InputError, NoClassesError, SeveralLabelsError, listed
 from fsl_fast.io.columns import PREDICTION_HEADERS, UnknownSplitError, find_column
 from fsl_fast.io.image_files import ImageFile
 from fsl_fast.io.inventory import Inventory
-from fsl_fast.io.label_tables import check_is_one_class_a_photo
 from fsl_fast.io.listings import (
     SUFFIXES,
     Entry,
     ImageFinder,
     LabelledImage,
     Listing,
+    check_listings_have_one_class,
     labelled_entries,
     missing_file,
     parse_listing,
 )
 from fsl_fast.io.load_options import LoadOptions
 from fsl_fast.io.mask_names import repeated_by_masks, sought_by_name
+from fsl_fast.io.several_labels import check_notes_allow_one_class
 from fsl_fast.io.spellings import common_spellings, spelling_key
 from fsl_fast.io.splits import split_of_file, splits_of_images
 from fsl_fast.io.tables import notes_name
@@ -43,6 +44,7 @@ def labelled_by_tables(
         return []
     listings = _read_tables(inventory, tables, load_options, folder_labels)
     listings = _without_unlabelled_tests(listings)
+    _check_have_one_class(inventory.tree, listings, load_options)
     if folder_labels and listings:
         root = inventory.tree.root
         message = f"The labels are those of {listed(list(listings))}, and not the names of the folders of {root}."
@@ -98,6 +100,8 @@ def _read_tables(
         except NoClassesError:
             continue
         except InputError as error:
+            if isinstance(error, SeveralLabelsError) and not folder_labels:  # even a test table then has labels
+                raise
             is_text = name.lower().endswith(".txt")  # most are notes
             is_undecodable = isinstance(error, EncodingError)
             if folder_labels:
@@ -123,6 +127,17 @@ def _read_tables(
     if test_error and not listings:
         raise test_error
     return listings
+
+
+def _check_have_one_class(tree: Tree, listings: dict[str, Listing], load_options: LoadOptions) -> None:
+    """Refuse tables that may give a photo several labels. Those of the labelling page have notes that settle it."""
+    others = {}
+    for name, listing in listings.items():
+        if notes_name(name) in tree.hidden:
+            check_notes_allow_one_class(tree.read(notes_name(name)), tree.describe(name), load_options)
+        else:
+            others[tree.describe(name)] = listing
+    check_listings_have_one_class(others, load_options)
 
 
 def _read_split_tables(
@@ -163,20 +178,16 @@ def _merge_tables(inventory: Inventory, listings: dict[str, Listing], load_optio
     tree = inventory.tree
     rows = []
     for name, listing in listings.items():
-        if notes_name(name) in tree.hidden:
-            check_is_one_class_a_photo(tree.read(notes_name(name)), tree.describe(name), load_options)
         entries = labelled_entries(listing, tree.describe(name))
         masks = repeated_by_masks(((entry.path, entry.label) for entry in entries), inventory.masks)
         rows += [(name, entry) for entry in entries if entry.path not in masks]
     is_from_page = all(notes_name(name) in tree.hidden for name in listings)
     splits = [None] * len(rows) if is_from_page else _splits_of_rows(rows)
+    tables = listed([tree.describe(name) for name in listings])
     spellings = {entry.label: entry.label for _, entry in rows}
-    if not is_from_page:
-        spellings = common_spellings(
-            (entry.label for _, entry in rows),
-            listed([tree.describe(name) for name in listings]),
-            trusts_letters=load_options.label_column is not None,
-        )
+    if not is_from_page:  # whose user has typed each class once, and means it
+        trusts_letters = load_options.label_column is not None
+        spellings = common_spellings((entry.label for _, entry in rows), tables, trusts_letters=trusts_letters)
 
     labelled = []
     first_mentions: dict[str, tuple[str, Entry, str | None]] = {}  # for each image, its first table, row and split

@@ -7,21 +7,28 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
 from itertools import repeat
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from fsl_fast._utils.caching import cached_property
 from fsl_fast._utils.errors import InputError, NoClassesError, SeveralLabelsError, listed
-from fsl_fast.io.columns import SAMPLED_ROWS, Columns, Labels, are_meant_as_several, find_column
+from fsl_fast.io.columns import SAMPLED_ROWS, Columns, Labels, find_column
 from fsl_fast.io.image_files import ImageFile, is_image_name, spread_sample
-from fsl_fast.io.label_sets import FLAG_HINT, LabelSet, classes_among, is_label_set
-from fsl_fast.io.label_tables import check_is_one_class_a_photo, hint_of_several, joined_rows, read_label_sets
+from fsl_fast.io.image_formats import SUFFIXES as IMAGE_SUFFIXES
+from fsl_fast.io.label_sets import FLAG_HINT, classes_among, is_label_set, parts_of
+from fsl_fast.io.label_tables import joined_rows, read_label_sets
 from fsl_fast.io.load_options import AS_FOUND, LoadOptions
 from fsl_fast.io.mask_names import repeated_by_masks, sought_by_name
 from fsl_fast.io.masks import find_masks
-from fsl_fast.io.opening import SUFFIXES as IMAGE_SUFFIXES
+from fsl_fast.io.several_labels import (
+    Row,
+    are_meant_as_several,
+    check_is_one_class_a_photo,
+    check_notes_allow_one_class,
+)
 from fsl_fast.io.spellings import common_spellings
 from fsl_fast.io.splits import SPLIT_WORDS, is_split_name, splits_of_images
 from fsl_fast.io.tables import Table, cell_at, notes_name, parse_csv, read_sheets, read_table, read_text
@@ -48,6 +55,11 @@ class Entry(NamedTuple):
     split: str | None = None
     is_unsure: bool = False  # its label is a guess of `predict` that still waits for review
     group: str = ""
+
+    @property
+    def photo(self) -> str:
+        """The image's name, which is the same in all its rows."""
+        return os.path.normpath(self.path or self.cell)
 
 
 class LabelledImage(NamedTuple):
@@ -129,7 +141,7 @@ def read_listing(path: Path, load_options: LoadOptions = AS_FOUND, *, labelled: 
     notes = [own.with_name(notes_name(own.name)) for own in (path, real_path)]
     notes = [own for own in notes if own.is_file()]
     if labelled and notes:
-        check_is_one_class_a_photo(notes[0].read_bytes(), str(path), load_options)
+        check_notes_allow_one_class(notes[0].read_bytes(), str(path), load_options)
     finder = ImageFinder(resolve, list_images)
     listing = parse_listing(path.read_bytes(), str(path), finder, load_options, labelled=labelled)
     if load_options.group_column is not None and not any(entry.group for entry in listing.entries):
@@ -137,6 +149,8 @@ def read_listing(path: Path, load_options: LoadOptions = AS_FOUND, *, labelled: 
             f"{path} has no groups in a column {load_options.group_column!r}. "
             f"Give --groups a number from 1, or one of: {listed(listing.header)}."
         )
+    if labelled and not notes:
+        check_listings_have_one_class({str(path): listing}, load_options)
     entries = labelled_entries(listing, str(path)) if labelled else listing.entries
     masks = masks_among([entry.path for entry in entries if entry.path])
     masks = repeated_by_masks(((entry.path, entry.label) for entry in entries), masks)
@@ -210,14 +224,14 @@ def _with_rows_joined(entries: list[Entry], name: str) -> list[Entry]:
     """Return one entry for each photo, with the labels of all its rows."""
     joined: dict[str, Entry] = {}
     for entry in entries:
-        photo, where = os.path.normpath(entry.path or entry.cell), f"Line {entry.line} of {name}"
-        first = joined.setdefault(photo, entry)
+        where = f"Line {entry.line} of {name}"
+        first = joined.setdefault(entry.photo, entry)
         if first is entry:
             continue
         if first.split != entry.split or (first.group and entry.group and first.group != entry.group):
             raise InputError(f"{where} gives {entry.cell} another split or group than line {first.line} does.")
         label = joined_rows(first.label, entry.label, where)
-        joined[photo] = first._replace(label=label, group=first.group or entry.group)
+        joined[entry.photo] = first._replace(label=label, group=first.group or entry.group)
     return list(joined.values())
 
 
@@ -265,19 +279,39 @@ def _has_file_names(columns: Columns) -> bool:
     return any(map(is_image_name, columns.cells(columns.path_column)))
 
 
+def check_listings_have_one_class(listings: dict[str, Listing], load_options: LoadOptions) -> None:
+    """Refuse tables that were read with one class a photo, if they have several labels or may have. Keys are names."""
+    rows = []
+    for name, listing in listings.items():
+        if _has_answers_of_several_labels(listing) and load_options.multi_label is None:
+            raise SeveralLabelsError(f"{name} has answers with several labels a photo, not one class.", is_meant=True)
+        entries = [entry for entry in listing.entries if entry.label and not entry.is_unsure]
+        for entry in entries:
+            if SEVERAL_LABELS.fullmatch(entry.label):
+                raise SeveralLabelsError(
+                    f"Line {entry.line} of {name} has several classes: {entry.label}. If that is a slip, keep one or "
+                    f"delete the row. {FLAG_HINT} to fit, predict, eval or label.",
+                    is_meant=are_meant_as_several([len(parts_of(other.label)) for other in entries]),
+                )
+        if _lists_boxes(listing):  # a photo with boxes of several classes is refused later
+            entries = list({entry.photo: entry for entry in entries}.values())
+        rows += [Row(entry.photo, entry.label, (name, entry.split)) for entry in entries]
+    check_is_one_class_a_photo(rows, listed(list(listings)), load_options)
+
+
+def _has_answers_of_several_labels(listing: Listing) -> bool:
+    """Return whether `predict` wrote it so. In a few such rows, it may be chance that no photo has two labels."""
+    return "status" in listing.header and any(heading.startswith("probability_of_") for heading in listing.header)
+
+
+def _lists_boxes(listing: Listing) -> bool:
+    return find_column(listing.header, BOX_HEADERS) is not None
+
+
 def labelled_entries(listing: Listing, name: str) -> list[Entry]:
     """Return the entries that have a label. Log how they were read, and warn of the others."""
     if not any(entry.label for entry in listing.entries):
         raise NoClassesError(f"No row of {name} has a label.")
-    for entry in listing.entries:
-        if SEVERAL_LABELS.fullmatch(entry.label):
-            raise SeveralLabelsError(
-                f"Line {entry.line} of {name} has several classes: {entry.label}. If that is a slip, keep one or "
-                f"delete the row. {FLAG_HINT} to fit, predict, eval or label.",
-                is_meant=are_meant_as_several(
-                    [len(LabelSet.of_cell(x.label).names) for x in listing.entries if x.label]
-                ),
-            )
     logger.info("%s: paths from %s, labels from %s", name, listing.paths_from, listing.labels_from)
     unlabelled = [str(entry.line) for entry in listing.entries if not entry.label]
     if unlabelled:
@@ -288,11 +322,8 @@ def labelled_entries(listing: Listing, name: str) -> list[Entry]:
             message += f" {FLAG_HINT}."
         warnings.warn(message, stacklevel=3)
     entries = _without_unsure([entry for entry in listing.entries if entry.label], name)
-    if find_column(listing.header, BOX_HEADERS) is not None:
+    if _lists_boxes(listing):
         return _one_row_for_each_photo(entries, name)
-    hint = hint_of_several([entry.path or entry.cell for entry in entries], [entry.label for entry in entries], name)
-    if hint:
-        warnings.warn(hint, stacklevel=3)
     return entries
 
 

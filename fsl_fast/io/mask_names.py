@@ -4,7 +4,9 @@ import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import cache, cached_property
+from functools import cache
+
+from fsl_fast._utils.caching import cached_property
 
 # From the words that mean nothing but masks to those that are mostly something else.
 _CLEAR = (

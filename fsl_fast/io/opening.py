@@ -18,7 +18,6 @@ from fsl_fast.io.colour_profiles import in_srgb
 from fsl_fast.io.deep_images import in_8_bits, slices_among_channels, values_of
 from fsl_fast.io.dicom import Dicom, is_dicom
 from fsl_fast.io.image_formats import JPEG_START, PILLOW_FORMATS, PNG_START, check_format, not_read, undecodable
-from fsl_fast.io.image_formats import SUFFIXES as SUFFIXES
 from fsl_fast.io.image_limits import MAX_DECODED_BYTES, check_size, too_many_pixels
 from fsl_fast.io.load_options import ValueMapping
 from fsl_fast.io.raw_images import ORIENTATION, Bands, RawImage, from_array

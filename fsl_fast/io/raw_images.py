@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
+from fsl_fast._utils.caching import cached_property
 from fsl_fast._utils.errors import UnreadableImageError
 
 Bands = tuple[int, ...] | None  # counted from 1

@@ -131,6 +131,7 @@ class Task(ABC):
     table_suffixes: ClassVar[Mapping[str, str]] = {"photos": ""}
     takes_turned_copies: ClassVar[bool] = False  # of its examples, where those lie at any angle
     keeps_calibration: ClassVar[bool] = True  # when it is updated with a few examples more or fewer
+    refits_for_graph: ClassVar[bool] = True  # in float32, where its examples were encoded in fewer bits
     support_keyword: ClassVar[str] = "examples"  # by which `add` takes what a command gets as a support set
     pictures: ClassVar[str] = "heat maps"  # what `save_maps` writes
     parameters: ClassVar[Mapping[str, Any]] = {}  # with which a new classifier is sure to have this task too

@@ -49,6 +49,8 @@ class MultiLabel(Task):
     takes_embeddings: ClassVar[bool] = True
     needs_fine_patches: ClassVar[bool] = True
     keeps_calibration: ClassVar[bool] = False  # a label's suits only the head that it was fitted for
+    # Another fit would choose other exemplars and weights, which moves a probability far more than float32 does.
+    refits_for_graph: ClassVar[bool] = False
     parameters: ClassVar[Mapping[str, Any]] = {"multi_label": True}
     refusals: ClassVar[Mapping[Use, str]] = {
         **Task.refusals,

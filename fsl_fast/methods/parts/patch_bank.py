@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fsl_fast._utils.caching import cached_property
 from fsl_fast._utils.transfers import to_device
 from fsl_fast.methods.parts.ignoring import seen_patches
 from fsl_fast.store.features import Patches, patch_centres

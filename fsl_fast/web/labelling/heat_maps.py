@@ -3,12 +3,12 @@
 import base64
 import io
 import threading
-from functools import cached_property
 from typing import Any
 
 import torch
 from PIL import Image
 
+from fsl_fast._utils.caching import cached_property
 from fsl_fast._utils.errors import InputError
 from fsl_fast._utils.tensors import ranks_in_class
 from fsl_fast.classifier.base import BaseFewShotClassifier
