@@ -25,11 +25,10 @@ def with_bad_parts(fitted: Fitted, further: FeatureSet | None = None) -> Fitted:
     """
     bad = fitted.inspection.bad
     if further is not None:
-        bad = (
-            further
-            if bad is None
-            else bad.extended(further, rows_among(further, bad, fitted.device, fitted.method.backend))
-        )
+        if bad is None:
+            bad = further
+        else:
+            bad = bad.extended(further, replaced=rows_among(further, bad, fitted.device, fitted.method.backend))
         if len(bad.classes) > MAX_KINDS:
             raise InputError(f"An inspector tells up to {MAX_KINDS} kinds of defect apart, not {len(bad.classes):,}.")
         fitted = fitted.with_bad(bad)

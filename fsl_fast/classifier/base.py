@@ -129,6 +129,8 @@ class BaseFewShotClassifier(ClassifierParameters):
             inspection.rank_among(len(bad.files))  # too few are refused before the long work
         names = [] if classes is None else read_class_names(classes, self.encoding)
         options, pixel_size = self.load_options, PixelSize.of(self._parameter("pixel_size"))
+        if pixel_size:
+            task.check_use("pixel size")
         if masks is not None:
             if examples is None or labels is not None or good is not None:
                 raise InputError("Masks are the marks of the examples. Give the photos, and no labels.")
@@ -204,6 +206,7 @@ class BaseFewShotClassifier(ClassifierParameters):
             extractor = copy.copy(self._current_extractor())
         request = FitRequest(task, support, self.backend, self._parameter("unknown"), trust_good=bool(self.trust_good))
         fitted = fit_head(extractor, request).with_limits(*self._limits)
+        fitted.group_rule = groups if isinstance(groups, str) else None
         other = copy.copy(self)
         other._keep(extractor)
         fitted.method.eval()  # for good, as `load_encoder` leaves the encoder
@@ -326,7 +329,10 @@ class BaseFewShotClassifier(ClassifierParameters):
         >>> classifier.remove("scratches").classes_
         array(['crazing', 'inclusion'], dtype='<U9')
         """
-        fitted, unwanted, examples = without_bad_parts(self._fitted, as_list(classes), as_list(examples))
+        unwanted = as_list(classes)
+        if unwanted:
+            self.task_.check_use("removing classes")
+        fitted, unwanted, examples = without_bad_parts(self._fitted, unwanted, as_list(examples))
         if fitted is not self._fitted and not (unwanted or examples or as_list(ids)):
             return self._set_fitted(fitted)
         support, names = fitted.support, fitted.names

@@ -237,7 +237,7 @@ class Fitted:
 
     @property
     def can_score_calibration_set(self) -> bool:
-        """A file of version 2 holds the answers to its calibration photos, but not their patches."""
+        """Whether it has calibration photos with all their features. A file of version 2 lacks their patches."""
         return self.calibration_set is not None and not self.calibration_set.lacks_patches_of(self.support)
 
     @cached_property
@@ -322,8 +322,8 @@ class Fitted:
         return self.keeping(OF_SUPPORT, inspection=inspection, precomputed=precomputed)
 
     def with_pixel_size(self, pixel_size: PixelSize | None) -> Self:
-        if pixel_size and self.finder is None:
-            raise InputError("--pixel-size is for the areas of regions, which come with --masks or --good.")
+        if pixel_size:
+            self.task.check_use("pixel size")
         return self.keeping((*OF_SUPPORT, "defects", "threshold"), pixel_size=pixel_size)
 
     def with_trust(self, trust_good: bool) -> Self:

@@ -74,8 +74,6 @@ def fit(extractor: FeatureExtractor, request: FitRequest) -> Fitted:
         extractor.request = replace(extractor.request, backbone=DEFAULT_TEXT_ENCODER)
     fitted = fit_head(extractor, request)
     if request.inspection.ignored is not None:
-        if not fitted.method.validates_itself:
-            raise InputError("Only the patches method can ignore a part of the picture. Leave out --method.")
         check_ignored(request.inspection.ignored, fitted.support.patches)
     fitted = with_turned_copies(screened(fitted), extractor)
 
@@ -159,6 +157,8 @@ def _check(extractor: FeatureExtractor, request: FitRequest) -> None:
             request.task.check_use(use)
     method_type.check_use(with_names=bool(request.names), with_fine_tuning=bool(request.tuning))
     request.task.check_method(method_type)
+    if request.inspection.ignored is not None and not method_type.validates_itself:
+        raise InputError("Only the patches method can ignore a part of the picture. Leave out --method.")
     if request.names and (request.tuning or choice.model):
         raise InputError("--classes needs an image-text encoder as it is. Leave out --finetune and --model.")
     if request.tuning and (request.examples.stored or not request.examples):

@@ -10,7 +10,6 @@ from sklearn.base import BaseEstimator
 
 from fsl_fast._utils.errors import InputError
 from fsl_fast.classifier.base import BaseFewShotClassifier
-from fsl_fast.classifier.parameters import as_list
 
 
 class FewShotSegmenter(BaseFewShotClassifier, BaseEstimator):
@@ -108,9 +107,7 @@ class FewShotSegmenter(BaseFewShotClassifier, BaseEstimator):
         --------
         >>> segmenter.remove(examples=["leaves/images/1.jpg"])
         """
-        if as_list(classes):
-            raise InputError("A segmenter removes photos, given as examples. To drop a class, fit on masks without it.")
-        return super().remove(examples=examples, ids=ids)
+        return super().remove(classes, examples=examples, ids=ids)
 
     def predict(self, images: Any) -> list[np.ndarray]:  # type: ignore[override]
         """Return an array of class numbers for each photo, at the photo's own size.

@@ -72,7 +72,7 @@ def with_further(fitted: Fitted, further: FeatureSet, names: FeatureSet | None =
 
 
 def updated(fitted: Fitted, further: FeatureSet | None, rows_to_drop: list[int]) -> Fitted:
-    """Return the classifier without those rows and with the further ones. Its calibration stays.
+    """Return the classifier without those rows and with the further ones. Its calibration stays, if the task allows.
 
     Where the method keeps moments, the cost does not grow with the other examples.
     """
@@ -93,7 +93,7 @@ def updated(fitted: Fitted, further: FeatureSet | None, rows_to_drop: list[int])
     held_out = HeldOut.empty(len(changed.support.classes), fitted.device)
     precomputed = replace(changed.precomputed, calibration=fitted.calibration, held_out=held_out)
     if len(old.classes) == len(support.classes) == 1 and fitted.scorer.validated is not None:
-        # An inspector's threshold holds only on the scale that its head has.
+        # With one class, the threshold holds only on the scale that this head has.
         precomputed = replace(precomputed, head_state=fitted.scorer.head_state(), defects=fitted.defects)
     if fitted.can_update and not is_dropped.all():
         moments = fitted.moments

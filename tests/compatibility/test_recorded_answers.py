@@ -253,6 +253,15 @@ def test_a_stored_calibration_holds_and_from_version_3_on_outlasts_further_examp
     assert is_lost == (version == 2) == (inspector.summary()["calibrated_on"] != "real")
 
 
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_test_leaves_out_just_the_photos_of_a_stored_calibration(version, files):
+    inspector = FewShotClassifier.load(HERE / f"calibrated-inspector-version-{version}.fsl", device="cpu")
+    real, new = sorted(Path("real/ant").iterdir()), sorted(Path("test/ant").iterdir())
+    with pytest.warns(UserWarning, match="among the calibration photos"):
+        result = inspector.evaluate([*real, *new], ["good"] * (len(real) + len(new) - 1) + ["bad"])
+    assert (result["also_in_calibration"], result["good"] + result["bad"]) == (len(real), len(new))
+
+
 def as_lines(answers):
     rounded = json.loads(json.dumps(answers), parse_float=lambda text: round(float(text), 6))
     return "{\n" + ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in rounded.items()) + "\n}\n"

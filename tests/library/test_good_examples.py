@@ -97,6 +97,25 @@ def test_the_share_goes_by_the_number_of_parts(counts, share):
     assert turned_away(model, [shots(part, 1)[0] for part in surfaces(range(100, 140))]) <= 3 * share
 
 
+def test_a_test_whose_good_parts_all_calibrated_says_so():
+    checked = surfaces(range(20, 30))
+    model = inspector().fit(good=surfaces(range(10))).calibrate(checked)
+    with (
+        pytest.warns(UserWarning, match="10 of the test examples are among the calibration photos"),
+        pytest.raises(InputError, match=r"calibrated on every test example of good, .* Test on other photos"),
+    ):
+        model.evaluate([*checked, stripes(0)], ["good"] * 10 + ["stripes"])
+
+
+def test_settings_that_cannot_work_are_refused_before_any_photo_is_encoded(monkeypatch):
+    monkeypatch.setattr("fsl_fast.classifier.fitting.fit_head", lambda *_: pytest.fail("The long work has begun."))
+    with pytest.raises(InputError, match="Only the patches method can ignore"):
+        inspector(method=FarthestPatch).fit(good=surfaces(range(2)), ignore=np.eye(64))
+    for labels in (["a", "b"], [["a"], ["a", "b"]]):
+        with pytest.raises(InputError, match="--pixel-size is for"):
+            inspector(pixel_size=1).fit(surfaces(range(2)), labels)
+
+
 def test_the_user_may_say_that_alike_photos_are_of_different_parts():
     assert inspector(trust_good=True).fit(good=bursts([8] * 4)).summary()["unknown"] == 0.05
 

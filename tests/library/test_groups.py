@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import sklearn
 import torch
+from PIL import Image
 from scipy import stats
 from sklearn.model_selection import GroupKFold, cross_validate
 
@@ -253,6 +254,27 @@ def test_a_test_leaves_out_what_the_classifier_was_calibrated_on():
     assert result == classifier.evaluate(*new[:2], groups=new[2]) | {"also_in_calibration": 7}
     with pytest.raises(InputError, match="calibrated on every test example"):
         classifier.evaluate(*real[:2], groups=real[2])
+
+
+@pytest.mark.filterwarnings("ignore:.*support set lacks")
+def test_a_test_keeps_the_calibration_photos_of_a_class_that_the_calibration_left_out():
+    (rows, labels, groups), real, new = shots(), shots(draw=1), shots(draw=2)
+    is_known, is_other = labels != labels[0], real[1] == labels[0]
+    classifier = FewShotClassifier(unknown=0.1).fit(rows[is_known], labels[is_known], groups=groups[is_known])
+    classifier.calibrate(*real[:2], groups=real[2])
+    test = [np.concatenate([old[is_other], fresh[is_known]]) for old, fresh in zip(real, new, strict=True)]
+    result = classifier.evaluate(*test[:2], groups=test[2])
+    assert (result["also_in_calibration"], result["strangers"]) == (0, is_other.sum())
+
+
+def test_a_copy_on_other_examples_keeps_their_pattern_for_later_photos():
+    paths = [f"{part}_{shot}.png" for part in range(6) for shot in range(2)]
+    for path, pixels in zip(paths, np.random.default_rng(0).integers(256, size=(12, 8, 8, 3)), strict=True):
+        Image.fromarray(pixels.astype(np.uint8)).save(path)
+    labels = list("aabb" * 3)
+    classifier = photos().with_examples(paths[:7], labels[:7], groups="(.+)_")
+    with pytest.warns(UserWarning, match="1 of the test examples are of a group"):
+        assert classifier.evaluate(paths[7:], labels[7:])["tested"] == 4
 
 
 def test_an_example_is_known_again_beside_others_that_point_the_same_way():

@@ -210,6 +210,20 @@ def test_boxes_around_diagonal_things_and_points_on_round_ones(tmp_path):
     assert iou(next(predictions.masks()) == 1, true == BAR, True) > 0.7 and counts(predictions[0]) == [1, 1]
 
 
+def test_an_updated_copy_learns_from_its_further_photos():
+    discs = [scene(seed, bars=[]) for seed in range(2)]
+    segmenter = FewShotSegmenter(backbone="pixels").fit(*map(list, zip(*discs, strict=True)))
+    updated = segmenter.updated(*map(list, zip(scene(2), scene(3), strict=True)))
+    photo, true = scene(10)
+    assert iou(updated.predict([photo])[0], true, BAR) > 0.8
+
+
+def test_a_class_is_not_removed_whichever_estimator_holds_the_segmenter(segmenter, tmp_path):
+    segmenter.save(tmp_path / "segmenter.fsl")
+    with pytest.raises(InputError, match="without it"):
+        FewShotClassifier.load(tmp_path / "segmenter.fsl").remove("disc")
+
+
 def test_a_test_of_other_classes_says_so(segmenter):
     photo, mask = scene(10)
     with pytest.warns(UserWarning, match="marks 7"):

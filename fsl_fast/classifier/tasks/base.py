@@ -45,6 +45,8 @@ Use: TypeAlias = Literal[
     "bad parts",
     "good class",
     "inspection",
+    "pixel size",
+    "removing classes",
 ]
 WHOLE_PHOTOS = "This classifier labels whole photos, and has no use for masks. Fit a new one with --masks."
 NOT_A_SEGMENTER: Mapping[Use, str] = {
@@ -135,7 +137,11 @@ class Task(ABC):
     support_keyword: ClassVar[str] = "examples"  # by which `add` takes what a command gets as a support set
     pictures: ClassVar[str] = "heat maps"  # what `save_maps` writes
     parameters: ClassVar[Mapping[str, Any]] = {}  # with which a new classifier is sure to have this task too
-    refusals: ClassVar[Mapping[Use, str]] = {**NOT_A_SEGMENTER, **NOT_AN_INSPECTOR}  # each with its message
+    refusals: ClassVar[Mapping[Use, str]] = {  # each with its message
+        **NOT_A_SEGMENTER,
+        **NOT_AN_INSPECTOR,
+        "pixel size": "--pixel-size is for the areas of regions, which come with --masks or --good.",
+    }
 
     def check_use(self, use: Use) -> None:
         """Refuse what the task has no use for."""
@@ -202,11 +208,16 @@ class Task(ABC):
 
     # Calibrating
 
+    def counts_for_calibration(self, examples: FeatureSet, support: FeatureSet) -> Tensor:
+        """Return which examples of a calibration set count. Those of a class that the support set lacks do not."""
+        return examples.labels_among(support.classes) >= 0
+
     def score_calibration_set(self, fit: Fit, examples: FeatureSet, score: Callable[[Tensor], Scores]) -> HeldOut:
         """Return the answers to a calibration set. `score` takes the indices of some of its examples."""
         classes = fit.support.classes
         targets = examples.labels_among(classes)
-        indices = calibration_sample((targets >= 0).nonzero()[:, 0], len(classes), fit.seed)
+        rows = self.counts_for_calibration(examples, fit.support).nonzero()[:, 0]
+        indices = calibration_sample(rows, len(classes), fit.seed)
         if not len(indices):  # their classes have been removed
             return HeldOut.empty(len(classes), fit.device)
         scores = score(indices)

@@ -101,6 +101,9 @@ class MultiLabel(Task):
 
         return relabelled(support, change), torch.ones(len(support), dtype=torch.bool)
 
+    def counts_for_calibration(self, examples: FeatureSet, support: FeatureSet) -> Tensor:
+        return (_memberships(examples, support) != NOT_KNOWN).any(1)
+
     def score_calibration_set(self, fit: Fit, examples: FeatureSet, score: Callable[[Tensor], Scores]) -> HeldOut:
         scores = score(torch.arange(len(examples)))
         return HeldOut.empty(len(self.classes(fit.support)), fit.device)._replace(of_labels=scores.log_probs.cpu())

@@ -41,12 +41,14 @@ class Segmentation(Task):
     default_method: ClassVar[str | None] = "segment"
     needs_fine_patches: ClassVar[bool] = True
     table_suffixes: ClassVar[Mapping[str, str]] = {"regions": "", "photos": "_totals"}
+    keeps_calibration: ClassVar[bool] = False  # its head holds all that it learns, and so must be fitted again
     pictures: ClassVar[str] = "masks"
     refusals: ClassVar[Mapping[Use, str]] = {
         **NOT_AN_INSPECTOR,
         "unknown": "A segmenter gives what is like no example to the background. Leave out --unknown.",
         "labels": NO_LABELS,
         "probabilities": "A segmenter gives no probabilities for a whole photo. Each region has a confidence.",
+        "removing classes": "A segmenter removes photos, given as examples. To drop a class, fit on masks without it.",
     }
 
     def read_examples(self, given: Any, labels: Any, options: LoadOptions, classes: Sequence[Label] = ()) -> Examples:
