@@ -9,7 +9,6 @@ import subprocess
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -17,6 +16,7 @@ from unittest.mock import patch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from fsl_fast._utils.caching import cached_property
 from fsl_kernels import backends
 from fsl_kernels.fused import gpu
 
