@@ -1,4 +1,4 @@
-"""Helpers for modules and tensors: evaluation mode, a module's own weights, and ranks within a class."""
+"""Helpers for modules and tensors: evaluation mode, a module's own weights, ranks and shapes."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +12,8 @@ from fsl_kernels import custom_ops
 
 # Mixed precision is for the backbone. A head is too small to gain from it.
 in_float32 = custom_ops.without_autocast
+
+MAX_CHANNELS = 4  # of an image; a longer axis is no axis of channels
 
 
 # The module of the innermost `evaluating`.
@@ -67,3 +69,8 @@ def ranks_in_class(labels: Tensor) -> Tensor:
     in_order, order = labels.sort(stable=True)
     ranks = torch.arange(len(labels), device=labels.device) - torch.searchsorted(in_order, in_order)
     return torch.empty_like(order).scatter(0, order, ranks)
+
+
+def has_channels_last(shape: tuple[int, ...]) -> bool:
+    """Return whether this is the shape of one image as NumPy and OpenCV have it, `[height, width, channels]`."""
+    return len(shape) == 3 and shape[2] <= MAX_CHANNELS < shape[0]

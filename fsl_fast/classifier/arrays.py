@@ -12,12 +12,12 @@ from torch import Tensor
 
 from fsl_fast._utils.arguments import is_missing
 from fsl_fast._utils.errors import InputError, SeveralLabelsError
+from fsl_fast._utils.tensors import MAX_CHANNELS, has_channels_last
 from fsl_fast.store.embedding_files import as_rows
 from fsl_fast.store.feature_set import FeatureSet, Part
 from fsl_fast.store.features import Features
 
 ARRAY = "the array"  # in messages, and in the names of its rows
-MAX_CHANNELS = 4  # of an image; a longer axis is no axis of channels
 MAX_BANDS = 16  # a last axis of up to this length, beside a far longer one, may be one image's bands
 MIN_FRAME_SIDE = 8  # an array with fewer rows is no picture
 LEEWAY = 1.7  # so that embeddings which are much like the support set's never count as a picture
@@ -47,7 +47,7 @@ def as_sequence(examples: Any, *, has_labels: bool) -> Any:
         return examples[:, 0] if is_column else examples.astype(np.float32)
     if examples.ndim > 2 and len(examples) and is_row(examples[0]):
         return examples.reshape(len(examples), -1)
-    if examples.ndim == 3 and examples.shape[2] <= MAX_CHANNELS < len(examples):  # one image, with its channels last
+    if has_channels_last(examples.shape):
         return [examples]
     if examples.ndim == 3 and len(examples) == 3 and not has_labels:
         raise InputError(f"Shape {tuple(examples.shape)} may be one image or three. Give [image], or list(images).")

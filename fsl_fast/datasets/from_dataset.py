@@ -14,6 +14,7 @@ from torch.nn import functional
 from torch.utils.data import Dataset, IterableDataset
 
 from fsl_fast._utils.errors import InputError
+from fsl_fast._utils.tensors import has_channels_last
 from fsl_fast.datasets.groups import groups_in_memory
 from fsl_fast.datasets.images import Data, ImageSet
 from fsl_fast.io.decoding import Decoding
@@ -21,8 +22,6 @@ from fsl_fast.io.deep_images import values_of
 from fsl_fast.io.image_files import MAPPING_SAMPLES, ImageFile, refuse_losses, value_mapping_of
 from fsl_fast.io.load_options import ValueMapping
 from fsl_fast.io.opening import LOSS, NO_MAPPING, upright
-
-MAX_CHANNELS = 4  # of an image that has them on its last axis
 
 
 def read_dataset(
@@ -68,8 +67,9 @@ def read_dataset(
             used_decoding = decoding
         else:
             pixels = _tensor(image, where)
-            if pixels.dtype == torch.uint8 or image_size is not None:  # other floats need not be images at all
-                pixels = _channels_first(pixels)
+            is_image = pixels.dtype == torch.uint8 or image_size is not None  # other floats may be anything
+            if is_image and has_channels_last(pixels.shape):
+                pixels = pixels.permute(2, 0, 1).contiguous()
             pixels = _resize(pixels, image_size, where)
         form = f"{pixels.dtype} of shape {tuple(pixels.shape)}"
         if first_form is None:
@@ -132,13 +132,6 @@ def _tensor(image: object, where: str) -> Tensor:
     dtype = torch.uint8 if image.dtype == torch.uint8 else torch.float32
     image = image.detach().to("cpu", dtype).contiguous()
     return image.unsqueeze(0) if image.ndim == 2 else image
-
-
-def _channels_first(image: Tensor) -> Tensor:
-    """Return `[H, W, C]`, as NumPy and OpenCV have it, as `[C, H, W]`. Any other shape stays as it is."""
-    if image.ndim == 3 and image.shape[2] <= MAX_CHANNELS < image.shape[0]:
-        return image.permute(2, 0, 1).contiguous()
-    return image
 
 
 def _resize(image: Tensor, size: int | None, where: str) -> Tensor:

@@ -124,8 +124,8 @@ class MultiLabel(Task):
         return dict(zip(names, _thresholds(fit.calibration).tolist(), strict=True))
 
     def held_out_figures(self, held_out: HeldOut, support: FeatureSet) -> dict[str, Any]:
-        probabilities, thresholds = _held_out_probabilities(held_out, _memberships(support, support))
         names, memberships = self.classes(support), _memberships(support, support)
+        probabilities, thresholds = _held_out_probabilities(held_out, memberships)
         figures = label_figures(names, probabilities, thresholds, memberships)
         for own, column in zip(figures.values(), memberships.T, strict=True):
             own |= {"with": int((column == HAS).sum()), "without": int((column == LACKS).sum())}
